@@ -1,0 +1,1 @@
+"""Seeding, Lloyd and local search, written once in the array API over the backend protocol."""

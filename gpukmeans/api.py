@@ -1,0 +1,134 @@
+"""`fit` and `seed_centers`: check the arguments, place the rows, run the algorithms."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from gpukmeans import options, placement
+from gpukmeans.algorithms.kmeans import DEFAULT_TOL, Plan, cluster
+from gpukmeans.algorithms.seeding import SEEDINGS, Seeding
+from gpukmeans.backends.protocol import Array, Rows
+from gpukmeans.clustering import Clustering
+from gpukmeans.inputs import as_centers, as_table, as_weights
+from gpukmeans.progress import watching
+
+_TYPICAL_ITERATIONS = 30
+
+
+def fit(
+    X: Any,
+    k: int,
+    *,
+    device: str = "auto",
+    init: Any = "k-means++",
+    n_init: int = 1,
+    refine: int | str = "auto",
+    max_iter: int = 300,
+    tol: float = DEFAULT_TOL,
+    metric: str = "euclidean",
+    sample_weight: Any = None,
+    sample: int | None = None,
+    seed: int | np.random.Generator | None = None,
+    threads: int | None = None,
+    memory_limit: int | None = None,
+    progress: Any = "auto",
+) -> Clustering:
+    """Cluster the rows of `X`, an (n, d) array, into `k` clusters.
+
+    Parameters
+    ----------
+    device : "auto", "cpu", "cuda" or "cuda:N". A GPU that was asked for is never replaced.
+    init : "k-means++", "d2", "farthest", "random", "first", or (k, d) starting centres.
+    n_init : starts to try. The one that ends with the least inertia wins.
+    refine : rounds of local search after Lloyd; "auto" is a budget that suits the job, and 0 when
+        `init` is an array or `max_iter` is 0.
+    max_iter : the most Lloyd iterations. With 0, rows are labelled against the starting centres.
+    tol : stop once no cluster gains or loses more than this share of its weight.
+    metric : "euclidean" or "cosine".
+    sample_weight : (n,) weights, none negative.
+    sample : train on this many rows, then label all of them.
+    seed : makes the fit repeatable. The result's own `seed` does so too.
+    threads : CPU threads. The default is OMP_NUM_THREADS, or the cores that this process may use.
+    memory_limit : bytes of working memory. The default follows from what is free.
+    progress : "auto", True, False, or a callback.
+    """
+    table = as_table(X)
+    k = options.cluster_count(k, table.values.shape[0])
+    weights = as_weights(sample_weight, table.values.shape[0])
+    setting = options.setting(metric, threads, memory_limit)
+    plan = make_plan(k, init, n_init, refine, max_iter, tol, sample)
+    seed = options.seed_number(seed)
+    passes = k * plan.n_init * (1 + min(plan.max_iter, _TYPICAL_ITERATIONS))
+    with (
+        placement.place(table, weights, setting, device, passes) as rows,
+        watching(progress, rows, plan) as watch,
+    ):
+        solution = cluster(rows, k, plan, np.random.default_rng(seed), watch)
+        result = Clustering._from_solution(solution, rows, table, seed)
+        live = int(np.count_nonzero(rows.to_host(solution.mass)))
+    if plan.max_iter and live < k:
+        warnings.warn(
+            f"X has only {live} distinct rows of positive weight, so {k - live} of the {k} "
+            "clusters are empty",
+            stacklevel=2,
+        )
+    return result
+
+
+def seed_centers(
+    X: Any,
+    k: int,
+    *,
+    init: Any = "k-means++",
+    device: str = "auto",
+    metric: str = "euclidean",
+    sample_weight: Any = None,
+    seed: int | np.random.Generator | None = None,
+    threads: int | None = None,
+    memory_limit: int | None = None,
+) -> Any:
+    """The (k, d) centres that `fit` starts from, given the same arguments."""
+    table = as_table(X)
+    k = options.cluster_count(k, table.values.shape[0])
+    weights = as_weights(sample_weight, table.values.shape[0])
+    setting = options.setting(metric, threads, memory_limit)
+    seeding, rng = _seeding(init), np.random.default_rng(options.seed_number(seed))
+    with placement.place(table, weights, setting, device, k) as rows:
+        centers = rows.to_host(seeding(rows, k, rng))
+        return table.origin.restore(centers.astype(np.float32 if rows.narrow else np.float64))
+
+
+def make_plan(
+    k: int, init: Any, n_init: Any, refine: Any, max_iter: Any, tol: Any, sample: Any
+) -> Plan:
+    """`fit`'s arguments of the same names, checked."""
+    n_init = options.whole_number(n_init, "n_init", 1)
+    max_iter = options.whole_number(max_iter, "max_iter", 0)
+    given = not isinstance(init, str)
+    if isinstance(refine, str):
+        options.one_of(refine, "refine", ("auto",))
+        rounds = 0 if given or max_iter == 0 else None
+    else:
+        rounds = options.whole_number(refine, "refine", 0)
+    return Plan(
+        seeding=_seeding(init),
+        n_init=1 if given else n_init,
+        refine=rounds,
+        max_iter=max_iter,
+        tol=options.share(tol, "tol"),
+        sample=None if sample is None else options.whole_number(sample, "sample", k),
+    )
+
+
+def _seeding(init: Any) -> Seeding:
+    if isinstance(init, str):
+        return SEEDINGS[options.one_of(init, "init", SEEDINGS)]
+
+    def given(rows: Rows, k: int, rng: np.random.Generator) -> Array:
+        centers = as_centers(init, "init", rows.setting.cosine, rows.narrow)
+        if centers.shape != (k, rows.shape[1]):
+            raise ValueError(f"init must have shape {(k, rows.shape[1])}, not {centers.shape}")
+        return rows.xp.asarray(centers.astype(np.float64))
+
+    return given

@@ -1,0 +1,168 @@
+"""The operations over all rows that the algorithms need.
+
+Shapes: n rows of d columns; b independent problems on those rows, of k centres each. Arrays belong
+to the namespace `Rows.xp`. Centres are always float64 arrays, holding values that have been rounded
+to the result dtype. A *point* is a row in float64, divided by its length under the cosine metric.
+A *distance* is the exact one of docs/exactness.md, and is squared.
+
+No answer depends on the backend, the number of threads, the memory limit or the split into parts.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import numpy as np
+
+from gpukmeans.backends.exact import Span, grid
+
+if TYPE_CHECKING:
+    from gpukmeans.backends.resident import Resident
+
+Array = Any
+
+# Squares, weighted and summed over any data that can be stored, stay finite below these.
+LARGEST_VALUE = 1e120
+LARGEST_WEIGHT = 1e45
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What a set of rows hands down to its samples, summaries and parts."""
+
+    cosine: bool = False
+    threads: int = 1
+    memory_limit: int | None = None
+
+
+class Profile(NamedTuple):
+    """What one scan of the rows finds. It fixes the grids of all exact sums."""
+
+    rows: int
+    points: Span
+    weights: Span
+
+    def merge(self, other: Profile) -> Profile:
+        return Profile(
+            self.rows + other.rows,
+            self.points.union(other.points),
+            self.weights.union(other.weights),
+        )
+
+    def sum_grid(self) -> list[float]:
+        # A weighted coordinate is two terms: the rounded product and its error.
+        return grid(self.points.times(self.weights), 2 * self.rows)
+
+    def mass_grid(self) -> list[float]:
+        return grid(self.weights, self.rows)
+
+
+MASS, GAINED, LOST = range(3)
+
+
+class Totals(NamedTuple):
+    """Exact sums for each cluster. The totals of parts add, field by field."""
+
+    sums: Array  # (b, k, limbs, d): weight × point, on `Profile.sum_grid`
+    flow: Array  # (b, k, 3, limbs): weight held, gained and lost, on `Profile.mass_grid`
+    counts: Array  # (b, k) int64: rows, whatever their weight
+
+
+class Picks(NamedTuple):
+    ids: Array  # (m,) int64 row numbers
+    distances: Array  # (m,) to the nearest centre so far
+
+
+class Assignment(Protocol):
+    """The labels of b problems, and whatever speeds up the next ones: a cache of the centres."""
+
+    def assign(self, centers: Array, active: Array) -> Totals:
+        """Label the rows against (b, k, d) centres, for the problems that (b,) `active` marks.
+
+        Gains and losses are those of this call. The totals are valid until the next one.
+        """
+
+    def scatter(self, centers: Array, cost_grid: list[float]) -> Array:
+        """(b, k, limbs): the sum of weight × distance from each cluster's rows to its centre."""
+
+    def labels(self, problem: int) -> Array:
+        """(n,) int32, valid until the next `assign`."""
+
+
+class Coverage(Protocol):
+    """Each row's distance to a growing set of centres. It is 1 before the first of them.
+
+    A row's *cost* is its weight × distance.
+    """
+
+    def extend(self, centers: Array) -> None:
+        """Add (m, d) centres."""
+
+    def peak(self) -> float:
+        """The largest cost."""
+
+    def tickets(self, price: float) -> int:
+        """Give each row ceil(cost / price) lottery tickets, numbered in row order. How many?"""
+
+    def holders(self, price: float, tickets: Array) -> Picks:
+        """The rows that hold these (m,) ticket numbers."""
+
+    def farthest(self, about: int) -> tuple[Picks, float]:
+        """Roughly that many far rows of positive weight, in row order, and a distance that no
+        other such row exceeds. The first of the very farthest rows is always among them.
+        """
+
+
+class Rows(Protocol):
+    """Weighted rows, placed somewhere."""
+
+    @property
+    def xp(self) -> Any: ...
+
+    @property
+    def device(self) -> str: ...
+
+    @property
+    def setting(self) -> Setting: ...
+
+    @property
+    def shape(self) -> tuple[int, int]: ...
+
+    @property
+    def narrow(self) -> bool:
+        """Whether centres are float32."""
+
+    @property
+    def weights(self) -> Array | None:
+        """(n,) float64, or None if all are 1."""
+
+    @property
+    def profile(self) -> Profile:
+        """Scans the rows on first use, and raises `ValueError` on a bad one."""
+
+    def to_host(self, array: Array) -> np.ndarray:
+        """Wait for an array and give it as NumPy."""
+
+    def take(self, ids: Array) -> Resident:
+        """These rows, in this order, with their weights."""
+
+    def like(self, values: Array, weights: Array | None) -> Resident:
+        """Other rows, on the same device and with the same setting."""
+
+    def start(self, problems: int, k: int) -> Assignment: ...
+
+    def cover(self) -> Coverage: ...
+
+    def means(self, totals: Totals, centers: Array, stale: Array) -> Array:
+        """New centres: the rounded mean of each cluster that (b, k) `stale` marks and that has one.
+
+        Every other cluster keeps its row of `centers`.
+        """
+
+    def blocks(self) -> Iterator[Resident]:
+        """The rows in order, a resident part at a time."""
+
+    def per_row(self, function: Callable[[Resident], Array]) -> Array:
+        """`function`'s answers for the parts, joined along the first axis."""

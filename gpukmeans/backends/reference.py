@@ -1,0 +1,111 @@
+"""The kernels in plain array API: short, slow, and the statement of what the fast ones compute."""
+
+from typing import Any
+
+import numpy as np
+
+from gpukmeans.backends.exact import divide, double_length, split, two_product
+from gpukmeans.backends.protocol import MASS, Array, Totals
+from gpukmeans.backends.resident import Resident, ResidentAssignment, rounded
+
+
+class ReferenceRows(Resident):
+    device = "cpu"
+
+    @property
+    def xp(self) -> Any:  # type: ignore[override]
+        return self.values.__array_namespace__()
+
+    def to_host(self, array: Array) -> np.ndarray:
+        return np.from_dlpack(array)
+
+    def magnitudes(self) -> tuple[float, float]:
+        xp, sizes = self.xp, self.xp.abs(self.as_float64())
+        return float(xp.min(xp.where(sizes > 0, sizes, xp.inf))), float(xp.max(sizes))
+
+    def distances(self, centers: Array) -> Array:
+        return _squared_length(self.points()[:, None, :] - centers[..., None, :, :])
+
+    def nearest(self, centers: Array, excluded: Array | None = None) -> Array:
+        xp, distances = self.xp, self.distances(centers)
+        if excluded is not None:
+            distances = xp.where(excluded[..., None] == xp.arange(centers.shape[1]), xp.inf, distances)
+        return xp.astype(xp.argmin(distances, axis=-1), xp.int32)
+
+    def own_distances(self, centers: Array, labels: Array) -> Array:
+        own = self.xp.take_along_axis(centers, self.xp.astype(labels, self.xp.int64)[..., None], axis=1)
+        return _squared_length(self.points() - own)
+
+    def gains(self, candidates: Array, distances: Array, constant: float) -> Array:
+        xp = self.xp
+        saved = xp.maximum(distances[:, None] - self.distances(candidates), 0.0)
+        return xp.sum(split(self._each_weight()[:, None] * saved, constant)[0], axis=0)
+
+    def tally(self, labels: Array, terms: Array, k: int, term_grid: list[float]) -> Array:
+        limbs = _limbs(self._each_weight() * terms, term_grid)
+        return self._members(labels, k) @ self.xp.stack(limbs, axis=-1)
+
+    def totals(self, labels: Array, k: int) -> Totals:
+        return self.totals_since(self.xp.full_like(labels, -1), labels, k)
+
+    def totals_since(self, before: Array, labels: Array, k: int) -> Totals:
+        xp, members = self.xp, self._members(labels, k)
+        product, error = two_product(self._each_weight()[:, None], self.points())
+        sum_grid = self.profile.sum_grid()
+        pairs = zip(_limbs(product, sum_grid), _limbs(error, sum_grid), strict=True)
+        sums = xp.stack([members @ (high + low) for high, low in pairs], axis=2)
+        moved = xp.astype(labels != before, xp.float64)
+        held = (labels, xp.ones_like(moved)), (labels, moved), (before, moved)
+        flow = xp.stack([self.tally(*pair, k, self.profile.mass_grid()) for pair in held], axis=2)
+        return Totals(sums, flow, xp.astype(xp.sum(members, axis=-1), xp.int64))
+
+    def means(self, totals: Totals, centers: Array, stale: Array) -> Array:
+        xp = self.xp
+        mass, mass_low = double_length(totals.flow[:, :, MASS : MASS + 1, :])
+        renewed = stale[..., None] & (mass > 0)
+        sums = double_length(xp.matrix_transpose(totals.sums))
+        means = divide(*sums, xp.where(renewed, mass, 1.0), mass_low)
+        if self.setting.cosine:
+            length = xp.sqrt(_squared_length(means))[..., None]
+            renewed = renewed & (length > 0)
+            means = means / xp.where(renewed, length, 1.0)
+        return rounded(xp, xp.where(renewed, means, centers), self.narrow)
+
+    def start(self, problems: int, k: int) -> "ReferenceAssignment":
+        return ReferenceAssignment(self, problems)
+
+    def _each_weight(self) -> Array:
+        xp = self.xp
+        return xp.ones(self.shape[0], dtype=xp.float64) if self.weights is None else self.weights
+
+    def _members(self, labels: Array, k: int) -> Array:
+        """(b, k, n) ones and zeros. Their products with limbs are exact in any order."""
+        return self.xp.astype(labels[:, None, :] == self.xp.arange(k)[:, None], self.xp.float64)
+
+
+class ReferenceAssignment(ResidentAssignment):
+    rows: ReferenceRows
+
+    def __init__(self, rows: ReferenceRows, problems: int) -> None:
+        self.rows = rows
+        self.owners = rows.xp.full((problems, rows.shape[0]), -1, dtype=rows.xp.int32)
+
+    def assign(self, centers: Array, active: Array) -> Totals:
+        before = self.owners
+        self.owners = self.rows.xp.where(active[:, None], self.rows.nearest(centers), before)
+        return self.rows.totals_since(before, self.owners, centers.shape[1])
+
+
+def _squared_length(vectors: Array) -> Array:
+    total = vectors[..., 0] * vectors[..., 0]
+    for column in range(1, vectors.shape[-1]):
+        total = total + vectors[..., column] * vectors[..., column]
+    return total
+
+
+def _limbs(values: Array, grid: list[float]) -> list[Array]:
+    limbs = []
+    for constant in grid:
+        limb, values = split(values, constant)
+        limbs.append(limb)
+    return limbs

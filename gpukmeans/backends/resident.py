@@ -1,0 +1,216 @@
+"""Rows that sit whole in one device's memory.
+
+A device supplies the abstract methods, which are its kernels. The rest of the protocol is built
+on them here, in the array API. Resident rows also answer with one value a row, which is what lets
+seeding and local search work on a sample or a summary.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from gpukmeans.backends.coverage import ResidentCoverage
+from gpukmeans.backends.exact import ONES, ZEROS, Span
+from gpukmeans.backends.protocol import LARGEST_VALUE, Array, Profile, Setting, Totals
+
+_VALUES_PER_SEARCH = 1 << 20
+
+
+class Resident(ABC):
+    """`values` is (n, d), C-contiguous and of any real dtype. It is never written to.
+
+    A part of a larger whole knows its `first_row`, and is given the whole's `profile`.
+    """
+
+    xp: Any
+    device: str
+
+    def __init__(
+        self,
+        values: Array,
+        weights: Array | None,
+        setting: Setting,
+        *,
+        first_row: int = 0,
+        profile: Profile | None = None,
+    ) -> None:
+        self.values = values
+        self.weights = weights
+        self.setting = setting
+        self.first_row = first_row
+        self.shape: tuple[int, int] = values.shape
+        self._profile = profile
+
+    # The kernels.
+
+    @abstractmethod
+    def to_host(self, array: Array) -> np.ndarray: ...
+
+    @abstractmethod
+    def magnitudes(self) -> tuple[float, float]:
+        """The smallest nonzero and the largest |value|. The largest is NaN if any value is."""
+
+    @abstractmethod
+    def nearest(self, centers: Array, excluded: Array | None = None) -> Array:
+        """(b, n) int32 labels against (b, k, d) centres, passing over (b, n) `excluded` ones."""
+
+    @abstractmethod
+    def own_distances(self, centers: Array, labels: Array) -> Array:
+        """(b, n) distances from each row to its centre, for (b, k, d) centres and (b, n) labels."""
+
+    @abstractmethod
+    def distances(self, centers: Array) -> Array:
+        """(n, m) distances to all of (m, d) centres."""
+
+    @abstractmethod
+    def gains(self, candidates: Array, distances: Array, constant: float) -> Array:
+        """(m,) how much each of (m, d) candidates would lower the sum of weight × `distances`.
+
+        Each row's share is first cut to one limb, by `split(share, constant)`.
+        """
+
+    @abstractmethod
+    def tally(self, labels: Array, terms: Array, k: int, term_grid: list[float]) -> Array:
+        """(b, k, limbs) sums by (b, n) label of the rounded products weight × (b, n) `terms`."""
+
+    @abstractmethod
+    def totals(self, labels: Array, k: int) -> Totals:
+        """The totals of any (b, n) labels. All weight counts as gained."""
+
+    @abstractmethod
+    def means(self, totals: Totals, centers: Array, stale: Array) -> Array: ...
+
+    @abstractmethod
+    def start(self, problems: int, k: int) -> ResidentAssignment: ...
+
+    # What follows from them.
+
+    @cached_property
+    def _number_format(self) -> tuple[int, bool]:
+        """The significant bits of the values' dtype, and whether it holds whole numbers only."""
+        xp, dtype = self.xp, self.values.dtype
+        if xp.isdtype(dtype, "integral"):
+            return xp.iinfo(dtype).bits, True
+        return 1 - int(math.log2(xp.finfo(dtype).eps)), False
+
+    @property
+    def narrow(self) -> bool:
+        return self._number_format[0] <= 24
+
+    @cached_property
+    def lengths(self) -> Array | None:
+        """(n,) what the cosine metric divides each row by."""
+        if not self.setting.cosine:
+            return None
+        xp, (count, width) = self.xp, self.shape
+        plain = type(self)(self.values, None, Setting(threads=self.setting.threads))
+        origin = xp.zeros((1, 1, width), dtype=xp.float64)
+        return xp.sqrt(plain.own_distances(origin, xp.zeros((1, count), dtype=xp.int32))[0, :])
+
+    @property
+    def profile(self) -> Profile:
+        if self._profile is None:
+            self._profile = Profile(self.shape[0], self._point_span(), self._weight_span())
+        return self._profile
+
+    def _point_span(self) -> Span:
+        xp = self.xp
+        smallest, largest = self.magnitudes()
+        if not largest <= LARGEST_VALUE:
+            raise ValueError(self._describe_bad_value())
+        if self.lengths is not None:
+            if float(xp.min(self.lengths)) == 0:
+                row = self.first_row + int(xp.argmin(self.lengths))
+                raise ValueError(f"X has length zero in row {row}, so it has no cosine distance")
+            return Span.of(smallest / float(xp.max(self.lengths)), 2.0, 53)
+        precision, whole = self._number_format
+        span = Span.of(smallest, largest, precision)
+        return Span(max(span.low, 0), span.high) if whole else span
+
+    def _weight_span(self) -> Span:
+        xp, weights = self.xp, self.weights
+        if weights is None:
+            return ONES
+        largest = float(xp.max(weights))
+        if largest == 0:
+            return ZEROS
+        span = Span.of(float(xp.min(xp.where(weights > 0, weights, largest))), largest, 53)
+        return Span(0, span.high) if bool(xp.all(xp.floor(weights) == weights)) else span
+
+    def _describe_bad_value(self) -> str:
+        xp, (count, width) = self.xp, self.shape
+        step = max(1, _VALUES_PER_SEARCH // width)
+        for start in range(0, count, step):
+            ids = xp.arange(start, min(start + step, count))
+            block = self.to_host(self.take(ids).as_float64())
+            bad = np.argwhere(~(np.abs(block) <= LARGEST_VALUE))
+            if len(bad):
+                break
+        row, column = bad[0]
+        return (
+            f"X holds {block[row, column]} in row {self.first_row + start + row}, column {column}; "
+            f"values must be finite and at most {LARGEST_VALUE:g} in size"
+        )
+
+    def as_float64(self) -> Array:
+        return self.xp.astype(self.values, self.xp.float64)
+
+    def points(self) -> Array:
+        """(n, d) float64: the rows as the metric sees them."""
+        values = self.as_float64()
+        return values if self.lengths is None else values / self.lengths[:, None]
+
+    def as_centers(self) -> Array:
+        """(n, d) a centre on each row."""
+        points = self.points()
+        return rounded(self.xp, points, self.narrow) if self.setting.cosine else points
+
+    def least_distances(self, centers: Array) -> Array:
+        """(n,) distances to the nearest of (m, d) centres."""
+        centers = centers[None, ...]
+        return self.own_distances(centers, self.nearest(centers))[0, :]
+
+    def like(self, values: Array, weights: Array | None) -> Self:
+        return type(self)(values, weights, self.setting)
+
+    def take(self, ids: Array) -> Self:
+        xp = self.xp
+        weights = None if self.weights is None else xp.take(self.weights, ids)
+        return self.like(xp.take(self.values, ids, axis=0), weights)
+
+    def cover(self) -> ResidentCoverage:
+        return ResidentCoverage(self)
+
+    def blocks(self) -> Iterator[Resident]:
+        yield self
+
+    def per_row(self, function: Callable[[Resident], Array]) -> Array:
+        return function(self)
+
+
+class ResidentAssignment(ABC):
+    """An `Assignment` whose (b, n) labels, `owners`, are at hand."""
+
+    rows: Resident
+    owners: Array
+
+    @abstractmethod
+    def assign(self, centers: Array, active: Array) -> Totals: ...
+
+    def scatter(self, centers: Array, cost_grid: list[float]) -> Array:
+        distances = self.rows.own_distances(centers, self.owners)
+        return self.rows.tally(self.owners, distances, centers.shape[1], cost_grid)
+
+    def labels(self, problem: int) -> Array:
+        return self.owners[problem, :]
+
+
+def rounded(xp: Any, centers: Array, narrow: bool) -> Array:
+    """float64 centres, holding only values of the result dtype."""
+    return xp.astype(xp.astype(centers, xp.float32), xp.float64) if narrow else centers

@@ -1,0 +1,76 @@
+"""Checks of the scalar arguments that public functions share."""
+
+import os
+import secrets
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from gpukmeans.backends.protocol import Setting
+
+MOST_CLUSTERS = 1 << 24
+_MOST_THREADS = 1024
+
+
+def whole_number(value: Any, name: str, least: int, most: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    number = int(value)
+    if number < least:
+        raise ValueError(f"{name} must be at least {least}, not {number}")
+    if most is not None and number > most:
+        raise ValueError(f"{name} must be at most {most:,}, not {number:,}")
+    return number
+
+
+def share(value: Any, name: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not 0 <= float(value) <= 1:
+        raise ValueError(f"{name} is a share, from 0 to 1, not {value}")
+    return float(value)
+
+
+def one_of(value: Any, name: str, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return value
+
+
+def cluster_count(k: Any, rows: int) -> int:
+    count = whole_number(k, "k", 1, MOST_CLUSTERS)
+    if count > rows:
+        raise ValueError(f"k={count} is more than the {rows} rows of X")
+    return count
+
+
+def seed_number(seed: Any) -> int:
+    """An integer that repeats the run, also for a seed of None or a generator."""
+    if seed is None:
+        return secrets.randbits(63)
+    if isinstance(seed, np.random.Generator):
+        return int(seed.integers(1 << 63))
+    return whole_number(seed, "seed", 0)
+
+
+def setting(metric: Any, threads: Any, memory_limit: Any) -> Setting:
+    if isinstance(memory_limit, float) and memory_limit.is_integer():
+        memory_limit = int(memory_limit)  # 2e9 is how people write it
+    return Setting(
+        cosine=one_of(metric, "metric", ("euclidean", "cosine")) == "cosine",
+        threads=_default_threads()
+        if threads is None
+        else whole_number(threads, "threads", 1, _MOST_THREADS),
+        memory_limit=None if memory_limit is None else whole_number(memory_limit, "memory_limit", 1),
+    )
+
+
+def _default_threads() -> int:
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if asked.isdecimal() and int(asked) > 0:
+        return min(int(asked), _MOST_THREADS)
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

@@ -1,0 +1,46 @@
+"""Every backend, as a way to route the public API through it."""
+
+from itertools import pairwise
+
+import array_api_strict
+import numpy as np
+
+from gpukmeans import placement
+from gpukmeans.backends.partitioned import PartitionedRows
+from gpukmeans.backends.reference import ReferenceRows
+
+host_rows = placement.host_rows
+
+
+def strict_rows(values, weights, setting):
+    dtype = np.float32 if values.dtype == np.float16 else values.dtype.newbyteorder("=")
+    values = array_api_strict.asarray(np.array(values, dtype, order="C"))
+    weights = None if weights is None else array_api_strict.asarray(weights)
+    return ReferenceRows(values, weights, setting)
+
+
+def three_parts(values, weights, setting):
+    whole = host_rows(values, weights, setting)
+    edges = sorted({0, len(values) // 7, len(values) * 2 // 3, len(values)})
+    return PartitionedRows(
+        [
+            type(whole)(
+                whole.values[start:stop],
+                None if weights is None else weights[start:stop],
+                setting,
+                first_row=start,
+            )
+            for start, stop in pairwise(edges)
+        ]
+    )
+
+
+def routed_through(make_rows):
+    return lambda monkeypatch: monkeypatch.setattr(placement, "host_rows", make_rows)
+
+
+BACKENDS = {
+    "cpu": routed_through(host_rows),
+    "strict": routed_through(strict_rows),
+    "parts": routed_through(three_parts),
+}
