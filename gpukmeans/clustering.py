@@ -37,7 +37,9 @@ class Clustering:
     @classmethod
     def _from_solution(cls, solution: Solution, rows: Rows, table: Table, seed: int) -> Clustering:
         model = Model(
-            centers=rows.to_host(solution.centers).astype(np.float32 if rows.narrow else np.float64),
+            centers=rows.to_host(solution.centers).astype(
+                np.float32 if rows.narrow else np.float64
+            ),
             metric="cosine" if rows.setting.cosine else "euclidean",
             counts=rows.to_host(solution.counts),
             mass=rows.to_host(solution.mass),
@@ -164,7 +166,9 @@ class Clustering:
     def __reduce__(self) -> tuple[Any, ...]:
         # A pickle must open where the input's library or GPU is missing.
         labels = self._model.labels
-        return Clustering, (replace(self._model, labels=labels if labels is None else to_numpy(labels)),)
+        return Clustering, (
+            replace(self._model, labels=labels if labels is None else to_numpy(labels)),
+        )
 
     def __repr__(self) -> str:
         k, width = self._model.centers.shape

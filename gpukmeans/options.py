@@ -63,7 +63,9 @@ def setting(metric: Any, threads: Any, memory_limit: Any) -> Setting:
         threads=_default_threads()
         if threads is None
         else whole_number(threads, "threads", 1, _MOST_THREADS),
-        memory_limit=None if memory_limit is None else whole_number(memory_limit, "memory_limit", 1),
+        memory_limit=None
+        if memory_limit is None
+        else whole_number(memory_limit, "memory_limit", 1),
     )
 
 

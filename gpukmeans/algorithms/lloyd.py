@@ -81,7 +81,9 @@ class Lloyd:
             churns, moved, lightest = rows.to_host(status)  # the iteration's one wait
 
             for problem in np.flatnonzero(running):
-                self.history[problem].append(Iteration(float(churns[problem]), float(moved[problem])))
+                self.history[problem].append(
+                    Iteration(float(churns[problem]), float(moved[problem]))
+                )
             leader, running = int(running.argmax()), churns > tol
             stopped = watch and watch(self.history[leader][-1], self.centers[leader, ...])
             if stopped or not running.any():

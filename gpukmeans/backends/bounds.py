@@ -90,3 +90,6 @@ def lowered(bound: Single, by: Single) -> Single:
 def beaten(lower: Single, upper: Single) -> Any:
     """Whether centres at `lower` or beyond are surely farther than one within `upper`."""
     return (lower > upper) & (upper < REACH)
+
+
+SCALAR_RULES = raised, lowered, beaten  # what kernels compile

@@ -102,3 +102,6 @@ def double_length(limbs: Any) -> tuple[Any, Any]:
 def collapse(limbs: Any) -> Any:
     """The sum over the last axis of an array of limbs, rounded to float64."""
     return double_length(limbs)[0]
+
+
+SCALAR_RULES = split, two_sum, halves, two_product, add_limb, divide  # what kernels compile

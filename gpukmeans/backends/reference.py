@@ -29,11 +29,15 @@ class ReferenceRows(Resident):
     def nearest(self, centers: Array, excluded: Array | None = None) -> Array:
         xp, distances = self.xp, self.distances(centers)
         if excluded is not None:
-            distances = xp.where(excluded[..., None] == xp.arange(centers.shape[1]), xp.inf, distances)
+            distances = xp.where(
+                excluded[..., None] == xp.arange(centers.shape[1]), xp.inf, distances
+            )
         return xp.astype(xp.argmin(distances, axis=-1), xp.int32)
 
     def own_distances(self, centers: Array, labels: Array) -> Array:
-        own = self.xp.take_along_axis(centers, self.xp.astype(labels, self.xp.int64)[..., None], axis=1)
+        own = self.xp.take_along_axis(
+            centers, self.xp.astype(labels, self.xp.int64)[..., None], axis=1
+        )
         return _squared_length(self.points() - own)
 
     def gains(self, candidates: Array, distances: Array, constant: float) -> Array:

@@ -1,0 +1,65 @@
+"""Fair timing: contenders take turns in one run, after a warm-up, and medians are compared."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_SPIN_DOWN_SECONDS = 0.05  # OpenMP and BLAS threads spin for a while after a call
+_SHORT_CALL_SECONDS = 0.02
+
+
+class Timed(NamedTuple):
+    seconds: float
+    results: list[Any]  # one for each round
+
+
+def race(
+    contenders: Mapping[str, Callable[[int], Any]], rounds: int = 3, warm_up: bool = True
+) -> dict[str, Timed]:
+    """Time each contender, which is called with the round's number to use as its seed."""
+    for contender in contenders.values() if warm_up else ():
+        contender(0)
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    results: dict[str, list[Any]] = {name: [] for name in contenders}
+    for number in range(rounds):
+        for name, contender in contenders.items():
+            time.sleep(_SPIN_DOWN_SECONDS)
+            calls: list[float] = []
+            while sum(calls) < _SHORT_CALL_SECONDS:
+                start = time.perf_counter()
+                result = contender(number)
+                calls.append(time.perf_counter() - start)
+            seconds[name].append(statistics.median(calls))
+            results[name].append(result)
+    return {name: Timed(statistics.median(seconds[name]), results[name]) for name in contenders}
+
+
+def geometric_mean(ratios: Iterable[float]) -> float:
+    return statistics.geometric_mean(ratios)
+
+
+def inertia_of(X: np.ndarray, centers: np.ndarray) -> float:
+    """Any contender's inertia, in float64 and without the library under test."""
+    origin = np.mean(centers, axis=0, dtype=np.float64)
+    centers = centers - origin
+    halves, total = (centers**2).sum(axis=1) / 2, 0.0
+    step = max(1, (1 << 21) // max(centers.shape))
+    for start in range(0, len(X), step):
+        block = X[start : start + step] - origin
+        total += ((block - centers[(halves - block @ centers.T).argmin(axis=1)]) ** 2).sum()
+    return float(total)
+
+
+def print_row(cells: Sequence[Any]) -> None:
+    """One row of a Markdown table, at once, so that a long run shows its progress."""
+    texts = (f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells)
+    print("|", " | ".join(texts), "|", flush=True)
+
+
+def print_header(title: str, names: Sequence[str]) -> None:
+    print(f"\n### {title}\n")
+    print_row(names)
+    print_row(["---"] * len(names))

@@ -1,0 +1,173 @@
+"""The exact distance, a row to each vector lane so that every sum keeps its column order."""
+
+from typing import Any
+
+import numpy as np
+
+from gpukmeans.backends.cpu.host import DOUBLES
+from gpukmeans.backends.cpu.jit import helper, kernel, subroutine
+from gpukmeans.backends.cpu.simd import (
+    add_columns,
+    add_square,
+    claimed,
+    filled,
+    load,
+    load_like,
+    load_part,
+    load_square,
+    maximum,
+    read,
+    splat,
+    store,
+    store_columns,
+    store_part,
+    write,
+)
+from gpukmeans.backends.cpu.source import Source, point_square
+from gpukmeans.backends.exact import split
+
+EXACT_TILE = 2 * DOUBLES  # rows that meet each centre together
+PAIRS_PER_TASK = 256
+
+
+def column_space(width: int, rows: int = EXACT_TILE) -> np.ndarray:
+    """Room for `stage_columns`."""
+    return np.empty((width + DOUBLES, rows))
+
+
+@helper
+def count_from(ids: Any, first: int, count: int, length: int) -> None:
+    """Fill ids[:length] with `count` row numbers from `first`, then with the last of them."""
+    for i in range(length):
+        write(ids, i, first + min(i, count - 1))
+
+
+@helper
+def pad(ids: Any, count: int, multiple: int) -> None:
+    """Repeat the last of `count` ids, so that a whole tile can be read."""
+    for i in range(count, (count + multiple - 1) // multiple * multiple):
+        write(ids, i, read(ids, count - 1))
+
+
+@helper
+def stage_columns(source: Source, ids: Any, at: int, columns: Any) -> None:
+    """Transpose the points from ids[at] on into `columns`, which is (d and more, rows)."""
+    rows = columns.shape[1]
+    for lane in range(0, rows, DOUBLES):
+        for column in range(0, source.values.shape[1], DOUBLES):
+            square = point_square(source, ids, at + lane, column)
+            store_columns(columns, column * rows + lane, rows, square)
+
+
+@helper
+def four_distances(columns: Any, model: Any, centers: Any, first: int, stop: int) -> Any:
+    """From the staged rows to four centres from `first` on. Those from `stop` on repeat the last."""
+    width, last = centers.shape[-1], stop - 1
+    at0, at1 = first * width, min(first + 1, last) * width
+    at2, at3 = min(first + 2, last) * width, min(first + 3, last) * width
+    sum0 = sum1 = sum2 = sum3 = filled(model, 0)
+    for column in range(width):
+        x = load_like(columns, column * columns.shape[1], model)
+        sum0 = add_square(sum0, x - read(centers, at0 + column))
+        sum1 = add_square(sum1, x - read(centers, at1 + column))
+        sum2 = add_square(sum2, x - read(centers, at2 + column))
+        sum3 = add_square(sum3, x - read(centers, at3 + column))
+    return sum0, sum1, sum2, sum3
+
+
+@subroutine
+def measure_pairs(
+    source: Source, ids: Any, centers: Any, center_ids: Any, count: int, out: Any, at: int
+) -> None:
+    """out[at + i] = the distance from row ids[i] to centre center_ids[i]."""
+    pad(ids, count, DOUBLES)
+    pad(center_ids, count, DOUBLES)
+    for pair in range(0, count, DOUBLES):
+        total = splat(0.0, DOUBLES)
+        for column in range(0, source.values.shape[1], DOUBLES):
+            own = load_square(centers, center_ids, pair, column)
+            differences = point_square(source, ids, pair, column) - own
+            total = add_columns(total, differences * differences)
+        store_part(out, at + pair, total, count - pair)
+
+
+@kernel
+def own_distances(
+    queue: Any, source: Source, centers: Any, labels: Any, out: Any, ids: Any, center_ids: Any
+) -> None:
+    """Fill (b, n) `out` for (b, k, d) centres and (b, n) labels."""
+    count = labels.shape[1]
+    tasks = (count + PAIRS_PER_TASK - 1) // PAIRS_PER_TASK
+    for task in claimed(queue):
+        problem, first = task // tasks, task % tasks * PAIRS_PER_TASK
+        size, at = min(PAIRS_PER_TASK, count - first), problem * count + first
+        for i in range(size):
+            write(ids, i, first + i)
+            write(center_ids, i, problem * centers.shape[1] + read(labels, at + i))
+        measure_pairs(source, ids, centers, center_ids, size, out, at)
+
+
+@helper
+def _stage_task(source: Source, task: int, ids: Any, columns: Any) -> tuple[int, int]:
+    first = task * EXACT_TILE
+    size = min(EXACT_TILE, source.values.shape[0] - first)
+    count_from(ids, first, size, EXACT_TILE)
+    stage_columns(source, ids, 0, columns)
+    return first, size
+
+
+TILES_PER_TASK = 8
+
+
+@helper
+def _tiles_of(source: Source, task: int) -> range:
+    tiles = (source.values.shape[0] + EXACT_TILE - 1) // EXACT_TILE
+    return range(task * TILES_PER_TASK, min(tiles, (task + 1) * TILES_PER_TASK))
+
+
+@kernel
+def all_distances(
+    queue: Any, source: Source, centers: Any, ids: Any, columns: Any, out: Any, strip: Any
+) -> None:
+    """Fill (n, m) `out` for (m, d) centres. `strip` holds four vectors."""
+    m, model = len(centers), splat(0.0, EXACT_TILE)
+    for task in claimed(queue):
+        for tile in _tiles_of(source, task):
+            first, size = _stage_task(source, tile, ids, columns)
+            for center in range(0, m, 4):
+                found = four_distances(columns, model, centers, center, m)
+                for i in range(4):
+                    store(strip, i * EXACT_TILE, found[i])
+                for row in range(size):
+                    for i in range(min(4, m - center)):
+                        write(
+                            out, (first + row) * m + center + i, read(strip, i * EXACT_TILE + row)
+                        )
+
+
+@kernel
+def gains(
+    queue: Any,
+    source: Source,
+    candidates: Any,
+    ids: Any,
+    columns: Any,
+    distances: Any,
+    constant: float,
+    sums: Any,
+) -> None:
+    """Add each candidate's gain to its row of `sums`, which is (m and more, EXACT_TILE)."""
+    m = len(candidates)
+    for task in claimed(queue):
+        for tile in _tiles_of(source, task):
+            first, size = _stage_task(source, tile, ids, columns)
+            current = load_part(distances, first, size, EXACT_TILE)
+            weights = filled(current, 1)
+            if source.weights.size:
+                weights = load_part(source.weights, first, size, EXACT_TILE)
+            for center in range(0, m, 4):
+                found = four_distances(columns, current, candidates, center, m)
+                for i in range(4):
+                    share = split(weights * maximum(current - found[i], 0), constant)[0]
+                    at = (center + i) * EXACT_TILE
+                    store(sums, at, load(sums, at, EXACT_TILE) + share)

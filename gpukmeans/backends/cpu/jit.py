@@ -1,0 +1,48 @@
+"""How the CPU kernels are compiled and cached."""
+
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from numba import njit
+from numba.extending import register_jitable
+
+from gpukmeans.backends import bounds, exact
+
+# Without the runtime a kernel cannot allocate, and threads do not contend for reference counts.
+_OPTIONS = {"_nrt": False, "error_model": "numpy"}
+
+
+def _source_digest() -> str:
+    here = Path(__file__).parent
+    files = sorted([*here.glob("*.py"), *here.parent.glob("*.py")])
+    return f"{zlib.crc32(b''.join(file.read_bytes() for file in files)):08x}"
+
+
+_DIGEST = _source_digest()
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile a function that Python calls. It releases the GIL, and is cached on disk."""
+    # Numba notices changes to a kernel's own file only, not to the code that it calls.
+    function.__qualname__ += f"_{_DIGEST}"
+    compiled = njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+    with suppress(RuntimeError):  # no folder can be written to
+        compiled.enable_caching()
+    return compiled
+
+
+def helper(function: Callable[..., Any]) -> Any:
+    """Let kernels call a function."""
+    return register_jitable(forceinline=True, **_OPTIONS)(function)
+
+
+def subroutine(function: Callable[..., Any]) -> Any:
+    """A `helper` that is too long to copy into each caller."""
+    return register_jitable(**_OPTIONS)(function)
+
+
+for _shared in (*exact.SCALAR_RULES, *bounds.SCALAR_RULES):
+    helper(_shared)

@@ -1,0 +1,211 @@
+"""The CPU kernels, behind the protocol."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from gpukmeans.backends.bounds import Frame, frame_of
+from gpukmeans.backends.cpu import distances, encoding, sums
+from gpukmeans.backends.cpu.distances import (
+    EXACT_TILE,
+    PAIRS_PER_TASK,
+    TILES_PER_TASK,
+    column_space,
+)
+from gpukmeans.backends.cpu.host import SINGLES
+from gpukmeans.backends.cpu.panels import EncodedRows
+from gpukmeans.backends.cpu.search import Search
+from gpukmeans.backends.cpu.source import VALUES_PER_SCAN, Source, frozen, scan, source_of
+from gpukmeans.backends.cpu.threads import run, useful_threads
+from gpukmeans.backends.protocol import GAINED, Totals
+from gpukmeans.backends.resident import Resident, ResidentAssignment
+
+_FRAME_ROWS = 64
+_VALUES_PER_MOVE = 1 << 26  # sums are updated a stretch of rows at a time, so that Ctrl-C is seen
+_VALUES_PER_MEANS_TASK = 1 << 13
+
+
+def _tasks(count: int, each: int, problems: int = 1) -> range:
+    return range(problems * -(-count // each))
+
+
+class CpuRows(Resident):
+    """The work estimates given to `run` are in nanoseconds, and need only be right within a few times."""
+
+    xp = np
+    device = "cpu"
+    _codes: EncodedRows | None = None
+
+    def to_host(self, array: Any) -> np.ndarray:
+        return array
+
+    @cached_property
+    def source(self) -> Source:
+        return source_of(self.values, self.lengths, self.weights)
+
+    @cached_property
+    def frame(self) -> Frame:
+        ids = np.arange(0, self.shape[0], max(1, self.shape[0] // _FRAME_ROWS))
+        return frame_of(self.take(ids).points(), self.setting.cosine)
+
+    def codes(self, make: bool) -> EncodedRows | None:
+        """The rows in int8, if they have been made or `make` asks for them."""
+        if make and self._codes is None:
+            count, width = self.shape
+            form = encoding.Encoding.of(width, coded=True)
+            words, facts = np.empty(count * form.stride, np.int32), np.empty((count, 4), np.float32)
+            shared = self.source, self.frame, form, words, facts
+            self._run(
+                encoding.encode_rows,
+                _tasks(count, encoding.ROWS_PER_ENCODING),
+                self.values.size / 2,
+                lambda _: (*shared, np.empty(width + SINGLES, np.int32)),
+            )
+            self._codes = EncodedRows(words, facts, True)
+        return self._codes
+
+    def _run(self, kernel: Any, tasks: range, nanoseconds: float, arguments: Any) -> None:
+        run(kernel, tasks, nanoseconds, self.setting.threads, arguments)
+
+    def magnitudes(self) -> tuple[float, float]:
+        values, tasks = frozen(self.values), _tasks(self.values.size, VALUES_PER_SCAN)
+        found = np.empty((len(tasks), 2))
+        self._run(scan, tasks, values.size / 4, lambda _: (values, found))
+        return float(found[:, 0].min()), float(found[:, 1].max())
+
+    def nearest(self, centers: np.ndarray, excluded: np.ndarray | None = None) -> np.ndarray:
+        problems, k, _ = centers.shape
+        if k == 1:
+            return np.zeros((problems, self.shape[0]), np.int32)
+        search = Search(self, problems, k, repeated=False)
+        search.relabel(centers, np.ones(problems, bool), excluded)
+        return search.labels
+
+    def own_distances(self, centers: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        out = np.empty(labels.shape)
+        shared = self.source, frozen(centers), frozen(labels), out
+        self._run(
+            distances.own_distances,
+            _tasks(self.shape[0], PAIRS_PER_TASK, len(labels)),
+            labels.size * (2 + self.shape[1] / 4),
+            lambda _: (*shared, *np.empty((2, PAIRS_PER_TASK), np.int64)),
+        )
+        return out
+
+    def _run_tiles(self, kernel: Any, centers: np.ndarray, arguments: Any) -> None:
+        count, width = self.shape
+        shared = self.source, frozen(centers)
+        self._run(
+            kernel,
+            _tasks(count, EXACT_TILE * TILES_PER_TASK),
+            count * (len(centers) + 8) * (width + 2) * 0.6 / SINGLES,
+            lambda _: (*shared, np.empty(EXACT_TILE, np.int64), column_space(width), *arguments()),
+        )
+
+    def distances(self, centers: np.ndarray) -> np.ndarray:
+        out = np.empty((self.shape[0], len(centers)))
+        self._run_tiles(distances.all_distances, centers, lambda: (out, np.empty(4 * EXACT_TILE)))
+        return out
+
+    def gains(self, candidates: np.ndarray, current: np.ndarray, constant: float) -> np.ndarray:
+        by_thread: list[np.ndarray] = []
+
+        def arguments() -> tuple[Any, ...]:
+            by_thread.append(np.zeros((len(candidates) + 3, EXACT_TILE)))
+            return frozen(current), constant, by_thread[-1]
+
+        self._run_tiles(distances.gains, candidates, arguments)
+        return sum(by_thread[1:], by_thread[0])[: len(candidates)].sum(axis=1)
+
+    def tally(
+        self, labels: np.ndarray, terms: np.ndarray, k: int, term_grid: list[float]
+    ) -> np.ndarray:
+        shared = self.source, frozen(labels), frozen(terms), np.array(term_grid)
+        by_thread: list[np.ndarray] = []
+
+        def arguments(thread: int) -> tuple[Any, ...]:
+            by_thread.append(np.zeros((len(labels), k, len(term_grid))))
+            return *shared, by_thread[-1]
+
+        tasks = _tasks(self.shape[0], sums.ROWS_PER_TALLY, len(labels))
+        self._run(sums.tally, tasks, labels.size * len(term_grid), arguments)
+        return sum(by_thread[1:], by_thread[0])
+
+    @cached_property
+    def _grids(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.array(self.profile.sum_grid()), np.array(self.profile.mass_grid())
+
+    def no_totals(self, problems: int, k: int) -> Totals:
+        sum_grid, mass_grid = self._grids
+        return Totals(
+            np.zeros((problems, k, len(sum_grid), self.shape[1])),
+            np.zeros((problems, k, 3, len(mass_grid))),
+            np.zeros((problems, k), np.int64),
+        )
+
+    def move_rows(
+        self,
+        totals: Totals,
+        before: np.ndarray,
+        after: np.ndarray,
+        active: np.ndarray,
+        moves: float,
+    ) -> None:
+        """Update `totals` for a change of labels, in which about `moves` rows take part."""
+        (count, width), (problems, k) = self.shape, totals.counts.shape
+        totals.flow[:, :, GAINED:] = 0
+        stretches = range(0, count, max(1, _VALUES_PER_MOVE // (width + 16)))
+        nanoseconds = (after.size / 8 + moves * (8 + width / 2)) / len(stretches)
+        shares = min(k, -(-useful_threads(self.setting.threads, nanoseconds) // problems))
+        for first in stretches:
+            stretch = first, min(first + stretches.step, count)
+            shared = (
+                self.source,
+                frozen(before),
+                frozen(after),
+                active,
+                totals,
+                self._grids,
+                shares,
+                stretch,
+            )
+            self._run(sums.move_rows, range(problems * shares), nanoseconds, lambda _, a=shared: a)
+        sums.settle_mass(totals.flow)
+
+    def totals(self, labels: np.ndarray, k: int) -> Totals:
+        totals, everyone = self.no_totals(len(labels), k), np.ones(len(labels), bool)
+        self.move_rows(totals, np.full_like(labels, -1), labels, everyone, labels.size)
+        return totals
+
+    def means(self, totals: Totals, centers: np.ndarray, stale: np.ndarray) -> np.ndarray:
+        out, each = np.empty(centers.shape), max(1, _VALUES_PER_MEANS_TASK // self.shape[1])
+        shared = totals, frozen(centers), frozen(stale), self.setting.cosine, self.narrow, out, each
+        self._run(sums.means, _tasks(stale.size, each), centers.size, lambda _: shared)
+        return out
+
+    def start(self, problems: int, k: int) -> "CpuAssignment":
+        return CpuAssignment(self, problems, k)
+
+
+class CpuAssignment(ResidentAssignment):
+    rows: CpuRows
+
+    def __init__(self, rows: CpuRows, problems: int, k: int) -> None:
+        self.rows = rows
+        self._search = Search(rows, problems, k, repeated=True)
+        self.owners = self._search.labels
+        self.owners.fill(-1)
+        self._before = np.empty_like(self.owners)
+        self._totals = rows.no_totals(problems, k)
+        self._passes = 0
+
+    def assign(self, centers: np.ndarray, active: np.ndarray) -> Totals:
+        np.copyto(self._before, self.owners)
+        self._search.relabel(centers, active)
+        self._passes += 1
+        # The share of rows that move falls about as one over the number of passes.
+        self.rows.move_rows(
+            self._totals, self._before, self.owners, active, self.owners.size / self._passes
+        )
+        return self._totals

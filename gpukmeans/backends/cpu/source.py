@@ -1,0 +1,82 @@
+"""How kernels read rows: as float64 points, whatever dtype they are stored in."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpukmeans.backends.cpu.host import DOUBLES, SINGLES
+from gpukmeans.backends.cpu.jit import helper, kernel
+from gpukmeans.backends.cpu.simd import (
+    HALF,
+    absolute,
+    claimed,
+    convert,
+    gather,
+    greatest,
+    lane_sum,
+    least,
+    load,
+    load_part,
+    load_square,
+    maximum,
+    minimum,
+    read,
+    select,
+    splat,
+    spread,
+)
+
+VALUES_PER_SCAN = 1 << 17
+
+
+class Source(NamedTuple):
+    values: Any  # (n, d)
+    lengths: Any  # (n,) under the cosine metric, else empty
+    weights: Any  # (n,), or empty
+
+
+def frozen(array: np.ndarray) -> np.ndarray:
+    """A read-only contiguous view: Numba would compile anew for each other kind of array."""
+    view = np.ascontiguousarray(array).view(HALF if array.dtype == np.float16 else array.dtype)
+    view.flags.writeable = False
+    return view
+
+
+NOTHING = frozen(np.empty(0))
+
+
+def source_of(values: np.ndarray, lengths: Any = None, weights: Any = None) -> Source:
+    return Source(
+        frozen(values), *(NOTHING if a is None else frozen(a) for a in (lengths, weights))
+    )
+
+
+@helper
+def weight_of(source: Source, row: int) -> float:
+    return read(source.weights, row) if source.weights.size else 1.0
+
+
+@helper
+def point_square(source: Source, ids: Any, at: int, column: int) -> Any:
+    """The points ids[at : at + DOUBLES], from `column` on."""
+    square = load_square(source.values, ids, at, column)
+    if source.lengths.size:
+        lengths = gather(source.lengths, 0, load(ids, at, DOUBLES))
+        return square / spread(lengths)
+    return square
+
+
+@kernel
+def scan(queue: Any, values: Any, found: Any) -> None:
+    """Fill found[task] with a stretch's smallest nonzero |value| and its largest, or NaN."""
+    for task in claimed(queue):
+        smallest = splat(np.inf, SINGLES)
+        largest = poison = splat(0.0, SINGLES)
+        stop = min(values.size, (task + 1) * VALUES_PER_SCAN)
+        for at in range(task * VALUES_PER_SCAN, stop, SINGLES):
+            sizes = absolute(convert(load_part(values, at, stop - at, SINGLES), np.float64))
+            smallest = minimum(select(sizes > 0, sizes, np.inf), smallest)
+            largest = maximum(sizes, largest)
+            poison += sizes
+        found[task, 0] = least(smallest)
+        found[task, 1] = np.nan if np.isnan(lane_sum(poison)) else greatest(largest)

@@ -1,0 +1,187 @@
+"""Exact sums by cluster, and the means that follow from them."""
+
+from typing import Any
+
+import numpy as np
+
+from gpukmeans.backends.cpu.host import DOUBLES, SINGLES
+from gpukmeans.backends.cpu.jit import helper, kernel
+from gpukmeans.backends.cpu.simd import (
+    bits,
+    claimed,
+    convert,
+    filled,
+    load,
+    load_like,
+    load_part,
+    lowest_bit,
+    read,
+    splat,
+    store,
+    store_part,
+    write,
+)
+from gpukmeans.backends.cpu.source import Source, weight_of
+from gpukmeans.backends.exact import add_limb, divide, split, two_product
+from gpukmeans.backends.protocol import GAINED, LOST, MASS, Totals
+
+ROWS_PER_TALLY = 1 << 13
+
+
+@helper
+def _add_number(limbs: Any, at: int, grid: Any, value: float) -> None:
+    for index in range(grid.size):
+        limb, value = split(value, read(grid, index))
+        write(limbs, at + index, read(limbs, at + index) + limb)
+
+
+@helper
+def _add_vector(sums: Any, at: int, grid: Any, values: Any, sign: float) -> None:
+    for index in range(grid.size):
+        limb, values = split(values, read(grid, index))
+        store(sums, at, load_like(sums, at, limb) + limb * sign)
+        at += sums.shape[3]
+
+
+@helper
+def _add_columns(
+    source: Source, row: int, stored: Any, sums: Any, at: int, grid: Any, sign: float
+) -> None:
+    point = convert(stored, np.float64)
+    if source.lengths.size:
+        point = point / read(source.lengths, row)
+    if source.weights.size:
+        point, error = two_product(read(source.weights, row), point)
+        _add_vector(sums, at, grid, error, sign)
+    _add_vector(sums, at, grid, point, sign)
+
+
+@helper
+def _add_row(source: Source, row: int, totals: Totals, cluster: int, grids: Any, sign: int) -> None:
+    """Put a row into a cluster, or with a sign of -1 take it out."""
+    sum_grid, mass_grid = grids
+    values, width = source.values, source.values.shape[1]
+    whole, at = width - width % DOUBLES, cluster * sum_grid.size * width
+    for column in range(0, whole, DOUBLES):
+        stored = load(values, row * width + column, DOUBLES)
+        _add_columns(source, row, stored, totals.sums, at + column, sum_grid, sign)
+    for column in range(whole, width):
+        single = load(values, row * width + column, 1)
+        _add_columns(source, row, single, totals.sums, at + column, sum_grid, sign)
+    flow = (3 * cluster + (GAINED if sign > 0 else LOST)) * mass_grid.size
+    _add_number(totals.flow, flow, mass_grid, weight_of(source, row))
+    write(totals.counts, cluster, read(totals.counts, cluster) + sign)
+
+
+@kernel
+def move_rows(
+    queue: Any,
+    source: Source,
+    before: Any,
+    after: Any,
+    active: Any,
+    totals: Totals,
+    grids: Any,
+    shares: int,
+    stretch: int,
+) -> None:
+    """Bring `totals` from the (b, n) labels `before`, where -1 is no cluster, to those `after`.
+
+    A task is one of the `shares` of a problem's clusters, so no two threads write to one sum. The
+    rows are the `stretch` (first, stop).
+    """
+    count, k = after.shape[1], totals.counts.shape[1]
+    first, stop = stretch
+    for task in claimed(queue):
+        problem, share = task // shares, task % shares
+        if not active[problem]:
+            continue
+        low, high = share * k // shares, (share + 1) * k // shares
+        for start in range(first, stop, SINGLES):
+            at = problem * count + start
+            old = load_part(before, at, stop - start, SINGLES)
+            new = load_part(after, at, stop - start, SINGLES)
+            # The low bits are the rows that arrive, and the high bits those that leave.
+            pending = bits((old != new) & (new >= low) & (new < high))
+            pending |= bits((old != new) & (old >= low) & (old < high)) << SINGLES
+            while pending:
+                bit = lowest_bit(pending)
+                pending &= pending - 1
+                lane, arrives = bit & (SINGLES - 1), bit < SINGLES
+                label = read(after, at + lane) if arrives else read(before, at + lane)
+                _add_row(source, start + lane, totals, problem * k + label, grids, 2 * arrives - 1)
+
+
+@kernel
+def settle_mass(flow: Any) -> None:
+    """Add the gains and losses in (b, k, 3, limbs) `flow` to the mass."""
+    for problem in range(flow.shape[0]):
+        for j in range(flow.shape[1]):
+            for limb in range(flow.shape[3]):
+                change = flow[problem, j, GAINED, limb] - flow[problem, j, LOST, limb]
+                flow[problem, j, MASS, limb] += change
+
+
+@kernel
+def tally(queue: Any, source: Source, labels: Any, terms: Any, grid: Any, limbs: Any) -> None:
+    """Add weight × (b, n) `terms` to (b, k, limbs) `limbs`, by label."""
+    count, k = labels.shape[1], limbs.shape[1]
+    tasks = (count + ROWS_PER_TALLY - 1) // ROWS_PER_TALLY
+    for task in claimed(queue):
+        problem, first = task // tasks, task % tasks * ROWS_PER_TALLY
+        for row in range(first, min(first + ROWS_PER_TALLY, count)):
+            at = problem * count + row
+            cluster = problem * k + read(labels, at)
+            _add_number(limbs, cluster * grid.size, grid, weight_of(source, row) * read(terms, at))
+
+
+@helper
+def _rounded(means: Any, narrow: bool) -> Any:
+    return convert(convert(means, np.float32), np.float64) if narrow else means
+
+
+@kernel
+def means(
+    queue: Any,
+    totals: Totals,
+    centers: Any,
+    stale: Any,
+    cosine: bool,
+    narrow: bool,
+    out: Any,
+    per_task: int,
+) -> None:
+    """Fill (b, k, d) `out` as `Rows.means` says."""
+    limbs, width, mass_limbs = totals.sums.shape[2], totals.sums.shape[3], totals.flow.shape[3]
+    for task in claimed(queue):
+        for cluster in range(task * per_task, min(stale.size, (task + 1) * per_task)):
+            mass = mass_low = 0.0
+            for limb in range(mass_limbs):
+                held = read(totals.flow, (3 * cluster + MASS) * mass_limbs + limb)
+                mass, mass_low = add_limb(mass, mass_low, held)
+            at, length = cluster * width, 1.0
+            renewed = read(stale, cluster) != 0 and mass > 0
+            if renewed:
+                for column in range(0, width, DOUBLES):
+                    high = low = splat(0.0, DOUBLES)
+                    for limb in range(limbs):
+                        start = (cluster * limbs + limb) * width + column
+                        part = load_part(totals.sums, start, width - column, DOUBLES)
+                        high, low = add_limb(high, low, part)
+                    mean = divide(high, low, filled(high, mass), filled(high, mass_low))
+                    store_part(
+                        out, at + column, _rounded(mean, narrow and not cosine), width - column
+                    )
+                if not cosine:
+                    continue
+                length = 0.0
+                for column in range(width):
+                    length += read(out, at + column) * read(out, at + column)
+                renewed, length = length > 0, np.sqrt(length)
+            for column in range(0, width, DOUBLES):
+                if renewed:
+                    mean = load_part(out, at + column, width - column, DOUBLES) / length
+                    center = _rounded(mean, narrow)
+                else:
+                    center = load_part(centers, at + column, width - column, DOUBLES)
+                store_part(out, at + column, center, width - column)

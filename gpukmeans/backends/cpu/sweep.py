@@ -1,0 +1,254 @@
+"""Label rows by sweeping all centres past a tile of them, a row to each vector lane.
+
+In float64 the sweep is the exact definition. In float32 it is the screen for narrow rows: it keeps
+the best and the runner-up, and hands rows whose bounds overlap to the float64 sweep.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpukmeans.backends.bounds import CLAMP, LENGTH_ERROR, REACH, Frame, beaten, lowered, raised
+from gpukmeans.backends.cpu.distances import (
+    EXACT_TILE,
+    column_space,
+    count_from,
+    four_distances,
+    pad,
+    stage_columns,
+)
+from gpukmeans.backends.cpu.host import SINGLES
+from gpukmeans.backends.cpu.jit import helper, kernel, subroutine
+from gpukmeans.backends.cpu.simd import (
+    add_square,
+    bits,
+    claimed,
+    convert,
+    filled,
+    gather,
+    indices,
+    load,
+    load_like,
+    load_part,
+    lowest_bit,
+    maximum,
+    minimum,
+    read,
+    root,
+    select,
+    splat,
+    store,
+    store_part,
+    write,
+)
+from gpukmeans.backends.cpu.source import Source
+
+SCREEN_TILE = 2 * SINGLES
+FAR = np.float32(4 * CLAMP)  # a lower bound is never larger, so it stays finite as drift wears it
+
+
+class Job(NamedTuple):
+    """One pass over the rows. A task is a block of rows in one problem."""
+
+    centers: Any  # (b, k, d)
+    active: Any  # (b,)
+    excluded: Any  # (b, n) the centre that each row passes over, or empty
+    labels: Any  # (b, n)
+    upper: Any  # (b, n) bounds on the distance to the row's centre, or empty
+    lower: Any  # (b, n, groups) bounds on the distance to the other centres of each group
+    drift: Any  # (b, k) how far each centre has moved since the bounds held
+    group_drift: Any  # (b, groups) the largest of those in each group
+    frame: Frame
+    fresh: bool  # there are no bounds yet
+    block: int
+
+
+class ExactSpace(NamedTuple):
+    """One thread's room for `label_exactly`."""
+
+    ids: Any
+    columns: Any
+    labels: Any
+    bounds: Any
+
+    @classmethod
+    def of(cls, block: int, width: int) -> "ExactSpace":
+        return cls(
+            np.empty(block + SCREEN_TILE, np.int64),
+            column_space(width),
+            np.empty(SCREEN_TILE, np.int32),
+            np.empty(2 * SCREEN_TILE, np.float32),
+        )
+
+
+class ScreenSpace(NamedTuple):
+    """One thread's room for `screen_narrow`."""
+
+    ids: Any
+    points: Any
+    columns: Any
+
+    @classmethod
+    def of(cls, block: int, width: int) -> "ScreenSpace":
+        return cls(
+            np.empty(block + SCREEN_TILE, np.int64),
+            column_space(width, SCREEN_TILE),
+            np.empty((width, SCREEN_TILE), np.float32),
+        )
+
+
+@helper
+def locate(job: Job, task: int) -> tuple[int, int, int]:
+    """A task's problem, first row and number of rows, which is 0 if the problem is inactive."""
+    count = job.labels.shape[1]
+    blocks = (count + job.block - 1) // job.block
+    problem, first = task // blocks, task % blocks * job.block
+    return problem, first, min(job.block, count - first) if job.active[problem] else 0
+
+
+@helper
+def framed(points: Any, origin: Any, frame: Frame) -> Any:
+    return minimum(maximum(convert((points - origin) * frame.scale, np.float32), -CLAMP), CLAMP)
+
+
+@helper
+def _sweep(
+    columns: Any, model: Any, centers: Any, job: Job, problem: int, ids: Any, at: int
+) -> Any:
+    """Each staged row's nearest centre, the first on a tie, and its two least distances."""
+    k = centers.shape[1]
+    best = second = filled(model, np.inf)
+    labels, excluded = indices(model, 0), indices(model, -1)
+    if job.excluded.size:
+        excluded = gather(job.excluded, problem * job.labels.shape[1], load_like(ids, at, model))
+    for first in range(0, k, 4):
+        found = four_distances(columns, model, centers, problem * k + first, problem * k + k)
+        if job.excluded.size or first + 4 > k:
+            for i in range(min(4, k - first)):
+                distance = select(excluded == first + i, np.inf, found[i])
+                labels, best, second = _ranked(labels, best, second, first + i, distance)
+        else:
+            for i in range(4):
+                labels, best, second = _ranked(labels, best, second, first + i, found[i])
+    return labels, best, second
+
+
+@helper
+def _ranked(labels: Any, best: Any, second: Any, label: int, distance: Any) -> Any:
+    return (
+        select(distance < best, label, labels),
+        minimum(distance, best),
+        minimum(maximum(distance, best), second),
+    )
+
+
+@helper
+def exact_bounds(distances: Any, frame: Frame) -> Any:
+    """The lower and upper bounds, in the frame, that exact distances give."""
+    lengths, floor = convert(root(distances) * frame.scale, np.float32), np.float32(frame.floor)
+    return lowered(minimum(lengths, FAR), floor), raised(lengths, floor)
+
+
+@subroutine
+def label_exactly(source: Source, job: Job, problem: int, count: int, space: ExactSpace) -> None:
+    """Label the rows space.ids[:count], and renew their bounds."""
+    base, groups = problem * job.labels.shape[1], job.lower.shape[2]
+    pad(space.ids, count, EXACT_TILE)
+    for at in range(0, count, EXACT_TILE):
+        stage_columns(source, space.ids, at, space.columns)
+        model = splat(0.0, EXACT_TILE)
+        labels, best, second = _sweep(
+            space.columns, model, job.centers, job, problem, space.ids, at
+        )
+        store(space.labels, 0, labels)
+        if job.upper.size:
+            store(space.bounds, 0, exact_bounds(best, job.frame)[1])
+            store(space.bounds, EXACT_TILE, exact_bounds(second, job.frame)[0])
+        for lane in range(min(EXACT_TILE, count - at)):
+            row = base + read(space.ids, at + lane)
+            write(job.labels, row, read(space.labels, lane))
+            if job.upper.size:
+                write(job.upper, row, read(space.bounds, lane))
+                for group in range(groups):
+                    write(job.lower, row * groups + group, read(space.bounds, EXACT_TILE + lane))
+
+
+@kernel
+def sweep_exactly(queue: Any, source: Source, job: Job, space: ExactSpace) -> None:
+    for task in claimed(queue):
+        problem, first, count = locate(job, task)
+        count_from(space.ids, first, count, count)
+        label_exactly(source, job, problem, count, space)
+
+
+@helper
+def _find_unsure(job: Job, problem: int, first: int, count: int, ids: Any) -> int:
+    """Age a block's bounds, and list the rows whose label they no longer prove."""
+    if job.fresh:
+        count_from(ids, first, count, count)
+        return count
+    listed = 0
+    for start in range(0, count, SCREEN_TILE):
+        at, size = problem * job.labels.shape[1] + first + start, min(SCREEN_TILE, count - start)
+        labels = load_part(job.labels, at, size, SCREEN_TILE)
+        drift = gather(job.drift, problem * job.drift.shape[1], labels)
+        upper = raised(load_part(job.upper, at, size, SCREEN_TILE), drift)
+        lower = lowered(load_part(job.lower, at, size, SCREEN_TILE), read(job.group_drift, problem))
+        store_part(job.upper, at, upper, size)
+        store_part(job.lower, at, lower, size)
+        unsure = ~bits(beaten(lower, upper)) & ((1 << size) - 1)
+        while unsure:
+            write(ids, listed, first + start + lowest_bit(unsure))
+            unsure &= unsure - 1
+            listed += 1
+    return listed
+
+
+@kernel
+def screen_narrow(
+    queue: Any,
+    source: Source,
+    job: Job,
+    exact: ExactSpace,
+    space: ScreenSpace,
+    centers: Any,
+    error: float,
+) -> None:
+    """`centers` are (b, k, d) float32, in the frame; `error` is their `difference_error`."""
+    frame = job.frame
+    for task in claimed(queue):
+        problem, first, size = locate(job, task)
+        count, undecided = _find_unsure(job, problem, first, size, space.ids), 0
+        base = problem * job.labels.shape[1]
+        pad(space.ids, count, SCREEN_TILE)
+        for at in range(0, count, SCREEN_TILE):
+            stage_columns(source, space.ids, at, space.points)
+            lengths = splat(np.float32(0), SCREEN_TILE)
+            for column in range(source.values.shape[1]):
+                points = load(space.points, column * SCREEN_TILE, SCREEN_TILE)
+                x = framed(points, read(frame.origin, column), frame)
+                store(space.columns, column * SCREEN_TILE, x)
+                lengths = add_square(lengths, x)
+            labels, best, second = _sweep(
+                space.columns, lengths, centers, job, problem, space.ids, at
+            )
+
+            lengths = root(lengths)
+            slack = select(lengths < REACH, lengths * LENGTH_ERROR + frame.floor, np.inf)
+            upper = raised(root(best) * (1 + error), slack)
+            lower = lowered(minimum(root(second), FAR) * (1 - error), slack)
+            store(exact.labels, 0, labels)
+            store(exact.bounds, 0, upper)
+            store(exact.bounds, SCREEN_TILE, lower)
+            lanes = min(SCREEN_TILE, count - at)
+            for lane in range(lanes):
+                row = base + read(space.ids, at + lane)
+                write(job.labels, row, read(exact.labels, lane))
+                write(job.upper, row, read(exact.bounds, lane))
+                write(job.lower, row, read(exact.bounds, SCREEN_TILE + lane))
+            unsure = ~bits(beaten(lower, upper)) & ((1 << lanes) - 1)
+            while unsure:
+                write(exact.ids, undecided, read(space.ids, at + lowest_bit(unsure)))
+                unsure &= unsure - 1
+                undecided += 1
+        label_exactly(source, job, problem, undecided, exact)

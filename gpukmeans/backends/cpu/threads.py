@@ -1,0 +1,52 @@
+"""Run a kernel's tasks on several threads.
+
+The pool is Python's own, because Numba's threading layers are unsafe either after a fork or with
+several callers. A kernel takes a queue first, and claims tasks from it until none is left.
+"""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+_NANOSECONDS_PER_THREAD = 60_000  # less work than this does not repay waking a thread
+_NANOSECONDS_PER_BURST = 100_000_000  # Python sees Ctrl-C between bursts
+
+
+def _renew_pool() -> None:
+    global _pool
+    _pool = ThreadPoolExecutor(max_workers=1024, thread_name_prefix="gpukmeans")  # made on demand
+
+
+_pool: ThreadPoolExecutor
+_renew_pool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_pool)
+
+
+def useful_threads(threads: int, nanoseconds: float) -> int:
+    return max(1, min(threads, int(nanoseconds / _NANOSECONDS_PER_THREAD)))
+
+
+def run(
+    kernel: Any,
+    tasks: range,
+    nanoseconds: float,
+    threads: int,
+    arguments: Callable[[int], tuple[Any, ...]],
+) -> None:
+    """Call `kernel(queue, *arguments(thread))` until all tasks, of about that much work, are done."""
+    threads = min(useful_threads(threads, nanoseconds), len(tasks))
+    if threads == 0:
+        return
+    burst = max(threads, int(len(tasks) * threads * _NANOSECONDS_PER_BURST / (nanoseconds + 1)))
+    own, *others = [arguments(thread) for thread in range(threads)]
+    for start in range(tasks.start, tasks.stop, burst):
+        queue = np.array([start, min(start + burst, tasks.stop)])
+        helpers = [_pool.submit(kernel, queue, *theirs) for theirs in others]
+        kernel(queue, *own)
+        for future in helpers:
+            if not future.cancel():
+                future.result()
