@@ -65,7 +65,7 @@ MASS, GAINED, LOST = range(3)
 class Totals(NamedTuple):
     """Exact sums for each cluster. The totals of parts add, field by field."""
 
-    sums: Array  # (b, k, limbs, d): weight × point, on `Profile.sum_grid`
+    sums: Array  # (b, k, limbs, d or more): weight × point, on `Profile.sum_grid`
     flow: Array  # (b, k, 3, limbs): weight held, gained and lost, on `Profile.mass_grid`
     counts: Array  # (b, k) int64: rows, whatever their weight
 

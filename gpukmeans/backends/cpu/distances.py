@@ -1,21 +1,19 @@
 """The exact distance, a row to each vector lane so that every sum keeps its column order."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpukmeans.backends.cpu.host import DOUBLES
 from gpukmeans.backends.cpu.jit import helper, kernel, subroutine
+from gpukmeans.backends.cpu.memory import aligned
 from gpukmeans.backends.cpu.simd import (
     add_columns,
     add_square,
     claimed,
     filled,
-    load,
     load_like,
-    load_part,
     load_square,
-    maximum,
     read,
     splat,
     store,
@@ -23,16 +21,30 @@ from gpukmeans.backends.cpu.simd import (
     store_part,
     write,
 )
-from gpukmeans.backends.cpu.source import Source, point_square
-from gpukmeans.backends.exact import split
+from gpukmeans.backends.cpu.source import Source, point_square, prefetch_run
 
 EXACT_TILE = 2 * DOUBLES  # rows that meet each centre together
+TILES_PER_TASK = 8
 PAIRS_PER_TASK = 256
+_PREFETCHED_WIDTH = 32
+
+
+class Pairs(NamedTuple):
+    """Room for `measure_pairs`."""
+
+    rows: Any
+    centers: Any
+    distances: Any
+
+    @classmethod
+    def of(cls, count: int) -> "Pairs":
+        size = count + DOUBLES
+        return cls(np.empty(size, np.int64), np.empty(size, np.int64), np.empty(size))
 
 
 def column_space(width: int, rows: int = EXACT_TILE) -> np.ndarray:
     """Room for `stage_columns`."""
-    return np.empty((width + DOUBLES, rows))
+    return aligned((width + DOUBLES, rows), np.float64)
 
 
 @helper
@@ -77,23 +89,27 @@ def four_distances(columns: Any, model: Any, centers: Any, first: int, stop: int
 
 @subroutine
 def measure_pairs(
-    source: Source, ids: Any, centers: Any, center_ids: Any, count: int, out: Any, at: int
+    source: Source, centers: Any, pairs: Pairs, count: int, out: Any, at: int
 ) -> None:
-    """out[at + i] = the distance from row ids[i] to centre center_ids[i]."""
-    pad(ids, count, DOUBLES)
-    pad(center_ids, count, DOUBLES)
+    """out[at + i] = the distance from row pairs.rows[i] to centre pairs.centers[i]."""
+    width = source.values.shape[1]
+    pad(pairs.rows, count, DOUBLES)
+    pad(pairs.centers, count, DOUBLES)
     for pair in range(0, count, DOUBLES):
+        if width >= _PREFETCHED_WIDTH:
+            for ahead in range(pair + DOUBLES, min(pair + 2 * DOUBLES, count)):
+                prefetch_run(source.values, read(pairs.rows, ahead) * width, _PREFETCHED_WIDTH * 2)
         total = splat(0.0, DOUBLES)
-        for column in range(0, source.values.shape[1], DOUBLES):
-            own = load_square(centers, center_ids, pair, column)
-            differences = point_square(source, ids, pair, column) - own
+        for column in range(0, width, DOUBLES):
+            own = load_square(centers, pairs.centers, pair, column)
+            differences = point_square(source, pairs.rows, pair, column) - own
             total = add_columns(total, differences * differences)
         store_part(out, at + pair, total, count - pair)
 
 
 @kernel
 def own_distances(
-    queue: Any, source: Source, centers: Any, labels: Any, out: Any, ids: Any, center_ids: Any
+    queue: Any, source: Source, centers: Any, labels: Any, out: Any, pairs: Pairs
 ) -> None:
     """Fill (b, n) `out` for (b, k, d) centres and (b, n) labels."""
     count = labels.shape[1]
@@ -102,13 +118,13 @@ def own_distances(
         problem, first = task // tasks, task % tasks * PAIRS_PER_TASK
         size, at = min(PAIRS_PER_TASK, count - first), problem * count + first
         for i in range(size):
-            write(ids, i, first + i)
-            write(center_ids, i, problem * centers.shape[1] + read(labels, at + i))
-        measure_pairs(source, ids, centers, center_ids, size, out, at)
+            write(pairs.rows, i, first + i)
+            write(pairs.centers, i, problem * centers.shape[1] + read(labels, at + i))
+        measure_pairs(source, centers, pairs, size, out, at)
 
 
 @helper
-def _stage_task(source: Source, task: int, ids: Any, columns: Any) -> tuple[int, int]:
+def stage_tile(source: Source, task: int, ids: Any, columns: Any) -> tuple[int, int]:
     first = task * EXACT_TILE
     size = min(EXACT_TILE, source.values.shape[0] - first)
     count_from(ids, first, size, EXACT_TILE)
@@ -116,11 +132,8 @@ def _stage_task(source: Source, task: int, ids: Any, columns: Any) -> tuple[int,
     return first, size
 
 
-TILES_PER_TASK = 8
-
-
 @helper
-def _tiles_of(source: Source, task: int) -> range:
+def tiles_of(source: Source, task: int) -> range:
     tiles = (source.values.shape[0] + EXACT_TILE - 1) // EXACT_TILE
     return range(task * TILES_PER_TASK, min(tiles, (task + 1) * TILES_PER_TASK))
 
@@ -132,8 +145,8 @@ def all_distances(
     """Fill (n, m) `out` for (m, d) centres. `strip` holds four vectors."""
     m, model = len(centers), splat(0.0, EXACT_TILE)
     for task in claimed(queue):
-        for tile in _tiles_of(source, task):
-            first, size = _stage_task(source, tile, ids, columns)
+        for tile in tiles_of(source, task):
+            first, size = stage_tile(source, tile, ids, columns)
             for center in range(0, m, 4):
                 found = four_distances(columns, model, centers, center, m)
                 for i in range(4):
@@ -143,31 +156,3 @@ def all_distances(
                         write(
                             out, (first + row) * m + center + i, read(strip, i * EXACT_TILE + row)
                         )
-
-
-@kernel
-def gains(
-    queue: Any,
-    source: Source,
-    candidates: Any,
-    ids: Any,
-    columns: Any,
-    distances: Any,
-    constant: float,
-    sums: Any,
-) -> None:
-    """Add each candidate's gain to its row of `sums`, which is (m and more, EXACT_TILE)."""
-    m = len(candidates)
-    for task in claimed(queue):
-        for tile in _tiles_of(source, task):
-            first, size = _stage_task(source, tile, ids, columns)
-            current = load_part(distances, first, size, EXACT_TILE)
-            weights = filled(current, 1)
-            if source.weights.size:
-                weights = load_part(source.weights, first, size, EXACT_TILE)
-            for center in range(0, m, 4):
-                found = four_distances(columns, current, candidates, center, m)
-                for i in range(4):
-                    share = split(weights * maximum(current - found[i], 0), constant)[0]
-                    at = (center + i) * EXACT_TILE
-                    store(sums, at, load(sums, at, EXACT_TILE) + share)

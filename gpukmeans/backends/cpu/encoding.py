@@ -26,6 +26,7 @@ from gpukmeans.backends.bounds import (
 )
 from gpukmeans.backends.cpu.host import BYTE_PRODUCTS, SINGLES
 from gpukmeans.backends.cpu.jit import helper, kernel, subroutine
+from gpukmeans.backends.cpu.memory import aligned
 from gpukmeans.backends.cpu.simd import (
     absolute,
     add_square,
@@ -74,6 +75,19 @@ class Encoding(NamedTuple):
             return cls(True, -(-width // 4), stride // 4, product_error(0), difference_error(width))
         # The squared lengths are float32 sums too, over at least four lanes.
         return cls(False, width, stride, product_error(width + width // 4 + 8), 0.0)
+
+
+class EncodedRows(NamedTuple):
+    words: Any  # a stride for each row
+    facts: Any  # (rows, 4)
+    spare: Any  # room for one float32 point, for one thread
+    is_cache: bool  # holds all rows, rather than being room for a block
+
+    @classmethod
+    def of(cls, count: int, encoding: Encoding, is_cache: bool) -> "EncodedRows":
+        words = aligned((count * encoding.stride,), np.int32)
+        spare = aligned((4 * encoding.stride,), np.int32)
+        return cls(words, np.empty((count, 4), np.float32), spare, is_cache)
 
 
 @subroutine
@@ -131,31 +145,24 @@ def encode(
 
 @helper
 def encode_row(
-    source: Source,
-    row: int,
-    frame: Frame,
-    encoding: Encoding,
-    words: Any,
-    facts: Any,
-    slot: int,
-    spare: Any,
+    source: Source, row: int, frame: Frame, encoding: Encoding, rows: EncodedRows, slot: int
 ) -> None:
     """A row out of reach gets an infinite error. Its EXTRA fact is the sum of its codes."""
-    at = slot * encoding.stride
     square, step, error, code_sum = encode(
-        source, row, frame, encoding, ROW_LIMIT, 0, words, at, spare
+        source, row, frame, encoding, ROW_LIMIT, 0, rows.words, slot * encoding.stride, rows.spare
     )
-    write(facts, 4 * slot + SQUARE, square)
-    write(facts, 4 * slot + STEP, step)
-    write(facts, 4 * slot + ERROR, error if 2 * (np.sqrt(square) + error) < REACH else np.inf)
-    write(facts, 4 * slot + EXTRA, code_sum)  # exact: 127 d < 2²⁴
+    in_reach = 2 * (np.sqrt(square) + error) < REACH
+    write(rows.facts, 4 * slot + SQUARE, square)
+    write(rows.facts, 4 * slot + STEP, step)
+    write(rows.facts, 4 * slot + ERROR, error if in_reach else np.inf)
+    write(rows.facts, 4 * slot + EXTRA, code_sum)  # exact: 127 d < 2²⁴
 
 
 @kernel
 def encode_rows(
-    queue: Any, source: Source, frame: Frame, encoding: Encoding, words: Any, facts: Any, spare: Any
+    queue: Any, source: Source, frame: Frame, encoding: Encoding, rows: EncodedRows
 ) -> None:
     for task in claimed(queue):
         first = task * ROWS_PER_ENCODING
-        for row in range(first, min(first + ROWS_PER_ENCODING, len(facts))):
-            encode_row(source, row, frame, encoding, words, facts, row, spare)
+        for row in range(first, min(first + ROWS_PER_ENCODING, len(rows.facts))):
+            encode_row(source, row, frame, encoding, rows, row)

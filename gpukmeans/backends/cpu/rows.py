@@ -6,17 +6,21 @@ from typing import Any
 import numpy as np
 
 from gpukmeans.backends.bounds import Frame, frame_of
-from gpukmeans.backends.cpu import distances, encoding, sums
+from gpukmeans.backends.cpu import distances, encoding, gains, routing, sums
 from gpukmeans.backends.cpu.distances import (
     EXACT_TILE,
     PAIRS_PER_TASK,
     TILES_PER_TASK,
+    Pairs,
     column_space,
 )
-from gpukmeans.backends.cpu.host import SINGLES
-from gpukmeans.backends.cpu.panels import EncodedRows
+from gpukmeans.backends.cpu.encoding import EncodedRows, Encoding
+from gpukmeans.backends.cpu.host import DOUBLES, SINGLES
+from gpukmeans.backends.cpu.memory import aligned, frozen
+from gpukmeans.backends.cpu.panels import PANEL, Panels, TileSpace
+from gpukmeans.backends.cpu.routing import Screen
 from gpukmeans.backends.cpu.search import Search
-from gpukmeans.backends.cpu.source import VALUES_PER_SCAN, Source, frozen, scan, source_of
+from gpukmeans.backends.cpu.source import VALUES_PER_SCAN, Source, scan, source_of
 from gpukmeans.backends.cpu.threads import run, useful_threads
 from gpukmeans.backends.protocol import GAINED, Totals
 from gpukmeans.backends.resident import Resident, ResidentAssignment
@@ -35,7 +39,6 @@ class CpuRows(Resident):
 
     xp = np
     device = "cpu"
-    _codes: EncodedRows | None = None
 
     def to_host(self, array: Any) -> np.ndarray:
         return array
@@ -49,21 +52,27 @@ class CpuRows(Resident):
         ids = np.arange(0, self.shape[0], max(1, self.shape[0] // _FRAME_ROWS))
         return frame_of(self.take(ids).points(), self.setting.cosine)
 
-    def codes(self, make: bool) -> EncodedRows | None:
-        """The rows in int8, if they have been made or `make` asks for them."""
-        if make and self._codes is None:
-            count, width = self.shape
-            form = encoding.Encoding.of(width, coded=True)
-            words, facts = np.empty(count * form.stride, np.int32), np.empty((count, 4), np.float32)
-            shared = self.source, self.frame, form, words, facts
+    def encoded(self, form: Encoding, make: bool) -> EncodedRows | None:
+        """All rows in an encoding, if they have been made or `make` asks for them."""
+        if make and form not in self._encoded:
+            rows = EncodedRows.of(self.shape[0], form, is_cache=True)
             self._run(
                 encoding.encode_rows,
-                _tasks(count, encoding.ROWS_PER_ENCODING),
+                _tasks(self.shape[0], encoding.ROWS_PER_ENCODING),
                 self.values.size / 2,
-                lambda _: (*shared, np.empty(width + SINGLES, np.int32)),
+                lambda _: (
+                    self.source,
+                    self.frame,
+                    form,
+                    rows._replace(spare=aligned(rows.spare.shape, np.int32)),
+                ),
             )
-            self._codes = EncodedRows(words, facts, True)
-        return self._codes
+            self._encoded[form] = rows
+        return self._encoded.get(form)
+
+    @cached_property
+    def _encoded(self) -> dict[Encoding, EncodedRows]:
+        return {}
 
     def _run(self, kernel: Any, tasks: range, nanoseconds: float, arguments: Any) -> None:
         run(kernel, tasks, nanoseconds, self.setting.threads, arguments)
@@ -89,7 +98,7 @@ class CpuRows(Resident):
             distances.own_distances,
             _tasks(self.shape[0], PAIRS_PER_TASK, len(labels)),
             labels.size * (2 + self.shape[1] / 4),
-            lambda _: (*shared, *np.empty((2, PAIRS_PER_TASK), np.int64)),
+            lambda _: (*shared, Pairs.of(PAIRS_PER_TASK)),
         )
         return out
 
@@ -115,7 +124,31 @@ class CpuRows(Resident):
             by_thread.append(np.zeros((len(candidates) + 3, EXACT_TILE)))
             return frozen(current), constant, by_thread[-1]
 
-        self._run_tiles(distances.gains, candidates, arguments)
+        screen = routing.screen_for_gains(*self.shape, len(candidates))
+        if screen is Screen.NONE:
+            self._run_tiles(gains.sweep_gains, candidates, arguments)
+        else:
+            form = Encoding.of(self.shape[1], coded=screen is Screen.BYTES)
+            panels = Panels.of(np.arange(len(candidates))[None], form)
+            panels.pack(candidates[None], np.ones((1, len(candidates)), np.float32), self.frame, 1)
+            shared = (
+                self.source,
+                frozen(candidates),
+                self.frame,
+                panels,
+                self.encoded(form, make=True),
+            )
+            self._run(
+                gains.screen_gains,
+                _tasks(self.shape[0], gains.ROWS_PER_TASK),
+                self.values.size * len(candidates) * 0.15 / SINGLES,
+                lambda _: (
+                    *shared,
+                    TileSpace.of(),
+                    Pairs.of(gains.ROWS_PER_TASK * PANEL),
+                    *arguments(),
+                ),
+            )
         return sum(by_thread[1:], by_thread[0])[: len(candidates)].sum(axis=1)
 
     def tally(
@@ -139,7 +172,9 @@ class CpuRows(Resident):
     def no_totals(self, problems: int, k: int) -> Totals:
         sum_grid, mass_grid = self._grids
         return Totals(
-            np.zeros((problems, k, len(sum_grid), self.shape[1])),
+            aligned(
+                (problems, k, len(sum_grid), -(-self.shape[1] // DOUBLES) * DOUBLES), np.float64
+            ),
             np.zeros((problems, k, 3, len(mass_grid))),
             np.zeros((problems, k), np.int64),
         )
@@ -170,7 +205,12 @@ class CpuRows(Resident):
                 shares,
                 stretch,
             )
-            self._run(sums.move_rows, range(problems * shares), nanoseconds, lambda _, a=shared: a)
+            self._run(
+                sums.move_rows,
+                range(problems * shares),
+                nanoseconds,
+                lambda _, a=shared: (*a, np.empty(sums.ROWS_PER_LISTING + SINGLES, np.int64)),
+            )
         sums.settle_mass(totals.flow)
 
     def totals(self, labels: np.ndarray, k: int) -> Totals:
@@ -196,16 +236,18 @@ class CpuAssignment(ResidentAssignment):
         self._search = Search(rows, problems, k, repeated=True)
         self.owners = self._search.labels
         self.owners.fill(-1)
-        self._before = np.empty_like(self.owners)
         self._totals = rows.no_totals(problems, k)
         self._passes = 0
 
     def assign(self, centers: np.ndarray, active: np.ndarray) -> Totals:
-        np.copyto(self._before, self.owners)
         self._search.relabel(centers, active)
         self._passes += 1
         # The share of rows that move falls about as one over the number of passes.
         self.rows.move_rows(
-            self._totals, self._before, self.owners, active, self.owners.size / self._passes
+            self._totals,
+            self._search.previous,
+            self.owners,
+            active,
+            self.owners.size / self._passes,
         )
         return self._totals

@@ -2,38 +2,39 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from gpukmeans.backends.bounds import CLAMP, Frame, difference_error, raised
-from gpukmeans.backends.cpu import panels, routing, sweep
-from gpukmeans.backends.cpu.encoding import Encoding
+from gpukmeans.backends.cpu import routing
+from gpukmeans.backends.cpu.encoding import EncodedRows, Encoding
 from gpukmeans.backends.cpu.grouping import neighbourly_order
-from gpukmeans.backends.cpu.host import DOUBLES
+from gpukmeans.backends.cpu.host import DOUBLES, SINGLES
 from gpukmeans.backends.cpu.jit import kernel
-from gpukmeans.backends.cpu.panels import PANEL, EncodedRows, Panels, PanelSpace
+from gpukmeans.backends.cpu.memory import frozen
+from gpukmeans.backends.cpu.panels import PANEL, Panels
 from gpukmeans.backends.cpu.routing import Screen
 from gpukmeans.backends.cpu.simd import bits, lane_sum, load_part, read, splat, write
-from gpukmeans.backends.cpu.source import frozen, source_of
-from gpukmeans.backends.cpu.sweep import ExactSpace, Job, ScreenSpace
+from gpukmeans.backends.cpu.sweep import ExactSpace, Job, NarrowSpace, screen_narrow, sweep_exactly
 from gpukmeans.backends.cpu.threads import run
+from gpukmeans.backends.cpu.wide import Groups, WideSpace, screen_wide
 
 if TYPE_CHECKING:
     from gpukmeans.backends.cpu.rows import CpuRows
 
 _NO_FRAME = Frame(np.empty(0), 1.0, 0.0)
 _NO_EXCLUSIONS = frozen(np.empty((0, 0), np.int32))
-_TRIAL_ROWS = 2048  # the int8 screen is judged on this many before it sees the rest
 
 
 @kernel
 def _measure_drift(old: Any, job: Job, group_of: Any) -> None:
     """Fill the job's drifts. That of a centre is zero only if it has not changed at all."""
-    problems, k, width = job.centers.shape
+    (problems, k, width), groups = job.centers.shape, job.lower.shape[2]
     for problem in range(problems):
-        for group in range(job.group_drift.shape[1]):
+        for group in range(groups):
             job.group_drift[problem, group] = 0
         for center in range(problem * k, (problem + 1) * k):
             squares, changed = splat(0.0, DOUBLES), 0
@@ -48,10 +49,12 @@ def _measure_drift(old: Any, job: Job, group_of: Any) -> None:
             write(job.drift, center, drift)
             group = read(group_of, center)
             job.group_drift[problem, group] = max(job.group_drift[problem, group], drift)
+        for group in range(groups, job.group_drift.shape[1]):
+            job.group_drift[problem, group] = job.group_drift[problem, group - groups]
 
 
 class Search:
-    """Holds the (b, n) labels and their bounds."""
+    """Holds the (b, n) labels and their bounds. If `repeated`, also the labels of the pass before."""
 
     def __init__(self, rows: CpuRows, problems: int, k: int, repeated: bool) -> None:
         count, width = rows.shape
@@ -60,123 +63,90 @@ class Search:
             count, width, k, problems, repeated, rows.setting.memory_limit
         )
         self.labels = np.empty((problems, count), np.int32)
-        self._screen = route.screen
-        self._per_group = -(-k // (PANEL * route.groups))
-        groups = -(-k // (PANEL * self._per_group))
+        self.previous = np.empty((problems, count * repeated), np.int32)
         bounded = 0 if route.screen is Screen.NONE else count
-        self._upper = np.empty((problems, bounded), np.float32)
-        self._lower = np.empty((problems, bounded, groups), np.float32)
-        self._drift = np.empty((problems, k), np.float32)
-        self._group_drift = np.empty((problems, groups), np.float32)
+        self._bounds = (
+            np.empty((problems, bounded), np.float32),
+            np.empty((problems, bounded, route.groups), np.float32),
+            np.ones((problems, k), np.float32),
+            np.empty((problems, route.groups + SINGLES), np.float32),
+            rows.frame if bounded else _NO_FRAME,
+        )
         self._group_of = np.zeros((problems, k), np.int32)
-        self._frame = rows.frame if bounded else _NO_FRAME
         self._centers: np.ndarray | None = None  # those that the bounds refer to
-        self._panels: Panels | None = None
-        self._exact_space = cache(lambda thread: ExactSpace.of(route.block, width))
-        self._screen_space = cache(lambda thread: ScreenSpace.of(route.block, width))
-        self._panel_space = cache(lambda thread: PanelSpace.of(route.block, width, groups))
+        self._exact_space = cache(lambda _: ExactSpace.of(route.block, width))
 
     def relabel(
         self, centers: np.ndarray, active: np.ndarray, excluded: np.ndarray | None = None
     ) -> None:
         """Label the active problems. The first pass must include all of them."""
-        old = self._centers
-        if old is not None and not active.all():
+        old, route = self._centers, self.route
+        if old is not None and len(active) > 1:
             centers = np.where(active[:, None, None], centers, old)
+        elif not active[0]:
+            return
         self._centers = centers = frozen(centers)
+        excluded = _NO_EXCLUSIONS if excluded is None else frozen(excluded)
         job = Job(
             centers,
             active,
-            _NO_EXCLUSIONS if excluded is None else frozen(excluded),
+            excluded,
             self.labels,
-            self._upper,
-            self._lower,
-            self._drift,
-            self._group_drift,
-            self._frame,
+            self.previous,
+            *self._bounds,
             old is None,
-            self.route.block,
+            route.block,
         )
-        tasks = range(len(centers) * -(-self.rows.shape[0] // job.block))
-        if self._screen is Screen.NONE:
-            return self._run(sweep.sweep_exactly, job, tasks, lambda thread: ())
+        if route.screen is Screen.NONE:
+            return self._run(sweep_exactly, job, lambda _: ())
         if old is not None:
             _measure_drift(old, job, self._group_of)
-        if self._screen is Screen.DIFFERENCES:
-            return self._screen_narrow(job, tasks)
-        trial = 0
-        if old is None and self._screen is Screen.BYTES and self.rows.shape[0] > 4 * _TRIAL_ROWS:
-            trial = _TRIAL_ROWS // job.block
-            self._screen_wide(job, tasks[:trial])
-        self._screen_wide(job, tasks[trial:])
+        if route.screen is Screen.DIFFERENCES:
+            return self._screen_narrow(job)
+        self._screen_wide(job)
 
-    def _run(self, kernel: Any, job: Job, tasks: range, extra: Any) -> None:
+    def _run(self, kernel: Any, job: Job, extra: Callable[[int], tuple[Any, ...]]) -> None:
         source = self.rows.source
-        rows = len(tasks) * min(job.block, self.rows.shape[0])
         run(
             kernel,
-            tasks,
-            rows * self.route.nanoseconds,
+            range(len(job.labels) * -(-self.rows.shape[0] // job.block)),
+            job.labels.size * self.route.nanoseconds,
             self.rows.setting.threads,
             lambda thread: (source, job, self._exact_space(thread), *extra(thread)),
         )
 
-    def _screen_narrow(self, job: Job, tasks: range) -> None:
+    def _screen_narrow(self, job: Job) -> None:
         origin, scale, _ = job.frame
+        if job.fresh:
+            block = job.block
+            self._narrow_space = cache(lambda _: NarrowSpace.of(block, len(origin)))
         centers = ((job.centers - origin) * scale).clip(-CLAMP, CLAMP).astype(np.float32)
         error = difference_error(len(origin))
-        self._run(
-            sweep.screen_narrow, job, tasks, lambda t: (self._screen_space(t), centers, error)
-        )
+        self._run(screen_narrow, job, lambda thread: (self._narrow_space(thread), centers, error))
 
-    def _screen_wide(self, job: Job, tasks: range) -> None:
-        coded = self._screen is Screen.BYTES
-        packed = self._pack(job, coded, is_new_pass=tasks.start == 0)
-        stride, counted = packed.encoding.stride, np.zeros(2, np.int64)
-        # The trial should not pay for codes that it may reject.
-        is_trial = tasks.stop * job.block < job.labels.size
-        kept = self.rows.codes(make=self.route.keeps_codes and not is_trial) if coded else None
+    def _screen_wide(self, job: Job) -> None:
+        if job.fresh:
+            self._prepare_wide(job)
+        for panels in self._panels:
+            panels.pack(job.centers, job.drift, job.frame, self.rows.setting.threads)
+        self._run(screen_wide, job, self._wide_arguments)
 
+    def _prepare_wide(self, job: Job) -> None:
+        route, width = self.route, self.rows.shape[1]
+        group_size = route.panels_per_group * PANEL
+        order = np.array([neighbourly_order(own, group_size) for own in job.centers])
+        self._group_of[:] = np.argsort(order, axis=1) // group_size
+        coded = route.screen is Screen.BYTES
+        encodings = [Encoding.of(width, True)] * coded + [Encoding.of(width, False)]
+        self._panels = panels = [Panels.of(order, encoding) for encoding in encodings]
+        fine_passes = np.zeros((len(order), self.rows.shape[0] * coded), np.uint8)
+        groups = Groups(self._group_of, route.panels_per_group, fine_passes, route.most_candidates)
+        codes = self.rows.encoded(encodings[0], make=route.keeps_codes) if coded else None
+
+        @cache
         def arguments(thread: int) -> tuple[Any, ...]:
-            rows = kept or EncodedRows(
-                np.empty(job.block * stride, np.int32), np.empty((job.block, 4), np.float32), False
-            )
-            return self._panel_space(thread), packed, rows, counted
+            room = EncodedRows.of(route.block, encodings[-1], is_cache=False)
+            screens = (panels[0], codes or room), (panels[-1], room)
+            return WideSpace.of(route.block, route.groups), groups, screens, int(not coded)
 
-        self._run(panels.screen_wide, job, tasks, arguments)
-        if coded and routing.bytes_are_too_coarse(*counted):
-            self._screen = Screen.SINGLES
-
-    def _pack(self, job: Job, coded: bool, is_new_pass: bool) -> Panels:
-        problems, k, width = job.centers.shape
-        packed, changed = self._panels, self._drift
-        if packed is None or packed.encoding.coded != coded:
-            center_in, slot_of = self._arrange(job.centers) if packed is None else packed[3:5]
-            encoding, shape = Encoding.of(width, coded), (problems, -(-k // PANEL))
-            words = np.zeros((*shape, encoding.words, PANEL), np.int32)
-            facts = np.zeros((*shape, 4, PANEL), np.float32)
-            packed = Panels(
-                encoding, words, facts, center_in, slot_of, self._group_of, self._per_group
-            )
-            self._panels, changed = packed, np.ones_like(changed)
-        elif not is_new_pass:
-            return packed
-        centers, room = source_of(job.centers.reshape(-1, width)), width + PANEL
-        run(
-            panels.pack_centers,
-            range(problems * packed.words.shape[1]),
-            np.count_nonzero(changed) * width,
-            self.rows.setting.threads,
-            lambda _: (centers, changed, job.frame, packed, *np.empty((2, room), np.int32)),
-        )
-        return packed
-
-    def _arrange(self, centers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Give each centre a slot and a group. Returns `Panels.center_in` and `Panels.slot_of`."""
-        problems, k, _ = centers.shape
-        group_size = self._per_group * PANEL
-        center_in = np.full((problems, -(-k // PANEL) * PANEL), -1, np.int32)
-        center_in[:, :k] = [neighbourly_order(own, group_size) for own in centers]
-        slot_of = np.argsort(center_in[:, :k], axis=1)
-        self._group_of[:] = slot_of // group_size
-        return center_in, slot_of
+        self._wide_arguments = arguments

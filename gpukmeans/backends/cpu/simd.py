@@ -388,6 +388,25 @@ def write(_: Any, array: Any, offset: Any, value: Any) -> Any:
 
 
 @intrinsic
+def append_where(_: Any, array: Any, count: Any, first: Any, chosen: Any) -> Any:
+    """After `count` int64, append first + i for each bit i of `chosen` below DOUBLES. Returns the
+    new count. It has no branch to mispredict, and writes to all of the next DOUBLES elements.
+    """
+
+    def emit(e: _Emitter) -> Any:
+        build, kind = e.build, ir.VectorType(_I64, DOUBLES)
+        few = build.trunc(e.number(3), ir.IntType(DOUBLES))
+        numbers = build.add(e.splat(e.number(2), DOUBLES), kind(list(range(DOUBLES))))
+        mask = build.bitcast(few, ir.VectorType(cgutils.bool_t, DOUBLES))
+        name = f"llvm.experimental.vector.compress.{_suffix(kind)}"
+        packed = e.call(name, kind, numbers, mask, ir.Constant(kind, ir.Undefined))
+        build.store(packed, e.address(0, e.number(1), DOUBLES), align=1)
+        return build.add(e.number(1), build.ctpop(build.zext(few, _I64)))
+
+    return _typed(types.int64, (array, count, first, chosen), emit)
+
+
+@intrinsic
 def gather(_: Any, array: Any, offset: Any, positions: Any) -> Any:
     kind = Vector(array.dtype, positions.lanes)
 

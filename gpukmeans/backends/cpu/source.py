@@ -6,8 +6,8 @@ import numpy as np
 
 from gpukmeans.backends.cpu.host import DOUBLES, SINGLES
 from gpukmeans.backends.cpu.jit import helper, kernel
+from gpukmeans.backends.cpu.memory import frozen
 from gpukmeans.backends.cpu.simd import (
-    HALF,
     absolute,
     claimed,
     convert,
@@ -20,6 +20,7 @@ from gpukmeans.backends.cpu.simd import (
     load_square,
     maximum,
     minimum,
+    prefetch,
     read,
     select,
     splat,
@@ -27,19 +28,13 @@ from gpukmeans.backends.cpu.simd import (
 )
 
 VALUES_PER_SCAN = 1 << 17
+_PREFETCHED_LINES = 16
 
 
 class Source(NamedTuple):
     values: Any  # (n, d)
     lengths: Any  # (n,) under the cosine metric, else empty
     weights: Any  # (n,), or empty
-
-
-def frozen(array: np.ndarray) -> np.ndarray:
-    """A read-only contiguous view: Numba would compile anew for each other kind of array."""
-    view = np.ascontiguousarray(array).view(HALF if array.dtype == np.float16 else array.dtype)
-    view.flags.writeable = False
-    return view
 
 
 NOTHING = frozen(np.empty(0))
@@ -54,6 +49,14 @@ def source_of(values: np.ndarray, lengths: Any = None, weights: Any = None) -> S
 @helper
 def weight_of(source: Source, row: int) -> float:
     return read(source.weights, row) if source.weights.size else 1.0
+
+
+@helper
+def prefetch_run(array: Any, start: int, count: int) -> None:
+    """Ask for the start of a stretch of an array. The hardware follows the rest by itself."""
+    line = 64 // array.itemsize
+    for offset in range(0, min(count, _PREFETCHED_LINES * line), line):
+        prefetch(array, start + offset)
 
 
 @helper

@@ -7,6 +7,7 @@ import numpy as np
 from gpukmeans.backends.cpu.host import DOUBLES, SINGLES
 from gpukmeans.backends.cpu.jit import helper, kernel
 from gpukmeans.backends.cpu.simd import (
+    append_where,
     bits,
     claimed,
     convert,
@@ -14,18 +15,19 @@ from gpukmeans.backends.cpu.simd import (
     load,
     load_like,
     load_part,
-    lowest_bit,
     read,
     splat,
     store,
     store_part,
     write,
 )
-from gpukmeans.backends.cpu.source import Source, weight_of
+from gpukmeans.backends.cpu.source import Source, prefetch_run, weight_of
 from gpukmeans.backends.exact import add_limb, divide, split, two_product
 from gpukmeans.backends.protocol import GAINED, LOST, MASS, Totals
 
 ROWS_PER_TALLY = 1 << 13
+ROWS_PER_LISTING = 1 << 12
+_STRIDE = 4 * DOUBLES
 
 
 @helper
@@ -61,16 +63,31 @@ def _add_row(source: Source, row: int, totals: Totals, cluster: int, grids: Any,
     """Put a row into a cluster, or with a sign of -1 take it out."""
     sum_grid, mass_grid = grids
     values, width = source.values, source.values.shape[1]
-    whole, at = width - width % DOUBLES, cluster * sum_grid.size * width
-    for column in range(0, whole, DOUBLES):
-        stored = load(values, row * width + column, DOUBLES)
-        _add_columns(source, row, stored, totals.sums, at + column, sum_grid, sign)
-    for column in range(whole, width):
-        single = load(values, row * width + column, 1)
-        _add_columns(source, row, single, totals.sums, at + column, sum_grid, sign)
+    whole, at = width - width % _STRIDE, cluster * sum_grid.size * totals.sums.shape[3]
+    for column in range(0, whole, _STRIDE):
+        many = load(values, row * width + column, _STRIDE)
+        _add_columns(source, row, many, totals.sums, at + column, sum_grid, sign)
+    for column in range(whole, width, DOUBLES):
+        few = load_part(values, row * width + column, width - column, DOUBLES)
+        _add_columns(source, row, few, totals.sums, at + column, sum_grid, sign)
     flow = (3 * cluster + (GAINED if sign > 0 else LOST)) * mass_grid.size
     _add_number(totals.flow, flow, mass_grid, weight_of(source, row))
     write(totals.counts, cluster, read(totals.counts, cluster) + sign)
+
+
+@helper
+def _find_entries(
+    labels: Any, others: Any, first: int, stop: int, clusters: Any, found: Any
+) -> int:
+    """List the positions where `labels` differs from `others` and is in a range of clusters."""
+    count = 0
+    for at in range(first, stop, SINGLES):
+        own = load_part(labels, at, stop - at, SINGLES)
+        differs = own != load_part(others, at, stop - at, SINGLES)
+        chosen = bits(differs & (own >= clusters[0]) & (own < clusters[1]))
+        count = append_where(found, count, at, chosen)
+        count = append_where(found, count, at + DOUBLES, chosen >> DOUBLES)
+    return count
 
 
 @kernel
@@ -83,33 +100,31 @@ def move_rows(
     totals: Totals,
     grids: Any,
     shares: int,
-    stretch: int,
+    stretch: tuple[int, int],
+    found: Any,
 ) -> None:
     """Bring `totals` from the (b, n) labels `before`, where -1 is no cluster, to those `after`.
 
     A task is one of the `shares` of a problem's clusters, so no two threads write to one sum. The
-    rows are the `stretch` (first, stop).
+    rows are the `stretch` (first, stop). The width of `totals.sums` is a multiple of DOUBLES.
     """
-    count, k = after.shape[1], totals.counts.shape[1]
-    first, stop = stretch
+    k, width = totals.counts.shape[1], source.values.shape[1]
     for task in claimed(queue):
         problem, share = task // shares, task % shares
-        if not active[problem]:
-            continue
-        low, high = share * k // shares, (share + 1) * k // shares
-        for start in range(first, stop, SINGLES):
-            at = problem * count + start
-            old = load_part(before, at, stop - start, SINGLES)
-            new = load_part(after, at, stop - start, SINGLES)
-            # The low bits are the rows that arrive, and the high bits those that leave.
-            pending = bits((old != new) & (new >= low) & (new < high))
-            pending |= bits((old != new) & (old >= low) & (old < high)) << SINGLES
-            while pending:
-                bit = lowest_bit(pending)
-                pending &= pending - 1
-                lane, arrives = bit & (SINGLES - 1), bit < SINGLES
-                label = read(after, at + lane) if arrives else read(before, at + lane)
-                _add_row(source, start + lane, totals, problem * k + label, grids, 2 * arrives - 1)
+        base, clusters = problem * after.shape[1], (share * k // shares, (share + 1) * k // shares)
+        stop = base + stretch[1] if active[problem] else 0
+        for first in range(base + stretch[0], stop, ROWS_PER_LISTING):
+            for sign in (1, -1):
+                labels, others = (after, before) if sign > 0 else (before, after)
+                count = _find_entries(
+                    labels, others, first, min(first + ROWS_PER_LISTING, stop), clusters, found
+                )
+                for i in range(count):
+                    at = read(found, i)
+                    prefetch_run(
+                        source.values, (read(found, min(i + 2, count - 1)) - base) * width, width
+                    )
+                    _add_row(source, at - base, totals, problem * k + read(labels, at), grids, sign)
 
 
 @kernel
@@ -152,7 +167,7 @@ def means(
     per_task: int,
 ) -> None:
     """Fill (b, k, d) `out` as `Rows.means` says."""
-    limbs, width, mass_limbs = totals.sums.shape[2], totals.sums.shape[3], totals.flow.shape[3]
+    limbs, width, mass_limbs = totals.sums.shape[2], centers.shape[2], totals.flow.shape[3]
     for task in claimed(queue):
         for cluster in range(task * per_task, min(stale.size, (task + 1) * per_task)):
             mass = mass_low = 0.0
@@ -165,7 +180,7 @@ def means(
                 for column in range(0, width, DOUBLES):
                     high = low = splat(0.0, DOUBLES)
                     for limb in range(limbs):
-                        start = (cluster * limbs + limb) * width + column
+                        start = (cluster * limbs + limb) * totals.sums.shape[3] + column
                         part = load_part(totals.sums, start, width - column, DOUBLES)
                         high, low = add_limb(high, low, part)
                     mean = divide(high, low, filled(high, mass), filled(high, mass_low))

@@ -17,10 +17,12 @@ from gpukmeans.backends.cpu.distances import (
     pad,
     stage_columns,
 )
-from gpukmeans.backends.cpu.host import SINGLES
+from gpukmeans.backends.cpu.host import DOUBLES, SINGLES
 from gpukmeans.backends.cpu.jit import helper, kernel, subroutine
+from gpukmeans.backends.cpu.memory import aligned
 from gpukmeans.backends.cpu.simd import (
     add_square,
+    append_where,
     bits,
     claimed,
     convert,
@@ -54,10 +56,11 @@ class Job(NamedTuple):
     active: Any  # (b,)
     excluded: Any  # (b, n) the centre that each row passes over, or empty
     labels: Any  # (b, n)
+    previous: Any  # (b, n) receives the labels from before the pass, or empty
     upper: Any  # (b, n) bounds on the distance to the row's centre, or empty
     lower: Any  # (b, n, groups) bounds on the distance to the other centres of each group
     drift: Any  # (b, k) how far each centre has moved since the bounds held
-    group_drift: Any  # (b, groups) the largest of those in each group
+    group_drift: Any  # (b, groups + SINGLES) the largest in each group, and so on round again
     frame: Frame
     fresh: bool  # there are no bounds yet
     block: int
@@ -81,7 +84,7 @@ class ExactSpace(NamedTuple):
         )
 
 
-class ScreenSpace(NamedTuple):
+class NarrowSpace(NamedTuple):
     """One thread's room for `screen_narrow`."""
 
     ids: Any
@@ -89,21 +92,26 @@ class ScreenSpace(NamedTuple):
     columns: Any
 
     @classmethod
-    def of(cls, block: int, width: int) -> "ScreenSpace":
+    def of(cls, block: int, width: int) -> "NarrowSpace":
         return cls(
             np.empty(block + SCREEN_TILE, np.int64),
             column_space(width, SCREEN_TILE),
-            np.empty((width, SCREEN_TILE), np.float32),
+            aligned((width, SCREEN_TILE), np.float32),
         )
 
 
 @helper
-def locate(job: Job, task: int) -> tuple[int, int, int]:
-    """A task's problem, first row and number of rows, which is 0 if the problem is inactive."""
+def begin(job: Job, task: int) -> tuple[int, int, int]:
+    """Set a task's labels aside. Returns its problem, first row and size: 0 if it is inactive."""
     count = job.labels.shape[1]
     blocks = (count + job.block - 1) // job.block
     problem, first = task // blocks, task % blocks * job.block
-    return problem, first, min(job.block, count - first) if job.active[problem] else 0
+    size = min(job.block, count - first) if job.active[problem] else 0
+    if job.previous.size:
+        stop = problem * count + first + size
+        for at in range(stop - size, stop, SINGLES):
+            store_part(job.previous, at, load_part(job.labels, at, stop - at, SINGLES), stop - at)
+    return problem, first, size
 
 
 @helper
@@ -176,7 +184,7 @@ def label_exactly(source: Source, job: Job, problem: int, count: int, space: Exa
 @kernel
 def sweep_exactly(queue: Any, source: Source, job: Job, space: ExactSpace) -> None:
     for task in claimed(queue):
-        problem, first, count = locate(job, task)
+        problem, first, count = begin(job, task)
         count_from(space.ids, first, count, count)
         label_exactly(source, job, problem, count, space)
 
@@ -193,14 +201,12 @@ def _find_unsure(job: Job, problem: int, first: int, count: int, ids: Any) -> in
         labels = load_part(job.labels, at, size, SCREEN_TILE)
         drift = gather(job.drift, problem * job.drift.shape[1], labels)
         upper = raised(load_part(job.upper, at, size, SCREEN_TILE), drift)
-        lower = lowered(load_part(job.lower, at, size, SCREEN_TILE), read(job.group_drift, problem))
+        lower = lowered(load_part(job.lower, at, size, SCREEN_TILE), job.group_drift[problem, 0])
         store_part(job.upper, at, upper, size)
         store_part(job.lower, at, lower, size)
         unsure = ~bits(beaten(lower, upper)) & ((1 << size) - 1)
-        while unsure:
-            write(ids, listed, first + start + lowest_bit(unsure))
-            unsure &= unsure - 1
-            listed += 1
+        for lane in range(0, SCREEN_TILE, DOUBLES):
+            listed = append_where(ids, listed, first + start + lane, unsure >> lane)
     return listed
 
 
@@ -210,14 +216,14 @@ def screen_narrow(
     source: Source,
     job: Job,
     exact: ExactSpace,
-    space: ScreenSpace,
+    space: NarrowSpace,
     centers: Any,
     error: float,
 ) -> None:
     """`centers` are (b, k, d) float32, in the frame; `error` is their `difference_error`."""
     frame = job.frame
     for task in claimed(queue):
-        problem, first, size = locate(job, task)
+        problem, first, size = begin(job, task)
         count, undecided = _find_unsure(job, problem, first, size, space.ids), 0
         base = problem * job.labels.shape[1]
         pad(space.ids, count, SCREEN_TILE)

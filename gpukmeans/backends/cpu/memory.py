@@ -1,0 +1,23 @@
+"""Arrays in the forms that kernels want."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from gpukmeans.backends.cpu.simd import HALF
+
+_CACHE_LINE = 64
+
+
+def frozen(array: np.ndarray) -> np.ndarray:
+    """A read-only contiguous view: Numba would compile anew for each other kind of array."""
+    view = np.ascontiguousarray(array).view(HALF if array.dtype == np.float16 else array.dtype)
+    view.setflags(write=False)
+    return view
+
+
+def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Zeros that start on a cache line. A vector that straddles two lines costs two accesses."""
+    block = np.zeros(math.prod(shape) * np.dtype(dtype).itemsize + _CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, block, -block.ctypes.data % _CACHE_LINE)
