@@ -182,7 +182,7 @@ class Clustering:
         return xp.astype(xp.sqrt(distances), xp.float32 if narrow else xp.float64, copy=False)
 
     def _matching_table(self, X: Any) -> Table:
-        table, model = as_table(X), self._model
+        table, model = as_table(X, wanted=self.columns), self._model
         if table.values.shape[1] != model.centers.shape[1]:
             raise ValueError(
                 f"X has {table.values.shape[1]} columns, but the model has {model.centers.shape[1]}"

@@ -1,7 +1,16 @@
 """Anything array-like in, checked arrays out; and results back in the caller's library."""
 
-from gpukmeans.inputs.arguments import as_centers, as_weights
+from gpukmeans.inputs.arguments import aligned, as_centers, as_weights
 from gpukmeans.inputs.origins import NUMPY, Origin, to_numpy
 from gpukmeans.inputs.tables import Table, as_table
 
-__all__ = ["NUMPY", "Origin", "Table", "as_centers", "as_table", "as_weights", "to_numpy"]
+__all__ = [
+    "NUMPY",
+    "Origin",
+    "Table",
+    "aligned",
+    "as_centers",
+    "as_table",
+    "as_weights",
+    "to_numpy",
+]

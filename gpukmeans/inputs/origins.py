@@ -1,11 +1,16 @@
-"""Where an input came from, so that results can go back there."""
+"""Where an input came from, so that results can go back there.
+
+PyTorch and JAX arrays are viewed through DLPack, as NumPy on the host and as CuPy on a GPU.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from array_api_compat import is_cupy_array
+from array_api_compat import is_cupy_array, is_dask_array, is_jax_array, is_torch_array
+
+from gpukmeans.errors import DeviceError
 
 
 @dataclass(frozen=True)
@@ -14,10 +19,32 @@ class Origin:
     on_host: bool = True  # whether `restore` wants NumPy, rather than the backend's own arrays
 
 
+def to_numpy(array: Any) -> np.ndarray:
+    if is_dask_array(array):
+        array = array.compute()
+    return array.get() if is_cupy_array(array) else np.asarray(array)
+
+
 NUMPY = Origin(np.array)
+# Results with a value for each row stay lazy, and the small ones are NumPy.
+DASK = Origin(lambda a: a.copy() if is_dask_array(a) else np.array(to_numpy(a)), on_host=False)
 
 
-def cupy_origin(device: Any) -> Origin:
+def viewed(data: Any, name: str) -> tuple[Any, Origin]:
+    """Another library's array as NumPy, CuPy or Dask, and the way back. Others are unchanged."""
+    if is_cupy_array(data):
+        return data, _cupy_origin(data.device)
+    if is_torch_array(data):
+        return _view_torch(data, name)
+    if is_jax_array(data):
+        return _view_jax(data)
+    if is_dask_array(data):
+        # Counting the rows changes the array that it is called on.
+        return (data.copy().compute_chunk_sizes() if np.isnan(data.size) else data), DASK
+    return data, NUMPY
+
+
+def _cupy_origin(device: Any) -> Origin:
     import cupy
 
     def restore(array: Any) -> Any:
@@ -27,5 +54,55 @@ def cupy_origin(device: Any) -> Origin:
     return Origin(restore, on_host=False)
 
 
-def to_numpy(array: Any) -> np.ndarray:
-    return array.get() if is_cupy_array(array) else np.asarray(array)
+def _view_on_gpu(array: Any) -> tuple[Any, Origin]:
+    try:
+        import cupy
+    except ImportError:
+        raise DeviceError(
+            "the array is on a GPU, and CuPy is missing: install the cuda12 or cuda13 extra, "
+            "or move the array to the CPU"
+        ) from None
+    with cupy.cuda.Device(array.__dlpack_device__()[1]) as device:
+        return cupy.from_dlpack(array), _cupy_origin(device)
+
+
+def _view_torch(tensor: Any, name: str) -> tuple[Any, Origin]:
+    import torch
+
+    if tensor.layout != torch.strided:
+        raise TypeError(f"{name} is a sparse tensor; pass a dense one, or a SciPy sparse matrix")
+    tensor, device = tensor.detach().resolve_conj().resolve_neg(), tensor.device
+    if tensor.is_floating_point() and tensor.itemsize < 4 and tensor.dtype != torch.float16:
+        tensor = tensor.float()  # DLPack's readers lack bfloat16 and float8; float32 holds them
+    values, inner = (
+        _view_on_gpu(tensor) if tensor.is_cuda else (np.from_dlpack(tensor.cpu()), NUMPY)
+    )
+
+    def restore(array: Any) -> Any:
+        if device.type == "mps" and array.dtype == np.float64:
+            return np.array(array)
+        return torch.from_dlpack(inner.restore(array)).to(device)
+
+    return values, Origin(restore, inner.on_host)
+
+
+def _view_jax(array: Any) -> tuple[Any, Origin]:
+    import jax
+
+    if not issubclass(array.dtype.type, np.number | np.bool):
+        array = array.astype(np.float32)  # bfloat16 and the other narrow types that NumPy lacks
+    device, *others = sorted(array.devices(), key=lambda device: device.id)
+    if others or device.platform not in ("cpu", "gpu"):
+        values, inner = np.asarray(array), NUMPY
+    elif device.platform == "gpu":
+        values, inner = _view_on_gpu(array)
+    else:
+        values, inner = np.from_dlpack(array), NUMPY
+
+    def restore(result: Any) -> Any:
+        if jax.dtypes.canonicalize_dtype(result.dtype) != result.dtype:
+            return np.array(to_numpy(result))  # JAX would narrow 64 bits without a word
+        copy = inner.restore(result)
+        return jax.device_put(copy if inner.on_host else jax.numpy.from_dlpack(copy), device)
+
+    return values, Origin(restore, inner.on_host)

@@ -4,26 +4,61 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from array_api_compat import is_cupy_array
 
-from gpukmeans.inputs.origins import NUMPY, Origin, cupy_origin
+from gpukmeans.inputs.frames import is_a, is_frame, read_frame
+from gpukmeans.inputs.origins import NUMPY, Origin, viewed
 
 MOST_COLUMNS = 1 << 20
 
 
 @dataclass(frozen=True)
 class Table:
-    values: Any  # (n, d) NumPy or CuPy, of a real dtype, with any strides and byte order
+    values: Any  # (n, d) of a real dtype: NumPy in any layout, CuPy, Dask, or a canonical CSR array
     origin: Origin = NUMPY
     columns: tuple[str, ...] | None = None
 
+    @property
+    def is_sparse(self) -> bool:
+        return _is_sparse(self.values)
 
-def as_table(data: Any, name: str = "X") -> Table:
-    if is_cupy_array(data):
-        table = Table(_real(data, name), cupy_origin(data.device))
-    else:
-        table = Table(as_host_array(data, name))
-    shape = table.values.shape
+
+def as_table(data: Any, name: str = "X", wanted: tuple[str, ...] | None = None) -> Table:
+    """A frame must have the `wanted` columns, if any, and they are put in that order."""
+    columns = None
+    if is_frame(data):
+        data, columns = read_frame(data, name, wanted)
+    elif is_a(data, "polars", "LazyFrame"):
+        raise TypeError(f"{name} is a LazyFrame; pass {name}.collect()")
+    if _is_sparse(data):
+        _check_shape(data.shape, name)
+        return Table(_canonical(data, name))
+    values, origin = viewed(data, name)
+    values = as_host_array(values, name) if origin is NUMPY else _real(values, name)
+    _check_shape(values.shape, name)
+    return Table(values, origin, columns)
+
+
+def _is_sparse(data: Any) -> bool:
+    return is_a(data, "scipy.sparse", "sparray") or is_a(data, "scipy.sparse", "spmatrix")
+
+
+def _canonical(matrix: Any, name: str) -> Any:
+    """A CSR array with each row's columns in order, once each. It shares memory where it can."""
+    from scipy.sparse import csr_array
+
+    matrix = matrix.tocsr()
+    try:
+        own = csr_array((_real(matrix.data, name), matrix.indices, matrix.indptr), matrix.shape)
+        own.check_format()  # kernels do not check their indices
+    except ValueError as error:
+        raise ValueError(f"{name} is not a valid sparse matrix: {error}") from None
+    if not own.has_canonical_format:
+        own = own.copy()
+        own.sum_duplicates()
+    return own
+
+
+def _check_shape(shape: tuple[int, ...], name: str) -> None:
     if len(shape) != 2:
         hint = f"; for one column, pass {name}.reshape(-1, 1)" if len(shape) == 1 else ""
         raise ValueError(f"{name} must be 2-D (rows, columns), but has shape {shape}{hint}")
@@ -31,7 +66,6 @@ def as_table(data: Any, name: str = "X") -> Table:
         raise ValueError(f"{name} has no {'rows' if shape[0] == 0 else 'columns'}")
     if shape[1] > MOST_COLUMNS:
         raise ValueError(f"{name} has {shape[1]:,} columns; the limit is {MOST_COLUMNS:,}")
-    return table
 
 
 def as_host_array(data: Any, name: str) -> np.ndarray:
@@ -51,5 +85,5 @@ def _real(array: Any, name: str) -> Any:
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{name} must hold real numbers, but its dtype is {array.dtype}")
     if array.dtype.kind == "b":
-        return array.view(np.uint8)
+        return array.view(np.uint8) if isinstance(array, np.ndarray) else array.astype(np.uint8)
     return array.astype(np.float64) if array.dtype.itemsize > 8 else array
