@@ -1,0 +1,69 @@
+"""BIRCH k-means (Kogan 2007; Žambochová 2008) as a seeding.
+
+Phase 1 reduces the rows to subclusters, and phase 2 clusters those. Phases 3 and 4, labelling and
+Lloyd, are what `cluster` does with any seeding.
+"""
+
+import math
+
+import numpy as np
+
+from gpukmeans.algorithms.birch_radius import Subclusters, automatic_radius, leader_phase
+from gpukmeans.algorithms.kmeans import Plan, cluster
+from gpukmeans.algorithms.lloyd import Lloyd
+from gpukmeans.algorithms.seeding import Seeding, first
+from gpukmeans.backends.leaders import Leaders
+from gpukmeans.backends.protocol import Array, Rows
+from gpukmeans.backends.resident import Resident
+
+_ROWS_PER_SUBCLUSTER = 8
+_USUAL_SUBCLUSTERS = 2000
+_SUBCLUSTERS_PER_CENTER = 10
+_PHASE_TWO = Plan(n_init=3)
+
+
+def subclusters(
+    rows: Rows, radius: float | None, max_size: float | None, rule: str, k: int = 1
+) -> Subclusters:
+    """Phase 1. An automatic radius leaves enough subclusters to make `k` clusters from."""
+    nearest_only = rule == "nearest"
+    if radius is None:
+        usual = min(rows.shape[0] // _ROWS_PER_SUBCLUSTER, _USUAL_SUBCLUSTERS)
+        found = automatic_radius(rows, max(usual, _SUBCLUSTERS_PER_CENTER * k), nearest_only)
+        if max_size is None:
+            return found
+        radius = found.radius
+    return leader_phase(rows, radius, nearest_only, math.inf if max_size is None else max_size)
+
+
+def birch_seeding(radius: float | None, max_size: float | None, rule: str) -> Seeding:
+    latest: tuple[Rows, int, Resident] | None = None  # restarts share phase 1
+
+    def seeding(rows: Rows, k: int, rng: np.random.Generator) -> Array:
+        nonlocal latest
+        known = latest
+        if known is None or known[0] is not rows or known[1] != k:
+            leaders = subclusters(rows, radius, max_size, rule, k).leaders
+            known = latest = rows, k, _as_rows(rows, leaders)
+        summary = known[2]
+        if summary.shape[0] > k:
+            return cluster(summary, k, _PHASE_TWO, rng).centers
+        # `first` fills up with repeats, whose empty clusters then move to the farthest rows.
+        lloyd = Lloyd(rows, first(summary, k, rng)[None, ...])
+        lloyd.repair()
+        return lloyd.centers[0, ...]
+
+    return seeding
+
+
+def _as_rows(rows: Rows, leaders: Leaders) -> Resident:
+    """The subclusters as weighted rows, whose centres get the same dtype as those of `rows`."""
+    xp, weights = rows.xp, leaders.mass
+    values = xp.astype(leaders.centers, xp.float32 if rows.narrow else xp.float64)
+    if rows.setting.cosine:
+        # A mean of unit rows is shorter than 1, and pulls on a centre that much less.
+        lengths = xp.sqrt(xp.sum(xp.square(xp.astype(values, xp.float64)), axis=1))
+        if not bool(xp.any(lengths > 0)):
+            return rows.like(rows.take(xp.arange(1)).values, None)
+        values, weights = values[lengths > 0], (weights * lengths)[lengths > 0]
+    return rows.like(values, weights)

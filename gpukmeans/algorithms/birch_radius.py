@@ -1,0 +1,116 @@
+"""The leader phase over all rows, and the search for a radius that gives it a useful size.
+
+No formula for the radius survives sorted rows, outliers and duplicates, so the count itself is
+the judge. A pass is abandoned as soon as it has too many subclusters, which bounds its cost.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from gpukmeans.algorithms.sampling import uniform_ids
+from gpukmeans.backends.leaders import Leaders, Limits
+from gpukmeans.backends.protocol import Array, Rows
+from gpukmeans.backends.resident import Resident
+
+_NO_LIMIT = 2**31 - 1
+_TOLERANCE = 2  # a count within this factor of the wanted one is accepted
+_PILOT_ROWS_PER_SUBCLUSTER = 32
+_SPACING_ROWS = 256
+_RADIUS_PER_SPACING = 0.6137  # not a round number, so that rows on a grid do not tie with it
+_NARROWEST_BRACKET = 1.01
+_LEAST_STEP = 0.02  # in the logarithm of the radius
+_LARGEST_STEP = 30.0
+_MOST_PASSES = 12  # after which any count that is not too large will do
+
+
+class Subclusters(NamedTuple):
+    leaders: Leaders
+    labels: list[Array]  # for each block of rows, as far as the phase came
+    radius: float
+
+    @property
+    def size(self) -> int:
+        return int(self.leaders.mass.shape[0])
+
+    @property
+    def rows_seen(self) -> int:
+        return sum(labels.shape[0] for labels in self.labels)
+
+
+def leader_phase(
+    rows: Rows, radius: float, nearest_only: bool, max_mass: float = math.inf, most: int = _NO_LIMIT
+) -> Subclusters:
+    limits = Limits(radius * radius, float(max_mass), nearest_only, most)
+    leaders, labels = Leaders.zeros(rows.xp, 0, rows.shape[1]), []
+    for part in rows.blocks():
+        leaders, found = part.lead(leaders, limits)
+        labels.append(found)
+        if found.shape[0] < part.shape[0]:
+            break
+    return Subclusters(leaders, labels, radius)
+
+
+def automatic_radius(rows: Rows, about: int, nearest_only: bool) -> Subclusters:
+    """A whole leader phase with about that many subclusters, and never more than twice as many."""
+    distinct = leader_phase(rows, 0.0, nearest_only, most=_TOLERANCE * about)
+    if distinct.rows_seen == rows.shape[0]:
+        return distinct
+    rng = np.random.default_rng(0)  # the rows alone decide the summary
+    pilot = rows
+    if rows.shape[0] > 4 * _PILOT_ROWS_PER_SUBCLUSTER * about:
+        pilot = rows.take(uniform_ids(rows, _PILOT_ROWS_PER_SUBCLUSTER * about, rng))
+    spacing, exponent = _spacing(rows.take(uniform_ids(rows, about + _SPACING_ROWS, rng)), rng)
+    if spacing == 0:  # the sample held nothing but duplicates
+        spacing, exponent = _spacing(rows.like(distinct.leaders.centers, None), rng)
+        pilot = rows
+    radius = _RADIUS_PER_SPACING * spacing or math.ulp(0.0) ** 0.5
+    if pilot is not rows:
+        radius = _search(pilot, radius, exponent, about, nearest_only).radius
+    return _search(rows, radius, exponent, about, nearest_only)
+
+
+def _spacing(sample: Resident, rng: np.random.Generator) -> tuple[float, float]:
+    """The typical unsquared distance from a row to the nearest of the others, leaving out
+    duplicates, and the power of 1 / rows by which it shrinks: 1 / the data's dimension.
+    """
+    xp, order = sample.xp, rng.permutation(sample.shape[0])
+    held_out = min(_SPACING_ROWS, len(order) // 2)
+    probes = sample.take(xp.asarray(order[:held_out]))
+    others = sample.take(xp.asarray(order[held_out:])).points()
+    near, far = (
+        sample.to_host(probes.least_distances(others[:count, :]))
+        for count in (others.shape[0], -(-others.shape[0] // 4))
+    )
+    if not near.any():
+        return 0.0, 1.0
+    near, far = (math.sqrt(np.median(distances[near > 0])) for distances in (near, far))
+    return near, min(math.log(far / near, 4), 1.0)
+
+
+def _search(
+    rows: Rows, radius: float, exponent: float, about: int, nearest_only: bool
+) -> Subclusters:
+    """Extrapolate until the radius is bracketed, then bisect."""
+    too_small, too_large, passes = 0.0, None, 0
+    while True:
+        found = leader_phase(rows, radius, nearest_only, most=_TOLERANCE * about)
+        seen, passes = found.rows_seen / rows.shape[0], passes + 1
+        if seen < 1:
+            too_small = radius
+        elif found.size * _TOLERANCE >= about:
+            return found
+        else:
+            too_large = found
+        if too_large and (
+            passes >= _MOST_PASSES or too_large.radius < too_small * _NARROWEST_BRACKET
+        ):
+            return too_large
+        if too_large and too_small:
+            radius = math.sqrt(too_small) * math.sqrt(too_large.radius)
+        else:
+            # New subclusters get rarer as a pass goes on. Each miss doubles the step.
+            step = exponent * abs(math.log(found.size / math.sqrt(seen) / about))
+            step = min(max(step, _LEAST_STEP) * 2 ** min(passes - 1, 16), _LARGEST_STEP)
+            radius *= math.exp(step if seen < 1 else -step)

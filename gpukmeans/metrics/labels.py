@@ -1,0 +1,40 @@
+"""A caller's labels, of any kind, as cluster numbers."""
+
+from typing import Any
+
+import numpy as np
+
+from gpukmeans.inputs import to_numpy
+
+
+def as_labels(labels: Any, count: int) -> np.ndarray:
+    """(n,) int32 on the host, using every number from 0 to the largest."""
+    given = to_numpy(labels)
+    if given.shape != (count,):
+        raise ValueError(f"labels must have shape ({count},), one a row, not {given.shape}")
+    if isinstance(labels, list | tuple) and given.dtype.kind in "SU":
+        given = np.array(labels, object)  # NumPy would turn a NaN among text into "nan"
+    if given.dtype.kind == "O":
+        # Objects need not have an order.
+        numbers: dict[Any, int] = {}
+        codes = np.array([numbers.setdefault(label, len(numbers)) for label in given], np.int32)
+        missing = np.array([_is_missing(label) for label in numbers])[codes]
+    else:
+        codes, missing = renumbered(given), given != given
+    missing |= np.ma.getmaskarray(labels) if np.ma.is_masked(labels) else False
+    if missing.any():
+        raise ValueError(f"labels has a missing value in row {missing.argmax()}")
+    return codes
+
+
+def renumbered(labels: np.ndarray) -> np.ndarray:
+    """The rank of each label among those in use."""
+    if labels.dtype.kind == "i" and labels.min() >= 0 and labels.max() < len(labels):
+        return (np.cumsum(np.bincount(labels) > 0, dtype=np.int32) - 1)[labels]
+    return np.unique(labels, return_inverse=True)[1].astype(np.int32)
+
+
+def _is_missing(label: Any) -> bool:
+    # pandas' NA compares as NA, which is neither true nor false.
+    is_itself = label == label
+    return label is None or not (isinstance(is_itself, bool | np.bool_) and is_itself)
