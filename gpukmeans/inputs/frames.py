@@ -84,7 +84,7 @@ def _dask_values(frame: Any, name: str) -> Any:
 
 
 def _partition_values(partition: Any, name: str, dtype: np.dtype) -> np.ndarray:
-    return read_frame(partition, name, None)[0].astype(dtype, copy=False)
+    return read_frame(partition, f"a partition of {name}", None)[0].astype(dtype, copy=False)
 
 
 _READERS = {"pandas": _pandas_values, "polars": _polars_values, "dask.dataframe": _dask_values}

@@ -1,0 +1,351 @@
+"""Kernels on CSR rows, whose columns are in order. There are three ways to a distance.
+
+The *screen* multiplies a row by all centres at once, in float32. Both are first divided by an upper
+bound L on their length, so nothing overflows, and a product of t terms is within `product_error(t)`
+of the truth. So ‖x‖² + ‖c‖² − 2 x·c is known within 2 L(x) L(c) times that, and `slack` × (‖x‖² +
+‖c‖²) covers all float64 rounding, the definition's included.
+
+The *estimate* adds (x − c)² over the row's columns to the rest of ‖c‖². That rest is a difference,
+taken in double length, so the estimate is within `slack` of the exact distance, relatively.
+
+The *exact* distance visits, in order, each column in which the row or the centre is not zero. The
+definition adds zero in all others.
+
+They share one file because Numba's cache watches only the file of a kernel.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpukmeans.backends.bounds import product_error
+from gpukmeans.backends.cpu.host import DOUBLES, SINGLES
+from gpukmeans.backends.cpu.jit import helper, kernel, subroutine
+from gpukmeans.backends.cpu.simd import (
+    bits,
+    claimed,
+    convert,
+    filled,
+    least,
+    load,
+    load_like,
+    load_part,
+    load_square,
+    lowest_bit,
+    minimum,
+    multiply_add,
+    read,
+    splat,
+    spread,
+    store,
+    store_columns,
+    write,
+)
+from gpukmeans.backends.exact import split, two_product, two_sum
+
+ROWS_PER_TASK = 128
+COLUMNS_PER_TASK = 32 * DOUBLES
+_TWO_VECTORS, _FOUR_VECTORS = 2 * SINGLES, 4 * SINGLES
+_SHORTEST = 1e-140  # the least L: the screen's error then also covers float64 underflow
+_CANCELLED = 1e-12  # below this share of ‖c‖², a double-length difference is not precise enough
+
+helper(product_error)
+
+
+class Csr(NamedTuple):
+    starts: Any  # (n + 1,)
+    columns: Any
+    values: Any
+    lengths: Any  # (n,) under the cosine metric, else empty
+    weights: Any  # (n,), or empty
+
+
+class Centers(NamedTuple):
+    """m centres, and what `describe` finds about them."""
+
+    values: Any  # (m, d)
+    squares: Any  # (2, slots) ‖c‖² as high + low; infinite in the slots from m on
+    lengths: Any  # (slots,) L
+    columns: Any  # lists of columns that end in d: one of `room` for each centre, then all columns
+    listed_at: Any  # (m,) where a list starts that has all the centre's nonzero columns
+    room: int
+    slack: float
+
+
+@kernel
+def describe(queue: Any, centers: Centers, lanes: Any) -> None:
+    """Fill in the centres' facts. `lanes` holds two vectors."""
+    m, width = centers.values.shape
+    for center in claimed(queue):
+        high = low = splat(0.0, DOUBLES)
+        first, count = center * centers.room, 0
+        for column in range(0, width, DOUBLES):
+            values = load_part(centers.values, center * width + column, width - column, DOUBLES)
+            high, error = two_sum(high, values * values)
+            low += error
+            pending = bits(values != 0)
+            while pending and count < centers.room:
+                write(centers.columns, first + count, column + lowest_bit(pending))
+                pending &= pending - 1
+                count += 1
+        if count < centers.room:
+            write(centers.columns, first + count, width)
+        centers.listed_at[center] = first if count < centers.room else m * centers.room
+        store(lanes, 0, high)
+        store(lanes, DOUBLES, low)
+        square = square_low = 0.0
+        for lane in range(2 * DOUBLES):
+            square, lost = two_sum(square, read(lanes, lane))
+            square_low += lost
+        centers.squares[0, center], centers.squares[1, center] = square, square_low
+        centers.lengths[center] = max(np.sqrt(square), _SHORTEST)
+
+
+@kernel
+def transpose(queue: Any, centers: Centers, ids: Any, table: Any, square: Any) -> None:
+    """Fill the (d and more, slots) float32 `table` with the centres `ids`, divided by their L."""
+    width, slots = centers.values.shape[1], table.shape[1]
+    for task in claimed(queue):
+        first = task * COLUMNS_PER_TASK
+        for slot in range(0, slots, DOUBLES):
+            scales = spread(1 / load(centers.lengths, slot, DOUBLES))
+            for column in range(first, min(first + COLUMNS_PER_TASK, width), DOUBLES):
+                scaled = load_square(centers.values, ids, slot, column) * scales
+                store_columns(square, 0, DOUBLES, scaled)
+                for i in range(DOUBLES):
+                    singles = convert(load(square, i * DOUBLES, DOUBLES), np.float32)
+                    store(table, (column + i) * slots + slot, singles)
+
+
+@helper
+def _entries(rows: Csr, row: int) -> range:
+    return range(np.int64(read(rows.starts, row)), np.int64(read(rows.starts, row + 1)))
+
+
+@helper
+def _point(rows: Csr, row: int, at: int) -> float:
+    value = np.float64(read(rows.values, at))
+    return value / read(rows.lengths, row) if rows.lengths.size else value
+
+
+@helper
+def _rows_of(rows: Csr, block: int) -> range:
+    return range(block * ROWS_PER_TASK, min(rows.starts.size - 1, (block + 1) * ROWS_PER_TASK))
+
+
+@helper
+def _add_squares_before(centers: Centers, center: int, column: int, at: int, total: float) -> Any:
+    """Add the centre's squares from place `at` of its list up to `column`. Returns the next place."""
+    base = center * centers.values.shape[1]
+    while read(centers.columns, at) < column:
+        value = read(centers.values, base + read(centers.columns, at))
+        total += value * value
+        at += 1
+    return at + (read(centers.columns, at) == column), total
+
+
+@subroutine
+def _exact(rows: Csr, row: int, centers: Centers, center: int) -> float:
+    width, listed, total = centers.values.shape[1], read(centers.listed_at, center), 0.0
+    for at in _entries(rows, row):
+        column = read(rows.columns, at)
+        listed, total = _add_squares_before(centers, center, column, listed, total)
+        difference = _point(rows, row, at) - read(centers.values, center * width + column)
+        total += difference * difference
+    return _add_squares_before(centers, center, width, listed, total)[1]
+
+
+@helper
+def _estimate(rows: Csr, row: int, centers: Centers, center: int) -> float:
+    base, square = center * centers.values.shape[1], centers.squares[0, center]
+    rest, rest_low, total = square, centers.squares[1, center], 0.0
+    for at in _entries(rows, row):
+        value = read(centers.values, base + read(rows.columns, at))
+        difference = _point(rows, row, at) - value
+        total += difference * difference
+        rest, error = two_sum(rest, -(value * value))
+        rest_low += error
+    total += rest + rest_low
+    return total if total > _CANCELLED * square else _exact(rows, row, centers, center)
+
+
+@helper
+def _is_sparse(centers: Centers, center: int) -> bool:
+    return read(centers.listed_at, center) == center * centers.room
+
+
+@subroutine
+def _measure(rows: Csr, row: int, centers: Centers, center: int) -> float:
+    """The exact distance to a centre that has a list of its own, and the estimate for others."""
+    if _is_sparse(centers, center):
+        return _exact(rows, row, centers, center)
+    return _estimate(rows, row, centers, center)
+
+
+@helper
+def _multiply(rows: Csr, row: int, units: Any, table: Any, slot: int, model: Any, out: Any) -> None:
+    """The row's products with the centres from `slot` on, as many as `model` has lanes."""
+    total, first = filled(model, 0), read(rows.starts, row)
+    for at in _entries(rows, row):
+        entries = load_like(table, np.int64(read(rows.columns, at)) * table.shape[1] + slot, model)
+        total = multiply_add(entries, read(units, at - first), total)
+    store(out, slot, total)
+
+
+@helper
+def _screen(rows: Csr, row: int, table: Any, units: Any, products: Any) -> tuple[float, float]:
+    """Fill `products`. Returns the row's L and their error."""
+    square, count = 0.0, 0
+    for at in _entries(rows, row):
+        value = np.float64(read(rows.values, at))
+        square += value * value
+    length = max(np.sqrt(square), _SHORTEST)
+    scale = 1 / length
+    for at in _entries(rows, row):
+        write(units, count, np.float64(read(rows.values, at)) * scale)
+        count += 1
+
+    slot, slots, zero = 0, table.shape[1], np.float32(0)
+    while slot + 4 * SINGLES <= slots:
+        _multiply(rows, row, units, table, slot, splat(zero, _FOUR_VECTORS), products)
+        slot += 4 * SINGLES
+    if slot + 2 * SINGLES <= slots:
+        _multiply(rows, row, units, table, slot, splat(zero, _TWO_VECTORS), products)
+        slot += 2 * SINGLES
+    if slot < slots:
+        _multiply(rows, row, units, table, slot, splat(zero, SINGLES), products)
+    return length / read(rows.lengths, row) if rows.lengths.size else length, product_error(count)
+
+
+@helper
+def _bounds(centers: Centers, products: Any, slot: int, length: float, error: float) -> Any:
+    """Lower and upper bounds on ‖c‖² − 2 x·c, for a vector of centres."""
+    squares = load(centers.squares, slot, SINGLES)
+    scales = load(centers.lengths, slot, SINGLES) * (2 * length)
+    cosines = convert(load(products, slot, SINGLES), np.float64)
+    return (
+        squares * (1 - centers.slack) - scales * (cosines + error),
+        squares * (1 + centers.slack) - scales * (cosines - error),
+    )
+
+
+@subroutine
+def _decide(rows: Csr, row: int, centers: Centers, candidates: Any, count: int, found: Any) -> int:
+    """The nearest of some centres, which are in order. Exact distances settle what is close."""
+    lowest = np.inf
+    for i in range(count):
+        write(found, i, _measure(rows, row, centers, read(candidates, i)))
+        lowest = min(lowest, read(found, i))
+    limit, close = lowest * (1 + 3 * centers.slack), 0
+    for i in range(count):
+        close += read(found, i) <= limit
+    winner, best = 0, np.inf
+    for i in range(count):
+        center, distance = np.int64(read(candidates, i)), read(found, i)
+        if distance <= limit:
+            if close > 1 and not _is_sparse(centers, center):
+                distance = _exact(rows, row, centers, center)
+            if distance < best:
+                winner, best = center, distance
+    return winner
+
+
+class Space(NamedTuple):
+    """One thread's room for `label`."""
+
+    units: Any  # the row over its L
+    products: Any
+    candidates: Any
+    distances: Any
+
+    @classmethod
+    def of(cls, longest_row: int, slots: int) -> "Space":
+        singles = np.empty(longest_row, np.float32), np.empty(slots, np.float32)
+        return cls(*singles, np.empty(slots, np.int32), np.empty(slots))
+
+
+@kernel
+def label(
+    queue: Any, rows: Csr, centers: Centers, table: Any, excluded: Any, labels: Any, space: Space
+) -> None:
+    """Fill (n,) `labels`, passing over the centres in (n,) `excluded`, unless that is empty."""
+    for task in claimed(queue):
+        for row in _rows_of(rows, task):
+            length, error = _screen(rows, row, table, space.units, space.products)
+            if excluded.size and read(excluded, row) >= 0:
+                write(space.products, read(excluded, row), -np.inf)
+            uppers = splat(np.inf, SINGLES)
+            for slot in range(0, table.shape[1], SINGLES):
+                uppers = minimum(_bounds(centers, space.products, slot, length, error)[1], uppers)
+            upper, count = least(uppers) + 2 * centers.slack * length * length, 0
+            for slot in range(0, table.shape[1], SINGLES):
+                pending = bits(_bounds(centers, space.products, slot, length, error)[0] < upper)
+                while pending:
+                    write(space.candidates, count, slot + lowest_bit(pending))
+                    pending &= pending - 1
+                    count += 1
+            winner = np.int64(read(space.candidates, 0))
+            if count != 1:
+                winner = _decide(rows, row, centers, space.candidates, count, space.distances)
+            write(labels, row, winner)
+
+
+@kernel
+def own_distances(
+    queue: Any, rows: Csr, centers: Centers, order: Any, labels: Any, out: Any
+) -> None:
+    """Fill (n,) `out`. The rows go in the `order` of their labels, so a centre stays in cache."""
+    for task in claimed(queue):
+        for place in _rows_of(rows, task):
+            row = read(order, place)
+            write(out, row, _measure(rows, row, centers, read(labels, row)))
+
+
+@kernel
+def all_distances(queue: Any, rows: Csr, centers: Centers, blocks: int, out: Any) -> None:
+    """Fill (n, m) `out`. A task is one centre and a number of blocks of rows."""
+    m = len(centers.values)
+    for task in claimed(queue):
+        center, first = task % m, task // m * blocks
+        for block in range(first, first + blocks):
+            for row in _rows_of(rows, block):
+                write(out, row * m + center, _measure(rows, row, centers, center))
+
+
+@kernel
+def gains(queue: Any, rows: Csr, centers: Centers, current: Any, constant: float, out: Any) -> None:
+    for center in claimed(queue):
+        total = 0.0
+        for row in range(current.size):
+            if _estimate(rows, row, centers, center) * (1 - centers.slack) < read(current, row):
+                saved = max(read(current, row) - _measure(rows, row, centers, center), 0.0)
+                weight = read(rows.weights, row) if rows.weights.size else 1.0
+                total += split(weight * saved, constant)[0]
+        write(out, center, total)
+
+
+@helper
+def _add_limbs(sums: Any, at: int, grid: Any, value: float) -> None:
+    for index in range(grid.size):
+        limb, value = split(value, read(grid, index))
+        write(sums, at, read(sums, at) + limb)
+        at += sums.shape[2]
+
+
+@kernel
+def add_rows(queue: Any, rows: Csr, order: Any, edges: Any, grid: Any, sums: Any) -> None:
+    """Set sums[j], which is (limbs, d), to the sum of the rows order[edges[j, 0] : edges[j, 1]]."""
+    size = sums.shape[1] * sums.shape[2]
+    for cluster in claimed(queue):
+        if edges[cluster, 0] == edges[cluster, 1]:
+            continue
+        for at in range(cluster * size, (cluster + 1) * size):
+            write(sums, at, 0.0)
+        for place in range(edges[cluster, 0], edges[cluster, 1]):
+            row = read(order, place)
+            for at in _entries(rows, row):
+                value, target = _point(rows, row, at), cluster * size + read(rows.columns, at)
+                if rows.weights.size:
+                    value, error = two_product(read(rows.weights, row), value)
+                    _add_limbs(sums, target, grid, error)
+                _add_limbs(sums, target, grid, value)
