@@ -7,7 +7,7 @@ import numpy as np
 
 from gpukmeans.backends.cpu.simd import HALF
 
-_CACHE_LINE = 64
+CACHE_LINE = 64
 
 
 def frozen(array: np.ndarray) -> np.ndarray:
@@ -19,5 +19,5 @@ def frozen(array: np.ndarray) -> np.ndarray:
 
 def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """Zeros that start on a cache line. A vector that straddles two lines costs two accesses."""
-    block = np.zeros(math.prod(shape) * np.dtype(dtype).itemsize + _CACHE_LINE, np.uint8)
-    return np.ndarray(shape, dtype, block, -block.ctypes.data % _CACHE_LINE)
+    block = np.zeros(math.prod(shape) * np.dtype(dtype).itemsize + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, block, -block.ctypes.data % CACHE_LINE)

@@ -52,12 +52,15 @@ def choose(
     spare -= _BYTES_PER_ROW * problems
     keeps_codes = coded and spare >= width + _CODE_BYTES + 4 * problems
     spare -= keeps_codes * (width + _CODE_BYTES)
-    panels_per_group = -(-panels // min(max(spare // (4 * problems), 1), _MOST_GROUPS))
+    most_groups = min(max(spare // (4 * problems), 1), _MOST_GROUPS)
+    panels_per_group = -(-panels // most_groups)
+    # A bound for each centre (Elkan 2003) pays while the bounds are short beside the row.
+    are_single = k <= min(PANEL, most_groups, width // 4)
     return Route(
         screen,
         block=min(max(_BLOCK_BYTES // (width * (1 if coded else 4)), 64), 512),
         nanoseconds=(k + 2 * PANEL) * (width + 16) * (0.05 if coded else 0.15) / SINGLES,
-        groups=-(-panels // panels_per_group),
+        groups=k if are_single else -(-panels // panels_per_group),
         panels_per_group=panels_per_group,
         keeps_codes=keeps_codes,
         most_candidates=min(4 + k // 64, PANEL),

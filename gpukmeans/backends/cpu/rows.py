@@ -209,7 +209,7 @@ class CpuRows(Resident):
                 sums.move_rows,
                 range(problems * shares),
                 nanoseconds,
-                lambda _, a=shared: (*a, np.empty(sums.ROWS_PER_LISTING + SINGLES, np.int64)),
+                lambda _, a=shared: (*a, np.empty(3 * sums.ROWS_PER_LISTING + SINGLES, np.int32)),
             )
         sums.settle_mass(totals.flow)
 

@@ -133,14 +133,19 @@ class Search:
 
     def _prepare_wide(self, job: Job) -> None:
         route, width = self.route, self.rows.shape[1]
-        group_size = route.panels_per_group * PANEL
+        are_single, group_size = (
+            route.groups == job.centers.shape[1],
+            route.panels_per_group * PANEL,
+        )
         order = np.array([neighbourly_order(own, group_size) for own in job.centers])
-        self._group_of[:] = np.argsort(order, axis=1) // group_size
+        self._group_of[:] = np.argsort(order, axis=1) // (1 if are_single else group_size)
         coded = route.screen is Screen.BYTES
         encodings = [Encoding.of(width, True)] * coded + [Encoding.of(width, False)]
         self._panels = panels = [Panels.of(order, encoding) for encoding in encodings]
         fine_passes = np.zeros((len(order), self.rows.shape[0] * coded), np.uint8)
-        groups = Groups(self._group_of, route.panels_per_group, fine_passes, route.most_candidates)
+        groups = Groups(
+            self._group_of, route.panels_per_group, are_single, fine_passes, route.most_candidates
+        )
         codes = self.rows.encoded(encodings[0], make=route.keeps_codes) if coded else None
 
         @cache

@@ -305,6 +305,25 @@ def splat(_: Any, value: Any, lanes: Any) -> Any:
     return _typed(kind, (value, lanes), lambda e: e.vector(0, kind))
 
 
+@_with_literals
+def counting(_: Any, first: Any, lanes: Any) -> Any:
+    """first, first + 1, and so on, in the integer type of `first`."""
+    kind = Vector(types.unliteral(first), lanes.literal_value)
+
+    def emit(e: _Emitter) -> Any:
+        start = e.vector(0, kind)
+        return e.build.add(start, start.type(list(range(kind.lanes))))
+
+    return _typed(kind, (first, lanes), emit)
+
+
+@intrinsic
+def negated(_: Any, mask: Any) -> Any:
+    return _typed(
+        mask, (mask,), lambda e: e.build.xor(e.values[0], e.splat(cgutils.true_bit, mask.lanes))
+    )
+
+
 @intrinsic
 def filled(_: Any, model: Any, value: Any) -> Any:
     """A vector of `model`'s type with `value` in every lane."""
@@ -388,22 +407,25 @@ def write(_: Any, array: Any, offset: Any, value: Any) -> Any:
 
 
 @intrinsic
-def append_where(_: Any, array: Any, count: Any, first: Any, chosen: Any) -> Any:
-    """After `count` int64, append first + i for each bit i of `chosen` below DOUBLES. Returns the
-    new count. It has no branch to mispredict, and writes to all of the next DOUBLES elements.
+def append(_: Any, array: Any, end: Any, vector: Any, mask: Any) -> Any:
+    """Write the lanes that `mask` marks from offset `end` on, and return the new end.
+
+    It has no branch to mispredict, and may write to as many elements as the vector has lanes.
     """
 
     def emit(e: _Emitter) -> Any:
-        build, kind = e.build, ir.VectorType(_I64, DOUBLES)
-        few = build.trunc(e.number(3), ir.IntType(DOUBLES))
-        numbers = build.add(e.splat(e.number(2), DOUBLES), kind(list(range(DOUBLES))))
-        mask = build.bitcast(few, ir.VectorType(cgutils.bool_t, DOUBLES))
-        name = f"llvm.experimental.vector.compress.{_suffix(kind)}"
-        packed = e.call(name, kind, numbers, mask, ir.Constant(kind, ir.Undefined))
-        build.store(packed, e.address(0, e.number(1), DOUBLES), align=1)
-        return build.add(e.number(1), build.ctpop(build.zext(few, _I64)))
+        build, lanes, position = e.build, DOUBLES * 64 // vector.element.bitwidth, e.number(1)
+        for piece, marks in zip(
+            e.split(e.values[2], lanes), e.split(e.values[3], lanes), strict=True
+        ):
+            name = f"llvm.experimental.vector.compress.{_suffix(piece.type)}"
+            packed = e.call(name, piece.type, piece, marks, ir.Constant(piece.type, ir.Undefined))
+            build.store(packed, e.address(0, position, lanes), align=1)
+            marked = build.zext(build.bitcast(marks, ir.IntType(lanes)), _I64)
+            position = build.add(position, build.ctpop(marked))
+        return position
 
-    return _typed(types.int64, (array, count, first, chosen), emit)
+    return _typed(types.int64, (array, end, vector, mask), emit)
 
 
 @intrinsic
@@ -422,12 +444,13 @@ def gather(_: Any, array: Any, offset: Any, positions: Any) -> Any:
 
 
 @intrinsic
-def prefetch(_: Any, array: Any, offset: Any) -> Any:
+def prefetch(_: Any, array: Any, byte: Any) -> Any:
     def emit(e: _Emitter) -> Any:
-        pointer = e.build.bitcast(e.address(0, e.number(1)), _I8.as_pointer())
-        e.call("llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(3), _I32(1))
+        start = e.build.bitcast(e.address(0, _I64(0)), _I8.as_pointer())
+        pointer = e.build.gep(start, [e.number(1)])
+        e.call("llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(2), _I32(1))
 
-    return _typed(types.void, (array, offset), emit)
+    return _typed(types.void, (array, byte), emit)
 
 
 @intrinsic

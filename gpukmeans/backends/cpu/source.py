@@ -6,7 +6,7 @@ import numpy as np
 
 from gpukmeans.backends.cpu.host import DOUBLES, SINGLES
 from gpukmeans.backends.cpu.jit import helper, kernel
-from gpukmeans.backends.cpu.memory import frozen
+from gpukmeans.backends.cpu.memory import CACHE_LINE, frozen
 from gpukmeans.backends.cpu.simd import (
     absolute,
     claimed,
@@ -28,7 +28,7 @@ from gpukmeans.backends.cpu.simd import (
 )
 
 VALUES_PER_SCAN = 1 << 17
-_PREFETCHED_LINES = 16
+_PREFETCHED_BYTES = 4096
 
 
 class Source(NamedTuple):
@@ -54,9 +54,9 @@ def weight_of(source: Source, row: int) -> float:
 @helper
 def prefetch_run(array: Any, start: int, count: int) -> None:
     """Ask for the start of a stretch of an array. The hardware follows the rest by itself."""
-    line = 64 // array.itemsize
-    for offset in range(0, min(count, _PREFETCHED_LINES * line), line):
-        prefetch(array, start + offset)
+    size = array.itemsize
+    for offset in range(0, min(count * size, _PREFETCHED_BYTES), CACHE_LINE):
+        prefetch(array, start * size + offset)
 
 
 @helper

@@ -7,10 +7,10 @@ import numpy as np
 from gpukmeans.backends.cpu.host import DOUBLES, SINGLES
 from gpukmeans.backends.cpu.jit import helper, kernel
 from gpukmeans.backends.cpu.simd import (
-    append_where,
-    bits,
+    append,
     claimed,
     convert,
+    counting,
     filled,
     load,
     load_like,
@@ -76,17 +76,13 @@ def _add_row(source: Source, row: int, totals: Totals, cluster: int, grids: Any,
 
 
 @helper
-def _find_entries(
-    labels: Any, others: Any, first: int, stop: int, clusters: Any, found: Any
-) -> int:
-    """List the positions where `labels` differs from `others` and is in a range of clusters."""
+def _find_moves(before: Any, after: Any, first: int, size: int, found: Any) -> int:
+    """List the offsets from `first` at which the labels differ."""
     count = 0
-    for at in range(first, stop, SINGLES):
-        own = load_part(labels, at, stop - at, SINGLES)
-        differs = own != load_part(others, at, stop - at, SINGLES)
-        chosen = bits(differs & (own >= clusters[0]) & (own < clusters[1]))
-        count = append_where(found, count, at, chosen)
-        count = append_where(found, count, at + DOUBLES, chosen >> DOUBLES)
+    for at in range(0, size, SINGLES):
+        old = load_part(before, first + at, size - at, SINGLES)
+        differs = old != load_part(after, first + at, size - at, SINGLES)
+        count = append(found, count, counting(np.int32(at), SINGLES), differs)
     return count
 
 
@@ -111,20 +107,24 @@ def move_rows(
     k, width = totals.counts.shape[1], source.values.shape[1]
     for task in claimed(queue):
         problem, share = task // shares, task % shares
-        base, clusters = problem * after.shape[1], (share * k // shares, (share + 1) * k // shares)
+        base, low, high = problem * after.shape[1], share * k // shares, (share + 1) * k // shares
         stop = base + stretch[1] if active[problem] else 0
         for first in range(base + stretch[0], stop, ROWS_PER_LISTING):
-            for sign in (1, -1):
-                labels, others = (after, before) if sign > 0 else (before, after)
-                count = _find_entries(
-                    labels, others, first, min(first + ROWS_PER_LISTING, stop), clusters, found
-                )
-                for i in range(count):
-                    at = read(found, i)
-                    prefetch_run(
-                        source.values, (read(found, min(i + 2, count - 1)) - base) * width, width
-                    )
-                    _add_row(source, at - base, totals, problem * k + read(labels, at), grids, sign)
+            moves = _find_moves(before, after, first, min(ROWS_PER_LISTING, stop - first), found)
+            # An entry is twice the offset, plus one if the row leaves. They follow the moves.
+            end = moves
+            for move in range(moves):
+                offset = read(found, move)
+                for leaves in range(2):
+                    label = read(before, first + offset) if leaves else read(after, first + offset)
+                    write(found, end, 2 * offset + leaves)
+                    end += (label >= low) & (label < high)
+            for i in range(moves, end):
+                ahead = first - base + (read(found, min(i + 2, end - 1)) >> 1)
+                prefetch_run(source.values, ahead * width, width)
+                at, leaves = first + (read(found, i) >> 1), read(found, i) & 1
+                label = read(before, at) if leaves else read(after, at)
+                _add_row(source, at - base, totals, problem * k + label, grids, 1 - 2 * leaves)
 
 
 @kernel

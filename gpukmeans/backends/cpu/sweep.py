@@ -17,24 +17,24 @@ from gpukmeans.backends.cpu.distances import (
     pad,
     stage_columns,
 )
-from gpukmeans.backends.cpu.host import DOUBLES, SINGLES
+from gpukmeans.backends.cpu.host import SINGLES
 from gpukmeans.backends.cpu.jit import helper, kernel, subroutine
 from gpukmeans.backends.cpu.memory import aligned
 from gpukmeans.backends.cpu.simd import (
     add_square,
-    append_where,
-    bits,
+    append,
     claimed,
     convert,
+    counting,
     filled,
     gather,
     indices,
     load,
     load_like,
     load_part,
-    lowest_bit,
     maximum,
     minimum,
+    negated,
     read,
     root,
     select,
@@ -204,9 +204,8 @@ def _find_unsure(job: Job, problem: int, first: int, count: int, ids: Any) -> in
         lower = lowered(load_part(job.lower, at, size, SCREEN_TILE), job.group_drift[problem, 0])
         store_part(job.upper, at, upper, size)
         store_part(job.lower, at, lower, size)
-        unsure = ~bits(beaten(lower, upper)) & ((1 << size) - 1)
-        for lane in range(0, SCREEN_TILE, DOUBLES):
-            listed = append_where(ids, listed, first + start + lane, unsure >> lane)
+        unsure = negated(beaten(lower, upper)) & (counting(np.int32(0), SCREEN_TILE) < size)
+        listed = append(ids, listed, counting(first + start, SCREEN_TILE), unsure)
     return listed
 
 
@@ -252,9 +251,6 @@ def screen_narrow(
                 write(job.labels, row, read(exact.labels, lane))
                 write(job.upper, row, read(exact.bounds, lane))
                 write(job.lower, row, read(exact.bounds, SCREEN_TILE + lane))
-            unsure = ~bits(beaten(lower, upper)) & ((1 << lanes) - 1)
-            while unsure:
-                write(exact.ids, undecided, read(space.ids, at + lowest_bit(unsure)))
-                unsure &= unsure - 1
-                undecided += 1
+            unsure = negated(beaten(lower, upper)) & (counting(np.int32(0), SCREEN_TILE) < lanes)
+            undecided = append(exact.ids, undecided, load(space.ids, at, SCREEN_TILE), unsure)
         label_exactly(source, job, problem, undecided, exact)

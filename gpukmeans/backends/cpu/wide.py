@@ -18,6 +18,7 @@ from gpukmeans.backends.cpu.distances import Pairs, measure_pairs
 from gpukmeans.backends.cpu.encoding import EncodedRows, encode_row
 from gpukmeans.backends.cpu.host import SINGLES
 from gpukmeans.backends.cpu.jit import helper, kernel, subroutine
+from gpukmeans.backends.cpu.memory import aligned
 from gpukmeans.backends.cpu.panels import (
     PANEL,
     TILE_ROWS,
@@ -31,13 +32,17 @@ from gpukmeans.backends.cpu.panels import (
     squared_lengths,
 )
 from gpukmeans.backends.cpu.simd import (
+    append,
     bits,
     claimed,
     least,
     load,
     load_part,
     lowest_bit,
+    maximum,
+    minimum,
     multiply_add,
+    negated,
     read,
     root,
     select,
@@ -57,6 +62,7 @@ _FINE_PASSES = 8  # a row that int8 failed skips it this many times
 class Groups(NamedTuple):
     of_center: Any  # (b, k)
     panels_each: int
+    are_single: bool  # all centres fit one panel, and each is a group of its own
     fine_passes: Any  # (b, n) uint8: how often each row is still to skip int8
     most_candidates: int  # beyond which float32 is cheaper than exact distances
 
@@ -71,7 +77,8 @@ class WideSpace(NamedTuple):
     candidates: Any  # (block, _CANDIDATES) centres
     candidate_lows: Any  # their lower bounds
     candidate_counts: Any  # (block,)
-    lows: Any
+    hits: Any  # members that a panel might hold a candidate for
+    hit_squares: Any  # (block, PANEL) their `low_squares`
     tile: TileSpace
     pairs: Pairs
 
@@ -85,7 +92,8 @@ class WideSpace(NamedTuple):
             np.empty((block, _CANDIDATES), np.int32),
             np.empty((block, _CANDIDATES), np.float32),
             np.empty(block, np.int32),
-            np.empty(PANEL, np.float32),
+            np.empty(block, np.int32),
+            aligned((block, PANEL), np.float32),
             TileSpace.of(),
             Pairs.of(block * PANEL),
         )
@@ -127,10 +135,12 @@ def _find_unsure(job: Job, problem: int, base: int, size: int, unsure: Any) -> i
             write(unsure, member, member)
         return size
     # All of a block's bounds age at once: a load waits for a masked store that overlaps it.
+    phase, turn = 0, SINGLES % groups
     for first in range(0, size * groups, SINGLES):
         at, count = base * groups + first, size * groups - first
-        drift = load(job.group_drift, problem * job.group_drift.shape[1] + first % groups, SINGLES)
+        drift = load(job.group_drift, problem * job.group_drift.shape[1] + phase, SINGLES)
         store_part(job.lower, at, lowered(load_part(job.lower, at, count, SINGLES), drift), count)
+        phase += turn if phase + turn < groups else turn - groups
     for member in range(size):
         row, is_open = base + member, 0
         drift = read(job.drift, problem * job.drift.shape[1] + read(job.labels, row))
@@ -151,12 +161,12 @@ def _prune(job: Job, groups: Groups, problem: int, row: int, member: int, space:
     start, kept, upper = member * _CANDIDATES, 0, read(job.upper, row)
     for at in range(start, start + read(space.candidate_counts, member)):
         center, low = read(space.candidates, at), read(space.candidate_lows, at)
-        if beaten(low, upper):
-            _tighten(job, row, read(groups.of_center, problem * job.centers.shape[1] + center), low)
-        else:
-            write(space.candidates, start + kept, center)
-            write(space.candidate_lows, start + kept, low)
-            kept += 1
+        is_out = beaten(low, upper)
+        group = read(groups.of_center, problem * job.centers.shape[1] + center)
+        _tighten(job, row, group, low if is_out else FAR)
+        write(space.candidates, start + kept, center)
+        write(space.candidate_lows, start + kept, low)
+        kept += not is_out
     return kept
 
 
@@ -171,15 +181,15 @@ def _take_candidates(
     estimates: Any,
     space: WideSpace,
 ) -> Any:
-    """List a panel's centres that might be a row's nearest. Returns a lower bound on the others."""
+    """List a panel's centres that might be a row's nearest. Returns lower bounds on the others."""
+    squares, lengths, own_errors = estimates
     count = np.int64(read(space.candidate_counts, member))
     if count > PANEL:
         if count != _GIVEN_UP:
             count = _prune(job, groups, panel // panels.words.shape[1], row, member, space)
         if count > PANEL:
             write(space.candidate_counts, member, _GIVEN_UP)
-            return np.float32(0)
-    squares, lengths, own_errors = estimates
+            return splat(np.float32(0), PANEL)
     centers = load(panels.center_in, panel * PANEL, PANEL)
     eligible = centers >= 0
     if job.excluded.size:
@@ -190,17 +200,14 @@ def _take_candidates(
     upper = min(read(job.upper, row), least(raised(root(highs), own_errors)))
     write(job.upper, row, upper)
     lows = lower_bounds(squares, own_errors)
-    is_out = beaten(lows, splat(upper, PANEL))
-    store(space.lows, 0, lows)
-    pending = bits(eligible) & ~bits(is_out)
-    while pending:
-        lane, at = lowest_bit(pending), member * _CANDIDATES + count
-        write(space.candidates, at, read(panels.center_in, panel * PANEL + lane))
-        write(space.candidate_lows, at, read(space.lows, lane))
-        pending &= pending - 1
-        count += 1
-    write(space.candidate_counts, member, count)
-    return least(select(is_out, lows, FAR))
+    is_in, start = eligible & negated(beaten(lows, splat(upper, PANEL))), member * _CANDIDATES
+    append(space.candidate_lows, start + count, lows, is_in)
+    write(
+        space.candidate_counts,
+        member,
+        append(space.candidates, start + count, centers, is_in) - start,
+    )
+    return select(is_in, FAR, minimum(lows, FAR))
 
 
 @helper
@@ -214,17 +221,25 @@ def _meet_group(
     group: int,
     space: WideSpace,
 ) -> None:
-    """Screen a group's centres against the members queued for it."""
-    stride, panel_count = panels.encoding.stride, panels.words.shape[1]
+    """Screen a group's centres against the members queued for it.
+
+    Neither loop over rows branches on a distance, so the processor overlaps their long chains.
+    """
+    stride, panel_count, group_count = (
+        panels.encoding.stride,
+        panels.words.shape[1],
+        job.lower.shape[2],
+    )
     base, first_slot = problem * job.labels.shape[1] + first, first if rows.is_cache else 0
     size, queued = read(space.queue_sizes, group), group * space.queued.shape[1]
     write(space.queue_sizes, group, 0)
     for i in range(size):
-        write(job.lower, (base + read(space.queued, queued + i)) * job.lower.shape[2] + group, FAR)
+        write(job.lower, (base + read(space.queued, queued + i)) * group_count + group, FAR)
     first_panel = problem * panel_count + group * groups.panels_each
     for panel in range(
         first_panel, min(first_panel + groups.panels_each, (problem + 1) * panel_count)
     ):
+        hits = 0
         for tile in range(0, size, TILE_ROWS):
             for i in range(TILE_ROWS):
                 member = read(space.queued, queued + min(tile + i, size - 1))
@@ -234,15 +249,26 @@ def _meet_group(
                 member = read(space.queued, queued + tile + i)
                 row, slot = base + member, first_slot + member
                 squares = low_squares(rows, slot, panels, panel, space.tile, i)
-                nearest = np.sqrt(max(least(squares), np.float32(0)))
+                nearest = np.sqrt(least(maximum(squares, 0)))
                 low = lowered(nearest, largest_error(rows, slot, panels, panel))
-                if not beaten(low, read(job.upper, row)):
-                    lengths = squared_lengths(rows, slot, panels, panel)
-                    estimates = squares, lengths, errors(rows, slot, panels, panel)
-                    low = _take_candidates(
-                        job, groups, panels, panel, row, member, estimates, space
-                    )
-                _tighten(job, row, group, low)
+                is_hit = not beaten(low, read(job.upper, row))
+                _tighten(job, row, group, max(low, FAR * np.float32(is_hit)))
+                write(space.hits, hits, member)
+                store(space.hit_squares, hits * PANEL, squares)
+                hits += is_hit
+        for hit in range(hits):
+            member = read(space.hits, hit)
+            row, slot = base + member, first_slot + member
+            estimates = (
+                load(space.hit_squares, hit * PANEL, PANEL),
+                squared_lengths(rows, slot, panels, panel),
+                errors(rows, slot, panels, panel),
+            )
+            lows = _take_candidates(job, groups, panels, panel, row, member, estimates, space)
+            if groups.are_single:
+                store_part(job.lower, row * group_count, lows, group_count)
+            else:
+                _tighten(job, row, group, least(lows))
 
 
 @subroutine
@@ -257,11 +283,12 @@ def _screen(
     space: WideSpace,
 ) -> None:
     """Find the candidates of the first `count` chosen members."""
-    base, group_count = problem * job.labels.shape[1] + first, job.lower.shape[2]
+    base = problem * job.labels.shape[1] + first
+    group_count = 1 if groups.are_single else job.lower.shape[2]
     for is_own_turn in (True, False):
         for i in range(count if is_own_turn or group_count > 1 else 0):
             member, own = read(space.chosen, i), 0
-            if not job.fresh:
+            if group_count > 1 and not job.fresh:
                 own = read(
                     groups.of_center,
                     problem * job.centers.shape[1] + read(job.labels, base + member),
@@ -337,6 +364,7 @@ def screen_wide(
             for i in range(chosen):
                 member = read(space.chosen, i)
                 if rows.is_cache:
+                    prefetch_run(rows.facts, 4 * (first + member), 4)
                     prefetch_run(
                         rows.words,
                         (first + member) * panels.encoding.stride,
