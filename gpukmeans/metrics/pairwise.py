@@ -54,7 +54,9 @@ class _Members:
         for start in range(0, len(self._ids), self._piece_rows):
             edges = (self._edges - start).clip(0, self._piece_rows)
             if total is None or np.diff(edges)[needed].any():
-                found = batch.group_distances(self._piece(start), xp.asarray(edges), marks, reduction)
+                found = batch.group_distances(
+                    self._piece(start), xp.asarray(edges), marks, reduction
+                )
                 found = batch.to_host(found)
                 total = found if total is None else combine[reduction](total, found)
         assert total is not None

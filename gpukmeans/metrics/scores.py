@@ -36,7 +36,9 @@ def inertia(
     given = as_centers(centers, "centers", setting.cosine).astype(np.float64)
     if given.shape[1] != width:
         raise ValueError(f"X has {width} columns, but centers has {given.shape[1]}")
-    with placement.place(table, as_weights(sample_weight, count), setting, device, len(given)) as rows:
+    with placement.place(
+        table, as_weights(sample_weight, count), setting, device, len(given)
+    ) as rows:
         xp, placed = rows.xp, rows.xp.asarray(given)
         costs, total = cost_grid(rows, placed), 0.0
         for part in rows.blocks():

@@ -1,0 +1,40 @@
+"""`lead` on the CPU: hand the rows, as float64 points, to the search that suits their width."""
+
+import numpy as np
+
+from gpukmeans.backends.bounds import frame_of
+from gpukmeans.backends.cpu.leader_screen import ScreenSearch
+from gpukmeans.backends.cpu.leader_state import Batch, Ledger, enlarged
+from gpukmeans.backends.cpu.leader_tree import TreeSearch
+from gpukmeans.backends.leaders import UNLABELLED, Leaders, Limits
+from gpukmeans.backends.resident import Resident
+
+TREE_COLUMNS = 8
+_FRAME_ROWS = 64
+
+
+def lead(rows: Resident, before: Leaders, limits: Limits) -> tuple[Leaders, np.ndarray]:
+    count, search = rows.shape[0], _search_for(rows, limits)
+    ledger = Ledger(*before, np.array([len(before.mass)]))
+    labels, done = np.full(count, UNLABELLED, np.int32), 0
+    while done < count:
+        stop = min(done + search.batch_rows, count)
+        needed = int(ledger.count[0]) + stop - done
+        if needed > len(ledger.mass):  # always so at first, which leaves `before` unchanged
+            capacity = needed + min(needed, count - stop)
+            ledger = Ledger(*(enlarged(field, capacity) for field in ledger[:3]), ledger.count)
+            search.reserve(capacity)
+        some = rows.take(np.arange(done, stop))
+        weights = np.ones(stop - done) if some.weights is None else some.weights
+        done += search.advance(ledger, Batch(some.points(), weights, labels[done:stop]))
+        if done < stop:
+            break
+    return Leaders(*(field[: ledger.count[0]].copy() for field in ledger[:3])), labels[:done]
+
+
+def _search_for(rows: Resident, limits: Limits) -> TreeSearch | ScreenSearch:
+    count, width = rows.shape
+    if width <= TREE_COLUMNS:
+        return TreeSearch(width, limits, rows.weights is not None)
+    sample = rows.take(np.arange(0, count, max(1, count // _FRAME_ROWS))).points()
+    return ScreenSearch(frame_of(sample, cosine=False), limits, rows.setting.threads)
