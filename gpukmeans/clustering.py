@@ -5,15 +5,27 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from gpukmeans import options, placement, storage
+from gpukmeans.algorithms import minibatch
 from gpukmeans.algorithms.lloyd import Iteration, Solution
 from gpukmeans.backends.protocol import Array, Rows
 from gpukmeans.backends.resident import Resident
-from gpukmeans.inputs import NUMPY, Origin, Table, as_centers, as_table, to_numpy
+from gpukmeans.inputs import (
+    NUMPY,
+    Origin,
+    Table,
+    as_amounts,
+    as_centers,
+    as_scaling,
+    as_table,
+    as_weights,
+    to_numpy,
+)
 from gpukmeans.storage import Model
 
 
@@ -25,25 +37,28 @@ class Clustering:
     _origin: Origin = NUMPY
 
     @classmethod
-    def from_centers(cls, centers: Any, *, metric: str = "euclidean") -> Clustering:
-        """A model with these (k, d) centres, which has seen no rows."""
-        cosine = options.setting(metric, None, None).cosine
+    def from_centers(
+        cls, centers: Any, *, metric: str = "euclidean", mass: Any = None
+    ) -> Clustering:
+        """A model with these (k, d) centres. `update` counts each as (k,) `mass` rows, or none."""
+        cosine = options.setting(metric, 1, None).cosine
         table = as_table(centers, "centers")
         own = as_centers(table.values, "centers", cosine)
-        counts = np.zeros(len(own), np.int64)
-        model = Model(own, metric, counts, np.zeros(len(own)), columns=table.columns)
+        mass = np.zeros(len(own)) if mass is None else as_amounts(mass, "mass", len(own)).copy()
+        model = Model(own, metric, np.zeros(len(own), np.int64), mass, columns=table.columns)
         return cls(model, table.origin)
 
     @classmethod
-    def _from_solution(cls, solution: Solution, rows: Rows, table: Table, seed: int) -> Clustering:
+    def _from_solution(
+        cls, solution: Solution, rows: Rows, table: Table, seed: int, narrow: bool | None = None
+    ) -> Clustering:
+        narrow, labels = rows.narrow if narrow is None else narrow, solution.labels
         model = Model(
-            centers=rows.to_host(solution.centers).astype(
-                np.float32 if rows.narrow else np.float64
-            ),
+            centers=rows.to_host(solution.centers).astype(np.float32 if narrow else np.float64),
             metric="cosine" if rows.setting.cosine else "euclidean",
             counts=rows.to_host(solution.counts),
             mass=rows.to_host(solution.mass),
-            labels=rows.to_host(solution.labels) if table.origin.on_host else solution.labels,
+            labels=rows.to_host(labels) if labels is not None and table.origin.on_host else labels,
             inertia=solution.inertia,
             history=tuple(solution.history),
             converged=solution.converged,
@@ -67,6 +82,11 @@ class Clustering:
     def counts(self) -> Any:
         """(k,) rows in each cluster, whatever their weight."""
         return self._origin.restore(self._model.counts)
+
+    @property
+    def mass(self) -> Any:
+        """(k,) float64 weight of each cluster."""
+        return self._origin.restore(self._model.mass)
 
     @property
     def inertia(self) -> float | None:
@@ -112,14 +132,11 @@ class Clustering:
         return None if self._model.scaling is None else self._model.scaling.copy()
 
     def with_columns(self, names: Sequence[str] | None, scaling: Any = None) -> Clustering:
-        """This model, with the names and the (2, d) `scaling` of the columns that it was fitted on."""
+        """This model, with the names and (2, d) `scaling` of the columns that it was fitted on."""
         width = self._model.centers.shape[1]
         if names is not None and len(names) != width:
             raise ValueError(f"names must have {width} entries, not {len(names)}")
-        if scaling is not None:
-            scaling = as_centers(scaling, "scaling", cosine=False, narrow=False)
-            if scaling.shape != (2, width) or not scaling[1].all():
-                raise ValueError(f"scaling must be {width} offsets and {width} nonzero scales")
+        scaling = None if scaling is None else as_scaling(scaling, width)
         columns = None if names is None else tuple(map(str, names))
         return replace(self, _model=replace(self._model, columns=columns, scaling=scaling))
 
@@ -133,16 +150,11 @@ class Clustering:
         memory_limit: int | None = None,
     ) -> Any:
         """(n,) labels of the nearest centres and, if asked for, the unsquared distances to them."""
-
-        def labels(part: Resident, centers: Array) -> Array:
-            return part.nearest(centers[None, ...])[0, :]
-
-        def distances(part: Resident, centers: Array) -> Array:
-            return self._unsquared(part, part.least_distances(centers))
-
         if return_distance:
-            return tuple(self._per_row(X, [labels, distances], device, threads, memory_limit))
-        return self._per_row(X, [labels], device, threads, memory_limit)[0]
+            return tuple(
+                self._per_row(X, [_labels, _least_distances], device, threads, memory_limit)
+            )
+        return self._per_row(X, [_labels], device, threads, memory_limit)[0]
 
     def transform(
         self,
@@ -153,11 +165,42 @@ class Clustering:
         memory_limit: int | None = None,
     ) -> Any:
         """(n, k) unsquared distances from each row to every centre."""
+        return self._per_row(X, [_distances], device, threads, memory_limit)[0]
 
-        def distances(part: Resident, centers: Array) -> Array:
-            return self._unsquared(part, part.distances(centers))
+    def update(
+        self,
+        batch: Any,
+        *,
+        sample_weight: Any = None,
+        reassign: float = 0.0,
+        compute_labels: bool = True,
+        seed: int | np.random.Generator | None = None,
+        device: str = "auto",
+        threads: int | None = None,
+        memory_limit: int | None = None,
+    ) -> Clustering:
+        """A new model, whose centres are the running means of all rows that they have won.
 
-        return self._per_row(X, [distances], device, threads, memory_limit)[0]
+        Its `counts` and `mass` include all batches. `labels` and `inertia` are this batch's, or
+        None without `compute_labels`. A centre with less than the share `reassign` of the largest
+        mass moves onto a row of the batch, which is drawn with `seed`.
+        """
+        model, table = self._model, self._matching_table(batch, "batch")
+        weights = as_weights(sample_weight, table.values.shape[0])
+        setting = options.setting(model.metric, threads, memory_limit)
+        reassign, seed = options.share(reassign, "reassign"), options.seed_number(seed)
+        narrow = model.centers.dtype == np.float32
+        with placement.place(table, weights, setting, device, 2 * len(model.centers)) as rows:
+            state = model.centers.astype(np.float64), model.mass, model.counts
+            means = minibatch.Means(*map(rows.xp.asarray, state))
+            solution = minibatch.update(rows, means, narrow, reassign, seed, compute_labels)
+            updated = self._from_solution(solution, rows, table, seed, narrow)
+        return updated.with_columns(model.columns or table.columns, model.scaling)
+
+    def to_numpy(self) -> Clustering:
+        """This model, giving NumPy arrays whatever it was fitted on."""
+        labels = self._model.labels
+        return Clustering(replace(self._model, labels=None if labels is None else to_numpy(labels)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model to exactly this path. A failure leaves any old file as it was."""
@@ -165,10 +208,7 @@ class Clustering:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A pickle must open where the input's library or GPU is missing.
-        labels = self._model.labels
-        return Clustering, (
-            replace(self._model, labels=labels if labels is None else to_numpy(labels)),
-        )
+        return Clustering, (self.to_numpy()._model,)
 
     def __repr__(self) -> str:
         k, width = self._model.centers.shape
@@ -177,39 +217,55 @@ class Clustering:
             f"n_iter={self.n_iter}, converged={self.converged}, device={self.device!r})"
         )
 
-    def _unsquared(self, part: Resident, distances: Array) -> Array:
-        xp, narrow = part.xp, part.narrow and self._model.centers.dtype == np.float32
-        return xp.astype(xp.sqrt(distances), xp.float32 if narrow else xp.float64, copy=False)
-
-    def _matching_table(self, X: Any) -> Table:
-        table, model = as_table(X, wanted=self.columns), self._model
-        if table.values.shape[1] != model.centers.shape[1]:
+    def _matching_table(self, X: Any, name: str = "X") -> Table:
+        table, model = as_table(X, name, self.columns), self._model
+        width = model.centers.shape[1]
+        if table.values.shape[1] != width:
             raise ValueError(
-                f"X has {table.values.shape[1]} columns, but the model has {model.centers.shape[1]}"
+                f"{name} has {table.values.shape[1]} columns, but the model has {width}"
             )
-        if model.scaling is None:
-            return table
-        offsets, scales = np.asarray(model.scaling, like=table.values)
-        return replace(table, values=(table.values - offsets) / scales)
+        return table if model.scaling is None else table.scaled(model.scaling)
 
     def _per_row(
         self,
         X: Any,
-        functions: list[Callable[[Resident, Array], Array]],
+        functions: list[Callable[..., Array]],
         device: str,
         threads: int | None,
         memory_limit: int | None,
     ) -> list[Any]:
-        table, centers = self._matching_table(X), self._model.centers.astype(np.float64)
+        table, centers = self._matching_table(X), self._model.centers
         setting = options.setting(self.metric, threads, memory_limit)
         results = []
         with placement.place(table, None, setting, device, len(centers)) as rows:
             for function in functions:
-                answer = rows.per_row(lambda part, f=function: f(part, part.xp.asarray(centers)))  # type: ignore[misc]
+                # This travels to Dask workers, so it holds the centres and not the model.
+                answer = rows.per_row(partial(function, centers=centers))
                 results.append(rows.to_host(answer) if table.origin.on_host else answer)
         return results if table.origin is NUMPY else [table.origin.restore(r) for r in results]
 
 
+def _placed(part: Resident, centers: np.ndarray) -> Array:
+    return part.xp.asarray(centers.astype(np.float64))
+
+
+def _labels(part: Resident, centers: np.ndarray) -> Array:
+    return part.nearest(_placed(part, centers)[None, ...])[0, :]
+
+
+def _least_distances(part: Resident, centers: np.ndarray) -> Array:
+    return _unsquared(part, centers, part.least_distances(_placed(part, centers)))
+
+
+def _distances(part: Resident, centers: np.ndarray) -> Array:
+    return _unsquared(part, centers, part.distances(_placed(part, centers)))
+
+
+def _unsquared(part: Resident, centers: np.ndarray, distances: Array) -> Array:
+    xp, narrow = part.xp, part.narrow and centers.dtype == np.float32
+    return xp.astype(xp.sqrt(distances), xp.float32 if narrow else xp.float64, copy=False)
+
+
 def load(path: str | os.PathLike[str]) -> Clustering:
-    """Open a model that `Clustering.save` wrote. It needs no GPU, and runs no code from the file."""
+    """Open a model that `Clustering.save` wrote. It needs no GPU, and runs no code from it."""
     return Clustering(storage.read(path))

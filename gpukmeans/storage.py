@@ -3,18 +3,31 @@
 import json
 import os
 import zipfile
+import zlib
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from gpukmeans import options
 from gpukmeans.algorithms.lloyd import Iteration
 from gpukmeans.files import replacing
-from gpukmeans.inputs import as_centers, to_numpy
+from gpukmeans.inputs import as_amounts, as_centers, as_scaling, to_numpy
 
 FORMAT_VERSION = 1
 _ARRAYS = "centers", "counts", "mass", "labels", "scaling"
+# What zipfile, NumPy and json raise on bytes that they cannot make sense of.
+_READING_ERRORS = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    KeyError,
+    OSError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
 
 
 @dataclass(frozen=True)
@@ -37,20 +50,24 @@ class Model:
 
 def write(model: Model, path: str | os.PathLike[str]) -> None:
     entries = {field.name: getattr(model, field.name) for field in fields(model)}
-    arrays = {name: entries.pop(name) for name in _ARRAYS}
-    arrays = {name: to_numpy(array) for name, array in arrays.items() if array is not None}
+    arrays = {name: to_numpy(a) for name in _ARRAYS if (a := entries.pop(name)) is not None}
+    details = json.dumps(entries | {"arrays": list(arrays)})
     with replacing(path) as draft, draft.open("wb") as file:
-        np.savez(file, gpukmeans_format=FORMAT_VERSION, details=json.dumps(entries), **arrays)
+        np.savez(
+            file, allow_pickle=False, gpukmeans_format=FORMAT_VERSION, details=details, **arrays
+        )
 
 
 def read(path: str | os.PathLike[str]) -> Model:
     with Path(path).open("rb") as file:
         try:
             with np.lib.npyio.NpzFile(file) as stored:
+                if damaged := stored.zip.testzip():
+                    raise ValueError(f"its entry {damaged} is damaged")
                 version = int(stored["gpukmeans_format"])
-                if version == FORMAT_VERSION:
-                    return _parse(stored)
-        except (zipfile.BadZipFile, EOFError, KeyError, TypeError, ValueError) as error:
+                if version <= FORMAT_VERSION:
+                    return _checked(_parse(stored))
+        except _READING_ERRORS as error:
             raise ValueError(f"{path} is not a whole gpukmeans model: {error}") from None
     raise ValueError(
         f"{path} has model format {version}, and this gpukmeans reads format {FORMAT_VERSION}; "
@@ -59,17 +76,22 @@ def read(path: str | os.PathLike[str]) -> Model:
 
 
 def _parse(stored: Any) -> Model:
-    entries = json.loads(str(stored["details"]))
-    entries |= {name: stored[name] for name in _ARRAYS if name in stored}
+    entries = dict(json.loads(str(stored["details"])))
+    entries |= {name: stored[name] for name in entries.pop("arrays")}
     entries["history"] = tuple(Iteration(*step) for step in entries["history"])
     entries["columns"] = entries["columns"] and tuple(entries["columns"])
     entries["centers"] = as_centers(entries["centers"], "centers", cosine=False)
-    model = Model(**entries)
-    k, width = model.centers.shape
-    if (
-        {model.counts.shape, model.mass.shape} != {(k,)}
-        or (model.columns is not None and len(model.columns) != width)
-        or (model.scaling is not None and model.scaling.shape != (2, width))
-    ):
+    entries["mass"] = as_amounts(entries["mass"], "mass", len(entries["centers"]))
+    if "scaling" in entries:
+        entries["scaling"] = as_scaling(entries["scaling"], entries["centers"].shape[1])
+    return Model(**entries)
+
+
+def _checked(model: Model) -> Model:
+    (k, width), labels = model.centers.shape, model.labels
+    options.setting(model.metric, 1, None)
+    if model.counts.shape != (k,) or (model.columns is not None and len(model.columns) != width):
         raise ValueError("its arrays do not match in shape")
+    if labels is not None and not (labels.ndim == 1 and 0 <= labels.min() <= labels.max() < k):
+        raise ValueError("its labels are not those of its centres")
     return model

@@ -1,6 +1,6 @@
 """Anything array-like in, checked arrays out; and results back in the caller's library."""
 
-from gpukmeans.inputs.arguments import aligned, as_centers, as_weights
+from gpukmeans.inputs.arguments import aligned, as_amounts, as_centers, as_scaling, as_weights
 from gpukmeans.inputs.origins import NUMPY, Origin, to_numpy
 from gpukmeans.inputs.tables import Table, as_table
 
@@ -9,7 +9,9 @@ __all__ = [
     "Origin",
     "Table",
     "aligned",
+    "as_amounts",
     "as_centers",
+    "as_scaling",
     "as_table",
     "as_weights",
     "to_numpy",

@@ -13,24 +13,29 @@ _UNIT_LENGTH_ULPS = 4
 
 
 def as_weights(data: Any, count: int) -> np.ndarray | None:
-    """(n,) float64 on the host."""
+    """(n,) float64 on the host, or None if all are 1."""
     if data is None:
         return None
-    name = "sample_weight"
+    weights = as_amounts(data, "sample_weight", count)
+    if not weights.any():
+        raise ValueError("sample_weight is zero for every row")
+    return None if (weights == 1).all() else weights
+
+
+def as_amounts(data: Any, name: str, count: int) -> np.ndarray:
+    """(count,) float64 on the host, none negative."""
     values, origin = viewed(data, name)
-    weights = as_host_array(to_numpy(values) if origin is not NUMPY else values, name)
-    if weights.shape != (count,):
-        raise ValueError(f"{name} must have shape ({count},), one a row, not {weights.shape}")
-    weights = np.ascontiguousarray(weights, np.float64)
-    bad = ~((weights >= 0) & (weights <= LARGEST_WEIGHT))
+    amounts = as_host_array(values if origin is NUMPY else to_numpy(values), name)
+    if amounts.shape != (count,):
+        raise ValueError(f"{name} must have shape ({count},), one a row, not {amounts.shape}")
+    amounts = np.ascontiguousarray(amounts, np.float64)
+    bad = ~((amounts >= 0) & (amounts <= LARGEST_WEIGHT))
     if bad.any():
         row = bad.argmax()
         raise ValueError(
-            f"{name} is {weights[row]} in row {row}; it must be from 0 to {LARGEST_WEIGHT:g}"
+            f"{name} is {amounts[row]} in row {row}; it must be from 0 to {LARGEST_WEIGHT:g}"
         )
-    if not weights.any():
-        raise ValueError(f"{name} is zero for every row")
-    return weights
+    return amounts
 
 
 def aligned(centers: Any, table: Table, name: str = "init") -> Any:
@@ -62,3 +67,10 @@ def as_centers(data: Any, name: str, cosine: bool, narrow: bool | None = None) -
     is_unit = np.abs(lengths - 1) <= _UNIT_LENGTH_ULPS * np.finfo(dtype).eps
     centers /= np.where(is_unit, 1.0, lengths)
     return centers.astype(dtype, copy=False)
+
+
+def as_scaling(data: Any, width: int) -> np.ndarray:
+    scaling = as_centers(data, "scaling", cosine=False, narrow=False)
+    if scaling.shape != (2, width) or not scaling[1].all():
+        raise ValueError(f"scaling must be {width} offsets and {width} nonzero scales")
+    return scaling

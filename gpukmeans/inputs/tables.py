@@ -1,6 +1,6 @@
 """A caller's 2-D data, checked for shape and type. Backends check the values as they scan them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,13 @@ class Table:
     @property
     def is_sparse(self) -> bool:
         return _is_sparse(self.values)
+
+    def scaled(self, scaling: np.ndarray) -> "Table":
+        """(row − offsets) / scales in float64, for (2, d) `scaling`."""
+        if self.is_sparse:
+            raise TypeError("this model centres its columns, so it takes dense rows only")
+        offsets, scales = np.asarray(scaling, like=self.values)
+        return replace(self, values=(self.values - offsets) / scales)
 
 
 def as_table(data: Any, name: str = "X", wanted: tuple[str, ...] | None = None) -> Table:

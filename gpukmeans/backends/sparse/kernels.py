@@ -135,7 +135,7 @@ def _rows_of(rows: Csr, block: int) -> range:
 
 @helper
 def _add_squares_before(centers: Centers, center: int, column: int, at: int, total: float) -> Any:
-    """Add the centre's squares from place `at` of its list up to `column`. Returns the next place."""
+    """Add the centre's squares from place `at` of its list up to `column`, and move past it."""
     base = center * centers.values.shape[1]
     while read(centers.columns, at) < column:
         value = read(centers.values, base + read(centers.columns, at))

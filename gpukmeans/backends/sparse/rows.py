@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 
 from gpukmeans.backends.cpu.host import DOUBLES, SINGLES
+from gpukmeans.backends.cpu.memory import aligned, frozen
 from gpukmeans.backends.cpu.rows import CpuRows
-from gpukmeans.backends.cpu.source import NOTHING, frozen
+from gpukmeans.backends.cpu.source import NOTHING
 from gpukmeans.backends.cpu.threads import run
 from gpukmeans.backends.protocol import LARGEST_VALUE, Totals
 from gpukmeans.backends.resident import Resident, ResidentAssignment
@@ -25,7 +26,6 @@ from gpukmeans.backends.sparse.kernels import ROWS_PER_TASK, Centers, Csr, Space
 _CHEAP_NONZEROS = 64  # a centre with no more is always measured exactly
 _SUMS_PER_THREAD = 1 << 18
 _BLOCKS_PER_CENTER = 64  # of rows: enough to repay bringing a centre into the cache
-_LINE_BYTES = 64
 _NO_EXCLUSIONS = np.empty(0, np.int32)
 
 
@@ -98,16 +98,14 @@ class SparseRows(Resident):
 
     def _table(self, centers: Centers) -> np.ndarray:
         (m, width), slots = centers.values.shape, centers.lengths.size
-        size = (width + DOUBLES) * slots
-        room = np.empty(size + _LINE_BYTES, np.float32)
-        table = room[-room.ctypes.data % _LINE_BYTES // 4 :][:size].reshape(-1, slots)
+        table = aligned((width + DOUBLES, slots), np.float32)
         # A spare slot repeats a centre; its infinite square keeps it from winning.
         ids = np.minimum(np.arange(slots), m - 1)
         centers.lengths[m:] = centers.lengths[m - 1]
         self._run(
             kernels.transpose,
             -(-width // kernels.COLUMNS_PER_TASK),
-            size,
+            table.size,
             lambda: (centers, ids, table, np.empty(DOUBLES * DOUBLES)),
         )
         return table
