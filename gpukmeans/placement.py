@@ -3,40 +3,100 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from array_api_compat import is_cupy_array
+from array_api_compat import is_cupy_array, is_dask_array
 
+from gpukmeans.backends.partitioned import budget
+from gpukmeans.backends.partitioned.budget import Demand
+from gpukmeans.backends.partitioned.devices import Cpu, Device, Gpu, is_mapped
 from gpukmeans.backends.protocol import Rows, Setting
-from gpukmeans.inputs import Table, to_numpy
+from gpukmeans.errors import DeviceError
+from gpukmeans.inputs import Table
 
 # Multiply-adds that a CPU finishes in about the time that a GPU takes to start.
 _WORK_THAT_REPAYS_A_GPU = 2e11
 
+_CPU = Cpu()
+
 
 @contextmanager
 def place(
-    table: Table, weights: np.ndarray | None, setting: Setting, device: Any, passes: int
+    table: Table,
+    weights: np.ndarray | None,
+    setting: Setting,
+    device: Any,
+    passes: int,
+    *,
+    k: int = 0,
+    answer_bytes: int = 0,
 ) -> Iterator[Rows]:
-    """The table's rows, checked, with their device current.
+    """The table's rows, checked, with their device current. Dask's are checked on first use.
 
-    `passes` estimates the job, as how many centres each row will meet.
+    `passes` estimates the job, as how many centres each row will meet. The memory budget allows
+    for sums of `k` clusters, and for `answer_bytes` a row in a function given to `per_row`.
     """
-    gpu = _choose_gpu(table.values, device, passes)
-    if gpu is None:
-        yield _checked(host_rows(to_numpy(table.values), weights, setting))
-    else:
-        from gpukmeans.backends import cuda
+    values, named = table.values, _named_device(device)
+    if table.is_sparse:
+        if isinstance(named, Gpu):
+            raise DeviceError(
+                f"sparse input runs on the CPU only, not on {device!r}; "
+                "pass device='cpu', or a dense array"
+            )
+        from gpukmeans.backends.sparse.rows import SparseRows
 
-        with cuda.place(table.values, weights, setting, gpu) as rows:
-            yield _checked(rows)
+        yield _checked(SparseRows(values, weights, setting))
+        return
+
+    demand = Demand(*values.shape, values.dtype.itemsize, k, answer_bytes, weights is not None)
+    is_lazy = is_dask_array(values)
+    if is_lazy and (client := _client_for(values)):
+        from gpukmeans.backends.partitioned.cluster import ClusterRows
+
+        workers = named or (Gpu() if is_cupy_array(values._meta) else _CPU)
+        yield ClusterRows(client, values, weights, setting, workers, demand)
+        return
+
+    with _choose(values, named, passes).current() as chosen:
+        if is_lazy:
+            from gpukmeans.backends.partitioned.lazy import LocalDaskRows
+
+            yield LocalDaskRows(values, weights, setting, chosen, demand)
+        else:
+            yield _checked(_local_rows(values, weights, setting, chosen, demand))
 
 
 def host_rows(values: np.ndarray, weights: np.ndarray | None, setting: Setting) -> Rows:
-    from gpukmeans.backends.cpu.rows import CpuRows
+    return _CPU.rows(_CPU.send(values), weights, setting)
 
-    return CpuRows(np.ascontiguousarray(values, values.dtype.newbyteorder("=")), weights, setting)
+
+def _local_rows(
+    values: Any, weights: np.ndarray | None, setting: Setting, device: Device, demand: Demand
+) -> Rows:
+    """The rows in one piece if the budget allows that, and otherwise streamed."""
+    if not device.reads_in_place(values):
+        demand = demand._replace(copied=True)
+    if setting.memory_limit is not None or not demand.is_small:
+        allowed = budget.available(demand, device, setting.memory_limit)
+        # Each step of a pass would read such a file anew, where a part stays in the page cache.
+        outgrows_cache = is_mapped(values) and demand.count * demand.row_bytes > allowed
+        if demand.whole_bytes > allowed or outgrows_cache:
+            from gpukmeans.backends.partitioned.streamed import StreamedRows
+
+            ranges = budget.cut(0, demand.count, budget.part_rows(demand, allowed))
+            shares = budget.allot(demand, ranges, allowed)
+            return StreamedRows(
+                values, weights, replace(setting, memory_limit=allowed), device, shares
+            )
+        spare = allowed - demand.standing_bytes - demand.count * demand.copy_bytes
+        setting = replace(setting, memory_limit=spare)
+    if isinstance(device, Cpu):
+        return host_rows(device.send(values), weights, setting)
+    return device.rows(
+        device.send(values), None if weights is None else device.send(weights), setting
+    )
 
 
 def _checked(rows: Rows) -> Rows:
@@ -44,19 +104,33 @@ def _checked(rows: Rows) -> Rows:
     return rows
 
 
-def _choose_gpu(values: Any, device: Any, passes: int) -> int | None:
-    """The number of the GPU to use, or None for the CPU."""
-    if device == "cpu":
-        return None
-    asked = isinstance(device, str) and re.fullmatch(r"auto|cuda(?::(\d+))?", device)
-    if not asked:
-        raise ValueError(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', not {device!r}")
-    if asked[1]:
-        return int(asked[1])
+def _named_device(device: Any) -> Device | None:
+    """None for "auto"."""
+    if isinstance(device, str):
+        if device in ("auto", "cpu"):
+            return _CPU if device == "cpu" else None
+        if asked := re.fullmatch(r"cuda(?::(\d+))?", device):
+            return Gpu(int(asked[1]) if asked[1] else None)
+    raise ValueError(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', not {device!r}")
+
+
+def _choose(values: Any, named: Device | None, passes: int) -> Device:
+    if named is _CPU or (isinstance(named, Gpu) and named.number is not None):
+        return named
     if is_cupy_array(values):
-        return int(values.device.id)
-    if device == "auto" and values.size * passes < _WORK_THAT_REPAYS_A_GPU:
-        return None
+        return Gpu(int(values.device.id))
+    if named or (is_dask_array(values) and is_cupy_array(values._meta)):
+        return Gpu()
+    if values.size * passes < _WORK_THAT_REPAYS_A_GPU:
+        return _CPU
     from gpukmeans.backends import cuda
 
-    return None if device == "auto" and cuda.obstacle() else cuda.current_gpu()
+    return _CPU if cuda.obstacle() else Gpu()
+
+
+def _client_for(array: Any) -> Any:
+    """The `dask.distributed` client that would compute the array, or None."""
+    from dask.base import get_scheduler
+
+    owner = getattr(get_scheduler(collections=[array]), "__self__", None)
+    return owner if hasattr(owner, "who_has") else None

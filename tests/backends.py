@@ -6,7 +6,9 @@ import array_api_strict
 import numpy as np
 
 from gpukmeans import placement
-from gpukmeans.backends.partitioned import PartitionedRows
+from gpukmeans.backends.partitioned.budget import Keep, Share
+from gpukmeans.backends.partitioned.devices import Cpu
+from gpukmeans.backends.partitioned.streamed import StreamedRows
 from gpukmeans.backends.reference import ReferenceRows
 
 host_rows = placement.host_rows
@@ -20,19 +22,11 @@ def strict_rows(values, weights, setting):
 
 
 def three_parts(values, weights, setting):
-    whole = host_rows(values, weights, setting)
+    """Parts that keep only their labels, everything, and nothing."""
     edges = sorted({0, len(values) // 7, len(values) * 2 // 3, len(values)})
-    return PartitionedRows(
-        [
-            type(whole)(
-                whole.values[start:stop],
-                None if weights is None else weights[start:stop],
-                setting,
-                first_row=start,
-            )
-            for start, stop in pairwise(edges)
-        ]
-    )
+    keeps = Keep.LABELS, Keep.ROWS, Keep.NOTHING
+    shares = [Share(*rows, keep) for rows, keep in zip(pairwise(edges), keeps, strict=False)]
+    return StreamedRows(values, weights, setting, Cpu(), shares)
 
 
 def routed_through(make_rows):

@@ -1,0 +1,159 @@
+"""Cut rows into parts, and choose what each part keeps between visits, within a number of bytes.
+
+The budget is working memory: it covers neither the caller's data nor the arrays that are returned.
+"""
+
+from collections.abc import Sequence
+from enum import IntEnum
+from itertools import pairwise
+from typing import NamedTuple
+
+from gpukmeans.backends.partitioned.devices import Cpu, Device
+
+
+class Keep(IntEnum):
+    """Each level keeps what the ones below it do. What is not kept is computed again."""
+
+    NOTHING = 0
+    LABELS = 1  # saves labelling the rows against the old centres too
+    DISTANCES = 2  # saves three passes in each round of seeding
+    ROWS = 3  # on the device, with their bounds: saves most of a pass
+
+
+_KEPT_BYTES_PER_ROW = 0, 4, 20, 36  # for each level, without a copy of the row
+_WORK_BYTES_PER_ROW = 56  # the most that an operation takes while it lasts
+_WEIGHT_BYTES_PER_ROW = 8
+_TABLE_BYTES_PER_VALUE = 128  # of the k × d centres: their copies, and a few sets of exact sums
+_PART_BYTES_PER_VALUE = 32  # a part that keeps its rows has sums and packed centres of its own
+_SCRATCH_BYTES_PER_PART = 1 << 16
+
+_LABEL_BYTES = 4
+
+_SMALL_JOB_BYTES = 1 << 26  # asking what is free takes longer than many a smaller job
+_FREE_SHARE = 0.75  # the rest is for compiling kernels, for threads' stacks and for the page cache
+
+_LEAST_PART_ROWS = 256
+_MOST_PARTS = 1 << 14
+_PART_BYTES = 1 << 27  # a part stays in the page cache through the steps of one visit
+_PART_ROWS_PER_CENTER = 64  # so that the work on the centres, which each part repeats, is minor
+_WORK_SHARE = 4  # of the budget, one in this many bytes is for the part at work
+
+
+class Demand(NamedTuple):
+    """What a job asks of one device's memory."""
+
+    count: int
+    width: int
+    itemsize: int
+    k: int
+    answer_bytes: int  # for each row of the part at work, beyond what a fit takes
+    weighted: bool
+    copied: bool = False  # the device cannot read the rows where they lie
+
+    @property
+    def row_bytes(self) -> int:
+        return self.width * self.itemsize
+
+    @property
+    def copy_bytes(self) -> int:
+        return self.row_bytes * self.copied
+
+    @property
+    def standing_bytes(self) -> int:
+        tables = self.k * self.width * _TABLE_BYTES_PER_VALUE
+        return tables + self.count * self.weighted * _WEIGHT_BYTES_PER_ROW
+
+    @property
+    def whole_bytes(self) -> int:
+        """The least with which the rows can be worked on in one piece."""
+        return self.standing_bytes + self.count * (self.passing_bytes - self.copy_bytes)
+
+    @property
+    def is_small(self) -> bool:
+        # Caches never grow past the size of the rows in float32.
+        return self.whole_bytes + 4 * self.count * self.width <= _SMALL_JOB_BYTES
+
+    @property
+    def passing_bytes(self) -> int:
+        """For each row of the part at work. The next part is on its way meanwhile."""
+        return _WORK_BYTES_PER_ROW + self.answer_bytes + 2 * self.copy_bytes
+
+    @property
+    def least_part_rows(self) -> int:
+        return min(self.count, max(_LEAST_PART_ROWS, -(-self.count // _MOST_PARTS)))
+
+    @property
+    def least_bytes(self) -> int:
+        streamed = self.standing_bytes + self.least_part_rows * self.passing_bytes
+        return min(streamed, self.whole_bytes)
+
+
+class Share(NamedTuple):
+    """One part's rows, and its allowance."""
+
+    start: int
+    stop: int
+    keep: Keep
+    memory_limit: int | None = None  # for its bounds and screens, if it keeps its rows
+
+
+def part_rows(demand: Demand, budget: int) -> int:
+    """The most rows that a part should have."""
+    wanted = max(_PART_BYTES // demand.row_bytes, _PART_ROWS_PER_CENTER * demand.k)
+    affordable = (budget - demand.standing_bytes) // (_WORK_SHARE * demand.passing_bytes)
+    return max(min(wanted, affordable), demand.least_part_rows)
+
+
+def cut(start: int, stop: int, most_rows: int) -> list[tuple[int, int]]:
+    """Ranges of about equal size."""
+    parts = -(-(stop - start) // most_rows)
+    return list(pairwise(start + (stop - start) * part // parts for part in range(parts + 1)))
+
+
+def allot(demand: Demand, ranges: Sequence[tuple[int, int]], budget: int) -> list[Share]:
+    """Raise all parts a level at a time, for as long as the budget lasts."""
+    sizes = [stop - start for start, stop in ranges]
+    spare = budget - demand.standing_bytes - max(sizes) * demand.passing_bytes
+    keeps = [Keep.NOTHING] * len(sizes)
+    for below, level in pairwise(Keep):
+        per_row, per_part = _KEPT_BYTES_PER_ROW[level] - _KEPT_BYTES_PER_ROW[below], 0
+        if level is Keep.ROWS:
+            per_row += demand.copy_bytes
+            per_part = demand.k * demand.width * _PART_BYTES_PER_VALUE + _SCRATCH_BYTES_PER_PART
+        for index, size in enumerate(sizes):
+            if keeps[index] is below and (price := size * per_row + per_part) <= spare:
+                keeps[index], spare = level, spare - price
+    per_row = _KEPT_BYTES_PER_ROW[Keep.ROWS] + max(spare, 0) // sum(sizes)
+    return [
+        Share(start, stop, keep, (stop - start) * per_row)
+        for (start, stop), keep in zip(ranges, keeps, strict=True)
+    ]
+
+
+def available(demand: Demand, device: Device, memory_limit: int | None) -> int:
+    """The budget: `memory_limit`, or less if less is free. Refuses a job that it cannot hold."""
+    respect(demand, memory_limit)
+    if demand.is_small:
+        return _SMALL_JOB_BYTES if memory_limit is None else memory_limit
+    free = device.free_bytes()
+    labels = demand.count * _LABEL_BYTES if isinstance(device, Cpu) else 0
+    _require(demand.least_bytes + labels, free, f"the free memory of {device.name} is")
+    allowed = max(int((free - labels) * _FREE_SHARE), demand.least_bytes)
+    return allowed if memory_limit is None else min(allowed, memory_limit)
+
+
+def respect(demand: Demand, memory_limit: int | None) -> None:
+    if memory_limit is not None:
+        _require(demand.least_bytes, memory_limit, "memory_limit is")
+
+
+def _require(needed: int, there: int, source: str) -> None:
+    if needed > there:
+        raise MemoryError(f"this job needs at least {_size(needed)}, but {source} {_size(there)}")
+
+
+def _size(count: int) -> str:
+    for unit, name in (10**12, "TB"), (10**9, "GB"), (10**6, "MB"):
+        if count >= unit:
+            return f"{count:,} bytes ({count / unit:.3g} {name})"
+    return f"{count:,} bytes"

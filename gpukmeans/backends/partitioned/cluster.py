@@ -1,0 +1,230 @@
+"""Parts on the workers of a `dask.distributed` cluster.
+
+Chunks that share a worker form a `Crew`, which is one Dask future. A visit is one task for each
+crew, which Dask runs where the crew is. Dask may also spill a crew, move it, or compute it again
+after a worker dies. It then starts with an empty cache, which costs time and changes no answer.
+"""
+
+from __future__ import annotations
+
+import heapq
+import threading
+import uuid
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, partial, reduce
+from typing import Any, NamedTuple
+
+import cloudpickle
+import dask
+import distributed
+import numpy as np
+
+from gpukmeans.backends.partitioned import budget
+from gpukmeans.backends.partitioned.budget import Demand
+from gpukmeans.backends.partitioned.devices import Cpu, Device
+from gpukmeans.backends.partitioned.lazy import (
+    SMALL_PART_BYTES,
+    DaskRows,
+    merged,
+    ranges_of,
+    row_chunks,
+)
+from gpukmeans.backends.partitioned.part import Part, Visit
+from gpukmeans.backends.partitioned.rows import Merge
+from gpukmeans.backends.partitioned.streamed import answers, sliced
+from gpukmeans.backends.protocol import Array, Setting
+from gpukmeans.backends.resident import Resident
+
+_CREW_BYTES = 1 << 30  # Dask spills and moves a crew whole
+_PARTS_PER_WORKER = 8  # merging small chunks leaves about this many, to even out the load
+_FAN_IN = 8  # answers that one task merges, and the most that come back to the client
+_SHARED_VISIT_BYTES = 1 << 20  # a larger visit leaves the scheduler once, not once for each crew
+
+# Of a worker's memory limit, rows and caches take the first share; Dask starts to spill at 0.6.
+# Caches get the second share even if rows must then be spilled.
+_WORKER_SHARE, _LEAST_CACHE_SHARE = 0.5, 0.15
+
+
+class Orders(NamedTuple):
+    """What a crew is told besides its chunks."""
+
+    ranges: list[tuple[int, int]]
+    weights: list[np.ndarray | None]
+    demand: Demand  # of all the rows that its worker has
+    crews: int  # on its worker
+    setting: Setting
+    device: Device
+
+
+class Crew:
+    def __init__(self, orders: Orders, *chunks: Any) -> None:
+        self._orders, self._chunks = orders, chunks
+        self._parts: list[Part] = []
+        self._lock = threading.Lock()  # a task that was cancelled may still be running
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Crew, (self._orders, *self._chunks)
+
+    def __sizeof__(self) -> int:
+        return sum(chunk.nbytes for chunk in self._chunks)
+
+    def chunk(self, index: int) -> np.ndarray:
+        return Cpu().send(self._chunks[index])
+
+    def gather(self, message: bytes) -> Any:
+        visit, merge = cloudpickle.loads(message)
+        with self._lock, self._orders.device.current() as device:
+            parts = self._parts = self._parts or self._make_parts(device)
+            return parts[0].to_host(reduce(merge, answers(parts, visit, device)))
+
+    def _make_parts(self, device: Device) -> list[Part]:
+        ranges, weights, demand, crews, setting, _ = self._orders
+        worker = distributed.get_worker()
+        setting = replace(setting, threads=-(-worker.state.nthreads // crews))
+        demand = demand._replace(copied=not all(map(device.reads_in_place, self._chunks)))
+        allowed = budget.available(demand, device, setting.memory_limit)
+        if isinstance(device, Cpu) and (limit := worker.memory_manager.memory_limit):
+            spare = _WORKER_SHARE * limit - demand.count * demand.row_bytes
+            allowed = min(allowed, int(max(spare, _LEAST_CACHE_SHARE * limit)))
+        own = demand._replace(count=sum(stop - start for start, stop in ranges))
+        allowed = allowed * own.count // demand.count
+        pieces = [
+            (start, stop, chunk[rows], sliced(its_weights, rows))
+            for (first, last), chunk, its_weights in zip(ranges, self._chunks, weights, strict=True)
+            for start, stop in budget.cut(first, last, budget.part_rows(own, allowed))
+            for rows in [slice(start - first, stop - first)]
+        ]
+        shares = budget.allot(own, [piece[:2] for piece in pieces], allowed)
+        return [
+            Part(*piece[2:], share, setting, device)
+            for piece, share in zip(pieces, shares, strict=True)
+        ]
+
+
+class ClusterRows(DaskRows):
+    """The client works on centres and samples with its CPU, so it needs no GPU."""
+
+    def __init__(
+        self,
+        client: distributed.Client,
+        array: Any,
+        weights: np.ndarray | None,
+        setting: Setting,
+        device: Device,
+        demand: Demand,
+    ) -> None:
+        super().__init__(array, weights, setting, Cpu())
+        budget.respect(demand._replace(count=1), setting.memory_limit)
+        self.chunks, self.worker_device, self.device = row_chunks(array), device, device.name
+        self._client, self._demand = client, demand
+
+    @cached_property
+    def _crews(self) -> list[tuple[distributed.Future, list[tuple[int, int]]]]:
+        """Each crew, with its chunks' ranges of rows. Those of one worker are neighbours."""
+        client, demand = self._client, self._demand
+        even = demand.count // (_PARTS_PER_WORKER * max(1, len(client.nthreads())))
+        parts = client.persist(merged(self.chunks, min(SMALL_PART_BYTES // demand.row_bytes, even)))
+        futures = sorted(distributed.futures_of(parts), key=lambda future: future.key)
+        for future in distributed.as_completed(futures):
+            if future.status != "finished":
+                future.result()  # raises
+        holders, ranges = client.who_has(futures), ranges_of(parts)
+        sizes = [stop - start for start, stop in ranges]
+        dealt = deal(sizes, [holders.get(future.key, ()) for future in futures], client.nthreads())
+        crews = []
+        for worker, held in dealt.items():
+            count = sum(sizes[index] for index in held)
+            teams = min(-(-count * demand.row_bytes // _CREW_BYTES), len(held))
+            for members in np.array_split(held, teams):
+                own = [ranges[index] for index in members]
+                weights = [sliced(self.weights, slice(*rows)) for rows in own]
+                orders = Orders(
+                    own,
+                    weights,
+                    demand._replace(count=count),
+                    teams,
+                    self.setting,
+                    self.worker_device,
+                )
+                with _large_messages():
+                    crew = client.submit(
+                        partial(Crew, orders),
+                        *(futures[index] for index in members),
+                        key=_key("crew"),
+                        workers=[worker],
+                        allow_other_workers=True,
+                    )
+                crews.append((crew, own))
+        return crews
+
+    def gather(self, visit: Visit, merge: Merge) -> Any:
+        client, crews = self._client, [crew for crew, _ in self._crews]
+        message: Any = cloudpickle.dumps((visit, merge))
+        if len(message) > _SHARED_VISIT_BYTES:
+            with _large_messages():
+                message = client.submit(bytes, message, key=_key("visit"))
+        found = self._map("answer", Crew.gather, crews, [message] * len(crews))
+        while len(found) > _FAN_IN:
+            batches = [found[start : start + _FAN_IN] for start in range(0, len(found), _FAN_IN)]
+            found = self._map("merge", partial(reduce, merge), batches)
+        return reduce(merge, client.gather(found))
+
+    def _map(self, purpose: str, function: Any, *columns: Sequence[Any]) -> list[Any]:
+        # A group of its own for each round: Dask would run a large group of tasks with few inputs
+        # wherever there is room, and copy the crews there.
+        group = _key(purpose)
+        keys = [(group, index) for index in range(len(columns[0]))]
+        with _large_messages():
+            return self._client.map(function, *columns, key=keys)
+
+    def join(self, visit: Visit) -> Array:
+        return self.lazily(visit)
+
+    def blocks(self) -> Iterator[Resident]:
+        """These rows do travel: to the client, a chunk at a time."""
+        profile = self.profile
+        places = sorted(
+            (rows, index, number)
+            for number, (_, ranges) in enumerate(self._crews)
+            for index, rows in enumerate(ranges)
+        )
+        for (start, stop), index, number in places:
+            crew = self._crews[number][0]
+            values = self._client.submit(Crew.chunk, crew, index, key=_key("chunk")).result()
+            weights = sliced(self.weights, slice(start, stop))
+            yield Cpu().rows(
+                Cpu().send(values), weights, self.setting, first_row=start, profile=profile
+            )
+
+
+def deal(
+    sizes: Sequence[int], holders: Sequence[Sequence[str]], threads: dict[str, int]
+) -> dict[str, list[int]]:
+    """The chunks for each worker. One stays where it is unless that would overload the worker."""
+    fair = sum(sizes) / sum(threads.values())  # rows for each thread
+    loads = dict.fromkeys(threads, 0.0)
+    dealt, left_over = defaultdict(list), []
+    for index, size in enumerate(sizes):
+        worker = min((w for w in holders[index] if w in loads), key=loads.__getitem__, default=None)
+        if worker is not None and loads[worker] + size / 2 / threads[worker] <= fair:
+            dealt[worker].append(index)
+            loads[worker] += size / threads[worker]
+        else:
+            left_over.append(index)
+    lightest = sorted((load, worker) for worker, load in loads.items())
+    for index in left_over:
+        load, worker = lightest[0]
+        dealt[worker].append(index)
+        heapq.heapreplace(lightest, (load + sizes[index] / threads[worker], worker))
+    return dealt
+
+
+def _key(purpose: str) -> str:
+    return f"gpukmeans-{purpose}-{uuid.uuid4().hex}"
+
+
+def _large_messages() -> Any:
+    """Dask advises `scatter` for these, but scattered data dies with its worker."""
+    return dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 PB"})

@@ -1,0 +1,189 @@
+"""The protocol as visits to parts. Every answer equals that of the rows in one piece.
+
+Answers merge in any order: sums are exact, and the others are keyed by their part's first row.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from gpukmeans.backends.partitioned.devices import Device
+from gpukmeans.backends.partitioned.part import Covering, Labelling, Part, Visit
+from gpukmeans.backends.protocol import Array, Picks, Profile, Setting, Totals
+from gpukmeans.backends.resident import Resident
+
+Merge = Callable[[Any, Any], Any]
+
+
+class PartitionedRows(ABC):
+    """A subclass holds the parts. Centres, sums and samples are on the device `home`."""
+
+    def __init__(
+        self, values: Any, weights: np.ndarray | None, setting: Setting, home: Device
+    ) -> None:
+        self._home = home
+        blank = np.zeros((1, values.shape[1]), values.dtype)
+        self._model = model = home.rows(home.send(blank), None, setting)
+        self.xp, self.device, self.narrow = model.xp, model.device, model.narrow
+        self.like = model.like
+        self.setting = setting
+        self.shape: tuple[int, int] = values.shape
+        self.weights = None if weights is None else home.send(weights)
+        self._users: WeakValueDictionary[int, Any] = WeakValueDictionary()
+        self._keys = itertools.count()
+
+    @abstractmethod
+    def gather(self, visit: Visit, merge: Merge) -> Any:
+        """The answers of all parts, merged."""
+
+    @abstractmethod
+    def join(self, visit: Visit) -> Array:
+        """Answers with an entry for each row, in row order: NumPy, or lazy for Dask input."""
+
+    @abstractmethod
+    def blocks(self) -> Iterator[Resident]: ...
+
+    def visit(self, action: Callable[..., Any], *arguments: Any, reads: bool = True) -> Visit:
+        return Visit(action, arguments, self.profile, frozenset(self._users), reads)
+
+    def enrol(self, user: Any) -> int:
+        """A key, under which the parts keep things for as long as `user` lives."""
+        key = next(self._keys)
+        self._users[key] = user
+        return key
+
+    @cached_property
+    def profile(self) -> Profile:
+        return self.gather(Visit(Part.scan, (), None), Profile.merge)
+
+    def to_host(self, array: Array) -> np.ndarray:
+        return array if isinstance(array, np.ndarray) else self._model.to_host(array)
+
+    def take(self, ids: Array) -> Resident:
+        weights = None if self.weights is None else self.xp.take(self.weights, ids)
+        return self.like(self._values_of(self.to_host(ids)), weights)
+
+    def _values_of(self, ids: np.ndarray) -> Array:
+        distinct, places = np.unique(ids, return_inverse=True)
+        found = self.gather(self.visit(Part.take, distinct, reads=False), operator.or_)
+        return _arranged(self.xp, [self._model.values[:0, :], *_in_order(found)], places)
+
+    def start(self, problems: int, k: int) -> PartitionedAssignment:
+        return PartitionedAssignment(self, problems, k)
+
+    def cover(self) -> PartitionedCoverage:
+        return PartitionedCoverage(self)
+
+    @cached_property
+    def _divider(self) -> Resident:
+        return self._home.rows(self._model.values, None, self.setting, profile=self.profile)
+
+    def means(self, totals: Totals, centers: Array, stale: Array) -> Array:
+        return self._divider.means(totals, centers, stale)
+
+    def per_row(self, function: Callable[[Resident], Array]) -> Array:
+        return self.join(self.visit(Part.apply, function))
+
+    def fold(self, function: Callable[[Resident], Any], merge: Merge) -> Any:
+        """`function`'s answers for the parts, found where they lie, and merged in any order."""
+        return self.gather(self.visit(Part.apply, function), merge)
+
+
+class PartitionedAssignment:
+    def __init__(self, rows: PartitionedRows, problems: int, k: int) -> None:
+        self._rows = rows
+        self._labelling = Labelling(rows.enrol(self), (problems, k))
+
+    def assign(self, centers: Array, active: Array) -> Totals:
+        rows, before = self._rows, self._labelling
+        if before.step:
+            centers = rows.xp.where(active[:, None, None], centers, before.centers)
+        totals = rows.gather(rows.visit(Part.assign, before, centers, active), _add_totals)
+        self._labelling = before._replace(step=before.step + 1, centers=centers)
+        return totals
+
+    def scatter(self, centers: Array, cost_grid: list[float]) -> Array:
+        visit = self._rows.visit(Part.scatter, self._labelling, centers, cost_grid)
+        return self._rows.gather(visit, operator.add)
+
+    def labels(self, problem: int) -> Array:
+        visit = self._rows.visit(Part.labels, self._labelling, problem, reads=False)
+        return self._rows.join(visit)
+
+
+class PartitionedCoverage:
+    """New centres wait for the next question, and travel with it."""
+
+    def __init__(self, rows: PartitionedRows) -> None:
+        self._rows = rows
+        self._covering = Covering(rows.enrol(self))
+        self._has_news = False
+        self._lottery: tuple[float, dict[int, range]] | None = None
+
+    def extend(self, centers: Array) -> None:
+        key, known = self._covering
+        known = centers if known is None else self._rows.xp.concat([known, centers])
+        self._covering, self._has_news, self._lottery = Covering(key, known), True, None
+
+    def _ask(self, merge: Merge, action: Callable[..., Any], *arguments: Any) -> Any:
+        visit = self._rows.visit(action, self._covering, *arguments, reads=self._has_news)
+        self._has_news = False
+        return self._rows.gather(visit, merge)
+
+    def peak(self) -> float:
+        return self._ask(max, Part.peak)
+
+    def _tickets_held(self, price: float) -> dict[int, range]:
+        if self._lottery is None or self._lottery[0] != price:
+            counts = self._ask(operator.or_, Part.tickets, price)
+            edges = itertools.pairwise(itertools.accumulate(_in_order(counts), initial=0))
+            held = zip(sorted(counts), itertools.starmap(range, edges), strict=True)
+            self._lottery = price, dict(held)
+        return self._lottery[1]
+
+    def tickets(self, price: float) -> int:
+        return sum(map(len, self._tickets_held(price).values()))
+
+    def holders(self, price: float, tickets: Array) -> Picks:
+        distinct, places = np.unique(self._rows.to_host(tickets), return_inverse=True)
+        found = self._ask(operator.or_, Part.holders, price, distinct, self._tickets_held(price))
+        fields = zip(*_in_order(found), strict=True)
+        return Picks(*(_arranged(self._rows.xp, pieces, places) for pieces in fields))
+
+    def farthest(self, about: int) -> tuple[Picks, float]:
+        (ids, distances), floor = self._ask(partial(_farther, about), Part.farthest, about)
+        return Picks(self._rows.xp.asarray(ids), self._rows.xp.asarray(distances)), floor
+
+
+def _add_totals(one: Totals, other: Totals) -> Totals:
+    return Totals(*map(operator.add, one, other))
+
+
+def _farther(about: int, *answers: tuple[Picks, float]) -> tuple[Picks, float]:
+    """The farthest of two sets of far rows. Sorted data may have all of them in one part."""
+    found, floors = zip(*answers, strict=True)
+    ids, distances = map(np.concatenate, zip(*found, strict=True))
+    floor = max(floors)
+    if len(ids) > about:
+        floor = max(floor, float(np.partition(distances, -about)[-about]))
+    kept = distances > floor
+    if not kept.any():
+        kept = ids == ids[distances == distances.max()].min()
+    order = np.argsort(ids[kept])
+    return Picks(ids[kept][order], distances[kept][order]), floor
+
+
+def _in_order(answers: dict[int, Any]) -> list[Any]:
+    return [answers[first_row] for first_row in sorted(answers)]
+
+
+def _arranged(xp: Any, pieces: Any, places: np.ndarray) -> Array:
+    return xp.take(xp.concat(list(pieces)), xp.asarray(places), axis=0)

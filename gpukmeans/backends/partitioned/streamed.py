@@ -1,0 +1,89 @@
+"""Parts in this process. They take turns on one device, and each is fetched while another works."""
+
+import mmap
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from gpukmeans.backends.partitioned.budget import Share
+from gpukmeans.backends.partitioned.devices import Device, is_mapped
+from gpukmeans.backends.partitioned.part import Part, Visit, wait_for
+from gpukmeans.backends.partitioned.rows import Merge, PartitionedRows
+from gpukmeans.backends.protocol import Array, Setting
+from gpukmeans.backends.resident import Resident
+
+
+class StreamedRows(PartitionedRows):
+    def __init__(
+        self,
+        values: Any,
+        weights: np.ndarray | None,
+        setting: Setting,
+        device: Device,
+        shares: Sequence[Share],
+    ) -> None:
+        super().__init__(values, weights, setting, device)
+        self._values = values
+        self._parts = [
+            Part(values[rows], sliced(self.weights, rows), share, setting, device)
+            for share in shares
+            for rows in [slice(share.start, share.stop)]
+        ]
+        self._backward = False
+
+    def gather(self, visit: Visit, merge: Merge) -> Any:
+        # A file that outgrows the page cache still has its last parts there, so start with those.
+        parts = self._parts[::-1] if self._backward else self._parts
+        self._backward ^= visit.reads
+        return reduce(merge, answers(parts, visit, self._home))
+
+    def join(self, visit: Visit) -> Array:
+        joined = None
+        for part, answer in zip(self._parts, answers(self._parts, visit, self._home), strict=True):
+            answer = self.to_host(answer)
+            if joined is None:
+                joined = np.empty((self.shape[0], *answer.shape[1:]), answer.dtype)
+            joined[part.first_row : part.first_row + part.count] = answer
+        return joined
+
+    def blocks(self) -> Iterator[Resident]:
+        for rows in answers(self._parts, self.visit(Part.apply, lambda rows: rows), self._home):
+            yield rows
+            wait_for(rows)
+
+    def _values_of(self, ids: np.ndarray) -> Array:
+        return self._home.send(self._values[ids])
+
+
+def answers(parts: Sequence[Part], visit: Visit, device: Device) -> Iterator[Any]:
+    """The parts' answers, in their order."""
+    slow = [part for part in parts if visit.reads and _is_slow_to_fetch(part, device)]
+    following = dict(zip(slow, [*slow[1:], None], strict=False))
+    with ThreadPoolExecutor(1, "gpukmeans-fetch") as pool:
+        coming = pool.submit(_fetch, slow[0], device) if slow else None
+        for part in parts:
+            fetched = None
+            if coming is not None and part in following:
+                fetched, after = coming.result(), following[part]
+                coming = None if after is None else pool.submit(_fetch, after, device)
+            yield part.answer(visit, fetched)
+
+
+def _is_slow_to_fetch(part: Part, device: Device) -> bool:
+    if device.reads_in_place(part.values):
+        return is_mapped(part.values)
+    return not part.is_loaded
+
+
+def _fetch(part: Part, device: Device) -> Array:
+    values = part.fetch()
+    if is_mapped(values):
+        values.reshape(-1)[:: mmap.PAGESIZE // values.itemsize].max()  # has the pages read
+    return values
+
+
+def sliced(weights: Array | None, rows: slice) -> Array | None:
+    return None if weights is None else weights[rows]
