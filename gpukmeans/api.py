@@ -93,7 +93,7 @@ def seed_centers(
     k = options.cluster_count(k, table.values.shape[0])
     weights = as_weights(sample_weight, table.values.shape[0])
     setting = options.setting(metric, threads, memory_limit)
-    seeding, rng = _seeding(init), np.random.default_rng(options.seed_number(seed))
+    seeding, rng = seeding_of(init), np.random.default_rng(options.seed_number(seed))
     with placement.place(table, weights, setting, device, k) as rows:
         centers = rows.to_host(seeding(rows, k, rng))
         return table.origin.restore(centers.astype(np.float32 if rows.narrow else np.float64))
@@ -112,7 +112,7 @@ def make_plan(
     else:
         rounds = options.whole_number(refine, "refine", 0)
     return Plan(
-        seeding=_seeding(init),
+        seeding=seeding_of(init),
         n_init=1 if given else n_init,
         refine=rounds,
         max_iter=max_iter,
@@ -121,7 +121,7 @@ def make_plan(
     )
 
 
-def _seeding(init: Any) -> Seeding:
+def seeding_of(init: Any) -> Seeding:
     if isinstance(init, str):
         return SEEDINGS[options.one_of(init, "init", SEEDINGS)]
 

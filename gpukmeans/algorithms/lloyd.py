@@ -1,17 +1,17 @@
 """Lloyd's algorithm (1957), on b problems at once."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from gpukmeans.algorithms.costs import cost_grid, inertias
 from gpukmeans.algorithms.farthest import farthest_centers
 from gpukmeans.backends.exact import TINIEST, collapse
-from gpukmeans.backends.protocol import GAINED, LOST, MASS, Array, Assignment, Rows, Totals
+from gpukmeans.backends.protocol import GAINED, LOST, MASS, Array, Rows, Totals
 
 _PURE = 1 + 1e-6  # scatter over (mass × the centre's offset²) of a cluster of equal rows, at most
+_EMPTY = 2.0**-60  # a cluster that has lost everything has a churn of 1 / _EMPTY
 _MOST_REPAIRS = 1000
 
 
@@ -43,14 +43,14 @@ class Lloyd:
 
     totals: Totals
 
-    def __init__(self, rows: Rows, centers: Array, assignment: Assignment | None = None) -> None:
+    def __init__(self, rows: Rows, centers: Array) -> None:
         problems, k, _ = centers.shape
         self.rows = rows
-        self.assignment = assignment or rows.start(problems, k)
+        self.assignment = rows.start(problems, k)
         self._everyone = rows.xp.ones(problems, dtype=rows.xp.bool)
         self._every_cluster = rows.xp.ones((problems, k), dtype=rows.xp.bool)
-        self.history: list[list[Iteration]] = [[] for _ in range(problems)]
-        self.converged = np.zeros(problems, bool)
+        self.history: list[list[Iteration]] = [[] for _ in range(problems)]  # of the last descent
+        self.converged = [False] * problems
         self.move_to(centers)
 
     def move_to(self, centers: Array, active: Array | None = None) -> None:
@@ -65,30 +65,33 @@ class Lloyd:
         """Iterate until no cluster gains or loses more than the share `tol` of its weight."""
         rows, xp = self.rows, self.rows.xp
         stale, active = self._every_cluster, self._everyone
-        running = np.ones(len(self.history), bool)
-        lightest = rows.to_host(xp.min(self.mass(), axis=1))
+        running = list(range(len(self.history)))
+        self.history = [[] for _ in running]
+        mass = rows.to_host(self.mass())
+        weight, has_empty = math.fsum(mass[0]), not mass.all()
         for _ in range(max_iter):
-            centers = rows.means(self.totals, self.centers, stale)
-            self.move_to(self._refilled(centers, running & (lightest == 0)), active)
+            if has_empty and self._refill(active):
+                stale = self._every_cluster & active[:, None]
+            self.move_to(rows.means(self.totals, self.centers, stale), active)
 
             flow = collapse(self.totals.flow)
-            mass, exchanged = flow[..., MASS], xp.maximum(flow[..., GAINED], flow[..., LOST])
-            churn = xp.max(exchanged / (xp.maximum(mass, exchanged) + TINIEST), axis=1)
+            gained = flow[..., GAINED]
+            exchanged = xp.maximum(gained, flow[..., LOST])
+            shares = exchanged / (flow[..., MASS] + (exchanged * _EMPTY + TINIEST))
+            churn = xp.max(shares, axis=1)
             active = churn > tol
             stale = (exchanged > 0) & active[:, None]
-            weights = collapse(xp.sum(self.totals.flow, axis=1))
-            status = xp.stack([churn, weights[:, GAINED] / weights[:, MASS], xp.min(mass, axis=1)])
-            churns, moved, lightest = rows.to_host(status)  # the iteration's one wait
+            status = rows.to_host(xp.concat([churn, xp.sum(gained, axis=1)])).tolist()  # the one wait
 
-            for problem in np.flatnonzero(running):
-                self.history[problem].append(
-                    Iteration(float(churns[problem]), float(moved[problem]))
-                )
-            leader, running = int(running.argmax()), churns > tol
-            stopped = watch and watch(self.history[leader][-1], self.centers[leader, ...])
-            if stopped or not running.any():
+            for problem in running:
+                moved = status[len(self.history) + problem] / weight
+                self.history[problem].append(Iteration(status[problem], moved))
+            stopped = watch and watch(self.history[running[0]][-1], self.centers[running[0], ...])
+            running = [problem for problem in running if status[problem] > tol]
+            has_empty = any(status[problem] * _EMPTY > 0.5 for problem in running)
+            if stopped or not running:
                 break
-        self.converged = ~running
+        self.converged = [problem not in running for problem in range(len(self.history))]
 
     def scatter(self) -> Array:
         """(b, k, limbs) weighted distances of each cluster's rows to its centre."""
@@ -100,21 +103,16 @@ class Lloyd:
         The last assignment can break either promise. Each repair lowers the inertia.
         """
         rows, xp = self.rows, self.rows.xp
-        scatter = self.scatter()
         for _ in range(_MOST_REPAIRS):
-            mass = self.mass()
-            means = rows.means(self.totals, self.centers, self._every_cluster)
-            offsets = xp.sum(xp.square(means - self.centers), axis=2)
-            pure = (offsets > 0) & (collapse(scatter) <= _PURE * mass * offsets)
-            if not bool(xp.any(pure | (mass == 0))):
-                break
-            centers = xp.where(pure[..., None], means, self.centers)
-            centers = self._refilled(centers, rows.to_host(xp.any(mass == 0, axis=1)))
-            if bool(xp.all(centers == self.centers)):
-                break
-            self.move_to(centers)
+            self._refill(self._everyone)
             scatter = self.scatter()
-        return scatter
+            means = rows.means(self.totals, self.centers, self._every_cluster)
+            offsets = _squared_offsets(xp, means, self.centers)
+            pure = (offsets > 0) & (collapse(scatter) <= _PURE * self.mass() * offsets)
+            if not bool(xp.any(pure)):
+                return scatter
+            self.move_to(rows.means(self.totals, self.centers, pure))
+        return self.scatter()
 
     def best(self, scatter: Array) -> Solution:
         """The first problem of least inertia. Its labels are valid until the centres next move."""
@@ -128,20 +126,32 @@ class Lloyd:
             scatter=collapse(scatter[best, ...]),
             inertia=totals[best],
             history=list(self.history[best]),
-            converged=bool(self.converged[best]),
+            converged=self.converged[best],
         )
 
-    def _refilled(self, centers: Array, has_empty: np.ndarray) -> Array:
-        """Move the centres of empty clusters to the farthest rows, in the marked problems."""
-        if not has_empty.any():
-            return centers
-        xp, problems = self.rows.xp, list(self.rows.xp.unstack(centers))
-        for problem in map(int, np.flatnonzero(has_empty)):
-            own, empty = problems[problem], self.mass()[problem, :] == 0
-            live = own[~empty]
-            found = farthest_centers(self.rows, live, own.shape[0] - live.shape[0])
-            rank = xp.cumulative_sum(xp.astype(empty, xp.int64)) - 1
-            refill = empty & (rank < found.shape[0])
-            source = xp.where(refill, rank + own.shape[0], xp.arange(own.shape[0]))
-            problems[problem] = xp.take(xp.concat([own, found]), source, axis=0)
-        return xp.stack(problems)
+    def _refill(self, active: Array) -> bool:
+        """Move the centres of empty clusters to the farthest rows. Returns whether any moved."""
+        xp, start = self.rows.xp, self.centers
+        # A new centre can take all rows from another, but each one lowers the inertia.
+        while bool(xp.any(empty := (self.mass() == 0) & active[:, None])):
+            problems = zip(xp.unstack(self.centers), xp.unstack(empty), strict=True)
+            centers = xp.stack([_refilled(self.rows, *problem) for problem in problems])
+            if bool(xp.all(centers == self.centers)):
+                break
+            self.move_to(centers, active)
+        return self.centers is not start
+
+
+def _refilled(rows: Rows, centers: Array, empty: Array) -> Array:
+    xp, k, live = rows.xp, centers.shape[0], centers[~empty]
+    found = farthest_centers(rows, live, k - live.shape[0])
+    rank = xp.cumulative_sum(xp.astype(empty, xp.int64)) - 1
+    source = xp.where(empty & (rank < found.shape[0]), k + rank, xp.arange(k))
+    return xp.take(xp.concat([centers, found]), source, axis=0)
+
+
+def _squared_offsets(xp: Any, means: Array, centers: Array) -> Array:
+    """Overwrites `means`: with very wide rows, each copy of the centres counts."""
+    means -= centers
+    means *= means
+    return xp.sum(means, axis=2)

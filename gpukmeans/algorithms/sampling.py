@@ -4,19 +4,47 @@ import numpy as np
 
 from gpukmeans.backends.exact import TINIEST
 from gpukmeans.backends.protocol import Array, Coverage, Picks, Rows
+from gpukmeans.backends.resident import Resident
+
+
+def _lottery(rows: Rows, coverage: Coverage) -> tuple[float, int]:
+    """The price and the number of tickets, which add up alike however the rows are split."""
+    price = max(coverage.peak() * 2.0 ** (rows.shape[0].bit_length() - 61), TINIEST)
+    return price, coverage.tickets(price)
 
 
 def draw(rows: Rows, coverage: Coverage, count: int, rng: np.random.Generator) -> Picks | None:
-    """Independent draws in proportion to weight × distance, or None if that is zero everywhere.
-
-    Rows hold whole tickets, whose running total does not depend on how the rows are split.
-    """
-    peak = coverage.peak()
-    if peak == 0:
+    """Independent draws in proportion to weight × distance, or None if that is zero everywhere."""
+    price, tickets = _lottery(rows, coverage)
+    if tickets == 0:
         return None
-    price = max(peak * 2.0 ** (rows.shape[0].bit_length() - 61), TINIEST)
-    tickets = rng.integers(coverage.tickets(price), size=count)
-    return coverage.holders(price, rows.xp.asarray(tickets))
+    return coverage.holders(price, rows.xp.asarray(rng.integers(tickets, size=count)))
+
+
+def importance_sample(
+    rows: Rows, coverage: Coverage, count: int, rng: np.random.Generator
+) -> tuple[Resident, Array | None] | None:
+    """Up to `count` rows, drawn in proportion to weight × distance and weighted against those odds,
+    so that they estimate sums over all rows. Also gives the rows' own weights.
+    """
+    xp, (price, tickets) = rows.xp, _lottery(rows, coverage)
+    if tickets == 0:
+        return None
+    # One draw from each equal stretch of tickets: a row comes twice only if it is heavy.
+    stretch = max(1, tickets // count)
+    numbers = np.arange(0, tickets - stretch + 1, stretch)
+    numbers += rng.integers(stretch, size=len(numbers))
+    ids, distances = coverage.holders(price, xp.asarray(numbers))
+    firsts = xp.nonzero(xp.diff(ids, prepend=xp.asarray([-1])))[0]
+    repeats = xp.astype(xp.diff(firsts, append=xp.asarray([len(numbers)])), xp.float64)
+    drawn = rows.take(xp.take(ids, firsts))
+    weights = repeats * (stretch * price) / xp.take(distances, firsts)
+    return rows.like(drawn.values, weights), drawn.weights
+
+
+def resident(rows: Rows) -> Resident:
+    """All rows in one piece. Only for rows that are few."""
+    return rows if isinstance(rows, Resident) else rows.take(rows.xp.arange(rows.shape[0]))
 
 
 def usable_ids(rows: Rows) -> np.ndarray | None:

@@ -11,16 +11,16 @@ from collections.abc import Callable
 import numpy as np
 
 from gpukmeans.algorithms.farthest import farthest_centers
-from gpukmeans.algorithms.sampling import draw, usable_ids, weighted_ids
-from gpukmeans.backends.coverage import ResidentCoverage
+from gpukmeans.algorithms.sampling import draw, importance_sample, resident, usable_ids, weighted_ids
 from gpukmeans.backends.exact import Span, grid
 from gpukmeans.backends.protocol import Array, Rows
+from gpukmeans.backends.resident import Resident
 
 Seeding = Callable[[Rows, int, np.random.Generator], Array]
 
 _MOST_DRAWS = 1024  # a round compares all its draws with each other
-_POOL_ROWS = 2048
-_POOL_ROWS_PER_CENTER = 8
+_POOL_ROWS = 4096
+_POOL_ROWS_PER_CENTER = 16
 _SPENT_POOL = 0.2  # the share of its first cost at which a pool no longer stands for the rows
 _GREEDY_GROWTH = 6  # a greedy round adds one centre for this many that there are
 
@@ -54,40 +54,42 @@ def d2(rows: Rows, k: int, rng: np.random.Generator) -> Array:
     return _padded(rows, centers, k)
 
 
-def greedy_d2(rows: Rows, k: int, rng: np.random.Generator) -> Array:
-    """k-means++ that keeps the best of several draws. Large data is judged by weighted samples."""
-    xp, coverage = rows.xp, rows.cover()
+def greedy_d2(rows: Rows, k: int, rng: np.random.Generator, start: Array | None = None) -> Array:
+    """k-means++ that keeps the best of several draws. Large data is judged by weighted samples.
+
+    It goes on from the centres `start`, if there are any.
+    """
     pool_size = max(_POOL_ROWS, _POOL_ROWS_PER_CENTER * k)
-    centers = added = random(rows, 1, rng)
-    while (count := centers.shape[0]) < k:
-        if rows.shape[0] <= 2 * pool_size:
-            pool, spent = rows.take(xp.arange(rows.shape[0])), 0.0
-        else:
-            coverage.extend(added)
-            picks = draw(rows, coverage, pool_size, rng)
-            if picks is None:
-                break
-            # Weighted against their odds, the draws estimate any sum over all rows.
-            importance = xp.min(picks.distances) / picks.distances
-            pool, spent = rows.like(rows.take(picks.ids).values, importance), _SPENT_POOL
-        centers = _grow_greedily(pool.cover(), centers, k, spent, rng)
-        added = centers[count:, :] if centers.shape[0] > count else None
-        if added is None:
-            break
+    centers = random(rows, 1, rng) if start is None else start
+    if rows.shape[0] <= 1.5 * pool_size:
+        pool = resident(rows)
+        return _padded(rows, _grow_greedily(pool, None, centers, k, rng), k)
+    coverage, covered = rows.cover(), 0
+    while covered < centers.shape[0] < k:
+        coverage.extend(centers[covered:, :])
+        covered = centers.shape[0]
+        if sample := importance_sample(rows, coverage, pool_size, rng):
+            pool, own_weights = sample
+            borrowed = pool.weights - (1.0 if own_weights is None else own_weights)
+            centers = _grow_greedily(pool, borrowed, centers, k, rng)
     return _padded(rows, centers, k)
 
 
 def _grow_greedily(
-    coverage: ResidentCoverage, centers: Array, k: int, spent: float, rng: np.random.Generator
+    pool: Resident, borrowed: Array | None, centers: Array, k: int, rng: np.random.Generator
 ) -> Array:
-    """Add centres until there are k, or until the cost has fallen to the share `spent`."""
-    pool, xp = coverage.rows, coverage.rows.xp
-    tries = 3 + int(math.log(k))
+    """Add centres until there are k.
+
+    A pool that is a sample has `borrowed` weight from the rows left out, and stops once it is spent.
+    """
+    xp, coverage = pool.xp, pool.cover()
+    tries = 5 + int(math.log(k))
     added, least_cost = centers, None
     while (count := centers.shape[0]) < k:
         coverage.extend(added)
         cost = float(xp.sum(coverage.costs()))
-        least_cost = spent * cost if least_cost is None else least_cost
+        if least_cost is None:
+            least_cost = 0.0 if borrowed is None else _SPENT_POOL * cost
         wanted = min(max(1, count // _GREEDY_GROWTH), k - count, _MOST_DRAWS)
         picks = draw(pool, coverage, wanted * tries, rng) if cost > least_cost else None
         if picks is None:
@@ -95,11 +97,14 @@ def _grow_greedily(
         candidates = pool.take(picks.ids).as_centers()
         (constant,) = grid(Span.of(cost, cost, 46), 1)
         gains = pool.gains(candidates, coverage.distances, constant)
-        best = xp.argmax(xp.reshape(gains, (wanted, tries)), axis=1) + xp.arange(wanted) * tries
+        if borrowed is not None:
+            # The rows that a candidate stands for are not really at distance 0 from it.
+            gains = gains - xp.take(borrowed, picks.ids) * picks.distances
         if wanted == 1:
-            added = xp.take(candidates, best, axis=0)
+            added = candidates[int(xp.argmax(gains)), :][None, :]
         else:
-            # A winner close to another one was credited with the same gain.
+            best = xp.argsort(-gains)[: wanted]
+            # Candidates that are close to each other were credited with the same gain.
             added = _thinned(pool, xp.take(picks.ids, best), xp.take(picks.distances, best), wanted)
         centers = xp.concat([centers, added])
     return centers

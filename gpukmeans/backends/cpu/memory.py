@@ -12,7 +12,9 @@ CACHE_LINE = 64
 
 def frozen(array: np.ndarray) -> np.ndarray:
     """A read-only contiguous view: Numba would compile anew for each other kind of array."""
-    view = np.ascontiguousarray(array).view(HALF if array.dtype == np.float16 else array.dtype)
+    if not array.flags.c_contiguous:
+        array = np.ascontiguousarray(array)
+    view = array.view(HALF) if array.dtype.char == "e" else array.view()
     view.setflags(write=False)
     return view
 

@@ -190,26 +190,18 @@ class CpuRows(Resident):
         """Update `totals` for a change of labels, in which about `moves` rows take part."""
         (count, width), (problems, k) = self.shape, totals.counts.shape
         totals.flow[:, :, GAINED:] = 0
-        stretches = range(0, count, max(1, _VALUES_PER_MOVE // (width + 16)))
-        nanoseconds = (after.size / 8 + moves * (8 + width / 2)) / len(stretches)
+        step = _VALUES_PER_MOVE // (width + 16)
+        nanoseconds = (after.size / 8 + moves * (8 + width / 2)) * min(step / count, 1)
         shares = min(k, -(-useful_threads(self.setting.threads, nanoseconds) // problems))
-        for first in stretches:
-            stretch = first, min(first + stretches.step, count)
-            shared = (
-                self.source,
-                frozen(before),
-                frozen(after),
-                active,
-                totals,
-                self._grids,
-                shares,
-                stretch,
-            )
+        shared = self.source, frozen(before), frozen(after), active, totals, self._grids, shares
+        room = 3 * min(count, sums.ROWS_PER_LISTING) + SINGLES
+        for first in range(0, count, step):
+            stretch = first, min(first + step, count)
             self._run(
                 sums.move_rows,
                 range(problems * shares),
                 nanoseconds,
-                lambda _, a=shared: (*a, np.empty(3 * sums.ROWS_PER_LISTING + SINGLES, np.int32)),
+                lambda _, stretch=stretch: (*shared, stretch, np.empty(room, np.int32)),
             )
         sums.settle_mass(totals.flow)
 

@@ -38,9 +38,9 @@ def run(
     arguments: Callable[[int], tuple[Any, ...]],
 ) -> None:
     """Call `kernel(queue, *arguments(thread))` until all tasks, of about that much work, are done."""
-    threads = min(useful_threads(threads, nanoseconds), len(tasks))
-    if threads == 0:
-        return
+    if nanoseconds < 2 * _NANOSECONDS_PER_THREAD:
+        return kernel(np.array([tasks.start, tasks.stop]), *arguments(0))
+    threads = max(1, min(useful_threads(threads, nanoseconds), len(tasks)))
     burst = max(threads, int(len(tasks) * threads * _NANOSECONDS_PER_BURST / (nanoseconds + 1)))
     own, *others = [arguments(thread) for thread in range(threads)]
     for start in range(tasks.start, tasks.stop, burst):

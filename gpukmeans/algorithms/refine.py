@@ -1,0 +1,68 @@
+"""What follows Lloyd in a refined fit: search by swaps, Lloyd on all rows, then single-row moves.
+
+Large data is searched through a summary: the means of many small cells, weighted by their mass.
+For centres that cut no cell, its inertia differs from that of all rows by a constant.
+"""
+
+import numpy as np
+
+from gpukmeans.algorithms.lloyd import Lloyd, Solution, Watcher
+from gpukmeans.algorithms.sampling import draw, resident
+from gpukmeans.algorithms.swap_search import Budget, search
+from gpukmeans.algorithms.transfers import transfer_rows
+from gpukmeans.backends.protocol import Array, Rows
+from gpukmeans.backends.resident import Resident
+
+_FEW_ROWS = 12_000
+_FEW_ROWS_PER_CENTER = 128
+_CELLS = 1024
+_CELLS_PER_CENTER = 4, 16  # fewer as the summary nears `_SUMMARY_VALUES`
+_SUMMARY_VALUES = 1 << 24
+_FINAL_TOL_SHARE = 0.25
+_FINAL_TRANSFER_ROUNDS = 8
+
+
+def refined(
+    rows: Rows, start: Solution, rounds: int | None, max_iter: int, tol: float, rng: np.random.Generator, watch: Watcher | None
+) -> Solution:
+    """A solution of less inertia than `start`, or `start`. No `rounds` means a fitting budget."""
+    (count, width), k = rows.shape, start.centers.shape[0]
+    if k == 1 or start.inertia == 0:
+        return start
+    is_few = count <= max(_FEW_ROWS, _FEW_ROWS_PER_CENTER * k)
+    cells = min(max(_CELLS, _CELLS_PER_CENTER[1] * k), _SUMMARY_VALUES // width)
+    searched = None
+    if is_few:
+        rows = searched = resident(rows)
+    elif rounds is not None or cells >= _CELLS_PER_CENTER[0] * k:
+        searched = _summary(rows, start.centers, max(cells, _CELLS_PER_CENTER[0] * k), rng)
+
+    def is_stopped(centers: Array) -> bool:
+        return watch is not None and watch(start.history[-1], centers)
+
+    centers = start.centers
+    if searched is not None:
+        budget = Budget.of(searched.shape, k, count, len(start.history), rounds)
+        centers = search(searched, centers, budget, rng, is_stopped)
+    lloyd = Lloyd(rows, centers[None, ...])
+    lloyd.descend(max_iter, tol * _FINAL_TOL_SHARE if rounds is None else 0.0, watch)
+    if is_few and not is_stopped(lloyd.centers[0, ...]) and transfer_rows(lloyd, _FINAL_TRANSFER_ROUNDS, rng):
+        lloyd.descend(max_iter, tol * _FINAL_TOL_SHARE, watch)
+    result = lloyd.best(lloyd.repair())
+    return result if result.inertia < start.inertia else start
+
+
+def _summary(rows: Rows, centers: Array, cells: int, rng: np.random.Generator) -> Resident | None:
+    """Cells round the centres and round rows drawn by cost, so that no far row is averaged away."""
+    xp, coverage = rows.xp, rows.cover()
+    coverage.extend(centers)
+    picks = draw(rows, coverage, cells - centers.shape[0], rng)
+    del coverage
+    if picks is None:
+        return None
+    seeds = xp.concat([centers, rows.take(picks.ids).as_centers()])
+    lloyd = Lloyd(rows, seeds[None, ...])
+    mass = lloyd.mass()
+    means = rows.means(lloyd.totals, lloyd.centers, mass > 0)[0, ...]
+    live = mass[0, :] > 0
+    return rows.like(xp.astype(means[live], xp.float32 if rows.narrow else xp.float64), mass[0, :][live])
