@@ -6,21 +6,37 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from gpukmeans.api import fit as fit
     from gpukmeans.api import seed_centers as seed_centers
+    from gpukmeans.batch import fit_batch as fit_batch
     from gpukmeans.clustering import Clustering as Clustering
     from gpukmeans.clustering import load as load
     from gpukmeans.errors import DeviceError as DeviceError
+    from gpukmeans.metrics.choice import Choice as Choice
+    from gpukmeans.metrics.choice import choose_k as choose_k
+    from gpukmeans.minibatch import fit_minibatch as fit_minibatch
+    from gpukmeans.progress import Progress as Progress
+    from gpukmeans.summary import Birch as Birch
+    from gpukmeans.summary import Summary as Summary
+    from gpukmeans.summary import summarize as summarize
 
 __version__ = "0.1.0"
 
 # Names load on first use, so that `gpukmeans --help` does not wait for NumPy.
 _HOMES = {
+    "Birch": "summary",
+    "Choice": "metrics.choice",
     "Clustering": "clustering",
     "DeviceError": "errors",
+    "Progress": "progress",
+    "Summary": "summary",
+    "choose_k": "metrics.choice",
     "fit": "api",
+    "fit_batch": "batch",
+    "fit_minibatch": "minibatch",
     "load": "clustering",
     "seed_centers": "api",
+    "summarize": "summary",
 }
-_SUBMODULES: tuple[str, ...] = ()
+_SUBMODULES: tuple[str, ...] = ("metrics", "plot", "sklearn")
 __all__ = sorted(_HOMES)
 
 

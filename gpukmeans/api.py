@@ -12,6 +12,7 @@ from gpukmeans.backends.protocol import Array, Rows
 from gpukmeans.clustering import Clustering
 from gpukmeans.inputs import as_centers, as_table, as_weights
 from gpukmeans.progress import watching
+from gpukmeans.summary import Birch
 
 _TYPICAL_ITERATIONS = 30
 
@@ -39,7 +40,8 @@ def fit(
     Parameters
     ----------
     device : "auto", "cpu", "cuda" or "cuda:N". A GPU that was asked for is never replaced.
-    init : "k-means++", "d2", "farthest", "random", "first", or (k, d) starting centres.
+    init : "k-means++", "d2", "farthest", "random", "first", "birch", a `Birch`, or (k, d)
+        starting centres.
     n_init : starts to try. The one that ends with the least inertia wins.
     refine : rounds of local search after Lloyd; "auto" is a budget that suits the job, and 0 when
         `init` is an array or `max_iter` is 0.
@@ -105,7 +107,7 @@ def make_plan(
     """`fit`'s arguments of the same names, checked."""
     n_init = options.whole_number(n_init, "n_init", 1)
     max_iter = options.whole_number(max_iter, "max_iter", 0)
-    given = not isinstance(init, str)
+    given = not isinstance(init, str | Birch)
     if isinstance(refine, str):
         options.one_of(refine, "refine", ("auto",))
         rounds = 0 if given or max_iter == 0 else None
@@ -123,7 +125,11 @@ def make_plan(
 
 def seeding_of(init: Any) -> Seeding:
     if isinstance(init, str):
-        return SEEDINGS[options.one_of(init, "init", SEEDINGS)]
+        if options.one_of(init, "init", [*SEEDINGS, "birch"]) in SEEDINGS:
+            return SEEDINGS[init]
+        init = Birch()
+    if isinstance(init, Birch):
+        return init._seeding()
 
     def given(rows: Rows, k: int, rng: np.random.Generator) -> Array:
         centers = as_centers(init, "init", rows.setting.cosine, rows.narrow)

@@ -11,7 +11,13 @@ from collections.abc import Callable
 import numpy as np
 
 from gpukmeans.algorithms.farthest import farthest_centers
-from gpukmeans.algorithms.sampling import draw, importance_sample, resident, usable_ids, weighted_ids
+from gpukmeans.algorithms.sampling import (
+    draw,
+    importance_sample,
+    resident,
+    usable_ids,
+    weighted_ids,
+)
 from gpukmeans.backends.exact import Span, grid
 from gpukmeans.backends.protocol import Array, Rows
 from gpukmeans.backends.resident import Resident

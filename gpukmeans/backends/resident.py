@@ -15,6 +15,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from gpukmeans.backends import leaders, pairs
 from gpukmeans.backends.coverage import ResidentCoverage
 from gpukmeans.backends.exact import ONES, ZEROS, Span
 from gpukmeans.backends.protocol import LARGEST_VALUE, Array, Profile, Setting, Totals
@@ -88,6 +89,22 @@ class Resident(ABC):
 
     @abstractmethod
     def start(self, problems: int, k: int) -> ResidentAssignment: ...
+
+    def lead(
+        self, before: leaders.Leaders, limits: leaders.Limits
+    ) -> tuple[leaders.Leaders, Array]:
+        """BIRCH's leader phase, going on from `before`: the subclusters, and (n,) int32 labels.
+
+        There are fewer labels if `limits.most` stopped it. Parts chain in order.
+        """
+        return leaders.lead(self, before, limits)
+
+    def group_distances(self, points: Array, edges: Array, wanted: Array, reduction: int) -> Array:
+        """(n, g) a `pairs` reduction over each row's distances to points[edges[j] : edges[j + 1]].
+
+        Entries that (n, g) `wanted` does not mark are those of an empty group.
+        """
+        return pairs.group_distances(self, points, edges, wanted, reduction)
 
     # What follows from them.
 

@@ -22,6 +22,7 @@ from gpukmeans.backends.cpu.routing import Screen
 from gpukmeans.backends.cpu.search import Search
 from gpukmeans.backends.cpu.source import VALUES_PER_SCAN, Source, scan, source_of
 from gpukmeans.backends.cpu.threads import run, useful_threads
+from gpukmeans.backends.leaders import Leaders, Limits
 from gpukmeans.backends.protocol import GAINED, Totals
 from gpukmeans.backends.resident import Resident, ResidentAssignment
 
@@ -215,6 +216,16 @@ class CpuRows(Resident):
         shared = totals, frozen(centers), frozen(stale), self.setting.cosine, self.narrow, out, each
         self._run(sums.means, _tasks(stale.size, each), centers.size, lambda _: shared)
         return out
+
+    def lead(self, before: Leaders, limits: Limits) -> tuple[Leaders, np.ndarray]:
+        from gpukmeans.backends.cpu.leading import lead
+
+        return lead(self, before, limits)
+
+    def group_distances(self, points: Any, edges: Any, wanted: Any, reduction: int) -> np.ndarray:
+        from gpukmeans.backends.cpu.pairs import group_distances
+
+        return group_distances(self, points, edges, wanted, reduction)
 
     def start(self, problems: int, k: int) -> "CpuAssignment":
         return CpuAssignment(self, problems, k)
