@@ -18,7 +18,8 @@ _NO_LIMIT = 2**31 - 1
 _TOLERANCE = 2  # a count within this factor of the wanted one is accepted
 _PILOT_ROWS_PER_SUBCLUSTER = 32
 _SPACING_ROWS = 256
-_RADIUS_PER_SPACING = 0.6137  # not a round number, so that rows on a grid do not tie with it
+# The first guess. Rows on a grid would tie with round numbers.
+_RADIUS_PER_SPACING, _MORE_IN_ONE_DIMENSION = 0.6837, 0.6
 _NARROWEST_BRACKET = 1.01
 _LEAST_STEP = 0.02  # in the logarithm of the radius
 _LARGEST_STEP = 30.0
@@ -65,7 +66,9 @@ def automatic_radius(rows: Rows, about: int, nearest_only: bool) -> Subclusters:
     if spacing == 0:  # the sample held nothing but duplicates
         spacing, exponent = _spacing(rows.like(distinct.leaders.centers, None), rng)
         pilot = rows
-    radius = _RADIUS_PER_SPACING * spacing or math.ulp(0.0) ** 0.5
+    radius = (
+        spacing * (_RADIUS_PER_SPACING + _MORE_IN_ONE_DIMENSION * exponent) or math.ulp(0.0) ** 0.5
+    )
     if pilot is not rows:
         radius = _search(pilot, radius, exponent, about, nearest_only).radius
     return _search(rows, radius, exponent, about, nearest_only)

@@ -21,7 +21,7 @@ from gpukmeans.backends.bounds import (
 from gpukmeans.backends.cpu.distances import four_distances
 from gpukmeans.backends.cpu.host import SINGLES
 from gpukmeans.backends.cpu.jit import helper, kernel
-from gpukmeans.backends.cpu.leader_state import BEYOND_ANY, NOBODY, Batch, Ledger, commit, enlarged
+from gpukmeans.backends.cpu.leader_state import BEYOND_ANY, NOBODY, Batch, Ledger, commit
 from gpukmeans.backends.cpu.memory import aligned
 from gpukmeans.backends.cpu.simd import (
     add_square,
@@ -71,7 +71,7 @@ class ScreenSearch:
     def __init__(self, frame: Frame, limits: Limits, threads: int) -> None:
         width = len(frame.origin)
         self.batch_rows = max(_ROUND_ROWS[1], (1 << 17) // width)
-        self._limits, self._threads, self._packed = limits, threads, 0
+        self._limits, self._threads = limits, threads
         self._screen = Screen(
             frame,
             np.float32(1 - difference_error(width)),
@@ -79,13 +79,15 @@ class ScreenSearch:
             aligned((width + SINGLES,), np.float32),
         )
 
-    def reserve(self, capacity: int) -> None:
-        panels = enlarged(self._screen.panels, -(-capacity // _PANEL))
+    def adopt(self, ledger: Ledger) -> None:
+        """Take in the ledger's subclusters, and make room for all that it can hold."""
+        capacity, width = ledger.centers.shape
+        panels = aligned((-(-capacity // _PANEL), width, _PANEL), np.float32)
         self._screen = self._screen._replace(panels=panels)
+        _pack_all(self._screen, ledger)
 
     def advance(self, ledger: Ledger, batch: Batch) -> int:
         screen, (origin, scale, floor), done = self._screen, self._screen.frame, 0
-        _pack_from(screen, ledger, self._packed)
         rows = ((batch.points - origin) * scale).clip(-CLAMP, CLAMP).astype(np.float32)
         lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows))
         slacks = np.where(lengths < REACH, lengths * LENGTH_ERROR + floor, np.float32(np.inf))
@@ -108,7 +110,6 @@ class ScreenSearch:
             done += _commit_round(screen, shared[1], ledger, part, self._limits)
             if done < some.stop:
                 break
-        self._packed = int(ledger.count[0])
         return done
 
 
@@ -130,8 +131,8 @@ def _pack(screen: Screen, ledger: Ledger, label: int) -> None:
 
 
 @kernel
-def _pack_from(screen: Screen, ledger: Ledger, first: int) -> None:
-    for label in range(first, read(ledger.count, 0)):
+def _pack_all(screen: Screen, ledger: Ledger) -> None:
+    for label in range(read(ledger.count, 0)):
         _pack(screen, ledger, label)
 
 

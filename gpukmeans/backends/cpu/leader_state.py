@@ -1,4 +1,4 @@
-"""What both searches of the CPU's leader phase share: the subclusters, and a row's effect on them."""
+"""What the leader phase's two searches share: the subclusters, and a row's effect on them."""
 
 from typing import Any, NamedTuple
 

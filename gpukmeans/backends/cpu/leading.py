@@ -9,7 +9,7 @@ from gpukmeans.backends.cpu.leader_tree import TreeSearch
 from gpukmeans.backends.leaders import UNLABELLED, Leaders, Limits
 from gpukmeans.backends.resident import Resident
 
-TREE_COLUMNS = 8
+TREE_COLUMNS = 5
 _FRAME_ROWS = 64
 
 
@@ -22,8 +22,8 @@ def lead(rows: Resident, before: Leaders, limits: Limits) -> tuple[Leaders, np.n
         needed = int(ledger.count[0]) + stop - done
         if needed > len(ledger.mass):  # always so at first, which leaves `before` unchanged
             capacity = needed + min(needed, count - stop)
-            ledger = Ledger(*(enlarged(field, capacity) for field in ledger[:3]), ledger.count)
-            search.reserve(capacity)
+            ledger = Ledger._make([*(enlarged(f, capacity) for f in ledger[:3]), ledger.count])
+            search.adopt(ledger)
         some = rows.take(np.arange(done, stop))
         weights = np.ones(stop - done) if some.weights is None else some.weights
         done += search.advance(ledger, Batch(some.points(), weights, labels[done:stop]))
@@ -35,6 +35,7 @@ def lead(rows: Resident, before: Leaders, limits: Limits) -> tuple[Leaders, np.n
 def _search_for(rows: Resident, limits: Limits) -> TreeSearch | ScreenSearch:
     count, width = rows.shape
     if width <= TREE_COLUMNS:
-        return TreeSearch(width, limits, rows.weights is not None)
+        weights = np.ones(1) if rows.weights is None else rows.weights
+        return TreeSearch(limits, float(weights.min(where=weights > 0, initial=np.inf)))
     sample = rows.take(np.arange(0, count, max(1, count // _FRAME_ROWS))).points()
     return ScreenSearch(frame_of(sample, cosine=False), limits, rows.setting.threads)

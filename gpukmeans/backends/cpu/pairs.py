@@ -10,8 +10,10 @@ from gpukmeans.backends.cpu.jit import helper, kernel
 from gpukmeans.backends.cpu.memory import frozen
 from gpukmeans.backends.cpu.simd import (
     claimed,
+    load,
     maximum,
     minimum,
+    multiply_add,
     read,
     root,
     splat,
@@ -46,19 +48,42 @@ def group_distances(
 
 
 @helper
+def _root_sum(columns: Any, points: Any, start: int, stop: int) -> Any:
+    """Unlike the exact distance this may fuse, which halves the time on wide rows."""
+    width, total = points.shape[1], splat(0.0, EXACT_TILE)
+    for first in range(start, stop - 3, 4):
+        a = b = c = d = splat(0.0, EXACT_TILE)
+        for column in range(width):
+            x, at = load(columns, column * EXACT_TILE, EXACT_TILE), first * width + column
+            a = _add_fused(a, x - read(points, at))
+            b = _add_fused(b, x - read(points, at + width))
+            c = _add_fused(c, x - read(points, at + 2 * width))
+            d = _add_fused(d, x - read(points, at + 3 * width))
+        total += (root(a) + root(b)) + (root(c) + root(d))
+    left = (stop - start) % 4
+    if left:
+        found = four_distances(columns, total, points, stop - left, stop)
+        for i in range(left):
+            total += root(found[i])
+    return total
+
+
+@helper
+def _add_fused(total: Any, difference: Any) -> Any:
+    return multiply_add(difference, difference, total)
+
+
+@helper
 def _reduced(columns: Any, points: Any, start: int, stop: int, reduction: int) -> Any:
+    if reduction == ROOT_SUM:
+        return _root_sum(columns, points, start, stop)
     total = splat(np.inf if reduction == LEAST else 0.0, EXACT_TILE)
     for first in range(start, stop, 4):
-        a, b, c, d = found = four_distances(columns, total, points, first, stop)
+        a, b, c, d = four_distances(columns, total, points, first, stop)
         if reduction == LEAST:
             total = minimum(total, minimum(minimum(a, b), minimum(c, d)))
-        elif reduction != ROOT_SUM:
-            total = maximum(total, maximum(maximum(a, b), maximum(c, d)))
-        elif first + 4 <= stop:
-            total += (root(a) + root(b)) + (root(c) + root(d))
         else:
-            for i in range(stop - first):
-                total += root(found[i])
+            total = maximum(total, maximum(maximum(a, b), maximum(c, d)))
     return total
 
 

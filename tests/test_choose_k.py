@@ -1,0 +1,92 @@
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+from sklearn.datasets import make_blobs
+
+import gpukmeans
+from gpukmeans import choose_k, metrics, plot
+from tests import oracle
+
+CORNERS = [[1, 1], [1, 9], [9, 1], [9, 9]]
+
+
+def corners(count):
+    return make_blobs(count, centers=CORNERS, cluster_std=0.4, random_state=0)[0]
+
+
+@pytest.mark.parametrize("largest", [12, 24])
+def test_the_true_k_of_ratzs_sample(largest):
+    X, _ = make_blobs(1000, 5, centers=6, cluster_std=0.6, random_state=0)
+    assert choose_k(X, range(2, largest + 1), seed=0).k == 6
+
+
+def test_the_scores_are_those_of_the_best_model(backend):
+    X = corners(48)
+    choice = choose_k(X, [5, 1, 4, 3, 4], refine=0, seed=0)
+    assert (choice.ks.tolist(), choice.k, choice.elbow) == ([1, 3, 4, 5], 4, 3)
+    np.testing.assert_array_equal(choice.best.labels, oracle.labels(X, choice.best.centers))
+    assert choice.inertia[2] == choice.best.inertia
+    assert choice.inertia[2] == pytest.approx(oracle.inertia(X, choice.best.centers))
+    for name in "silhouette", "davies_bouldin", "calinski_harabasz":
+        assert np.isnan(getattr(choice, name)[0])
+        assert getattr(choice, name)[2] == getattr(metrics, name)(X, choice.best.labels)
+
+
+@pytest.mark.parametrize("options", [{}, {"refine": 0}, {"refine": 3}, {"metric": "cosine"}])
+def test_the_curve_never_rises_and_a_seed_repeats_it(options):
+    X = np.random.default_rng(0).normal(size=(300, 3)).astype(np.float32)
+    choice = choose_k(X, range(1, 30), **options, seed=np.random.default_rng(1))
+    assert (np.diff(choice.inertia) <= 0).all()
+    again = choose_k(X, range(1, 30), **options, seed=choice.best.seed)
+    np.testing.assert_array_equal(again.inertia, choice.inertia)
+
+
+def test_large_data_gets_a_sampled_silhouette():
+    X = corners(6000)
+    choice = choose_k(X, range(2, 7), sample=300, seed=0)
+    assert choice.k == 4
+    assert 0 < abs(choice.silhouette[2] - metrics.silhouette(X, choice.best.labels)) < 0.02
+
+
+@pytest.mark.parametrize("equal", [True, False])
+def test_rows_of_weight_zero_do_not_count(equal):
+    X = corners(200)
+    weights = ((X < 5).any(axis=1)) * (1.0 if equal else np.linspace(1, 2, 200))
+    assert choose_k(X, range(2, 7), sample_weight=weights, seed=0).k == 3
+
+
+def test_more_clusters_than_distinct_rows():
+    X = np.repeat(np.array(CORNERS, float), 2, axis=0)
+    choice = choose_k(X, range(1, 9), seed=0)
+    assert choice.k == 4
+    assert not choice.inertia[3:].any()
+
+
+def test_no_recommendation_without_a_score():
+    assert choose_k(corners(8), [8], seed=0).k == 8
+    with pytest.warns(UserWarning, match="only 1 distinct rows"):
+        assert choose_k(np.ones((9, 2)), [2, 3]).k == 2
+
+
+@pytest.mark.parametrize(
+    ("ks", "error", "message"),
+    [
+        (5, TypeError, "such as range"),
+        ([], ValueError, "ks is empty"),
+        ([0, 2], ValueError, "at least 1"),
+        ([2.5], TypeError, "integer"),
+        (range(2, 10**12), ValueError, "k=9 is more than the 8 rows"),
+    ],
+)
+def test_bad_ks_are_refused(ks, error, message):
+    with pytest.raises(error, match=message):
+        gpukmeans.choose_k(corners(8), ks)
+
+
+def test_the_elbow_plot_shows_the_curves_and_the_choice():
+    choice, ax = choose_k(corners(40), range(1, 8), seed=0), Figure().subplots()
+    assert plot.elbow(choice, ax) is ax
+    (inertia, mark), (silhouette,) = (axes.lines for axes in ax.figure.axes)
+    np.testing.assert_array_equal(inertia.get_xydata().T, [choice.ks, choice.inertia])
+    np.testing.assert_array_equal(silhouette.get_ydata(), choice.silhouette)
+    assert mark.get_xdata() == [4, 4]
