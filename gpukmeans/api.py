@@ -10,7 +10,7 @@ from gpukmeans.algorithms.kmeans import DEFAULT_TOL, Plan, cluster
 from gpukmeans.algorithms.seeding import SEEDINGS, Seeding
 from gpukmeans.backends.protocol import Array, Rows
 from gpukmeans.clustering import Clustering
-from gpukmeans.inputs import as_centers, as_table, as_weights
+from gpukmeans.inputs import aligned, as_centers, as_table, as_weights
 from gpukmeans.progress import watching
 from gpukmeans.summary import Birch
 
@@ -59,11 +59,11 @@ def fit(
     k = options.cluster_count(k, table.values.shape[0])
     weights = as_weights(sample_weight, table.values.shape[0])
     setting = options.setting(metric, threads, memory_limit)
-    plan = make_plan(k, init, n_init, refine, max_iter, tol, sample)
+    plan = make_plan(k, aligned(init, table), n_init, refine, max_iter, tol, sample)
     seed = options.seed_number(seed)
     passes = k * plan.n_init * (1 + min(plan.max_iter, _TYPICAL_ITERATIONS))
     with (
-        placement.place(table, weights, setting, device, passes) as rows,
+        placement.place(table, weights, setting, device, passes, k=k) as rows,
         watching(progress, rows, plan) as watch,
     ):
         solution = cluster(rows, k, plan, np.random.default_rng(seed), watch)
@@ -95,8 +95,9 @@ def seed_centers(
     k = options.cluster_count(k, table.values.shape[0])
     weights = as_weights(sample_weight, table.values.shape[0])
     setting = options.setting(metric, threads, memory_limit)
-    seeding, rng = seeding_of(init), np.random.default_rng(options.seed_number(seed))
-    with placement.place(table, weights, setting, device, k) as rows:
+    seeding = seeding_of(aligned(init, table))
+    rng = np.random.default_rng(options.seed_number(seed))
+    with placement.place(table, weights, setting, device, k, k=k) as rows:
         centers = rows.to_host(seeding(rows, k, rng))
         return table.origin.restore(centers.astype(np.float32 if rows.narrow else np.float64))
 

@@ -4,6 +4,8 @@ Large data is searched through a summary: the means of many small cells, weighte
 For centres that cut no cell, its inertia differs from that of all rows by a constant.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from gpukmeans.algorithms.lloyd import Lloyd, Solution, Watcher
@@ -49,7 +51,7 @@ def refined(
     if is_few and not is_stopped(lloyd.centers[0, ...]) and transfer_rows(lloyd, _FINAL_TRANSFER_ROUNDS, rng):
         lloyd.descend(max_iter, tol * _FINAL_TOL_SHARE, watch)
     result = lloyd.best(lloyd.repair())
-    return result if result.inertia < start.inertia else start
+    return replace(result, history=start.history) if result.inertia < start.inertia else start
 
 
 def _summary(rows: Rows, centers: Array, cells: int, rng: np.random.Generator) -> Resident | None:

@@ -28,6 +28,7 @@ DOWN = np.float32(1 - 2.0**-21)
 # REACH from any centre that is; so an upper bound holds if it and the row's length are below REACH.
 CLAMP = 2.0**40
 REACH = np.float32(2.0**38)
+FAR = np.float32(4 * CLAMP)  # a lower bound is never larger, so it stays finite as drift wears it
 
 _UNDERFLOW = 2.0**-50  # above the root of all that d float32 squares can lose to underflow
 _LARGEST_SCALE_EXPONENT = 450  # keeps the float64 distance's own underflow below that too

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukmeans.backends.bounds import CLAMP, LENGTH_ERROR, REACH, Frame, beaten, lowered, raised
+from gpukmeans.backends.bounds import CLAMP, FAR, LENGTH_ERROR, REACH, Frame, beaten, lowered, raised
 from gpukmeans.backends.cpu.distances import (
     EXACT_TILE,
     column_space,
@@ -46,7 +46,6 @@ from gpukmeans.backends.cpu.simd import (
 from gpukmeans.backends.cpu.source import Source
 
 SCREEN_TILE = 2 * SINGLES
-FAR = np.float32(4 * CLAMP)  # a lower bound is never larger, so it stays finite as drift wears it
 
 
 class Job(NamedTuple):

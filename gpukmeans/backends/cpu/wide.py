@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukmeans.backends.bounds import beaten, lowered, raised
+from gpukmeans.backends.bounds import FAR, beaten, lowered, raised
 from gpukmeans.backends.cpu.distances import Pairs, measure_pairs
 from gpukmeans.backends.cpu.encoding import EncodedRows, encode_row
 from gpukmeans.backends.cpu.host import SINGLES
@@ -52,7 +52,7 @@ from gpukmeans.backends.cpu.simd import (
     write,
 )
 from gpukmeans.backends.cpu.source import Source, prefetch_run
-from gpukmeans.backends.cpu.sweep import FAR, ExactSpace, Job, begin, exact_bounds, label_exactly
+from gpukmeans.backends.cpu.sweep import ExactSpace, Job, begin, exact_bounds, label_exactly
 
 _CANDIDATES = 2 * PANEL  # room for a row's; it is given up when over half of them stay
 _GIVEN_UP = _CANDIDATES + 1

@@ -1,0 +1,139 @@
+"""Every CPU route gives the oracle's labels, pass after pass, and its bounds are true."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_array_equal
+
+import gpukmeans
+from gpukmeans.backends.bounds import REACH
+from gpukmeans.backends.cpu import routing
+from gpukmeans.backends.cpu.host import BYTE_PRODUCTS
+from gpukmeans.backends.cpu.routing import Screen
+from gpukmeans.backends.cpu.rows import CpuRows
+from gpukmeans.backends.cpu.search import Search
+from gpukmeans.backends.exact import Span, grid
+from gpukmeans.backends.protocol import Setting
+from gpukmeans.backends.reference import ReferenceRows
+from tests import oracle
+from tests.data import HARD_KINDS, blobs, hard, noise
+
+
+@pytest.fixture(
+    params=[s for s in Screen if BYTE_PRODUCTS or s is not Screen.BYTES], ids=lambda s: s.name
+)
+def screen(request, monkeypatch):
+    monkeypatch.setattr(routing, "choose_screen", lambda *_, **__: request.param)
+    return request.param
+
+
+def assert_bounds_hold(search, distances, problem):
+    upper, lower, _, _, frame = search._bounds
+    if not upper.size:
+        return
+    lengths, labels = np.sqrt(distances) * frame.scale, search.labels[problem]
+    own = lengths[np.arange(len(labels)), labels]
+    assert ((own <= upper[problem]) | ~(upper[problem] < REACH)).all()
+    lengths[np.arange(len(labels)), labels] = np.inf
+    assert not (lower[problem][:, search._group_of[problem]] > lengths).any()
+
+
+def follow_moving_centres(X, k, metric, memory_limit, rng):
+    rows = CpuRows(X, None, Setting(metric == "cosine", 1, memory_limit))
+    points, search = oracle.points(X, metric), Search(rows, 2, k, repeated=True)
+    centers = points[rng.integers(len(X), size=(2, k))]
+    for step, pull in enumerate([0, 0.3, 1e-3, 1e-7, 0, 1]):
+        towards = points[rng.integers(len(X), size=(2, k))]
+        centers = centers + pull * (rng.random((2, k, 1)) < 0.3) * (towards - centers)
+        active = np.array([True, step != 2])
+        search.relabel(centers, active)
+        for problem in np.flatnonzero(active):
+            distances = oracle.distances(X, centers[problem], metric)
+            assert_array_equal(search.labels[problem], distances.argmin(axis=1))
+            assert_bounds_hold(search, distances, problem)
+    rivals = rows.nearest(centers, excluded=search.labels)[1]
+    distances[np.arange(len(X)), search.labels[1]] = np.inf
+    assert_array_equal(rivals, distances.argmin(axis=1))
+
+
+@pytest.mark.parametrize("kind", HARD_KINDS)
+@pytest.mark.parametrize(("width", "k"), [(3, 70), (41, 7), (70, 150)])
+def test_hard_data(screen, kind, width, k):
+    follow_moving_centres(hard(kind, 203, width), k, "euclidean", None, np.random.default_rng(0))
+
+
+@settings(max_examples=60)
+@given(
+    kind=st.sampled_from(list(HARD_KINDS)),
+    count=st.integers(1, 600),
+    width=st.integers(1, 140),
+    k=st.integers(2, 140),
+    dtype=st.sampled_from([np.float32, np.float64]),
+    metric=st.sampled_from(["euclidean", "cosine"]),
+    bytes_per_row=st.sampled_from([1, 80, 10_000]),
+    seed=st.integers(0, 999),
+)
+def test_any_shape(screen, kind, count, width, k, dtype, metric, bytes_per_row, seed):
+    X = hard(kind, count, width, dtype, seed)
+    follow_moving_centres(X, k, metric, bytes_per_row * count, np.random.default_rng(seed))
+
+
+@pytest.mark.parametrize("scale", [1e-165, 1e-155, 1e110])
+def test_the_ends_of_float64(screen, scale):
+    X = noise(100, 20, np.float64) * scale
+    follow_moving_centres(X, 40, "euclidean", None, np.random.default_rng(0))
+
+
+def test_rounding_errors_that_all_point_one_way(screen):
+    """Each value sits just short of half an int8 step, so the triangle inequality is tight."""
+    rng = np.random.default_rng(0)
+    X = rng.integers(-2, 3, (150, 1)) + rng.choice([-0.499, 0.499], (150, 1)) + np.zeros(64)
+    X[:, 0], X[:, 1] = 127, rng.normal(0, 0.01, 150)
+    follow_moving_centres(np.r_[X, -X].astype(np.float32), 20, "euclidean", None, rng)
+
+
+@pytest.mark.parametrize("kind", HARD_KINDS)
+def test_gains_equal_the_references(screen, kind):
+    X, weights = hard(kind, 150, 30), np.arange(150) % 7 * 0.3
+    fast, plain = (rows(X, weights, Setting()) for rows in (CpuRows, ReferenceRows))
+    centers = X[:50].astype(np.float64)
+    distances = plain.least_distances(centers[:5])
+    (constant,) = grid(Span.of(*[weights @ distances] * 2, 46), 1)
+    assert_array_equal(
+        fast.gains(centers, distances, constant), plain.gains(centers, distances, constant)
+    )
+
+
+@pytest.mark.parametrize("count", [300, 63_000, 70_000])
+def test_coordinates_far_from_the_origin(count):
+    X = np.float32([48.85, 122.35] + np.random.default_rng(0).uniform(-0.02, 0.02, (count, 2)))
+    result = gpukmeans.fit(X, 8, seed=0)
+    assert_array_equal(result.labels, oracle.labels(X, result.centers))
+    assert_array_equal(result.predict(X), result.labels)
+
+
+@pytest.mark.parametrize(("width", "k"), [(2, 50), (24, 100), (130, 10), (64, 100)])
+def test_threads_and_memory_change_no_bit(width, k):
+    X, _ = blobs(14_000, width, k, spread=4)
+    weights = np.random.default_rng(0).random(len(X))
+    options = [{"threads": 1}, {"threads": 2}, {"threads": 5, "memory_limit": 3_000_000}]
+    results = [
+        gpukmeans.fit(X, k, sample_weight=weights, max_iter=6, seed=0, **own) for own in options
+    ]
+    assert len({(r.centers.tobytes(), r.labels.tobytes(), r.inertia) for r in results}) == 1
+
+
+def test_twenty_million_rows_in_one_cluster():
+    X = np.random.default_rng(0).random((20_000_000, 1), np.float32)
+    result = gpukmeans.fit(X, 1, init="first", refine=0)
+    assert result.centers[0, 0] == np.float32(X.mean(dtype=np.float64))
+    assert result.inertia == pytest.approx(X.var(dtype=np.float64) * len(X), rel=1e-9)
+
+
+def test_rows_past_two_to_the_31_values_are_read():
+    X = np.zeros((2**21 + 3, 1024), np.uint8)  # untouched pages take no memory
+    X[-1] = 9
+    result = gpukmeans.fit(X, 2, init=np.full((2, 1024), [[1], [8]]), memory_limit=2**28)
+    assert result.counts.tolist() == [len(X) - 1, 1]
+    assert result.inertia == 0
