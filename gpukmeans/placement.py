@@ -33,7 +33,7 @@ def place(
     k: int = 0,
     answer_bytes: int = 0,
 ) -> Iterator[Rows]:
-    """The table's rows, checked, with their device current. Dask's are checked on first use.
+    """The table's rows, with their device current. Rows in parts are checked on first use.
 
     `passes` estimates the job, as how many centres each row will meet. The memory budget allows
     for sums of `k` clusters, and for `answer_bytes` a row in a function given to `per_row`.
@@ -65,7 +65,7 @@ def place(
 
             yield LocalDaskRows(values, weights, setting, chosen, demand)
         else:
-            yield _checked(_local_rows(values, weights, setting, chosen, demand))
+            yield _local_rows(values, weights, setting, chosen, demand)
 
 
 def host_rows(values: np.ndarray, weights: np.ndarray | None, setting: Setting) -> Rows:
@@ -93,10 +93,9 @@ def _local_rows(
         spare = allowed - demand.standing_bytes - demand.count * demand.copy_bytes
         setting = replace(setting, memory_limit=spare)
     if isinstance(device, Cpu):
-        return host_rows(device.send(values), weights, setting)
-    return device.rows(
-        device.send(values), None if weights is None else device.send(weights), setting
-    )
+        return _checked(host_rows(device.send(values), weights, setting))
+    weights = None if weights is None else device.send(weights)
+    return _checked(device.rows(device.send(values, setting.threads), weights, setting))
 
 
 def _checked(rows: Rows) -> Rows:

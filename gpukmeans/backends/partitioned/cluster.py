@@ -61,6 +61,7 @@ class Orders(NamedTuple):
 class Crew:
     def __init__(self, orders: Orders, *chunks: Any) -> None:
         self._orders, self._chunks = orders, chunks
+        self._device = orders.device
         self._parts: list[Part] = []
         self._lock = threading.Lock()  # a task that was cancelled may still be running
 
@@ -75,7 +76,8 @@ class Crew:
 
     def gather(self, message: bytes) -> Any:
         visit, merge = cloudpickle.loads(message)
-        with self._lock, self._orders.device.current() as device:
+        with self._lock, self._device.current() as device:
+            self._device = device
             parts = self._parts = self._parts or self._make_parts(device)
             return parts[0].to_host(reduce(merge, answers(parts, visit, device)))
 

@@ -4,6 +4,7 @@ import mmap
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,6 @@ from array_api_compat import is_cupy_array, is_dask_array
 from gpukmeans.backends.partitioned import memory
 from gpukmeans.backends.protocol import Array
 from gpukmeans.backends.resident import Resident
-from gpukmeans.errors import DeviceError
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,10 @@ class Cpu:
     def current(self) -> AbstractContextManager["Cpu"]:
         return nullcontext(self)
 
+    def aside(self) -> AbstractContextManager[None]:
+        """For a helper thread, whose copies are to overlap the work."""
+        return nullcontext()
+
     def free_bytes(self) -> int:
         _ = self.rows  # Numba takes its share first
         return memory.free_bytes()
@@ -40,7 +44,7 @@ class Cpu:
             and values.dtype.isnative
         )
 
-    def send(self, values: Any) -> Array:
+    def send(self, values: Any, threads: int = 1) -> Array:
         """The values as kernels read them. Any thread may call this."""
         if self.reads_in_place(values):
             return np.asarray(values)
@@ -54,22 +58,40 @@ class Cpu:
 class Gpu:
     number: int | None = None  # None is the one that is current in the process that does the work
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Gpu, (self.number,)
+
     @property
     def name(self) -> str:
         return "cuda" if self.number is None else f"cuda:{self.number}"
 
     @property
     def rows(self) -> type[Resident]:
-        return _cuda().CudaRows
+        from gpukmeans.backends.cuda.rows import CudaRows
+
+        return CudaRows
 
     @contextmanager
     def current(self) -> Iterator["Gpu"]:
         """Gives this GPU with its number."""
-        if obstacle := _cuda().obstacle():
-            raise DeviceError(obstacle)
-        number = _cuda().current_gpu() if self.number is None else self.number
-        with _cuda().using(number):
-            yield Gpu(number)
+        cuda = _cuda()
+        gpu = Gpu(cuda.current_gpu()) if self.number is None else self
+        with cuda.using(gpu.number):
+            yield gpu
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        import cupy
+
+        with cupy.cuda.Device(self.number), self._copy_stream:
+            yield
+
+    @cached_property
+    def _copy_stream(self) -> Any:
+        import cupy
+
+        # CuPy pools memory by stream, so one stream serves the whole job.
+        return cupy.cuda.Stream(non_blocking=True)
 
     def free_bytes(self) -> int:
         return _cuda().free_bytes()
@@ -79,8 +101,8 @@ class Gpu:
             is_cupy_array(values) and values.flags.c_contiguous and values.device.id == self.number
         )
 
-    def send(self, values: Any) -> Array:
-        return _cuda().send(computed(values), self.number)
+    def send(self, values: Any, threads: int = 1) -> Array:
+        return _cuda().send(computed(values), self.number, threads)
 
 
 def _cuda() -> Any:

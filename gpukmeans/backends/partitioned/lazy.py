@@ -6,7 +6,7 @@ import itertools
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import dask
@@ -90,9 +90,8 @@ class DaskRows(PartitionedRows):
         return Cpu().send(array) if is_dask_array(array) else super().to_host(array)
 
     def per_row(self, function: Callable[[Resident], Array]) -> Array:
-        # Nothing is computed, so each chunk is scanned for bad values when its turn comes.
         weights = None if self.weights is None else self.to_host(self.weights)
-        return self.lazily(Visit(Part.apply, (function,), None), weights)
+        return self.lazily(self.applying(function), weights)
 
     def lazily(self, visit: Visit, weights: np.ndarray | None = None) -> Any:
         """The answers as a recipe, which needs the caller's array and nothing that a fit keeps."""
@@ -118,9 +117,7 @@ def _answer(
         return _beside(nothing, chunk)
     with device.current() as device:
         share = Share(first_row, first_row + chunk.shape[0], Keep.NOTHING, setting.memory_limit)
-        part = Part(device.send(chunk), weights, share, setting, device)
-        if visit.profile is None:
-            visit = visit._replace(profile=part.answer(Visit(Part.scan, (), None)))
+        part = Part(chunk, weights, share, setting, device)
         answer = part.answer(visit)
         return _beside(answer, chunk) if is_cupy_array(chunk) else part.to_host(answer)
 
@@ -153,15 +150,14 @@ class LocalDaskRows(DaskRows, StreamedRows):
         shares = budget.allot(demand, ranges_of(parts), allowed)
         super().__init__(parts, weights, setting, device, shares)
 
-    @cached_property
-    def profile(self) -> Profile:
+    def _scan(self) -> Profile:
         if isinstance(self._home, Cpu):
             # Together, they are computed in parallel, and what they have in common only once.
             kept = [part for part in self._parts if part.keep is Keep.ROWS]
             recipes = [part.values.to_delayed(optimize_graph=False)[0, 0] for part in kept]
             for part, values in zip(kept, dask.compute(*recipes), strict=True):
                 part.values = self._home.send(computed(values))
-        return super().profile
+        return super()._scan()
 
     def join(self, visit: Visit) -> Array:
         answers = super().join(visit)

@@ -66,7 +66,9 @@ class Part:
 
     def fetch(self) -> Array:
         """The values on the device. Any thread may call this."""
-        return self._device.send(self.values) if self._sent is None else self._sent
+        if self._sent is not None:
+            return self._sent
+        return self._device.send(self.values, self._setting.threads)
 
     def answer(self, visit: Visit, fetched: Array | None = None) -> Any:
         if visit.profile != self._profile:
@@ -126,8 +128,9 @@ class Part:
     def scan(self) -> Profile:
         return self.rows.profile
 
-    def apply(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return function(self.rows, *arguments)
+    def apply(self, function: Callable[[Resident], Any]) -> Any:
+        self.scan()
+        return function(self.rows)
 
     def take(self, ids: np.ndarray) -> dict[int, Array]:
         """This part's values among the sorted rows `ids`."""

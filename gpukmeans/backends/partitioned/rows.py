@@ -37,6 +37,7 @@ class PartitionedRows(ABC):
         self.setting = setting
         self.shape: tuple[int, int] = values.shape
         self.weights = None if weights is None else home.send(weights)
+        self._profile: Profile | None = None
         self._users: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self._keys = itertools.count()
 
@@ -60,14 +61,20 @@ class PartitionedRows(ABC):
         self._users[key] = user
         return key
 
-    @cached_property
+    @property
     def profile(self) -> Profile:
+        if self._profile is None:
+            self._profile = self._scan()
+        return self._profile
+
+    def _scan(self) -> Profile:
         return self.gather(Visit(Part.scan, (), None), Profile.merge)
 
     def to_host(self, array: Array) -> np.ndarray:
         return array if isinstance(array, np.ndarray) else self._model.to_host(array)
 
     def take(self, ids: Array) -> Resident:
+        _ = self.profile  # a bad value is to be reported by its row in the whole
         weights = None if self.weights is None else self.xp.take(self.weights, ids)
         return self.like(self._values_of(self.to_host(ids)), weights)
 
@@ -90,11 +97,11 @@ class PartitionedRows(ABC):
         return self._divider.means(totals, centers, stale)
 
     def per_row(self, function: Callable[[Resident], Array]) -> Array:
-        return self.join(self.visit(Part.apply, function))
+        return self.join(self.applying(function))
 
-    def fold(self, function: Callable[[Resident], Any], merge: Merge) -> Any:
-        """`function`'s answers for the parts, found where they lie, and merged in any order."""
-        return self.gather(self.visit(Part.apply, function), merge)
+    def applying(self, function: Callable[[Resident], Array]) -> Visit:
+        # If the rows have not been scanned yet, one reading of a part serves for both.
+        return Visit(Part.apply, (function,), self._profile, frozenset(self._users))
 
 
 class PartitionedAssignment:

@@ -79,7 +79,8 @@ def _is_slow_to_fetch(part: Part, device: Device) -> bool:
 
 
 def _fetch(part: Part, device: Device) -> Array:
-    values = part.fetch()
+    with device.aside():
+        values = part.fetch()
     if is_mapped(values):
         values.reshape(-1)[:: mmap.PAGESIZE // values.itemsize].max()  # has the pages read
     return values
