@@ -1,0 +1,5 @@
+"""`python -m gpukmeans`."""
+
+from gpukmeans.cli import main
+
+raise SystemExit(main())

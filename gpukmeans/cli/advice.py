@@ -1,0 +1,39 @@
+"""Remarks on a fit that an analyst would want to hear."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from gpukmeans.cli import roles
+from gpukmeans.cli.columns import Columns
+from gpukmeans.cli.wording import listed
+
+_DOMINANT_SHARE = 0.9
+_MOST_CODES = 10
+_ROWS_PER_CODE = 10
+
+
+def advice(columns: Columns, scaled: bool, choice: Any) -> Iterator[str]:
+    samples = {column.name: columns.cells.sample(column) for column in columns.used}
+    codes = [name for name, sample in samples.items() if _may_be_codes(sample)]
+    if codes and len(codes) < len(samples) and not columns.asked:
+        yield (
+            f"Clustered as quantities, with only a few whole values: {listed(codes, 6)}. "
+            "If these are categories, leave them with --ignore or --label."
+        )
+    variances = {name: sample.var() for name, sample in samples.items() if len(sample)}
+    if len(variances) > 1 and not scaled:
+        widest = max(variances, key=variances.__getitem__)
+        if variances[widest] > _DOMINANT_SHARE * sum(variances.values()):
+            yield (
+                f"{widest} holds over {_DOMINANT_SHARE:.0%} of the variance, so it decides the "
+                "clusters almost alone. --scale standard weighs all columns alike."
+            )
+    if choice is not None and len(choice.ks) > 1 and choice.k == choice.ks[-1]:
+        yield f"The best k is the largest tried; try a range such as -k {choice.k}-{3 * choice.k}."
+
+
+def _may_be_codes(sample: np.ndarray) -> bool:
+    most = min(_MOST_CODES, len(sample) // _ROWS_PER_CODE)
+    return roles.is_whole(sample) and 2 <= len(np.unique(sample)) <= most

@@ -1,0 +1,148 @@
+"""The commands and their options."""
+
+import argparse
+import codecs
+import re
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+import gpukmeans
+from gpukmeans.cli.wording import printable
+
+AUTO_KS = range(2, 21)
+_INITS = "k-means++", "d2", "farthest", "random", "first", "birch"
+_DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
+_COLUMNS = (
+    "A column is a name, a position from 1, a range such as 2-5, or 'last'. "
+    "Separate several with spaces or commas."
+)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"gpukmeans: error: {printable(message)}; see {self.prog} --help\n")
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _Parser(prog="gpukmeans", description=gpukmeans.__doc__)
+    parser.add_argument("--version", action="version", version=f"%(prog)s {gpukmeans.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, purpose: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=purpose, description=f"{purpose.capitalize()}.")
+
+    _add_fit(command("fit", "cluster the rows of a table"))
+    _add_predict(command("predict", "label the rows of a table with a saved model"))
+    command("doctor", "show the devices and versions, and check each device")
+    arguments = parser.parse_args(argv)
+    choosing = arguments.command == "fit" and isinstance(arguments.k, range)
+    if choosing and (arguments.init, arguments.n_init) != (_INITS[0], 1):
+        parser.error("--init and --n-init need one value of -k")
+    return arguments
+
+
+def _add_fit(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "-k",
+        required=True,
+        type=_cluster_counts,
+        help=f"the number of clusters; a range such as 3-40 to choose from; "
+        f"or auto for {AUTO_KS[0]}-{AUTO_KS[-1]}",
+    )
+    add(
+        "--scale",
+        choices=("none", "standard"),
+        default="none",
+        help="standard: give each column mean 0 and variance 1 (default: none)",
+    )
+    add("--init", choices=_INITS, default=_INITS[0], help="the start (default: %(default)s)")
+    add("--n-init", type=_at_least(1), default=1, metavar="N", help="starts to try (default: 1)")
+    add("--seed", type=_at_least(0), default=0, metavar="S", help="default: 0, so runs repeat")
+    output = _add_shared(parser, "cluster exactly these (default: numeric ones that are not IDs)")
+    output.add_argument("--save", metavar="MODEL.npz", help="write the model, for predict")
+    output.add_argument("--plot", metavar="FILE.png", help="draw the clusters; also .svg, .pdf")
+
+
+def _add_predict(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL.npz", help="a model from fit --save")
+    _add_shared(parser, "use these for the model's columns, in its order (default: by name)")
+
+
+def _add_shared(parser: argparse.ArgumentParser, columns_help: str) -> argparse._ArgumentGroup:
+    """Returns the group of output options."""
+    parser.add_argument(
+        "data",
+        metavar="DATA",
+        help="CSV, TSV, Parquet or .npy, gzipped or not; - is standard input",
+    )
+    parser.add_argument(
+        "--device", type=_device, default="auto", metavar="D", help="auto, cpu, cuda or cuda:N"
+    )
+
+    add = parser.add_argument_group("columns", _COLUMNS).add_argument
+    for option, purpose in ("--columns", columns_help), ("--ignore", "do not cluster these"):
+        add(option, nargs="+", action="extend", default=[], metavar="COLUMN", help=purpose)
+    add("--label", metavar="COLUMN", help="known classes: not clustered, but compared")
+
+    add = parser.add_argument_group("reading", "For a file that leaves doubt.").add_argument
+    add("--header", type=_at_least(0), metavar="LINE", help="the line of the names; 0 for none")
+    add("--delimiter", type=_delimiter, metavar="CHAR", help="one character, tab or space")
+    add("--decimal", choices=(".", ","), metavar="MARK", help="the decimal mark: . or ,")
+    add("--encoding", type=_encoding, metavar="NAME", help="such as cp1251 or shift_jis")
+    add(
+        "--missing",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="one more text or number that means no value; may be repeated",
+    )
+
+    output = parser.add_argument_group("output")
+    output.add_argument(
+        "--out",
+        metavar="LABELLED.csv",
+        help="write each row with its cluster; also .tsv, .gz, .parquet, or - for standard "
+        "output; .npy holds the clusters alone",
+    )
+    output.add_argument("--json", action="store_true", help="print the summary as JSON")
+    return output
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} up")
+        return int(text)
+
+    return number
+
+
+def _cluster_counts(text: str) -> int | range:
+    if text == "auto":
+        return AUTO_KS
+    ends = re.fullmatch(r"(\d+)(?:-(\d+))?", text)
+    if ends and 1 <= int(ends[1]) <= int(ends[2] or ends[1]):
+        return range(int(ends[1]), int(ends[2]) + 1) if ends[2] else int(ends[1])
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number from 1 up, a range or auto")
+
+
+def _device(text: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not auto, cpu, cuda or cuda:N")
+    return text
+
+
+def _delimiter(text: str) -> str:
+    delimiter = _DELIMITER_NAMES.get(text, text)
+    if len(delimiter) != 1 or delimiter in '"\r\n':
+        raise argparse.ArgumentTypeError(f"{text!r} is not one character, tab or space")
+    return delimiter
+
+
+def _encoding(text: str) -> str:
+    try:
+        "".encode(text).decode(text)
+        return {"utf-8": "utf-8-sig"}.get(name := codecs.lookup(text).name, name)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a text encoding") from None

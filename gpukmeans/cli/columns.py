@@ -1,0 +1,122 @@
+"""Decide which columns are used, and say why each other one is not."""
+
+from argparse import Namespace
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
+
+import numpy as np
+
+from gpukmeans.cli import roles
+from gpukmeans.cli.cells import Cells
+from gpukmeans.cli.naming import Names
+from gpukmeans.cli.tables import Column, Table
+from gpukmeans.cli.tables.table import MOST_CATEGORIES, generated_name
+from gpukmeans.cli.wording import counted, listed, quoted
+
+_IGNORED = "ignored"
+_CLASS = "a class label, by its name"
+
+
+class Columns:
+    """A choice that starts from the options, and that `judge` or `match` completes."""
+
+    def __init__(self, table: Table, arguments: Namespace) -> None:
+        self.table, self._names, self._missing = table, Names(table), arguments.missing
+        self.used = list(table.columns)
+        self.left: dict[Column, str] = {}
+        self.asked = self._names.resolve(arguments.columns, "--columns")
+        self._label = self._names.resolve(filter(None, [arguments.label]), "--label")
+        if len(self._label) > 1:
+            raise ValueError("--label takes one column")
+        self._leave(dict.fromkeys(self._label, "the label"))
+        self._leave(dict.fromkeys(self._names.resolve(arguments.ignore, "--ignore"), _IGNORED))
+        if self.asked:
+            self._keep([each for each in self.asked if each not in self.left], "not asked for")
+
+    @cached_property
+    def cells(self) -> Cells:
+        """The numbers of the columns that are in use when this is first needed."""
+        return Cells(self.table, self.used, self._missing)
+
+    @property
+    def label(self) -> Column | None:
+        """The column to compare the clusters with: the one asked for, or one of a few classes."""
+        classes = [
+            column
+            for column in self.table.columns
+            if self.left.get(column, _IGNORED) != _IGNORED
+            and (column.categorical or (self.left[column] == _CLASS and self._has_few(column)))
+        ]
+        return next(iter([*self._label, *filter(roles.is_class_name, classes), *classes]), None)
+
+    def judge(self) -> None:
+        """Unless some were asked for, use the columns that hold measurements."""
+        if self.asked:
+            return
+        self._leave_all_but_numbers()
+        self._leave({each: "an ID, by its name" for each in self.used if roles.is_id_name(each)})
+        self._leave({each: reason for each in self.used if (reason := self._objection(each))})
+
+    def match(self, names: Sequence[str] | None, width: int) -> None:
+        """Use the columns of a model with these names, in its order."""
+        names = names or [generated_name(position) for position in range(width)]
+        if not self.asked:
+            self._find(names)
+        if len(self.used) != width:
+            raise ValueError(
+                f"it gives {counted(len(self.used), 'column')}, but the model needs {width}: "
+                f"{listed([quoted(name) for name in names])}; give them, in order, with --columns"
+            )
+
+    def _find(self, names: Sequence[str]) -> None:
+        found = {name: self._names.get(name) for name in names}
+        matched = list(dict.fromkeys(column for column in found.values() if column))
+        nameless = all(name.removeprefix("column").isdecimal() for name in names)
+        if len(matched) == len(names) and not any(column in self.left for column in matched):
+            self._keep(matched, "not in the model")
+        elif nameless or self.table.header is None:
+            self._leave_all_but_numbers()
+            if len(self.used) > len(names):
+                self.judge()
+            self.table.notes.append("The columns were matched to the model's by their order.")
+        else:
+            absent = [quoted(name) for name, own in found.items() if not own or own in self.left]
+            raise ValueError(
+                f"the model needs the column {listed(absent)}, and the file gives "
+                f"{listed([quoted(column.name) for column in self.used])}; "
+                "if the names differ, give the model's columns, in order, with --columns"
+            )
+
+    def _objection(self, column: Column) -> str | None:
+        cells, rows = self.cells, self.table.rows
+        filled = cells.filled[cells.index[column]] + len(cells.strays.get(column, ()))
+        if not filled:
+            return "empty"
+        if 2 * filled < min(rows, cells.filled.max()):
+            return f"empty in {rows - filled:,} of {rows:,} rows"
+        sample = cells.sample(column)
+        if roles.is_class_name(column) and roles.is_whole(sample):
+            return _CLASS
+        unnamed = self.table.header is not None and not self.table.header[column.position].strip()
+        return roles.numbering(column, unnamed, sample, partial(cells.every, column))
+
+    def _has_few(self, column: Column) -> bool:
+        return len(np.unique(self.cells.sample(column))) <= MOST_CATEGORIES
+
+    def _leave_all_but_numbers(self) -> None:
+        self._leave({column: column.content for column in self.used if not column.numeric})
+
+    def _keep(self, columns: Sequence[Column], reason_for_others: str) -> None:
+        for column in columns:
+            # Text goes on, so that the message names its first cell.
+            if not column.numeric and column.content != "text":
+                raise ValueError(f"column {quoted(column.name)} is needed, but is {column.content}")
+        self._leave(dict.fromkeys(set(self.used) - set(columns), reason_for_others))
+        self.used = list(columns)
+
+    def _leave(self, reasons: Mapping[Column, str]) -> None:
+        self.left = dict(sorted({**reasons, **self.left}.items(), key=lambda it: it[0].position))
+        self.used = [column for column in self.used if column not in self.left]
+        if not self.used:
+            why = [f"{quoted(column.name)} is {reason}" for column, reason in self.left.items()]
+            raise ValueError(f"no column is left to cluster: {listed(why, 8)}; see --columns")

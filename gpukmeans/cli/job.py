@@ -1,0 +1,76 @@
+"""What `fit` and `predict` do alike."""
+
+import json
+import sys
+import warnings
+from argparse import Namespace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpukmeans.cli.columns import Columns
+from gpukmeans.cli.outputs import STANDARD_STREAM, write_labelled
+from gpukmeans.cli.rows import Rows
+from gpukmeans.cli.summary import as_text
+from gpukmeans.cli.tables import Reading, Table, open_table
+from gpukmeans.cli.tables.notation import MISSING_WORDS
+
+Report = dict[str, Any]
+
+
+@contextmanager
+def opened(arguments: Namespace) -> Iterator[Table]:
+    """The table that the arguments name. The library's warnings join its notes."""
+    missing = MISSING_WORDS | {text.strip().casefold() for text in arguments.missing}
+    reading = Reading(
+        arguments.delimiter, arguments.decimal, arguments.header, arguments.encoding, missing
+    )
+    with open_table(arguments.data, reading) as table, warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: table.notes.append(f"{message}.")  # type: ignore[assignment,misc]
+        yield table
+
+
+def conclude(
+    arguments: Namespace,
+    drafts: Mapping[str, Path],
+    columns: Columns,
+    rows: Rows,
+    model: Any,
+    labels: np.ndarray,
+) -> Report:
+    """Write the labelled rows, and return the part of the report that both commands have."""
+    table, clusters = columns.table, rows.spread(labels)
+    if arguments.out is not None:
+        write_labelled(table, clusters, arguments.out, drafts.get("--out"))
+        if table.cluster_column != "cluster":
+            table.notes.append(f"The new clusters are in the column {table.cluster_column}.")
+    centers, scaling = model.centers, model.scaling
+    report = {
+        "file": table.name,
+        "k": len(centers),
+        "rows": table.rows,
+        "rows_used": len(labels),
+        "rows_left": [skipped._asdict() for skipped in rows.skipped],
+        "columns": [column.name for column in columns.used],
+        "columns_left": {column.name: reason for column, reason in columns.left.items()},
+        "scale": "none" if scaling is None else "standard",
+        "counts": np.bincount(labels, minlength=len(centers)).tolist(),
+        "centers": (centers if scaling is None else centers * scaling[1] + scaling[0]).tolist(),
+        "label": None,
+        "notes": table.notes,
+    }
+    if label := columns.label:
+        counts: list[dict[str, int]] = [{} for _ in centers]
+        for cluster, text, count in table.tally(label, clusters):
+            counts[cluster][text] = count
+        purity = sum(max(each.values(), default=0) for each in counts) / len(labels)
+        report["label"] = {"column": label.name, "purity": purity, "counts": counts}
+    return report
+
+
+def show(arguments: Namespace, report: Report) -> None:
+    stream = sys.stderr if arguments.out == STANDARD_STREAM else sys.stdout
+    print(json.dumps(report, allow_nan=False) if arguments.json else as_text(report), file=stream)

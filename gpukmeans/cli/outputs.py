@@ -1,0 +1,78 @@
+"""The files that a command writes. They appear together, and only if it succeeds."""
+
+import gzip
+import os
+import shutil
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from pathlib import Path
+
+import numpy as np
+
+from gpukmeans.cli.tables import Table
+from gpukmeans.files import replacing
+
+STANDARD_STREAM = "-"
+_SUFFIXES = {"--save": (".npz",), "--plot": (".png", ".svg", ".pdf", ".jpg", ".jpeg")}
+_NOT_TABLES = {".xlsx", ".xls", ".ods", ".json", ".zip", ".bz2", ".xz", ".zst"}.union(
+    *_SUFFIXES.values()
+)
+_QUICK_GZIP_LEVEL = 3
+_BLOCK = 1 << 20
+
+
+@contextmanager
+def drafts(asked: Mapping[str, str | None], inputs: Sequence[str]) -> Iterator[dict[str, Path]]:
+    """A draft for each option that names a file. Mistakes are caught here, before any work."""
+    with ExitStack() as stack:
+        made = {}
+        for option, name in asked.items():
+            if name is not None and (option, name) != ("--out", STANDARD_STREAM):
+                _check(option, name, inputs)
+                made[option] = stack.enter_context(replacing(name))
+        yield made
+
+
+def _check(option: str, name: str, inputs: Sequence[str]) -> None:
+    suffix = Path(name).suffix.lower()
+    with suppress(OSError):  # a file that is not there cannot be harmed
+        target = os.stat(name)
+        for source in inputs:
+            read = os.stat(sys.stdin.fileno() if source == STANDARD_STREAM else source)
+            if os.path.samestat(target, read):
+                raise ValueError(f"{option} {name} would overwrite the input; choose another name")
+        if not os.access(name, os.W_OK):
+            raise ValueError(f"{option} {name} is write-protected")
+    # No two options share a suffix, so they cannot name one file, nor a model replace a table.
+    if option in _SUFFIXES and suffix not in _SUFFIXES[option]:
+        raise ValueError(f"{option} {name}: the name must end in {' or '.join(_SUFFIXES[option])}")
+    if option not in _SUFFIXES and suffix in _NOT_TABLES:
+        raise ValueError(f"{option} {name}: it writes .csv, .tsv, .gz, .parquet or .npy")
+
+
+def write_labelled(table: Table, clusters: np.ndarray, name: str, draft: Path | None) -> None:
+    """Write in the format that `name` asks for, to the draft or else to standard output."""
+    name = name.lower()
+    with ExitStack() as stack:
+        file = stack.enter_context(draft.open("wb") if draft else nullcontext(sys.stdout.buffer))
+        if name.endswith(".gz"):
+            file = stack.enter_context(gzip.GzipFile("", "wb", _QUICK_GZIP_LEVEL, file, mtime=0))  # type: ignore[arg-type]
+        suffix = Path(name.removesuffix(".gz")).suffix
+        if suffix == ".npy":
+            np.save(file, clusters)
+            return
+        if suffix == ".parquet":
+            rows = table.labelled_parquet(clusters)
+        else:
+            header, rows = table.labelled_text(clusters, _delimiter(suffix, table.delimiter))
+            file.write(header.encode())
+        with rows.open("rb") as source:
+            shutil.copyfileobj(source, file, _BLOCK)
+
+
+def _delimiter(suffix: str, own: str) -> str:
+    """The input's own, which suits its decimal mark, unless the name says otherwise."""
+    if suffix == ".tsv":
+        return "\t"
+    return "," if (suffix, own) == (".csv", "\t") else own

@@ -1,0 +1,132 @@
+"""Decide which rows are used, and gather their numbers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from gpukmeans.cli.cells import Cells
+from gpukmeans.cli.tables import NO_CLUSTER, Column, Table
+from gpukmeans.cli.tables.table import blocks
+from gpukmeans.cli.wording import counted, listed, quoted
+
+_LARGEST_VALUE = 1e100  # its square, summed over any table, is finite
+
+
+class Skipped(NamedTuple):
+    rows: int
+    reason: str
+    first: str  # where the user finds the first of them
+
+
+@dataclass(frozen=True)
+class Rows:
+    table: Table
+    values: np.ndarray  # (rows used, columns used)
+    kept: np.ndarray  # (rows,) bool
+    skipped: list[Skipped]
+
+    def spread(self, labels: np.ndarray) -> np.ndarray:
+        """The labels of the used rows, as clusters for all rows."""
+        clusters = np.full(len(self.kept), NO_CLUSTER, np.int32)
+        clusters[self.kept] = labels
+        return clusters
+
+    def standard_scaling(self) -> np.ndarray:
+        """(2, columns): the means, and the standard deviations with 1 for a constant column."""
+        values, first = self.values, self.values[0].astype(np.float64)
+        shift = sum((values[block] - first).sum(axis=0) for block in blocks(*values.shape))
+        means = first + shift / len(values)
+        squares = sum(((values[block] - means) ** 2).sum(axis=0) for block in blocks(*values.shape))
+        return np.stack([means, np.where(squares, np.sqrt(squares / len(values)), 1.0)])
+
+    def scaled(self, scaling: np.ndarray) -> np.ndarray:
+        values = self.table.allocate(self.values.shape, np.dtype(np.float64))
+        for block in blocks(*values.shape):
+            values[block] = (self.values[block] - scaling[0]) / scaling[1]
+        return values
+
+
+def select_rows(cells: Cells, used: Sequence[Column]) -> Rows:
+    table, positions = cells.table, [cells.index[column] for column in used]
+    for column in used:
+        if column.doubt:
+            raise ValueError(f"column {quoted(column.name)}: {column.doubt}")
+    kept, bare = _complete_and_bare(cells, used)
+    summary = np.zeros(table.rows, bool)
+    summary[cells.summary_rows] = True
+    remarks = _remarks(cells, used, bare, summary)
+    gaps = ~(kept | summary | remarks)
+    kept &= ~summary
+
+    skipped = []
+    for rows, reason in (
+        (gaps, f"no value in {_with_gaps(cells, used, gaps)}"),
+        (remarks, "words and no numbers"),
+        (summary, "sums or means of the other rows"),
+    ):
+        if rows.any():
+            skipped.append(Skipped(int(rows.sum()), reason, table.place(int(rows.argmax()))))
+    if not kept.any():
+        raise ValueError(f"no row is complete: {skipped[0].reason}; see --ignore")
+    if kept.all() and positions == list(range(cells.values.shape[1])):
+        return Rows(table, cells.values, kept, skipped)
+    values, end = table.allocate((int(kept.sum()), len(used)), cells.values.dtype), 0
+    for block in blocks(*cells.values.shape):
+        part = cells.values[block].compress(kept[block], axis=0).take(positions, axis=1)
+        values[end : end + len(part)], end = part, end + len(part)
+    return Rows(table, values, kept, skipped)
+
+
+def _complete_and_bare(cells: Cells, used: Sequence[Column]) -> tuple[np.ndarray, np.ndarray]:
+    """The rows with a number in every used cell, and those with none."""
+    table, positions = cells.table, [cells.index[column] for column in used]
+    complete, bare = np.ones(table.rows, bool), np.zeros(table.rows, bool)
+    for block in blocks(*cells.values.shape):
+        part = cells.cleaned(block)
+        if float(part.min()) >= -_LARGEST_VALUE and float(part.max()) <= _LARGEST_VALUE:
+            continue
+        part = part.take(positions, axis=1).astype(np.float64, copy=False)
+        for row, at in np.argwhere(np.abs(part) > _LARGEST_VALUE)[:1]:
+            cause = f"is beyond the limit of {_LARGEST_VALUE:g}"
+            raise _bad_cell(table, block.start + row, used[at], cause)
+        gaps = np.isnan(part).sum(axis=1)
+        complete[block], bare[block] = gaps == 0, gaps == len(used)
+    return complete, bare
+
+
+def _remarks(
+    cells: Cells, used: Sequence[Column], bare: np.ndarray, summary: np.ndarray
+) -> np.ndarray:
+    """Rows of words alone, such as units and footnotes. Any other stray word is an error."""
+    excused = bare & ~bare.all()
+    if len(used) == 1 and len(numbered := np.flatnonzero(~bare)):
+        excused[numbered[0] : numbered[-1]] = False  # one word between numbers is no remark
+    remarks = np.zeros(len(bare), bool)
+    for column in used:
+        rows = cells.strays.get(column, np.empty(0, np.intp))
+        rows = rows[~summary[rows]]
+        if len(wrong := rows[~excused[rows]]):
+            others = f", nor {counted(len(wrong) - 1, 'more cell')}" if len(wrong) > 1 else ""
+            raise _bad_cell(cells.table, wrong[0], column, f"is not a number{others}")
+        remarks[rows] = True
+    return remarks
+
+
+def _bad_cell(table: Table, row: int, column: Column, cause: str) -> ValueError:
+    text = table.texts(row)[column.position]
+    advice = "correct it, declare it with --missing, or leave the column with --ignore"
+    if row == 0 and table.header is None:
+        advice += "; if this line is the header, say so with --header"
+    return ValueError(
+        f"{table.place(row)}, column {quoted(column.name)}: {quoted(text)} {cause}; {advice}"
+    )
+
+
+def _with_gaps(cells: Cells, used: Sequence[Column], gaps: np.ndarray) -> str:
+    rows, counts = np.flatnonzero(gaps), np.zeros(cells.values.shape[1], np.int64)
+    for block in blocks(len(rows), len(counts)):
+        counts += np.isnan(cells.cleaned(rows[block])).sum(axis=0)
+    ranked = sorted(((counts[cells.index[each]], each.name) for each in used), key=lambda x: -x[0])
+    return listed([f"{name} ({count:,})" for count, name in ranked if count], 4)

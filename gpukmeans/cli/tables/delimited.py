@@ -1,0 +1,158 @@
+"""CSV, TSV and their kin. Every cell is loaded as the text that was typed."""
+
+import codecs
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
+from itertools import chain, islice
+from pathlib import Path
+from typing import TextIO
+
+import duckdb
+
+from gpukmeans.cli.tables.database import literal, only_file
+from gpukmeans.cli.tables.layout import SPACES, Layout, Record, find_layout, records
+from gpukmeans.cli.tables.loaded import LoadedTable, check_width
+from gpukmeans.cli.tables.notation import is_number
+from gpukmeans.cli.wording import counted, quoted
+
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+_BLOCK = 1 << 20
+_HEAD_LINES = 200
+_CELLS_TO_COMPARE = 2000
+_RFC_4180 = """quote = '"', escape = '"', comment = '', null_padding = true"""
+
+
+class DelimitedTable(LoadedTable):
+    _lines_above_data: int
+
+    def read(self, path: Path) -> None:
+        encoding = self.reading.encoding or _encoding(path)
+        try:
+            with path.open(encoding=encoding) as text:
+                layout = self._copy_data(text)
+        except UnicodeError as error:
+            raise ValueError(
+                f"it is not {encoding} text throughout ({getattr(error, 'reason', error)}); "
+                "name its encoding with --encoding"
+            ) from None
+        if not self.reading.encoding and codecs.lookup(encoding).name == "cp1252":
+            self.notes.append("The file is not UTF-8, and was read as Windows-1252 (--encoding).")
+        if titles := layout.titles:
+            self.notes.append(
+                f"Skipped {counted(len(titles), 'line')} above the table, "
+                f"from {quoted(self.delimiter.join(titles[0].cells).rstrip(self.delimiter))}."
+            )
+        self.header = layout.header.cells if layout.header else None
+        self._lines_above_data = layout.lines_above_data
+        try:
+            self._load_data(layout.width)
+        except duckdb.InvalidInputException as error:
+            raise self._explained(error, layout) from None
+
+    def place(self, row: int) -> str:
+        return self._line_of(row, count_blank=False)
+
+    def _copy_data(self, text: TextIO) -> Layout:
+        """Give DuckDB the lines below the header, in UTF-8 with one kind of line end."""
+        lines = list(islice(text, _HEAD_LINES))
+        delimiter = self.reading.delimiter or self._find_delimiter(lines)
+        head = [record for record in records(lines, delimiter) if not record.blank]
+        if not head:
+            raise ValueError("it is empty")
+        check_width(max(len(record.cells) for record in head))
+        layout = find_layout(head, self.reading.header)
+        rest = lines[layout.lines_above_data :]
+        with (self.scratch / "table").open("w", encoding="utf-8", newline="\n") as copy:
+            if delimiter == SPACES:
+                copy.writelines("\t".join(line.split()) + "\n" for line in chain(rest, text))
+            else:
+                copy.writelines(rest)
+                shutil.copyfileobj(text, copy, _BLOCK)
+        self.delimiter = "\t" if delimiter == SPACES else delimiter
+        return layout
+
+    def _find_delimiter(self, lines: Sequence[str]) -> str:
+        (head := self.scratch / "head").write_text("".join(lines), "utf-8")
+        found = ","
+        with suppress(duckdb.InvalidInputException):  # loading the file will name the line
+            sniffed = f"sniff_csv({only_file(head)}, {_RFC_4180}, ignore_errors = true)"
+            found = self.database.sql(f"SELECT Delimiter FROM {sniffed}").fetchall()[0][0]
+        # DuckDB takes whatever gives the most cells, even the commas of 1,5;2,5 or of prose.
+        body = lines[len(lines) // 2 :]
+        rivals = (";", "\t", "|", ",") if found == "," else (found, ",")
+        numbers = {rival: _numbers_between(rival, body) for rival in rivals}
+        if any(numbers.values()):
+            return max(numbers, key=numbers.__getitem__)
+        words = [line.split() for line in body if line.strip() and not is_number(line)]
+        if 2 * sum(sum(map(is_number, each)) > 1 for each in words) >= len(body) > 0:
+            return SPACES
+        return found if any(found in line for line in body) else ","
+
+    def _load_data(self, width: int) -> None:
+        names = [f"c{position}" for position in range(width)]
+        types = ", ".join(f"{name}: 'VARCHAR'" for name in names)
+        source = (
+            f"read_csv({only_file(self.scratch / 'table')}, auto_detect = false, header = false, "
+            f"delim = {literal(self.delimiter)}, {_RFC_4180}, columns = {{{types}}}"
+        )
+        # The first test settles nearly every row, at a fraction of the second's cost.
+        filled = (
+            f"CASE WHEN c0 >= '!' THEN true ELSE trim(concat({', '.join(names)}), ' \t') != '' END"
+        )
+        try:
+            self.load(f"FROM {source}) WHERE {filled}")
+        except duckdb.Error as error:
+            if "parallel=false" not in str(error):  # needed for line breaks within quotes
+                raise
+            self.load(f"FROM {source}, parallel = false) WHERE {filled}")
+
+    def _records(self) -> Iterator[Record]:
+        with (self.scratch / "table").open(encoding="utf-8", newline="\n") as copy:
+            yield from records(copy, self.delimiter)
+
+    def _line_of(self, index: int, count_blank: bool) -> str:
+        with closing(self._records()) as every:  # type: ignore[type-var]
+            lines = (record.line for record in every if count_blank or not record.blank)
+            return f"line {self._lines_above_data + next(islice(lines, index, None), index + 1)}"
+
+    def _explained(self, error: Exception, layout: Layout) -> Exception:
+        message = str(error)
+        if not (record := re.search(r"CSV Error on Line: (\d+)", message)):
+            return error
+        if "Expected Number of Columns" in message:
+            model = f"the header on line {layout.header.line}" if layout.header else "other rows"
+            cause = (
+                f"it has more cells than the {layout.width} of {model}; "
+                f"a cell that holds {self.delimiter!r} needs quotes"
+            )
+        elif "unterminated quote" in message:
+            cause = "a quote is not closed at the end of its cell"
+        elif "Maximum line size" in message:
+            cause = "it is longer than 2 MB, or a quote is never closed"
+        else:
+            return error
+        return ValueError(f"{self._line_of(int(record[1]) - 1, count_blank=True)}: {cause}")
+
+
+def _encoding(path: Path) -> str:
+    with path.open("rb") as file:
+        parts = iter(lambda: file.read(_BLOCK) + file.readline(_BLOCK), b"")
+        telling = next((part for part in parts if not part.isascii() or b"\0" in part), None)
+    if telling is None:
+        return "utf-8"
+    import chardet
+
+    encoding = chardet.detect(telling, max_bytes=len(telling), include_encodings=_ENCODINGS)
+    if encoding["encoding"] is None:
+        raise ValueError("it is not a text table, a Parquet file or a .npy file")
+    return encoding["encoding"]
+
+
+def _numbers_between(delimiter: str, lines: Sequence[str]) -> int:
+    numbers = 0
+    for record in islice(records(lines, delimiter), 20):
+        if len(record.cells) > 1:
+            numbers += sum(map(is_number, record.cells[:_CELLS_TO_COMPARE]))
+    return numbers

@@ -1,0 +1,142 @@
+"""A user's table, whatever its file format. Its cells lie in the DuckDB table `cells`."""
+
+import csv
+import io
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from gpukmeans.cli.tables.database import Database, identifier, literal
+from gpukmeans.cli.tables.notation import MISSING_WORDS, Notation
+
+NO_CLUSTER = -1
+MOST_CATEGORIES = 30
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What the user said about the file. None: find it out."""
+
+    delimiter: str | None = None
+    decimal: str | None = None
+    header: int | None = None  # the line of the names; 0: there is none
+    encoding: str | None = None
+    missing: frozenset[str] = MISSING_WORDS
+
+
+@dataclass(frozen=True)
+class Column:
+    position: int  # from 0
+    name: str  # unique, and never empty
+    content: str = "numbers"  # or what it holds instead: "text", "empty", ...
+    notation: Notation | None = None  # for numbers that are stored as text
+    doubt: str | None = None  # why its numbers cannot be read without an option
+    zero_padded: bool = False
+    categorical: bool = False  # a few texts, each often repeated
+
+    @property
+    def numeric(self) -> bool:
+        return self.content == "numbers"
+
+    @property
+    def sql(self) -> str:
+        return f"c{self.position}"
+
+
+class Numbers(NamedTuple):
+    values: np.ndarray  # (rows, columns), with NaN where a cell holds no number
+    strays: dict[Column, np.ndarray]  # the rows whose cell is neither a number nor missing
+
+
+@dataclass
+class Table(ABC):
+    name: str  # of the file, for messages
+    database: Database
+    scratch: Path
+    reading: Reading
+    header: Sequence[str] | None = None  # as typed
+    delimiter: str = ","
+    rows: int = 0
+    columns: list[Column] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @abstractmethod
+    def numbers(self, columns: Sequence[Column]) -> Numbers: ...
+
+    def place(self, row: int) -> str:
+        """Where the user finds this row."""
+        return f"row {row + 1}"
+
+    def allocate(self, shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:
+        """Room for a part of `numbers`."""
+        return np.empty(shape, dtype)
+
+    def texts(self, row: int) -> list[str]:
+        """The cells of one row."""
+        query = f"SELECT COLUMNS(*)::VARCHAR FROM cells LIMIT 1 OFFSET {row}"
+        return [(cell or "").strip() for cell in self.database.sql(query).fetchall()[0]]
+
+    def tally(self, column: Column, clusters: np.ndarray) -> list[tuple[int, str, int]]:
+        """(cluster, text, rows) for the clustered rows, the commonest first."""
+        return self.database.sql(
+            f"SELECT cluster, nfc_normalize(trim(coalesce({column.sql}::VARCHAR, ''))), count(*) "
+            f"FROM {self._beside(clusters)} WHERE cluster != {NO_CLUSTER} "
+            "GROUP BY ALL ORDER BY 3 DESC, 2, 1"
+        ).fetchall()
+
+    def labelled_parquet(self, clusters: np.ndarray) -> Path:
+        """A scratch file of all rows and their clusters."""
+        return self._export(clusters, "FORMAT parquet")
+
+    def labelled_text(self, clusters: np.ndarray, delimiter: str) -> tuple[str, Path]:
+        """A header line if the table has one, and a scratch file of all rows and their clusters."""
+        header = io.StringIO()
+        if self.header is not None:
+            writer = csv.writer(header, delimiter=delimiter, lineterminator="\n")
+            writer.writerow([*self.header, self.cluster_column])
+        options = f"FORMAT csv, HEADER false, DELIMITER {literal(delimiter)}"
+        return header.getvalue(), self._export(clusters, options)
+
+    @property
+    def cluster_column(self) -> str:
+        return unique_names([*(column.name for column in self.columns), "cluster"])[-1]
+
+    def _export(self, clusters: np.ndarray, options: str) -> Path:
+        path = self.scratch / "labelled"
+        cells = ", ".join(f"{column.sql} AS {identifier(column.name)}" for column in self.columns)
+        self.database.execute(
+            f"COPY (SELECT {cells}, nullif(cluster, {NO_CLUSTER}) AS {self.cluster_column} "
+            f"FROM {self._beside(clusters)}) TO {literal(str(path))} ({options})"
+        )
+        return path
+
+    def _beside(self, clusters: np.ndarray) -> str:
+        self.database.register("clusters", {"cluster": clusters})
+        return "cells POSITIONAL JOIN clusters"
+
+
+def generated_name(position: int) -> str:
+    return f"column{position + 1}"
+
+
+def unique_names(header: Sequence[str]) -> list[str]:
+    names, taken = [], set()
+    for position, cell in enumerate(header):
+        name = stem = " ".join(cell.split()) or generated_name(position)
+        copies = 1
+        while name.casefold() in taken:
+            copies += 1
+            name = f"{stem}_{copies}"
+        names.append(name)
+        taken.add(name.casefold())
+    return names
+
+
+def blocks(rows: int, width: int, cells: int = 1 << 20) -> Iterator[slice]:
+    """Runs of rows that hold about that many cells."""
+    step = max(1, cells // width)
+    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
