@@ -1,8 +1,83 @@
-"""Numba CUDA kernels on CuPy memory."""
+"""Numba CUDA kernels on CuPy memory. Importing this package loads neither library."""
 
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
+from typing import Any
+
+from gpukmeans.backends.cuda.memory import free_bytes, send
+from gpukmeans.errors import DeviceError
+
+__all__ = ["current_gpu", "free_bytes", "obstacle", "send", "using"]
+
+_OLDEST_CAPABILITY = 75
+_PACKAGES = {"cupy": "CuPy", "numba_cuda": "numba-cuda"}
+_HOW_TO_INSTALL = (
+    'in a clone of gpukmeans, run pip install ".[cuda13]", or ".[cuda12]" if nvidia-smi shows '
+    "CUDA 12"
+)
 
 
-def obstacle() -> str | None:
-    """Why no GPU can be used, or None."""
-    return None if find_spec("numba_cuda") and find_spec("no_backend_yet") else "no CUDA backend"
+def obstacle(gpu: int | None = None) -> str | None:
+    """Why a GPU, by default the current one, cannot be used; or None if it can."""
+    missing = [name for module, name in _PACKAGES.items() if find_spec(module) is None]
+    if missing:
+        verb = "is" if len(missing) == 1 else "are"
+        return f"{' and '.join(missing)} {verb} not installed; {_HOW_TO_INSTALL}"
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            import cupy
+    except ImportError as error:
+        return f"CuPy cannot be loaded ({' '.join(str(error).split())}); {_HOW_TO_INSTALL}"
+    try:
+        count = cupy.cuda.runtime.getDeviceCount()
+        gpu = cupy.cuda.runtime.getDevice() if gpu is None else gpu
+    except RuntimeError as error:
+        return (
+            f"no NVIDIA GPU with a working driver was found ({error}); install the driver, check "
+            f"that nvidia-smi lists the GPU, and match its CUDA version: {_HOW_TO_INSTALL}"
+        )
+    if gpu >= count:
+        return f"there is no GPU {gpu}; this machine shows {count}, numbered from 0"
+    capability = int(cupy.cuda.Device(gpu).compute_capability)
+    if capability < _OLDEST_CAPABILITY:
+        return (
+            f"GPU {gpu} has compute capability {capability / 10}, and gpukmeans needs "
+            f"{_OLDEST_CAPABILITY / 10} or later"
+        )
+    return None
+
+
+def _require(gpu: int | None) -> Any:
+    if reason := obstacle(gpu):
+        raise DeviceError(f"CUDA cannot be used: {reason}")
+    import cupy
+
+    return cupy
+
+
+def current_gpu() -> int:
+    return int(_require(None).cuda.runtime.getDevice())
+
+
+@contextmanager
+def using(gpu: int) -> Iterator[None]:
+    """Make a GPU current. Work goes to the stream that the caller has made current on it."""
+    cupy = _require(gpu)
+    with cupy.cuda.Device(gpu):
+        try:
+            yield
+        except cupy.cuda.memory.OutOfMemoryError as error:
+            raise MemoryError(
+                f"GPU {gpu} has run out of memory: {error} Free some of it, or pass the data as a "
+                "NumPy array with a lower memory_limit, or with device='cpu'."
+            ) from None
+
+
+def __getattr__(name: str) -> Any:
+    if name != "CudaRows":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from gpukmeans.backends.cuda.rows import CudaRows
+
+    return CudaRows

@@ -1,0 +1,140 @@
+"""From a Python kernel to a cubin, with no need of a driver, and the disk cache of the results."""
+
+import hashlib
+import json
+import os
+import re
+import tempfile
+import zipfile
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+from unittest import mock
+
+import numpy as np
+
+from gpukmeans.backends import bounds, exact, leaders
+from gpukmeans.errors import DeviceError
+
+if not hasattr(np, "row_stack"):  # NumPy 2.5 dropped it, and numba-cuda 0.30 still looks it up
+    np.row_stack = np.vstack  # type: ignore[attr-defined]
+
+from cuda.bindings.driver import CUDA_VERSION
+from numba.cuda import compiler, dispatcher, types
+from numba.cuda.core.compiler_lock import global_compiler_lock
+from numba.cuda.cudadrv import nvvm
+from numba.cuda.extending import register_jitable
+from numba.cuda.np.numpy_support import from_dtype
+
+CACHE_VARIABLE = "GPUKMEANS_CUDA_CACHE"
+
+# An argument's *kind* is None, the character of a scalar's dtype, that character and "*" for a
+# pointer, or for a named tuple its class followed by the kinds of its fields.
+Kind = Any
+
+
+class Binary(NamedTuple):
+    entry: str
+    ptx: str
+    report: str  # the assembler's, on registers and spills
+    cubin: bytes
+
+
+def helper(function: Callable[..., Any]) -> Any:
+    """Let kernels call a function."""
+    return register_jitable(forceinline=True)(function)
+
+
+for _shared in (*exact.SCALAR_RULES, *bounds.SCALAR_RULES, *leaders.SCALAR_RULES):
+    helper(_shared)
+
+
+def build(
+    function: Callable[..., Any], name: str, kinds: Kind, limits: tuple[int, int], capability: int
+) -> Binary:
+    """`name` tells the function from others of its source. `limits` are its launch bounds."""
+    identity = repr((_source_digest(), name, kinds, limits, capability, CUDA_VERSION // 1000))
+    digest = hashlib.sha256(identity.encode()).hexdigest()[:24]
+    path = cache_folder() / f"{function.__name__}-sm{capability}-{digest}.zip"
+    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return Binary(*json.loads(archive.read("text.json")), archive.read("kernel.cubin"))  # type: ignore[call-arg]
+    ptx = _translate(function, kinds, limits, capability)
+    binary = Binary(re.findall(r"\.entry (\w+)", ptx)[0], ptx, *assemble(ptx, capability))
+    with suppress(OSError):  # with nowhere to write, each process compiles for itself
+        _store(binary, path)
+    return binary
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get(CACHE_VARIABLE):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "gpukmeans")
+
+
+@cache
+def _source_digest() -> str:
+    """Covers every file that a kernel can take code or constants from."""
+    here = Path(__file__).parent
+    shared = "bounds", "exact", "leaders", "pairs", "protocol"
+    files = [*sorted(here.glob("*.py")), *(here.parent / f"{name}.py" for name in shared)]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+def _store(binary: Binary, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        with zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED) as archive:
+            archive.writestr("text.json", json.dumps(binary[:3]))
+            archive.writestr("kernel.cubin", binary.cubin)
+        draft.replace(path)
+
+
+def _numba_type(kind: Kind) -> Any:
+    if kind is None:
+        return types.none
+    if isinstance(kind, tuple):
+        return types.BaseTuple.from_types([_numba_type(field) for field in kind[1:]], kind[0])
+    number = from_dtype(np.dtype(np.uint8 if kind[0] == "?" else kind[0]))
+    return types.CPointer(number) if kind.endswith("*") else number
+
+
+def _translate(
+    function: Callable[..., Any], kinds: Kind, limits: tuple[int, int], capability: int
+) -> str:
+    if not nvvm.is_available():
+        raise DeviceError(
+            'CUDA cannot be used: libnvvm, which compiles the kernels, was not found; run pip install "numba-cuda[cu13]", or [cu12] under CUDA 12'
+        )
+    target = divmod(capability, 10)
+    # Numba asks the driver which card to compile a helper for, whatever the kernel's target.
+    card = SimpleNamespace(compute_capability=target)
+    with global_compiler_lock, mock.patch.object(dispatcher, "get_current_device", lambda: card):
+        # Numba's public functions cannot turn `fma` off. Without it each operation gets an explicit
+        # rounding mode, which also stops the assembler from fusing.
+        result = compiler.compile_cuda(
+            function,
+            types.void,
+            tuple(map(_numba_type, kinds)),
+            nvvm_options={"opt": 3, "fma": False},
+            cc=target,
+        )
+        entry = result.library.get_function(result.fndesc.llvm_func_name)
+        compiler.kernel_fixup(entry, debug=False)
+        nvvm.set_launch_bounds(entry, limits)
+        return str(result.library.get_asm_str(cc=target))
+
+
+def assemble(ptx: str, capability: int) -> tuple[str, bytes]:
+    """The assembler's report and the cubin. Unlike PTX, it loads under a driver of an older release."""
+    from cuda.core import Linker, LinkerOptions, ObjectCode
+
+    options = LinkerOptions(
+        arch=f"sm_{capability}", verbose=True, ptxas_options=["-v"], no_cache=True
+    )
+    linker = Linker(ObjectCode.from_ptx(ptx.encode()), options=options)
+    cubin = bytes(linker.link("cubin").code)
+    return linker.get_info_log(), cubin

@@ -1,0 +1,182 @@
+"""Sums of squared differences, each in column order: for a tile of pairs, and for one pair a lane.
+
+In float64 they are the exact distance. In a frame, the same tile is the float32 screen.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from gpukmeans.backends.cuda.compiler import helper
+from gpukmeans.backends.cuda.launch import kernel, pieces
+from gpukmeans.backends.cuda.ptx import (
+    WARP,
+    Pointer,
+    add_square,
+    atomic_add,
+    barrier,
+    from_lane,
+    greater,
+    lane,
+    like,
+    my_problem,
+    my_tasks,
+    read_four,
+    registers,
+    shared,
+    shifted,
+    thread,
+    warp_barrier,
+)
+from gpukmeans.backends.cuda.source import THREADS, Framing, Source, coordinate, point, weight_of
+from gpukmeans.backends.exact import split
+
+# A block takes TILE rows and TILE centres. A *team* of neighbouring lanes shares four of the rows,
+# and each of its members has four of the centres.
+TILE, TEAM = 64, 16
+_PITCH = TILE + 4  # the padding spreads a team's stores over the banks
+TILE_BYTES = 2 * TEAM * _PITCH * 8
+
+_STRIP = 16  # columns that a warp reads side by side for one pair
+_FEW_COLUMNS = 8
+PAIR_BYTES = THREADS * (_STRIP + 1) * 8
+
+
+@helper
+def team_rows() -> int:
+    """The first of this thread's four rows in a tile."""
+    return (thread() >> 4) * 4
+
+
+@helper
+def member() -> int:
+    return thread() & (TEAM - 1)
+
+
+@helper
+def consecutive_rows(first: int, stop: int, rows: Pointer) -> None:
+    """This thread's rows in the tile that starts at `first`. Those from `stop` on repeat the last."""
+    for i in range(4):
+        rows[i] = min(first + team_rows() + i, stop - 1)
+
+
+@helper
+def tile_distances(
+    source: Source,
+    framing: Framing | None,
+    rows: Pointer,
+    centers: Pointer,
+    stride: int,
+    first: int,
+    stop: int,
+    sums: Pointer,
+) -> None:
+    """sums[4i + j] = the distance from rows[i] to centre first + 4 × member() + j.
+
+    Centres are `stride` apart, and those from `stop` on repeat the last. The whole block calls this.
+    """
+    row_columns, center_columns = shared(sums, 0), shared(sums, TILE_BYTES // 2)
+    xs, cs = registers(sums, 4), registers(sums, 4)
+    for pair in range(16):
+        sums[pair] = like(sums, 0)
+    for start in range(0, source.width, TEAM):
+        column = min(start + member(), source.width - 1)
+        for i in range(4):
+            xs[i] = coordinate(source, framing, rows[i], column)
+            cs[i] = centers[min(first + team_rows() + i, stop - 1) * stride + column]
+        barrier()
+        for i in range(4):
+            row_columns[member() * _PITCH + team_rows() + i] = xs[i]
+            center_columns[member() * _PITCH + team_rows() + i] = cs[i]
+        barrier()
+        for staged in range(min(TEAM, source.width - start)):
+            x = read_four(row_columns, staged * _PITCH + team_rows())
+            c = read_four(center_columns, staged * _PITCH + 4 * member())
+            for i in range(4):
+                for j in range(4):
+                    sums[4 * i + j] = add_square(sums[4 * i + j], x[i] - c[j])
+
+
+@helper
+def fill_distances(
+    source: Source, start: int, stop: int, centers: Pointer, m: int, out: Pointer, pitch: int
+) -> None:
+    """out[(row − start) × pitch + centre] = the distance, for a range of rows and m centres."""
+    rows, sums, across = registers(0, 4), registers(0.0, 16), pieces(m, TILE)
+    for task in my_tasks(pieces(stop - start, TILE) * across):
+        first_row, first = task // across * TILE, task % across * TILE
+        consecutive_rows(start + first_row, stop, rows)
+        tile_distances(source, None, rows, centers, source.width, first, m, sums)
+        for i in range(4):
+            for j in range(4):
+                row, center = first_row + team_rows() + i, first + 4 * member() + j
+                if start + row < stop and center < m:
+                    out[row * pitch + center] = sums[4 * i + j]
+
+
+@kernel(THREADS, TILE_BYTES, resident=2)
+def all_distances(source: Source, centers: Pointer, m: int, out: Pointer) -> None:
+    """Fill (n, m) `out`."""
+    fill_distances(source, 0, source.size, centers, m, out, m)
+
+
+@kernel(THREADS, TILE_BYTES, resident=2)
+def gains(
+    source: Source, candidates: Pointer, m: int, current: Pointer, constant: float, out: Pointer
+) -> None:
+    """Add to (m,) `out` as `Resident.gains` says. Each tile of candidates is a problem."""
+    rows, sums, saved = registers(0, 4), registers(0.0, 16), registers(0.0, 4)
+    first = my_problem() * TILE
+    for j in range(4):
+        saved[j] = 0.0
+    for task in my_tasks(pieces(source.size, TILE)):
+        consecutive_rows(task * TILE, source.size, rows)
+        tile_distances(source, None, rows, candidates, source.width, first, m, sums)
+        for i in range(4):
+            if task * TILE + team_rows() + i < source.size:
+                weight, distance = weight_of(source, rows[i]), current[rows[i]]
+                for j in range(4):
+                    saved[j] += split(weight * greater(distance - sums[4 * i + j], 0), constant)[0]
+    for j in range(4):
+        if first + 4 * member() + j < m and saved[j] != 0:
+            atomic_add(out, first + 4 * member() + j, saved[j])
+
+
+@helper
+def pair_distance(source: Source, row: int, centers: Pointer, center: Any) -> float:
+    """From this lane's row to this lane's centre. The whole warp calls this.
+
+    The warp reads and squares each pair's columns side by side, and each lane then adds up its own.
+    """
+    width, total = source.width, 0.0
+    if width <= _FEW_COLUMNS:
+        for column in range(width):
+            total = add_square(total, point(source, row, column) - centers[center * width + column])
+        return total
+    squares = shared(0.0, (thread() >> 5) * WARP * (_STRIP + 1) * 8)
+    steps, half, offset = registers(0.0, _STRIP), lane() >> 4, lane() & (_STRIP - 1)
+    for start in range(0, width, _STRIP):
+        column = min(start + offset, width - 1)
+        for i in range(_STRIP):
+            its_row = np.int64(from_lane(np.uint32(row), 2 * i + half))
+            its_center = np.int64(from_lane(np.int32(center), 2 * i + half))
+            steps[i] = point(source, its_row, column) - centers[its_center * width + column]
+        warp_barrier()
+        for i in range(_STRIP):
+            squares[(2 * i + half) * (_STRIP + 1) + offset] = steps[i] * steps[i]
+        warp_barrier()
+        for staged in range(min(_STRIP, width - start)):
+            total += squares[lane() * (_STRIP + 1) + staged]
+    return total
+
+
+@kernel(THREADS, PAIR_BYTES, resident=2)
+def own_distances(source: Source, centers: Pointer, k: int, labels: Pointer, out: Pointer) -> None:
+    """Fill (b, n) `out` for (b, k, d) centres and (b, n) labels."""
+    base, centers = my_problem() * source.size, shifted(centers, my_problem() * k * source.width)
+    for task in my_tasks(pieces(source.size, THREADS)):
+        wanted = task * THREADS + thread()
+        row = min(wanted, source.size - 1)
+        distance = pair_distance(source, row, centers, labels[base + row])
+        if row == wanted:
+            out[base + row] = distance

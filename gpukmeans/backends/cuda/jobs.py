@@ -1,0 +1,143 @@
+"""What the kernels of one pass share: the labels with their bounds, and the queues between kernels."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpukmeans.backends.bounds import FAR, beaten, lowered, raised
+from gpukmeans.backends.cuda.compiler import helper
+from gpukmeans.backends.cuda.launch import kernel, pieces
+from gpukmeans.backends.cuda.ptx import (
+    WARP,
+    Pointer,
+    atomic_add,
+    ballot,
+    bit_count,
+    float_of,
+    from_lane,
+    lane,
+    lesser,
+    my_problem,
+    my_tasks,
+    present,
+    registers,
+    thread,
+)
+from gpukmeans.backends.cuda.source import THREADS
+
+_ROWS_PER_LANE = 8  # a warp reserves room in the queue once for all of them
+ROWS_PER_AGEING = THREADS * _ROWS_PER_LANE
+
+
+class Job(NamedTuple):
+    size: int  # n
+    k: int
+    centers: Pointer  # (b, k, d) float64
+    active: Pointer  # (b,)
+    excluded: Pointer  # (b, n) the centre that each row passes over, or None
+    labels: Pointer  # (b, n)
+    upper: Pointer  # (b, n) bounds on the distance to the row's centre, or null
+    lower: Pointer  # (b, n) bounds on the distance to every other centre, or null
+    scale: float  # of the frame
+    floor: np.float32
+
+
+class Queue(NamedTuple):
+    """Rows that wait for a kernel, in no order. Only the GPU knows how many there are."""
+
+    rows: Pointer  # (b, n) uint32, or null for all the rows of the active problems
+    sizes: Pointer  # (b,) uint32
+
+
+@helper
+def slot_of(job: Job, row: int) -> int:
+    """Where a row of this block's problem stands in the (b, n) arrays."""
+    return my_problem() * job.size + row
+
+
+@helper
+def waiting(job: Job, queue: Queue) -> int:
+    if present(queue.rows):
+        return np.int64(queue.sizes[my_problem()])  # type: ignore[return-value]
+    return job.size if job.active[my_problem()] else 0
+
+
+@helper
+def queued(job: Job, queue: Queue, place: int, count: int) -> int:
+    """The row at a place in a queue of `count`. Places past its end repeat the last row."""
+    place = min(place, count - 1)
+    return np.int64(queue.rows[slot_of(job, place)]) if present(queue.rows) else place  # type: ignore[return-value]
+
+
+@helper
+def enqueue(job: Job, queue: Queue, row: int) -> None:
+    queue.rows[slot_of(job, np.int64(atomic_add(queue.sizes, my_problem(), 1)))] = row
+
+
+@helper
+def exclusion(excluded: Pointer, slot: int) -> Any:
+    """What `is_excluded` needs to know about a row."""
+    if excluded is None:
+        return np.int32(-1)
+    return np.int32(excluded[slot])
+
+
+@helper
+def is_excluded(excluded: Pointer, passed_over: Any, center: int) -> bool:
+    """False at compile time if there are no exclusions."""
+    if excluded is None:
+        return False
+    return bool(passed_over == np.int32(center))
+
+
+@helper
+def record(job: Job, row: int, label: int, upper: Any, lower: Any) -> None:
+    slot = slot_of(job, row)
+    job.labels[slot] = label
+    if present(job.upper):
+        job.upper[slot], job.lower[slot] = upper, lower
+
+
+@helper
+def exact_bounds(job: Job, nearest: float, others: float) -> tuple[Any, Any]:
+    """The upper and the lower bound, in the frame, that two exact distances give."""
+    upper = raised(np.float32(math.sqrt(nearest) * job.scale), job.floor)
+    return upper, lowered(lesser(np.float32(math.sqrt(others) * job.scale), FAR), job.floor)
+
+
+@kernel(THREADS, resident=3)
+def age_bounds(job: Job, drift: Pointer, largest_drift: Pointer, unsure: Queue) -> None:
+    """Loosen the bounds by the centres' (b, k) drift, and queue the rows that they no longer settle.
+
+    `largest_drift` holds the bits of a float32 for each problem.
+    """
+    problem, votes = my_problem(), registers(0, _ROWS_PER_LANE)
+    if not job.active[problem]:
+        return
+    largest = float_of(largest_drift[problem])
+    labels = registers(job.labels, _ROWS_PER_LANE)
+    uppers, lowers = registers(job.upper, _ROWS_PER_LANE), registers(job.lower, _ROWS_PER_LANE)
+    for task in my_tasks(pieces(job.size, ROWS_PER_AGEING)):
+        first, count = task * ROWS_PER_AGEING + (thread() - lane()) * _ROWS_PER_LANE + lane(), 0
+        for i in range(_ROWS_PER_LANE):
+            slot = slot_of(job, min(first + i * WARP, job.size - 1))
+            labels[i], uppers[i], lowers[i] = job.labels[slot], job.upper[slot], job.lower[slot]
+        for i in range(_ROWS_PER_LANE):
+            uppers[i] = raised(uppers[i], drift[problem * job.k + max(labels[i], 0)])
+        for i in range(_ROWS_PER_LANE):
+            row, lower = first + i * WARP, lowered(lowers[i], largest)
+            settled = labels[i] >= 0 and beaten(lower, uppers[i])
+            if row < job.size and settled:
+                job.upper[slot_of(job, row)], job.lower[slot_of(job, row)] = uppers[i], lower
+            votes[i] = ballot(row < job.size and not settled)
+            count += bit_count(votes[i])
+        start = np.uint32(0)
+        if lane() == 0 and count:
+            start = atomic_add(unsure.sizes, problem, count)
+        place = np.int64(from_lane(start, 0))
+        for i in range(_ROWS_PER_LANE):
+            if votes[i] >> lane() & 1:
+                before_me = bit_count(votes[i] & ((1 << lane()) - 1))
+                unsure.rows[slot_of(job, place + before_me)] = first + i * WARP
+            place += bit_count(votes[i])

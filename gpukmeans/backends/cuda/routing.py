@@ -1,0 +1,108 @@
+"""Which search suits n rows, d columns and k centres on a card. Every route gives the same labels.
+
+The limits come from counting operations, not from timings. `python -m bench.hardware` times every
+route on each of its shapes, and says which was fastest.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from enum import Enum
+from typing import NamedTuple
+
+from gpukmeans.backends.cuda import halves
+from gpukmeans.backends.cuda.launch import Card, pieces
+from gpukmeans.backends.cuda.tensor import Tiling
+
+NARROW_COLUMNS = 16
+_SMALL_PASS = (
+    3e6  # float32 operations for each processor, about as long as a screen's launches take
+)
+_TENSOR_CENTERS = 32  # with fewer, a single pass does not repay the encoding of the rows
+
+
+class Screen(Enum):
+    NONE = "float64"
+    NARROW = "float32 in registers"
+    TILES = "float32 in tiles"
+    TENSOR = "float16 on tensor cores"
+
+
+class Route(NamedTuple):
+    screen: Screen
+    tiling: Tiling | None = None
+
+    def __str__(self) -> str:
+        return self.screen.value + (f" {self.tiling}" if self.tiling else "")
+
+    def stride(self, width: int) -> int:
+        """Columns in a row of float16 codes."""
+        assert self.tiling is not None
+        return pieces(width, self.tiling.depth) * self.tiling.depth
+
+
+# Short rows stay in shared memory, so a tall tile fetches least. Long rows are fetched again for each
+# tile of centres, which favours a broad one. With little work a row, more blocks hide more waiting.
+LIGHT = Tiling(128, 64, 32, 64, depth=32, stages=4, resident=3)
+TALL = Tiling(256, 64, 64, 64, depth=32, stages=4, resident=2)
+BROAD = Tiling(128, 256, 64, 64, depth=64, stages=3, resident=1)
+SQUARE = Tiling(128, 128, 64, 64, depth=32, stages=4, resident=2)
+SMALL = Tiling(128, 128, 64, 64, depth=32, stages=2, resident=2)
+TILINGS = (
+    LIGHT,
+    TALL,
+    BROAD,
+    SQUARE,
+    SMALL,
+    Tiling(256, 64, 64, 64, depth=64, stages=2, resident=2),
+    Tiling(128, 128, 64, 64, depth=64, stages=3, resident=2),
+    Tiling(128, 128, 32, 128, depth=64, stages=2, resident=2),
+)
+
+_forced: ContextVar[Route | None] = ContextVar("forced", default=None)
+
+
+@contextmanager
+def forced(route: Route | None) -> Iterator[None]:
+    """For tests and benchmarks: take this route wherever it is possible."""
+    token = _forced.set(route)
+    try:
+        yield
+    finally:
+        _forced.reset(token)
+
+
+def possible(card: Card, width: int) -> list[Route]:
+    routes = [Route(Screen.NONE), Route(Screen.TILES)]
+    if width <= NARROW_COLUMNS:
+        routes.append(Route(Screen.NARROW))
+    if width <= halves.MOST_COLUMNS:
+        routes += [Route(Screen.TENSOR, t) for t in TILINGS if t.shared_bytes <= card.shared_bytes]
+    return routes
+
+
+def choose(card: Card, count: int, width: int, k: int, problems: int, repeated: bool) -> Route:
+    """The route for one pass, or for `repeated` passes with moving centres."""
+    if k < 2:
+        return Route(Screen.NONE)
+    if (route := _forced.get()) and route in possible(card, width):
+        return route
+    exact_work = problems * count * max(k, 64) * (width + 2) * 3 * card.double_cost
+    if exact_work < _SMALL_PASS * card.processors:
+        return Route(Screen.NONE)
+    if width <= NARROW_COLUMNS:
+        return Route(Screen.NARROW)
+    if width > halves.MOST_COLUMNS or (k < _TENSOR_CENTERS and not repeated):
+        return Route(Screen.TILES)
+    return Route(Screen.TENSOR, _tiling(card, width, k))
+
+
+def _tiling(card: Card, width: int, k: int) -> Tiling:
+    if k <= LIGHT.centers or width <= 2 * LIGHT.depth:
+        return LIGHT
+    if card.shared_bytes < TALL.shared_bytes:
+        return SMALL
+    if width <= TALL.stages * TALL.depth:
+        return TALL
+    padding = -k % BROAD.centers
+    return BROAD if card.shared_bytes >= BROAD.shared_bytes and padding <= k // 8 else SQUARE

@@ -1,0 +1,31 @@
+"""The CUDA backend's tests. They run on emulated GPUs, or on a real one if `ON_HARDWARE`."""
+
+import os
+from importlib.util import find_spec
+
+import pytest
+
+from gpukmeans import placement
+
+ON_HARDWARE = bool(os.environ.get("GPUKMEANS_TEST_ON_GPU"))
+
+
+def emulate(monkeypatch, **card):
+    """Make `import cupy` give emulated GPUs. Returns their `cupy_model.Machine`."""
+    if find_spec("numba_cuda") is None:
+        pytest.skip("numba-cuda is not installed")
+    from tests.cuda import executor
+
+    return executor.install(monkeypatch, **card)
+
+
+def route(monkeypatch):
+    """Send every call of the public API to the CUDA backend. Returns the `Machine`, if emulated."""
+    machine = None if ON_HARDWARE else emulate(monkeypatch)
+    choose = placement._choose
+
+    def choose_gpu(values, named, passes):
+        return choose(values, named or placement.Gpu(), passes)
+
+    monkeypatch.setattr(placement, "_choose", choose_gpu)
+    return machine

@@ -1,0 +1,309 @@
+"""A stand-in for CuPy on host memory, as strict as CuPy or stricter.
+
+Its arrays never turn into NumPy's by themselves, and never mix with them or with those of another
+GPU. Fresh memory is poisoned, memory is finite, and every wait for the GPU is counted. Where the
+real CuPy is installed, each call must also fit the real function's signature.
+"""
+
+import inspect
+import operator
+import sys
+import threading
+import weakref
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType, SimpleNamespace
+from unittest import mock
+
+import numpy as np
+
+if find_spec("cupy"):
+    import cupy as real_cupy
+else:
+    real_cupy = None
+
+_TYPES = """bool_ dtype finfo float16 float32 float64 floating iinfo inf int8 int16 int32 int64
+    integer intp issubdtype nan newaxis pi uint8 uint16 uint32 uint64 complex64 complex128"""
+_FUNCTIONS = """abs add all any arange arccos arccosh arcsin arcsinh arctan arctan2 arctanh argmax
+    argmin argsort ascontiguousarray broadcast_to ceil clip concatenate count_nonzero cumsum diff
+    empty empty_like exp expand_dims eye flip floor full full_like invert isfinite isinf isnan
+    left_shift log logical_and logical_not logical_or max maximum mean min minimum moveaxis nonzero
+    ones ones_like power repeat reshape result_type right_shift roll round searchsorted sort sqrt
+    square squeeze stack sum swapaxes take take_along_axis tile transpose unique where zeros
+    zeros_like"""
+_METHODS = "all any argmax argmin astype copy fill max min ravel reshape sum transpose view"
+_OPERATORS = "add sub mul truediv floordiv mod pow and or xor lshift rshift"
+_COMPARISONS = "lt le eq ne ge gt neg abs invert"
+_SIZED_BY_VALUES = {"nonzero", "unique"}
+
+
+class OutOfMemoryError(MemoryError):
+    pass
+
+
+@dataclass
+class Machine:
+    """The state of the emulated GPUs. Tests may change it."""
+
+    count: int = 2
+    capability: int = 90
+    processors: int = 2
+    shared_bytes: int = 227 * 1024
+    memory: int = 1 << 33
+    used: int = 0
+    waits: int = 0
+    pinned: list = field(default_factory=list)  # the size of each pinned buffer
+    launches: list = field(default_factory=list)  # (kernel, gpu, stream)
+
+
+machine = Machine()
+
+
+class _Current(threading.local):
+    gpu = 0
+
+    def __init__(self):
+        self.outer_gpus, self.streams = [], {}
+
+
+current = _Current()
+
+
+@dataclass(frozen=True)
+class Device:
+    id: int | None = None
+
+    def __post_init__(self):
+        chosen = current.gpu if self.id is None else getattr(self.id, "id", self.id)
+        object.__setattr__(self, "id", chosen)
+
+    def __enter__(self):
+        current.outer_gpus.append(current.gpu)
+        current.gpu = self.id
+        return self
+
+    def __exit__(self, *_):
+        current.gpu = current.outer_gpus.pop()
+
+    @property
+    def compute_capability(self):
+        return str(machine.capability)
+
+    @property
+    def attributes(self):
+        return {
+            "MultiProcessorCount": machine.processors,
+            "MaxSharedMemoryPerBlockOptin": machine.shared_bytes,
+            "SingleToDoublePrecisionPerfRatio": 2,
+        }
+
+
+class Stream:
+    def __init__(self, non_blocking=False):
+        self.ptr = id(self)
+
+    def __enter__(self):
+        current.streams.setdefault(current.gpu, []).append(self)
+        return self
+
+    def __exit__(self, *_):
+        current.streams[current.gpu].pop()
+
+    def synchronize(self):
+        machine.waits += 1
+
+
+Stream.null = Stream()
+
+
+def get_current_stream():
+    return (current.streams.get(current.gpu) or [Stream.null])[-1]
+
+
+class MemoryPointer:
+    def __init__(self, array):
+        self.ptr, self.size, self.array = array.held.ctypes.data, array.nbytes, array
+
+
+class ndarray:
+    __hash__ = None
+    __array_priority__ = 100
+
+    def __init__(self, held, device):
+        self.held, self.device = held, device
+
+    data = property(MemoryPointer)
+    T = property(lambda self: ndarray(self.held.T, self.device))
+
+    def __len__(self):
+        return len(self.held)
+
+    def __iter__(self):
+        return (self[i] for i in range(len(self)))
+
+    def __repr__(self):
+        return f"cupy_model({self.held!r})"
+
+    def __array__(self, *_, **__):
+        raise TypeError("Implicit conversion to a NumPy array is not allowed")
+
+    def __array_ufunc__(self, ufunc, method, *arguments, **options):
+        return _call(getattr(ufunc, method), *arguments, **options)
+
+    def __array_function__(self, function, _, arguments, options):
+        return getattr(cupy, function.__name__)(*arguments, **options)
+
+    def get(self):
+        machine.waits += 1
+        return np.array(self.held, order="C")
+
+    def set(self, values, stream=None):
+        assert (values.dtype, values.shape) == (self.dtype, self.shape) and self.flags.c_contiguous
+        self.held[...] = values
+
+    def __getitem__(self, index):
+        index = _index(index)
+        with self.device:
+            return _adopted(self.held[index])
+
+    def __setitem__(self, index, values):
+        _held(self)[_index(index)] = _held(values)
+
+
+for _name in ("shape", "dtype", "size", "ndim", "nbytes", "itemsize", "flags", "strides"):
+    setattr(ndarray, _name, property(operator.attrgetter(f"held.{_name}")))
+for _name in ("__bool__", "__int__", "__float__", "item", "tolist"):
+    setattr(ndarray, _name, lambda self, name=_name: getattr(self.get(), name)())
+for _name in (
+    *_METHODS.split(),
+    *(f"__{side}{name}__" for name in _OPERATORS.split() for side in ("", "r", "i")),
+    *(f"__{name}__" for name in _COMPARISONS.split()),
+):
+    setattr(ndarray, _name, lambda *a, _f=getattr(np.ndarray, _name), **k: _call(_f, *a, **k))
+
+
+def _index(index):
+    parts = [
+        part.held if isinstance(part, ndarray) else part
+        for part in (index if isinstance(index, tuple) else (index,))
+    ]
+    machine.waits += any(getattr(part, "dtype", None) == np.bool_ for part in parts)
+    return (*parts, ...) if all(part is not ... for part in parts) else tuple(parts)
+
+
+def _held(value):
+    if isinstance(value, ndarray):
+        if value.device.id != current.gpu:
+            raise ValueError(f"an array of GPU {value.device.id} is used on GPU {current.gpu}")
+        return value.held
+    if isinstance(value, np.ndarray):
+        raise TypeError("Unsupported type <class 'numpy.ndarray'>")
+    return type(value)(map(_held, value)) if type(value) in (list, tuple) else value
+
+
+_counted = set()
+
+
+def _release(owner, key, size):
+    owner.used -= size
+    _counted.discard(key)
+
+
+def _adopted(result):
+    if isinstance(result, tuple | list):
+        return tuple(map(_adopted, result))
+    if not isinstance(result, np.ndarray | np.generic):
+        return result
+    result = np.asarray(result)
+    if result.base is None and id(result) not in _counted:
+        if machine.used + result.nbytes > machine.memory:
+            raise OutOfMemoryError(f"Out of memory allocating {result.nbytes:,} bytes.")
+        machine.used += result.nbytes
+        _counted.add(id(result))
+        weakref.finalize(result, _release, machine, id(result), result.nbytes)
+    return ndarray(result, Device())
+
+
+def _call(function, *arguments, **options):
+    with np.errstate(all="ignore"):
+        return _adopted(function(*_held(arguments), **{k: _held(v) for k, v in options.items()}))
+
+
+@cache
+def _check_signature(name, positional, keywords):
+    if real_cupy is not None and inspect.isfunction(function := getattr(real_cupy, name)):
+        inspect.signature(function).bind(*range(positional), **dict.fromkeys(keywords))
+
+
+def _function(name):
+    def function(*arguments, **options):
+        _check_signature(name, len(arguments), tuple(options))
+        machine.waits += name in _SIZED_BY_VALUES
+        result = _call(getattr(np, name), *arguments, **options)
+        if name.startswith("empty"):
+            result.held.reshape(-1, order="A").view(np.uint8).fill(0xFF)
+        return result
+
+    function.__name__ = name
+    return function
+
+
+def array(values, dtype=None, copy=True, order="K", blocking=False):
+    if isinstance(values, ndarray):
+        copy = True if values.device.id != current.gpu else (copy or None)
+        return _adopted(np.array(values.held, dtype, copy=copy, order=order))
+    machine.waits += blocking
+    values = np.array(values, dtype, order=order)
+    return _adopted(values.astype(values.dtype.newbyteorder("="), copy=False))
+
+
+def asarray(values, dtype=None, order="K", *, blocking=False):
+    return array(values, dtype, None, order, blocking)
+
+
+ndarray.copy = lambda self: array(self, order="C")  # onto the current GPU
+
+
+def _alloc_pinned_memory(size):
+    machine.pinned.append(size)
+    return bytearray(size)
+
+
+cupy = ModuleType("cupy")
+cupy.__spec__ = sys.modules[__name__].__spec__
+cupy.__version__ = "14"
+vars(cupy).update({name: getattr(np, name) for name in _TYPES.split()})
+vars(cupy).update({name: _function(name) for name in _FUNCTIONS.split()})
+vars(cupy).update(ndarray=ndarray, array=array, asarray=asarray, asnumpy=ndarray.get)
+cupy.get_default_memory_pool = lambda: SimpleNamespace(
+    free_bytes=lambda: 0, get_limit=lambda: 0, used_bytes=lambda: machine.used
+)
+cupy.cuda = SimpleNamespace(
+    Device=Device,
+    Stream=Stream,
+    get_current_stream=get_current_stream,
+    alloc_pinned_memory=_alloc_pinned_memory,
+    memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError),
+    runtime=SimpleNamespace(
+        getDevice=lambda: current.gpu,
+        getDeviceCount=lambda: machine.count,
+        memGetInfo=lambda: (machine.memory - machine.used, machine.memory),
+    ),
+)
+
+
+def _array_api_namespace():
+    """The real array-api-compat, over this model."""
+    name, unused = "array_api_compat.cupy", ModuleType("unused")
+    stand_ins = {"cupy": cupy, "cupy.cuda.device": SimpleNamespace(Device=Device)}
+    stand_ins |= {f"{name}.linalg": unused, f"{name}.fft": unused}
+    package = import_module("array_api_compat")
+    with mock.patch.dict(sys.modules, stand_ins), mock.patch.dict(vars(package)):
+        for module in (name, f"{name}._aliases", f"{name}._info", f"{name}._typing"):
+            sys.modules.pop(module, None)
+        return import_module(name)
+
+
+MODULES = {"cupy": cupy, "array_api_compat.cupy": _array_api_namespace()}
