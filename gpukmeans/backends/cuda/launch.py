@@ -78,13 +78,14 @@ class Kernel:
             return
         card = current_card()
         flat: list[Any] = []
-        key = card, _flatten(arguments, flat)
-        loaded = self._loaded.get(key) or self._loaded.setdefault(key, self._load(*key))
+        loaded = self._loaded_for(card, _flatten(arguments, flat))
         # Only the first axis of a grid goes past 65,535.
         grid = problems, min(tasks, pieces(card.processors * _BLOCKS_PER_PROCESSOR, problems))
         loaded(grid, (self.threads,), flat, self.shared_bytes)
 
-    def _load(self, card: Card, kinds: compiler.Kind) -> Any:
+    def _loaded_for(self, card: Card, kinds: compiler.Kind) -> Any:
+        if loaded := self._loaded.get((card, kinds)):
+            return loaded
         import cupy
 
         binary = self.build(kinds, card.capability)
@@ -94,6 +95,7 @@ class Kernel:
         cupy.cuda.driver.funcSetAttribute(
             loaded.ptr, _MAX_DYNAMIC_SHARED_SIZE_BYTES, self.shared_bytes
         )
+        self._loaded[card, kinds] = loaded
         return loaded
 
 

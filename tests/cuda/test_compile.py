@@ -1,0 +1,122 @@
+"""Every kernel compiles, with no driver, to the machine code that it was written for."""
+
+import pkgutil
+import re
+import subprocess
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from gpukmeans.backends import cuda, pairs
+from gpukmeans.backends.cuda import launch, routing, selfcheck
+from gpukmeans.backends.leaders import Leaders, Limits
+from tests.cuda import ON_HARDWARE, emulate
+from tests.cuda.cases import TENSOR, TILES, both, send
+
+pytestmark = pytest.mark.skipif(ON_HARDWARE, reason="needs no GPU")
+
+SHARED_BYTES = {75: 64 << 10, 80: 163 << 10, 90: 227 << 10}
+CAPABILITIES = pytest.mark.parametrize("capability", SHARED_BYTES)
+
+
+@cache
+def binaries(capability):
+    """(kernel, kinds, binary) for all that the backend launches on float32 rows."""
+    found = {}
+
+    def load(kernel, card, kinds):
+        found[kernel, kinds] = kernel.build(kinds, capability)
+        return lambda *_: None
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        emulate(monkeypatch, capability=capability, shared_bytes=SHARED_BYTES[capability])
+        rows = both(np.ones((3, 16), np.float32))[0]
+        rows._profile = both(np.ones((3, 16), np.float32))[1].profile
+        monkeypatch.setattr(launch.Kernel, "_loaded_for", load)
+        monkeypatch.setattr(selfcheck, "verify", lambda *_: None)
+        centers, yes = send(np.ones((1, 2, 16))), send(np.ones((3, 2), bool))
+        for route in routing.possible(rows.card, 16):
+            with routing.forced(route):
+                assignment = rows.start(1, 2)
+                totals = [assignment.assign(centers, yes[0]) for _ in range(2)][-1]
+                if route in (TILES, TENSOR):
+                    rows.nearest(centers, assignment.owners)
+        rows.magnitudes()
+        rows.means(totals, centers, yes[:1])
+        assignment.scatter(centers, [1.0])
+        rows.gains(centers[0], rows.distances(centers[0])[:, 0], 1.0)
+        rows.group_distances(centers[0], send([0, 1, 2]), yes, pairs.LEAST)
+        rows.lead(Leaders.zeros(rows.xp, 0, 16), Limits(1.0, 1.0, True, 9))
+    return [(*key, binary) for key, binary in found.items()]
+
+
+def machine_code(binary, folder):
+    """The instructions, in order."""
+    nvidia = import_module("nvidia")
+    tools = [tool for path in nvidia.__path__ for tool in Path(path).glob("*/bin/nvdisasm")]
+    if not tools:
+        pytest.skip("nvidia-cuda-nvdisasm is not installed")
+    (folder / "kernel.cubin").write_bytes(binary.cubin)
+    listing = subprocess.check_output([tools[0], "-c", folder / "kernel.cubin"], text=True)
+    return re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\d\s+)?([A-Z]\w*)", listing)
+
+
+def test_no_kernel_is_left_out():
+    package = [f"{cuda.__name__}.{module.name}" for module in pkgutil.iter_modules(cuda.__path__)]
+    source = "".join(Path(import_module(name).__file__).read_text("utf-8") for name in package)
+    written = set(re.findall(r"@kernel\(.*\n\s*def (\w+)", source))
+    assert {kernel.function.__name__ for kernel, _, _ in binaries(90)} == written
+
+
+@CAPABILITIES
+def test_everything_stays_in_registers(capability):
+    clean = "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
+    reports = {
+        kernel.name: frame
+        for kernel, _, binary in binaries(capability)
+        for frame in re.findall(r"\d+ bytes stack frame.*loads", binary.report) or ["no report"]
+        if frame != clean
+    }
+    assert not reports
+
+
+@CAPABILITIES
+def test_float64_is_never_fused(capability):
+    for kernel, _, binary in binaries(capability):
+        assert not re.search(r"\b(fma|mad)[.\w]*\.f64|\b(add|sub|mul)\.f(32|64)", binary.ptx), kernel.name
+
+
+@CAPABILITIES
+def test_the_assembler_does_not_fuse_either(capability, tmp_path):
+    """Division and the square root are made of fused operations, and round as one."""
+    plain = [b for _, _, b in binaries(capability) if not re.search(r"(div|sqrt)\.rn\.f64", b.ptx)]
+    plain = [binary for binary in plain if "mul.rn.f64" in binary.ptx]
+    assert len(plain) >= 5
+    for binary in plain:
+        instructions = machine_code(binary, tmp_path)
+        assert "DMUL" in instructions and "DFMA" not in instructions, binary.entry
+
+
+@CAPABILITIES
+def test_screens_do_no_float64_arithmetic(capability):
+    screens = [
+        (kernel.name, binary)
+        for kernel, kinds, binary in binaries(capability)
+        if kernel.name.startswith(("screen", "age")) or (kernel.name == "sweep_tiles" and kinds[1])
+    ]
+    assert len(screens) >= 7
+    for name, binary in screens:
+        # The relay holds its few numbers a row as float64, whatever the screen.
+        assert not re.search(r"(add|sub|mul|div|sqrt|min|max|selp)[.\w]*\.f64", binary.ptx), name
+
+
+@CAPABILITIES
+def test_the_tensor_screen_uses_tensor_cores(capability, tmp_path):
+    _, _, binary = next(each for each in binaries(capability) if "tensor" in each[0].name)
+    instructions, tiling = machine_code(binary, tmp_path), routing.TILINGS[0]
+    products = tiling.warp_rows * tiling.warp_centers * tiling.depth
+    assert instructions.count("HMMA") == products // (16 * 8 * (8 if capability < 80 else 16))
+    assert "LDSM" in instructions and ("LDGSTS" in instructions) == (capability >= 80)

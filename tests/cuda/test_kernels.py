@@ -1,0 +1,113 @@
+"""The kernels other than the search equal the reference backend, bit for bit."""
+
+import numpy as np
+import pytest
+
+from gpukmeans.algorithms.costs import cost_grid
+from gpukmeans.backends import leaders, pairs
+from gpukmeans.backends.cuda import leaders as cuda_leaders
+from gpukmeans.backends.leaders import Leaders, Limits
+from tests.cuda.cases import assert_same, blobs, both, send
+
+
+@pytest.mark.parametrize("dtype", "bBhHiIlLefd")
+def test_every_dtype_is_read_exactly(cupy, dtype):
+    rng = np.random.default_rng(0)
+    if np.dtype(dtype).kind == "f":
+        values = (rng.normal(size=(70, 19)) * 10.0 ** rng.integers(-7, 4, (70, 19))).astype(dtype)
+    else:
+        limits = np.iinfo(dtype)
+        values = rng.integers(limits.min, limits.max, (70, 19), dtype, endpoint=True)
+    rows, definition = both(values)
+    centers, labels = definition.points()[None, :5], rng.integers(5, size=(1, 70), dtype=np.int32)
+    assert rows.profile == definition.profile
+    assert_same(rows.own_distances(send(centers), send(labels)), definition.own_distances(centers, labels))
+    assert_same(rows.totals(send(labels), 5), definition.totals(labels, 5))
+
+
+@pytest.mark.parametrize("values", [[0, 0], [0, -3], [5e-45, np.inf], [1, -np.nan]])
+def test_magnitudes(cupy, values):
+    rows, definition = both(np.pad(np.array([values], np.float32), ((3000, 0), (0, 1))))
+    np.testing.assert_equal(rows.magnitudes(), definition.magnitudes())
+
+
+@pytest.mark.parametrize(("count", "width", "k"), [(1, 1, 1), (700, 8, 3), (130, 35, 67)])
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("cosine", [False, True])
+def test_distances_and_sums(cupy, count, width, k, weighted, cosine):
+    rng = np.random.default_rng(0)
+    values = blobs(rng, count, width).astype(np.float32)
+    values[0, 0] = 1e30
+    rows, definition = both(values, rng.lognormal(0, 9, count) if weighted else None, cosine)
+    centers = rng.normal(size=(2, k, width))
+    labels = rng.integers(max(1, k - 1), size=(2, count), dtype=np.int32)
+    own, totals = definition.own_distances(centers, labels), definition.totals(labels, k)
+    grid, stale = cost_grid(definition, centers), rng.random((2, k)) < 0.8
+    current = np.minimum(own[0], 1e3)
+    constant = 1.5 * 2.0 ** np.ceil(np.log2(1e3 * definition._each_weight().sum()) + 4)
+    for name, *arguments in [
+        ("distances", centers[0]),
+        ("own_distances", centers, labels),
+        ("gains", centers[0], current, constant),
+        ("tally", labels, own, k, grid),
+        ("totals", labels, k),
+    ]:
+        sent = [send(a) if isinstance(a, np.ndarray) else a for a in arguments]
+        assert_same(getattr(rows, name)(*sent), getattr(definition, name)(*arguments))
+    means = rows.means(rows.totals(send(labels), k), send(centers), send(stale))
+    assert_same(means, definition.means(totals, centers, stale))
+
+
+def test_a_zero_sum_keeps_its_cosine_centre(cupy):
+    rows = both(np.array([[1, 2], [-1, -2]], np.float32), cosine=True)[0]
+    centers, totals = np.array([[[0.0, 1.0]]]), rows.totals(send(np.zeros((1, 2), np.int32)), 1)
+    assert_same(rows.means(totals, send(centers), send([[True]])), centers)
+
+
+@pytest.mark.parametrize("reduction", [pairs.ROOT_SUM, pairs.LEAST, pairs.GREATEST])
+def test_group_distances(cupy, reduction):
+    rng = np.random.default_rng(0)
+    rows, definition = both(blobs(rng, 200, 18).astype(np.float32))
+    points, edges = blobs(rng, 210, 18), np.array([0, 1, 1, 65, 200, 210])
+    wanted = rng.random((200, 5)) < 0.7
+    wanted[64:128, 3], wanted[:127, 2] = False, False
+    found = rows.group_distances(send(points), send(edges), send(wanted), reduction).get()
+    expected = definition.group_distances(points, edges, wanted, reduction)
+    np.testing.assert_allclose(found, expected, rtol=1e-13 if reduction == pairs.ROOT_SUM else 0)
+
+
+LEADER_DATA = {
+    "blobs": lambda rng: blobs(rng, 700, 3) / 2,
+    "sorted": lambda rng: np.sort(rng.random((600, 1)) * 30, axis=0),
+    "ties": lambda rng: rng.integers(6, size=(600, 2)) * 1.0,
+    "wide": lambda rng: blobs(rng, 270, 300) / 18,
+}
+
+
+@pytest.mark.parametrize("kind", LEADER_DATA)
+@pytest.mark.parametrize("nearest_only", [True, False])
+@pytest.mark.parametrize("max_mass", [np.inf, 7.0])
+def test_leader_phase(cupy, monkeypatch, kind, nearest_only, max_mass):
+    monkeypatch.setattr(cuda_leaders, "_ROWS_PER_WAIT", 300)
+    rng = np.random.default_rng(0)
+    values = LEADER_DATA[kind](rng).astype(np.float32)
+    weights = rng.integers(3, size=len(values)) * 0.7 if max_mass < np.inf else None
+    rows, definition = both(values, weights)
+    limits = Limits(0.6, max_mass, nearest_only, 2**31 - 1)
+    before = Leaders.zeros(np, 0, values.shape[1])
+    expected = leaders.lead(definition, before, limits)
+    assert 5 < len(expected[0].mass) < len(values)
+    assert_same(rows.lead(Leaders(*map(send, before)), limits), expected)
+
+
+@pytest.mark.parametrize("more", [0, 3, 150])
+def test_leader_phase_goes_on_and_stops_at_its_limit(cupy, more):
+    values = np.random.default_rng(0).normal(size=(900, 3)).astype(np.float32)
+    limits = Limits(0.03, np.inf, True, 2**31 - 1)
+    before = leaders.lead(both(values[:50])[1], Leaders.zeros(np, 0, 3), limits)[0]
+    limits = limits._replace(most=len(before.mass) + more)
+    (rows, definition), sent = both(values[50:]), Leaders(*map(send, before))
+    expected = leaders.lead(definition, before, limits)
+    assert len(expected[1]) < 850
+    assert_same(rows.lead(sent, limits), expected)
+    assert_same(sent, before)

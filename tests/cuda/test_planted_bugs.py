@@ -1,0 +1,63 @@
+"""The executor and the self-check can fail: each bug planted in a kernel's source is caught."""
+
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+
+import numpy as np
+import pytest
+
+from gpukmeans import DeviceError
+from gpukmeans.backends.cuda import launch, routing, search, selfcheck
+from tests.cuda.cases import TENSOR, both, send
+
+RACE, UNDEFINED = "race in shared memory", "holds no value"
+WRONG_LABELS, WRONG_BOUND = "labels differ", "exceeds its bound"
+
+# The module, the text in it, what replaces it, and the complaint.
+BUGS = {
+    "no barrier": ("tensor", "places)\n            barrier()", "places)", f"{RACE}|{UNDEFINED}"),
+    "slab replaced early": ("tensor", "    barrier()\n                    ahead", "    ahead", f"{RACE}|{UNDEFINED}"),
+    "no wait": ("tensor", "stages - 2", "stages - 1", UNDEFINED),
+    "misaligned": ("tensor", "= tiling.work_bytes", "= tiling.work_bytes - 8", "misaligned"),
+    "past the centres": ("tensor", "if first < centers.count:\n            if", "if first <= centers.count:\n            if", "outside every array"),
+    "wrong fragment": ("tensor", "b[2 * n], b[2 * n + 1]", "b[2 * n + 1], b[2 * n]", WRONG_LABELS),
+    "no room for error": ("tensor", "row, rows.facts[2 * row + 1]", "row, 0", WRONG_BOUND),
+    "last on a tie": ("sweep", "and rival < label", "and rival > label", WRONG_LABELS),
+    "divergent shuffle": ("sweep", "        distance = pair_", "        if place >= count:\n            break\n        distance = pair_", "diverge"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_it_is_caught(machine, monkeypatch, bug):
+    from tests.cuda.executor import KernelFault
+
+    name, right, wrong, complaint = BUGS[bug]
+    original = import_module(f"gpukmeans.backends.cuda.{name}")
+    source = Path(original.__file__).read_text("utf-8")
+    assert source.count(right) == 1
+    planted = ModuleType(original.__name__)
+    exec(source.replace(right, wrong), vars(planted))
+    build = launch.Kernel.build
+
+    def build_apart(kernel, *arguments):
+        if kernel.function.__globals__ is vars(planted):
+            kernel.name += repr(BUGS[bug])  # keeps it from the real kernel's place in the cache
+        return build(kernel, *arguments)
+
+    monkeypatch.setattr(launch.Kernel, "build", build_apart)
+    monkeypatch.setattr(search, name, planted)
+    monkeypatch.setattr(selfcheck, "passed", set())
+    rows = both(np.eye(200, dtype=np.float32))[0]
+    with routing.forced(TENSOR), pytest.raises((KernelFault, DeviceError), match=complaint):
+        rows.nearest(send(np.eye(200)[None, :3]))
+
+
+def test_arrays_do_not_cross_to_the_host_unseen(machine):
+    on_gpu = send(np.ones(3))
+    for crossing in (np.asarray, lambda array: array + np.ones(3)):
+        with pytest.raises(TypeError):
+            crossing(on_gpu)
+    before = machine.waits
+    assert float(on_gpu[0]) == on_gpu[on_gpu > 0].size - 2
+    assert machine.waits == before + 2
