@@ -6,15 +6,15 @@ from numpy.testing import assert_array_equal
 K = 12
 
 
-def blobs(count=6000, width=16, seed=0):
+def blobs(count=7000, width=16, seed=0):
     rng = np.random.default_rng(seed)
     centers = 2 * rng.standard_normal((K, width))
     return (centers[rng.integers(K, size=count)] + rng.standard_normal((count, width))).astype("f4")
 
 
-def weights(count=6000):
+def weights(count=7000):
     found = np.random.default_rng(1).random(count) ** 4
-    found[: count // 5] = 0  # whole parts have no weight
+    found[: count // 4] = 0  # whole parts have no weight
     return found
 
 

@@ -18,7 +18,7 @@ from gpukmeans.backends.partitioned.cluster import ClusterRows, Crew, deal
 from tests.scale.cases import OPTIONS, K, assert_same_fit, blobs, weights
 
 X = blobs()
-RAGGED = (0, 1500, 1, 0, 2499, 2000), (9, 7)
+RAGGED = (0, 1500, 1, 0, 2499, 3000), (9, 7)
 QUICK = {"seed": 0, "max_iter": 4, "tol": 0, "refine": 0}
 
 
@@ -113,14 +113,13 @@ def test_without_a_cluster_chunks_that_fit_are_computed_once(limit, is_once):
 
     rows = da.from_array(X, (500, -1)).map_blocks(counted, meta=X[:0, :0])
     gpukmeans.fit(rows, K, memory_limit=limit, **QUICK).labels.compute()
-    assert len(computed) == 12
+    assert len(computed) == 14
     assert min(computed.values()) == 1
     assert (max(computed.values()) == 1) == is_once
 
 
 def test_only_sums_and_samples_reach_the_client(client, visits):
-    values = blobs(200_000)
-    rows = da.concatenate([da.from_array(part) for part in np.split(values[:50_000], 4)] * 4)
+    rows = da.concatenate([da.from_array(blobs(25_000))] * 8)
     gpukmeans.fit(rows, K, **QUICK)
     assert sum(len(pickle.dumps(answer)) for _, answer in visits) < rows.nbytes / 20
 
@@ -131,7 +130,7 @@ def test_seeding_takes_a_few_passes(client, visits, init):
     assert sum(name in ("peak", "farthest") for name, _ in visits) <= 12
 
 
-@pytest.mark.parametrize("action", ["tickets", "assign"])
+@pytest.mark.parametrize("action", ["holders", "assign"])
 def test_a_worker_that_dies_changes_nothing(client, monkeypatch, action):
     """It dies between the rounds of one draw, or with labels and bounds in hand."""
     calls, gather, victims = Counter(), ClusterRows.gather, []
@@ -145,9 +144,9 @@ def test_a_worker_that_dies_changes_nothing(client, monkeypatch, action):
         return gather(rows, visit, merge)
 
     monkeypatch.setattr(ClusterRows, "gather", fatal)
-    result = gpukmeans.fit(da.from_array(X, (1000, -1)).persist(), K, **QUICK)
+    result = gpukmeans.fit(da.from_array(X, (1000, -1)).persist(), K, init="d2", **QUICK)
     assert victims
-    assert_same_fit(result, gpukmeans.fit(X, K, **QUICK))
+    assert_same_fit(result, gpukmeans.fit(X, K, init="d2", **QUICK))
 
 
 def test_many_crews_and_large_visits(client, monkeypatch):

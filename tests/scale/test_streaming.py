@@ -89,7 +89,7 @@ def test_derived_rows_are_never_made_whole():
     assert max(sizes) < len(X)
 
 
-@pytest.mark.parametrize("options", [{}, {"sample": 6000 - 1}, {"init": X[:K]}])
+@pytest.mark.parametrize("options", [{}, {"sample": len(X) - 1}, {"init": X[:K]}])
 def test_a_bad_value_is_named_by_its_row_in_the_whole(options):
     spoilt = X.copy()
     spoilt[5432, 3] = np.nan

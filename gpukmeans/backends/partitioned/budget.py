@@ -3,6 +3,7 @@
 The budget is working memory: it covers neither the caller's data nor the arrays that are returned.
 """
 
+import math
 from collections.abc import Sequence
 from enum import IntEnum
 from itertools import pairwise
@@ -27,7 +28,11 @@ _TABLE_BYTES_PER_VALUE = 128  # of the k × d centres: their copies, and a few s
 _PART_BYTES_PER_VALUE = 32  # a part that keeps its rows has sums and packed centres of its own
 _SCRATCH_BYTES_PER_PART = 1 << 16
 
-_LABEL_BYTES = 4
+_LABEL_BYTES = 4  # of the result
+
+# Local search holds the best labels so far, and sums a summary of some 16 rows for each centre.
+_SEARCH_BYTES_PER_VALUE = 16 * 96
+_MOST_SEARCH_BYTES = 1 << 31
 
 _SMALL_JOB_BYTES = 1 << 26  # asking what is free takes longer than many a smaller job
 _FREE_SHARE = 0.75  # the rest is for compiling kernels, for threads' stacks and for the page cache
@@ -37,6 +42,7 @@ _MOST_PARTS = 1 << 14
 _PART_BYTES = 1 << 27  # a part stays in the page cache through the steps of one visit
 _PART_ROWS_PER_CENTER = 64  # so that the work on the centres, which each part repeats, is minor
 _WORK_SHARE = 4  # of the budget, one in this many bytes is for the part at work
+_TABLE_SHARE = 16  # and of what is left in the end, one in this many is for more than k centres
 
 
 class Demand(NamedTuple):
@@ -62,6 +68,12 @@ class Demand(NamedTuple):
     def standing_bytes(self) -> int:
         tables = self.k * self.width * _TABLE_BYTES_PER_VALUE
         return tables + self.count * self.weighted * _WEIGHT_BYTES_PER_ROW
+
+    @property
+    def search_bytes(self) -> int:
+        """Wanted, but not worth a refusal: not every fit searches."""
+        summary = min(self.k * self.width * _SEARCH_BYTES_PER_VALUE, _MOST_SEARCH_BYTES)
+        return summary + self.count * _LABEL_BYTES if self.k else 0
 
     @property
     def whole_bytes(self) -> int:
@@ -95,6 +107,7 @@ class Share(NamedTuple):
     stop: int
     keep: Keep
     memory_limit: int | None = None  # for its bounds and screens, if it keeps its rows
+    most_centers: float = math.inf  # for which it can then afford sums of its own
 
 
 def part_rows(demand: Demand, budget: int) -> int:
@@ -114,6 +127,7 @@ def allot(demand: Demand, ranges: Sequence[tuple[int, int]], budget: int) -> lis
     """Raise all parts a level at a time, for as long as the budget lasts."""
     sizes = [stop - start for start, stop in ranges]
     spare = budget - demand.standing_bytes - max(sizes) * demand.passing_bytes
+    spare -= min(demand.search_bytes, spare // 2)
     keeps = [Keep.NOTHING] * len(sizes)
     for below, level in pairwise(Keep):
         per_row, per_part = _KEPT_BYTES_PER_ROW[level] - _KEPT_BYTES_PER_ROW[below], 0
@@ -123,9 +137,12 @@ def allot(demand: Demand, ranges: Sequence[tuple[int, int]], budget: int) -> lis
         for index, size in enumerate(sizes):
             if keeps[index] is below and (price := size * per_row + per_part) <= spare:
                 keeps[index], spare = level, spare - price
-    per_row = _KEPT_BYTES_PER_ROW[Keep.ROWS] + max(spare, 0) // sum(sizes)
+    spare = max(spare, 0)
+    for_tables = spare // _TABLE_SHARE
+    per_row = _KEPT_BYTES_PER_ROW[Keep.ROWS] + (spare - for_tables) // sum(sizes)
+    most_centers = demand.k + for_tables // (len(sizes) * demand.width * _PART_BYTES_PER_VALUE)
     return [
-        Share(start, stop, keep, (stop - start) * per_row)
+        Share(start, stop, keep, (stop - start) * per_row, most_centers)
         for (start, stop), keep in zip(ranges, keeps, strict=True)
     ]
 

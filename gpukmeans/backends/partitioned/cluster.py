@@ -118,7 +118,8 @@ class ClusterRows(DaskRows):
         demand: Demand,
     ) -> None:
         super().__init__(array, weights, setting, Cpu())
-        budget.respect(demand._replace(count=1), setting.memory_limit)
+        smallest_chunk = min(size for size in array.chunks[0] if size)
+        budget.respect(demand._replace(count=smallest_chunk), setting.memory_limit)
         self.chunks, self.worker_device, self.device = row_chunks(array), device, device.name
         self._client, self._demand = client, demand
 

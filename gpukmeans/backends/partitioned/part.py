@@ -53,6 +53,7 @@ class Part:
     ) -> None:
         self.first_row, self.count, self.keep = share.start, share.stop - share.start, share.keep
         self.values, self._weights, self._device = values, weights, device
+        self._most_centers = share.most_centers
         self._setting = replace(setting, memory_limit=share.memory_limit)
         self._profile: Profile | None = None
         self._sent: Array | None = None
@@ -160,7 +161,7 @@ class Part:
         if version == step:
             return assignment
         rows, xp = self.rows, self.rows.xp
-        if self.keep is Keep.ROWS:
+        if self.keep is Keep.ROWS and problems * k <= self._most_centers:
             assignment = rows.start(problems, k)
             if step:
                 assignment.assign(xp.asarray(centers), xp.ones(problems, dtype=xp.bool))
