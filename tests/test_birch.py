@@ -195,14 +195,12 @@ def test_opposite_rows_under_cosine():
     assert gpukmeans.fit(X, 2, init=Birch(5.0), metric="cosine").inertia == 0
 
 
-def test_birch_beats_a_single_start_of_kmeans_plus_plus():
+def test_birch_finds_every_cluster_without_local_search_on_the_rows():
     grid = np.stack(np.meshgrid(range(8), range(8)), axis=-1).reshape(-1, 2)
-    X = np.repeat(grid, 60, axis=0) + np.random.default_rng(0).normal(0, 0.15, (64 * 60, 2))
-    birch, usual = (
-        np.mean([gpukmeans.fit(X, 64, init=init, refine=0, seed=s).inertia for s in range(4)])
-        for init in ("birch", "k-means++")
-    )
-    assert birch < 0.95 * usual
+    X = np.repeat(grid, 60, axis=0) + np.random.default_rng(0).normal(0, 0.2, (64 * 60, 2))
+    for seed in range(3):
+        result = gpukmeans.fit(X, 64, init="birch", refine=0, seed=seed)
+        assert len(set(oracle.labels(grid, result.centers))) == 64
 
 
 @pytest.mark.parametrize(

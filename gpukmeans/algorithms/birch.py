@@ -11,7 +11,7 @@ import numpy as np
 from gpukmeans.algorithms.birch_radius import Subclusters, automatic_radius, leader_phase
 from gpukmeans.algorithms.kmeans import Plan, cluster
 from gpukmeans.algorithms.lloyd import Lloyd
-from gpukmeans.algorithms.seeding import Seeding, first
+from gpukmeans.algorithms.seeding import Seeding
 from gpukmeans.backends.leaders import Leaders
 from gpukmeans.backends.protocol import Array, Rows
 from gpukmeans.backends.resident import Resident
@@ -45,15 +45,24 @@ def birch_seeding(radius: float | None, max_size: float | None, rule: str) -> Se
         if known is None or known[0] is not rows or known[1] != k:
             leaders = subclusters(rows, radius, max_size, rule, k).leaders
             known = latest = rows, k, _as_rows(rows, leaders)
-        summary = known[2]
-        if summary.shape[0] > k:
-            return cluster(summary, k, _PHASE_TWO, rng).centers
-        # `first` fills up with repeats, whose empty clusters then move to the farthest rows.
-        lloyd = Lloyd(rows, first(summary, k, rng)[None, ...])
-        lloyd.repair()
-        return lloyd.centers[0, ...]
+        return _phase_two(rows, known[2], k, rng)
 
     return seeding
+
+
+def _phase_two(rows: Rows, summary: Resident, k: int, rng: np.random.Generator) -> Array:
+    xp, count = rows.xp, summary.shape[0]
+    if count > k:
+        solution = cluster(summary, k, _PHASE_TWO, rng)
+        centers = solution.centers
+        if bool(xp.all(solution.mass > 0)):
+            return centers
+    else:
+        centers = xp.take(summary.as_centers(), xp.arange(k) % count, axis=0)
+    # Too few distinct subclusters: the repeated centres move to the farthest rows.
+    lloyd = Lloyd(rows, centers[None, ...])
+    lloyd.repair()
+    return lloyd.centers[0, ...]
 
 
 def _as_rows(rows: Rows, leaders: Leaders) -> Resident:

@@ -1,5 +1,6 @@
 """`choose_k` and its result."""
 
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -93,6 +94,10 @@ def choose_k(
         centers = rows.to_host(solution.centers)[None]
         labels = rows.per_row(lambda part: part.nearest(part.xp.asarray(centers))[0, :])
         best = Clustering._from_solution(replace(solution, labels=labels), rows, table, seed)
+        live = int(np.count_nonzero(rows.to_host(solution.mass)))
+    if live < tried[index]:
+        message = f"X has only {live} distinct rows of positive weight, fewer than any of ks"
+        warnings.warn(message, stacklevel=2)
     scores = np.array([(rung.solution.inertia, *rung[1:]) for rung in rungs])
     inertia, silhouette, davies_bouldin, calinski_harabasz = scores.T.copy()
     return Choice(

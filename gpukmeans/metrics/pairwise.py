@@ -6,7 +6,6 @@ the bounds rule out are never visited, and the results are still those of all pa
 
 import math
 from collections.abc import Iterator
-from functools import lru_cache
 
 import numpy as np
 
@@ -19,6 +18,7 @@ _MARGIN = 1 + 1e-9  # above the rounding of any distance
 _UNDERFLOW = 1e-150  # above what an unsquared distance can lose to underflow
 _MOST_BATCH_ROWS = 8192  # bounds tighten between batches
 _VALUES_PER_ENTRY = 8
+_COMBINE: dict[int, np.ufunc] = {ROOT_SUM: np.add, LEAST: np.minimum, GREATEST: np.maximum}
 
 
 class _Members:
@@ -33,32 +33,38 @@ class _Members:
         self._edges = np.searchsorted(self._labels, np.arange(self._k + 1))
         entries = entries_at_once(rows)
         self._piece_rows = max(1, _VALUES_PER_ENTRY * entries // rows.shape[1])
-        self._batch_rows = max(1, min(entries // self._k, self._piece_rows, _MOST_BATCH_ROWS))
+        self._batch_rows = max(1, min(entries // self._k, _MOST_BATCH_ROWS))
+        self._latest: tuple[int, Resident, Array] | None = None
 
-        @lru_cache(maxsize=1)
-        def piece(start: int, ids: np.ndarray = self._ids, size: int = self._piece_rows) -> Array:
-            return rows.take(rows.xp.asarray(ids[start : start + size])).points()
-
-        self._piece = piece
+    def _piece(self, start: int) -> tuple[Resident, Array]:
+        """The members from `start` on, as rows and as points."""
+        if self._latest is None or self._latest[0] != start:
+            ids = self._ids[start : start + self._piece_rows]
+            piece = self._rows.take(self._rows.xp.asarray(ids))
+            self._latest = start, piece, piece.points()
+        return self._latest[1:]
 
     def batches(self) -> Iterator[tuple[Resident, np.ndarray]]:
         """The members, with their labels."""
-        for start in range(0, len(self._ids), self._batch_rows):
-            chosen = slice(start, start + self._batch_rows)
-            yield self._rows.take(self._rows.xp.asarray(self._ids[chosen])), self._labels[chosen]
+        for start in range(0, len(self._ids), self._piece_rows):
+            piece, _ = self._piece(start)
+            for first in range(0, piece.shape[0], self._batch_rows):
+                stop = min(first + self._batch_rows, piece.shape[0])
+                labels = self._labels[start + first : start + stop]
+                yield piece.take(piece.xp.arange(first, stop)), labels
 
     def reduce(self, batch: Resident, wanted: np.ndarray, reduction: int) -> np.ndarray:
         """`group_distances` from a batch to the members of each cluster."""
-        xp, combine = batch.xp, {ROOT_SUM: np.add, LEAST: np.minimum, GREATEST: np.maximum}
+        xp, combine = batch.xp, _COMBINE[reduction]
         marks, needed, total = xp.asarray(wanted), wanted.any(axis=0), None
         for start in range(0, len(self._ids), self._piece_rows):
             edges = (self._edges - start).clip(0, self._piece_rows)
             if total is None or np.diff(edges)[needed].any():
                 found = batch.group_distances(
-                    self._piece(start), xp.asarray(edges), marks, reduction
+                    self._piece(start)[1], xp.asarray(edges), marks, reduction
                 )
                 found = batch.to_host(found)
-                total = found if total is None else combine[reduction](total, found)
+                total = found if total is None else combine(total, found)
         assert total is not None
         return total
 

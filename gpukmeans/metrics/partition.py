@@ -35,7 +35,8 @@ class Partition:
         sums = flow = 0.0
         for part, own in self._labelled_blocks():
             totals = part.totals(own, self.k)
-            sums, flow = sums + totals.sums[0, ...], flow + totals.flow[0, :, MASS, :]
+            sums = sums + part.xp.asarray(totals.sums)[0, ...]
+            flow = flow + totals.flow[0, :, MASS, :]
         # `Rows.means` would round these to the result dtype, and normalise them under cosine.
         mass, mass_low = double_length(rows.to_host(flow)[:, None, :])
         self.mass = mass[:, 0]

@@ -47,6 +47,7 @@ from gpukmeans.backends.cpu.threads import run
 from gpukmeans.backends.leaders import Limits, admits
 
 _PANEL = 2 * SINGLES
+_BATCH_VALUES = 1 << 17
 _MOST_BOUNDS = 1 << 22
 _CENTERS_PER_ROW = 24  # screening again costs a row half a round, and should stay the lesser part
 _ROUND_ROWS = 32, 256
@@ -70,7 +71,7 @@ class Round(NamedTuple):
 class ScreenSearch:
     def __init__(self, frame: Frame, limits: Limits, threads: int) -> None:
         width = len(frame.origin)
-        self.batch_rows = max(_ROUND_ROWS[1], (1 << 17) // width)
+        self.batch_rows = max(_ROUND_ROWS[0], _BATCH_VALUES // width)
         self._limits, self._threads = limits, threads
         self._screen = Screen(
             frame,
