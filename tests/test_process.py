@@ -118,3 +118,14 @@ def test_a_narrower_cpu_passes_the_screen_tests(name):
     chosen = "test_hard_data or test_rounding_errors or test_gains"
     code = f"import pytest, sys; sys.exit(pytest.main(['tests/test_cpu_screens.py', '-qk', '{chosen}']))"
     assert " passed" in python(code, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=X86_HOSTS[name])
+
+
+def test_many_fits_leave_no_more_threads_than_they_may_use():
+    code = """
+import threading
+X = noise(40_000, 4)
+for seed in range(20):
+    gpukmeans.fit(X, 20, seed=seed, max_iter=5, refine=0, threads=4, device="cpu")
+print(sum(thread.name.startswith("gpukmeans") for thread in threading.enumerate()))
+"""
+    assert 1 <= int(python(PREAMBLE + code)) <= 3

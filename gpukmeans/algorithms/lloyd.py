@@ -81,7 +81,9 @@ class Lloyd:
             churn = xp.max(shares, axis=1)
             active = churn > tol
             stale = (exchanged > 0) & active[:, None]
-            status = rows.to_host(xp.concat([churn, xp.sum(gained, axis=1)])).tolist()  # the one wait
+            status = rows.to_host(
+                xp.concat([churn, xp.sum(gained, axis=1)])
+            ).tolist()  # the one wait
 
             for problem in running:
                 moved = status[len(self.history) + problem] / weight
@@ -92,6 +94,16 @@ class Lloyd:
             if stopped or not running:
                 break
         self.converged = [problem not in running for problem in range(len(self.history))]
+
+    def overshoot(self, iterations: int) -> None:
+        """Iterate with each centre reflected through its mean. Follow it with `descend`.
+
+        The mirror image costs what the old centre did, so the inertia still never rises, while
+        centres that have to drift a long way do so twice as fast.
+        """
+        for _ in range(iterations):
+            means = self.rows.means(self.totals, self.centers, self._every_cluster)
+            self.move_to(2 * means - self.centers)
 
     def scatter(self) -> Array:
         """(b, k, limbs) weighted distances of each cluster's rows to its centre."""

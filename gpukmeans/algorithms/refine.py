@@ -25,7 +25,13 @@ _FINAL_TRANSFER_ROUNDS = 8
 
 
 def refined(
-    rows: Rows, start: Solution, rounds: int | None, max_iter: int, tol: float, rng: np.random.Generator, watch: Watcher | None
+    rows: Rows,
+    start: Solution,
+    rounds: int | None,
+    max_iter: int,
+    tol: float,
+    rng: np.random.Generator,
+    watch: Watcher | None,
 ) -> Solution:
     """A solution of less inertia than `start`, or `start`. No `rounds` means a fitting budget."""
     (count, width), k = rows.shape, start.centers.shape[0]
@@ -48,7 +54,11 @@ def refined(
         centers = search(searched, centers, budget, rng, is_stopped)
     lloyd = Lloyd(rows, centers[None, ...])
     lloyd.descend(max_iter, tol * _FINAL_TOL_SHARE if rounds is None else 0.0, watch)
-    if is_few and not is_stopped(lloyd.centers[0, ...]) and transfer_rows(lloyd, _FINAL_TRANSFER_ROUNDS, rng):
+    if (
+        is_few
+        and not is_stopped(lloyd.centers[0, ...])
+        and transfer_rows(lloyd, _FINAL_TRANSFER_ROUNDS, rng)
+    ):
         lloyd.descend(max_iter, tol * _FINAL_TOL_SHARE, watch)
     result = lloyd.best(lloyd.repair())
     return replace(result, history=start.history) if result.inertia < start.inertia else start
@@ -67,4 +77,6 @@ def _summary(rows: Rows, centers: Array, cells: int, rng: np.random.Generator) -
     mass = lloyd.mass()
     means = rows.means(lloyd.totals, lloyd.centers, mass > 0)[0, ...]
     live = mass[0, :] > 0
-    return rows.like(xp.astype(means[live], xp.float32 if rows.narrow else xp.float64), mass[0, :][live])
+    return rows.like(
+        xp.astype(means[live], xp.float32 if rows.narrow else xp.float64), mass[0, :][live]
+    )

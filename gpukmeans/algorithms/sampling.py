@@ -6,6 +6,8 @@ from gpukmeans.backends.exact import TINIEST
 from gpukmeans.backends.protocol import Array, Coverage, Picks, Rows
 from gpukmeans.backends.resident import Resident
 
+_ROWS_AT_ONCE = 1 << 16
+
 
 def _lottery(rows: Rows, coverage: Coverage) -> tuple[float, int]:
     """The price and the number of tickets, which add up alike however the rows are split."""
@@ -64,9 +66,13 @@ def weighted_ids(rows: Rows, count: int, rng: np.random.Generator) -> Array:
     """Up to `count` different rows, each next one in proportion to its weight."""
     if rows.weights is None:
         return rows.xp.asarray(rng.choice(rows.shape[0], count, replace=False))
-    weights = rows.to_host(rows.weights)
-    usable = np.flatnonzero(weights)
-    keys = np.log(weights[usable]) + rng.gumbel(size=len(usable))
-    count = min(count, len(usable))
-    best = np.argpartition(-keys, count - 1)[:count]
-    return rows.xp.asarray(usable[best[np.argsort(-keys[best])]])
+    weights, ids, keys = rows.to_host(rows.weights), np.empty(0, np.int64), np.empty(0)
+    step = max(_ROWS_AT_ONCE, count)
+    for start in range(0, len(weights), step):
+        usable = start + np.flatnonzero(weights[start : start + step])
+        ids = np.concatenate([ids, usable])
+        keys = np.concatenate([keys, np.log(weights[usable]) + rng.gumbel(size=len(usable))])
+        if len(ids) > count:
+            best = np.argpartition(-keys, count - 1)[:count]
+            ids, keys = ids[best], keys[best]
+    return rows.xp.asarray(ids[np.argsort(-keys)])

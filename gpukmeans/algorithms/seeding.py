@@ -109,7 +109,7 @@ def _grow_greedily(
         if wanted == 1:
             added = candidates[int(xp.argmax(gains)), :][None, :]
         else:
-            best = xp.argsort(-gains)[: wanted]
+            best = xp.argsort(-gains)[:wanted]
             # Candidates that are close to each other were credited with the same gain.
             added = _thinned(pool, xp.take(picks.ids, best), xp.take(picks.distances, best), wanted)
         centers = xp.concat([centers, added])

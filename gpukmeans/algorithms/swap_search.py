@@ -18,19 +18,17 @@ from gpukmeans.backends.exact import collapse
 from gpukmeans.backends.protocol import Array
 from gpukmeans.backends.resident import Resident
 
-_ITERATIONS = 6, 12  # of repair in a trial: on all rows, and on a summary
-_TOL = 0.02
+_ITERATIONS = 5, 8  # of repair in a trial: on all rows, and on a summary
+_SETTLING_ITERATIONS = 2
 _MOST_TRIALS = 24
 _LEAST_GAIN = 1e-4  # a round that gains a smaller share has failed
-_TRANSFER_ROWS_PER_CENTER = 64
+_TRANSFER_ROWS_PER_CENTER = 32
 _TINY_ROWS = 2000
 _MAJOR_SHIFT = 0.02  # a centre belongs to a swap if its shift costs this share of a scatter
 
-# Work is counted in units of about a nanosecond on one CPU core.
-_ROUND_WORK = 64_000
+# Work is counted in units of about a nanosecond on one CPU core. Small data is allowed this much:
+_ITERATION_WORK = 50_000, 120_000  # for all trials of a round, growing with the rows
 _SEARCH_WORK = 2e7
-_PATIENCE = 2
-_R0=1;_R1=1
 
 
 class Budget(NamedTuple):
@@ -42,27 +40,42 @@ class Budget(NamedTuple):
     heeds_hope: bool  # whether to stop where no swap looks as if it could pay
 
     @classmethod
-    def of(cls, shape: tuple[int, int], k: int, all_rows: int, iterations: int, rounds: int | None) -> "Budget":
+    def of(
+        cls, shape: tuple[int, int], k: int, all_rows: int, iterations: int, rounds: int | None
+    ) -> "Budget":
         """For a search on rows of this shape, after Lloyd took `iterations` on `all_rows`.
 
         Small data gets a fixed allowance, and large data about what Lloyd has already taken.
         """
         count, width = shape
         row_work = 3 + width / 4 + min(width * k / 200, 20 + width * k / 1000)
-        affordable = max(_ROUND_WORK / row_work, all_rows / 8) / count
-        trials = min(max(int(affordable), 1 if rounds is None else 4), _MOST_TRIALS)
-        repair = _ITERATIONS[count < all_rows]
-        transfers = count == all_rows and count < _TRANSFER_ROWS_PER_CENTER * k and trials > 1
+        trial_work = (count + 6 * k) * row_work  # the centres cost something too
+        small = min(_ITERATION_WORK[0] + 25 * all_rows, _ITERATION_WORK[1])
+        trials = min(int(max(small, all_rows * row_work / 8) / trial_work), _MOST_TRIALS)
+        is_summary = count < all_rows
+        repair = _ITERATIONS[is_summary]
         if rounds is not None:
-            return cls(trials, 2 * repair, rounds, math.inf, count == all_rows, False)
-        allowance = max(_SEARCH_WORK / row_work, all_rows * iterations / 2)
-        rounds = int(min(_R0 + _R1*math.sqrt(k) + 2 * math.log2(all_rows / count), 2 + allowance / (trials * count * repair)))
-        patience = _PATIENCE + math.log2(all_rows / count) / 3
-        return cls(trials, repair, rounds, patience, transfers, all_rows > _TINY_ROWS)
+            return cls(max(trials, 4), 2 * repair, rounds, math.inf, not is_summary, False)
+
+        trials, size = max(trials, 1), math.log2(1 + all_rows / 500)
+        allowance = max(_SEARCH_WORK, all_rows * row_work * iterations / 2)
+        affordable = 2 + allowance / (trials * trial_work * (repair + _SETTLING_ITERATIONS))
+        return cls(
+            trials,
+            repair,
+            rounds=int(min(1.5 + math.log2(k) / 2 + 2 * size, affordable)),
+            patience=2 + min(size / 2, 2),
+            transfers=count < _TRANSFER_ROWS_PER_CENTER * k and trials > 1 and not is_summary,
+            heeds_hope=all_rows > _TINY_ROWS,
+        )
 
 
 def search(
-    rows: Resident, centers: Array, budget: Budget, rng: np.random.Generator, is_stopped: Callable[[Array], bool]
+    rows: Resident,
+    centers: Array,
+    budget: Budget,
+    rng: np.random.Generator,
+    is_stopped: Callable[[Array], bool],
 ) -> Array:
     """The best (k, d) centres found from these."""
     k = centers.shape[0]
@@ -80,7 +93,8 @@ def search(
             lloyd = Lloyd(rows, starts)
         else:
             lloyd.move_to(starts)  # its bounds and sums spare the rows that no swap reaches
-        lloyd.descend(budget.iterations, _TOL)
+        lloyd.overshoot(budget.iterations)
+        lloyd.descend(_SETTLING_ITERATIONS, 0.0)
         if budget.transfers:
             transfer_rows(lloyd, 1, rng)
 

@@ -31,7 +31,9 @@ class Swaps:
         sums = rows.tally(xp.tile(found.labels, (2, 1)), terms, k, cost_grid(rows, centers))
         self._log_scatter, self._log_loss = np.log(collapse(rows.to_host(sums)) + TINIEST)
         self._labels = rows.to_host(found.labels)[0]
-        costs = found.distances[0, :] if rows.weights is None else found.distances[0, :] * rows.weights
+        costs = (
+            found.distances[0, :] if rows.weights is None else found.distances[0, :] * rows.weights
+        )
         self._cost_ends = np.cumsum(rows.to_host(costs))
         self._neighbours = np.arange(k)
         self._neighbours[self._labels] = rows.to_host(found.rivals)[0]

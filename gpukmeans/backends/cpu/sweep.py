@@ -8,7 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukmeans.backends.bounds import CLAMP, FAR, LENGTH_ERROR, REACH, Frame, beaten, lowered, raised
+from gpukmeans.backends.bounds import (
+    CLAMP,
+    FAR,
+    LENGTH_ERROR,
+    REACH,
+    Frame,
+    beaten,
+    lowered,
+    raised,
+)
 from gpukmeans.backends.cpu.distances import (
     EXACT_TILE,
     column_space,

@@ -7,6 +7,7 @@ several callers. A kernel takes a queue first, and claims tasks from it until no
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,15 +16,14 @@ _NANOSECONDS_PER_THREAD = 60_000  # less work than this does not repay waking a 
 _NANOSECONDS_PER_BURST = 100_000_000  # Python sees Ctrl-C between bursts
 
 
-def _renew_pool() -> None:
-    global _pool
-    _pool = ThreadPoolExecutor(max_workers=1024, thread_name_prefix="gpukmeans")  # made on demand
+@cache
+def _pool(helpers: int) -> ThreadPoolExecutor:
+    """Callers that share a pool cannot block each other: each cancels helpers that never started."""
+    return ThreadPoolExecutor(helpers, thread_name_prefix="gpukmeans")
 
 
-_pool: ThreadPoolExecutor
-_renew_pool()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_pool)
+    os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
 def useful_threads(threads: int, nanoseconds: float) -> int:
@@ -40,12 +40,12 @@ def run(
     """Call `kernel(queue, *arguments(thread))` until all tasks, of about that much work, are done."""
     if nanoseconds < 2 * _NANOSECONDS_PER_THREAD:
         return kernel(np.array([tasks.start, tasks.stop]), *arguments(0))
-    threads = max(1, min(useful_threads(threads, nanoseconds), len(tasks)))
-    burst = max(threads, int(len(tasks) * threads * _NANOSECONDS_PER_BURST / (nanoseconds + 1)))
-    own, *others = [arguments(thread) for thread in range(threads)]
+    used = max(1, min(useful_threads(threads, nanoseconds), len(tasks)))
+    burst = max(used, int(len(tasks) * used * _NANOSECONDS_PER_BURST / (nanoseconds + 1)))
+    own, *others = [arguments(thread) for thread in range(used)]
     for start in range(tasks.start, tasks.stop, burst):
         queue = np.array([start, min(start + burst, tasks.stop)])
-        helpers = [_pool.submit(kernel, queue, *theirs) for theirs in others]
+        helpers = [_pool(threads - 1).submit(kernel, queue, *theirs) for theirs in others]
         kernel(queue, *own)
         for future in helpers:
             if not future.cancel():
