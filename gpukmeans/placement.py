@@ -50,7 +50,8 @@ def place(
         yield _checked(SparseRows(values, weights, setting))
         return
 
-    demand = Demand(*values.shape, values.dtype.itemsize, k, answer_bytes, weights is not None)
+    count, width = values.shape
+    demand = Demand(count, width, values.dtype.itemsize, k, answer_bytes, weights is not None)
     is_lazy = is_dask_array(values)
     if is_lazy and (client := _client_for(values)):
         from gpukmeans.backends.partitioned.cluster import ClusterRows
