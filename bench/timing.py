@@ -1,8 +1,10 @@
 """Fair timing: contenders take turns in one run, after a warm-up, and medians are compared."""
 
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from importlib.metadata import version
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +19,10 @@ class Timed(NamedTuple):
 
 
 def race(
-    contenders: Mapping[str, Callable[[int], Any]], rounds: int = 3, warm_up: bool = True
+    contenders: Mapping[str, Callable[[int], Any]],
+    rounds: int = 3,
+    warm_up: bool = True,
+    rest: float = _SPIN_DOWN_SECONDS,
 ) -> dict[str, Timed]:
     """Time each contender, which is called with the round's number to use as its seed."""
     for contender in contenders.values() if warm_up else ():
@@ -26,7 +31,7 @@ def race(
     results: dict[str, list[Any]] = {name: [] for name in contenders}
     for number in range(rounds):
         for name, contender in contenders.items():
-            time.sleep(_SPIN_DOWN_SECONDS)
+            time.sleep(rest)
             calls: list[float] = []
             while sum(calls) < _SHORT_CALL_SECONDS:
                 start = time.perf_counter()
@@ -63,3 +68,23 @@ def print_header(title: str, names: Sequence[str]) -> None:
     print(f"\n### {title}\n")
     print_row(names)
     print_row(["---"] * len(names))
+
+
+def print_table(title: str, rows: Iterable[Mapping[str, Any]]) -> None:
+    """Print rows as they come, then the geometric mean and the least of each column of ratios."""
+    seen: list[Mapping[str, Any]] = []
+    for row in rows:
+        if not seen:
+            print_header(title, list(row))
+        print_row(list(row.values()))
+        seen.append(row)
+    for name in (name for name in (seen[0] if seen else ()) if "ratio" in name.split()):
+        ratios = [row[name] for row in seen]
+        print(f"\n{name}: geometric mean {geometric_mean(ratios):.3g}, worst {min(ratios):.3g}")
+
+
+def describe_machine() -> str:
+    from gpukmeans.backends.cpu import host
+
+    versions = (f"{name} {version(name)}" for name in ("numba", "scikit-learn", "faiss-cpu"))
+    return f"{os.cpu_count()} cores of {host.NAME}, {32 * host.SINGLES}-bit vectors; {', '.join(versions)}"

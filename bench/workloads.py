@@ -78,3 +78,17 @@ WORKLOADS = (
     Workload("fashion256", 256, fashion),
     Workload("tokens", 1024, tokens),
 )
+
+
+def _public(name: str) -> Callable[[], np.ndarray]:
+    return lambda: public_set(name)["X"].astype(np.float32)
+
+
+# Data of the same kinds that no constant of the library was tuned on.
+OTHER_WORKLOADS = (
+    Workload("birch3", 100, _public("birch3")),
+    Workload("skin", 25, _public("skin")),
+    Workload("patches8", 128, lambda: patches(60_000, side=8)),
+    Workload("glove", 200, _public("glove_twitter_25d")),
+    Workload("sift", 64, _public("sift_5k")),
+)

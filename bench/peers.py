@@ -1,0 +1,43 @@
+"""The other libraries, each through its public call. A fit labels every row and gives the centres."""
+
+from typing import Any
+
+import numpy as np
+
+ALL_ROWS = 1 << 30  # FAISS trains on a sample unless its rows for each centre exceed the data
+
+
+def sklearn_model(X: np.ndarray, k: int, **options: Any) -> Any:
+    from sklearn.cluster import KMeans
+
+    return KMeans(k, **options).fit(X)
+
+
+def sklearn_seeds(X: np.ndarray, k: int, seed: int) -> np.ndarray:
+    from sklearn.cluster import kmeans_plusplus
+
+    return kmeans_plusplus(X, k, random_state=seed)[0]
+
+
+def faiss_model(X: np.ndarray, k: int, start: np.ndarray | None = None, **options: Any) -> Any:
+    import faiss
+
+    model = faiss.Kmeans(X.shape[1], k, min_points_per_centroid=1, **options)
+    model.train(X, init_centroids=start)
+    model.assign(X)
+    return model
+
+
+def superkmeans_centers(X: np.ndarray, k: int, seed: int) -> np.ndarray:
+    from superkmeans import SuperKMeans
+
+    model = SuperKMeans(k, X.shape[1], seed=seed)
+    centers = model.train(X)
+    model.assign(X, centers)
+    return centers
+
+
+def bkmeans_centers(X: np.ndarray, k: int, seed: int) -> np.ndarray:
+    from bkmeans import BKMeans
+
+    return BKMeans(n_clusters=k, random_state=seed).fit(X).cluster_centers_
