@@ -49,7 +49,7 @@ def fit_batch(
     """
     count = _problem_count(X)
     setting = options.setting("euclidean", threads, memory_limit)
-    # A GPU's current device and stream belong to the calling thread, and Dask has threads of its own.
+    # A GPU's current device and stream belong to the calling thread, and Dask has its own threads.
     on_host = as_table(X[0], "problem 0").origin.on_host and device in ("auto", "cpu")
     workers = min(setting.threads, count) if on_host else 1
     inits, weights = _each(init, "init", 2, count), _each(sample_weight, "sample_weight", 1, count)

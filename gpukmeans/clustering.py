@@ -28,6 +28,8 @@ from gpukmeans.inputs import (
 )
 from gpukmeans.storage import Model
 
+_BYTES_PER_DISTANCE = 20  # in `transform`: the square, its root, and that in float32
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Clustering:
@@ -76,7 +78,7 @@ class Clustering:
     @property
     def labels(self) -> Any:
         """(n,) int32: each row's nearest centre. None for a model that has seen no rows."""
-        return None if self._model.labels is None else self._origin.restore(self._model.labels)
+        return None if self._model.labels is None else self._origin.restore_rows(self._model.labels)
 
     @property
     def counts(self) -> Any:
@@ -189,8 +191,8 @@ class Clustering:
         weights = as_weights(sample_weight, table.values.shape[0])
         setting = options.setting(model.metric, threads, memory_limit)
         reassign, seed = options.share(reassign, "reassign"), options.seed_number(seed)
-        narrow = model.centers.dtype == np.float32
-        with placement.place(table, weights, setting, device, 2 * len(model.centers)) as rows:
+        k, narrow = len(model.centers), model.centers.dtype == np.float32
+        with placement.place(table, weights, setting, device, 2 * k, k=k) as rows:
             state = model.centers.astype(np.float64), model.mass, model.counts
             means = minibatch.Means(*map(rows.xp.asarray, state))
             solution = minibatch.update(rows, means, narrow, reassign, seed, compute_labels)
@@ -237,12 +239,13 @@ class Clustering:
         table, centers = self._matching_table(X), self._model.centers
         setting = options.setting(self.metric, threads, memory_limit)
         results = []
-        with placement.place(table, None, setting, device, len(centers)) as rows:
+        k, size = len(centers), _BYTES_PER_DISTANCE * len(centers) * (_distances in functions)
+        with placement.place(table, None, setting, device, k, answer_bytes=size) as rows:
             for function in functions:
                 # This travels to Dask workers, so it holds the centres and not the model.
                 answer = rows.per_row(partial(function, centers=centers))
                 results.append(rows.to_host(answer) if table.origin.on_host else answer)
-        return results if table.origin is NUMPY else [table.origin.restore(r) for r in results]
+        return results if table.origin is NUMPY else [*map(table.origin.restore_rows, results)]
 
 
 def _placed(part: Resident, centers: np.ndarray) -> Array:

@@ -41,7 +41,7 @@ def fit_minibatch(
     ----------
     max_iter : draw at most this many times n rows.
     max_no_improvement : stop after so many batches without a new low in their smoothed inertia.
-    tol : stop once the centres' squared shift in a step is at most this × the columns' mean variance.
+    tol : stop once a step's squared shift of the centres is at most this × the mean variance.
     reassign : move a centre that has won less than this share of what the largest has.
     init_size : the rows that the start is chosen from. The default is three batches.
     compute_labels : if False, `labels` is None and `inertia` is estimated from the last batches.
@@ -69,7 +69,7 @@ def fit_minibatch(
     setting = options.setting(metric, threads, memory_limit)
     seed = options.seed_number(seed)
     with (
-        placement.place(table, weights, setting, device, 2 * k) as rows,
+        placement.place(table, weights, setting, device, 2 * k, k=k) as rows,
         watching(progress, rows, plan) as watch,
     ):
         rng = np.random.default_rng(seed)

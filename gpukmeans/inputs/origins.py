@@ -17,6 +17,17 @@ from gpukmeans.errors import DeviceError
 class Origin:
     restore: Callable[[Any], Any]  # a copy of a result, in the caller's library and on its device
     on_host: bool = True  # whether `restore` wants NumPy, rather than the backend's own arrays
+    row_chunks: tuple[int, ...] | None = None  # those of a Dask array
+
+    def restore_rows(self, array: Any) -> Any:
+        """`restore`, for a result with one value a row. For Dask it is a Dask array."""
+        if self.row_chunks is None:
+            return self.restore(array)
+        import dask.array
+
+        if is_dask_array(array):
+            return array.copy()
+        return dask.array.from_array(self.restore(array), (self.row_chunks,), name=False)
 
 
 def to_numpy(array: Any) -> np.ndarray:
@@ -25,9 +36,11 @@ def to_numpy(array: Any) -> np.ndarray:
     return array.get() if is_cupy_array(array) else np.asarray(array)
 
 
+def _numpy_copy(array: Any) -> np.ndarray:
+    return np.array(to_numpy(array))
+
+
 NUMPY = Origin(np.array)
-# Results with a value for each row stay lazy, and the small ones are NumPy.
-DASK = Origin(lambda a: a.copy() if is_dask_array(a) else np.array(to_numpy(a)), on_host=False)
 
 
 def viewed(data: Any, name: str) -> tuple[Any, Origin]:
@@ -40,7 +53,8 @@ def viewed(data: Any, name: str) -> tuple[Any, Origin]:
         return _view_jax(data)
     if is_dask_array(data):
         # Counting the rows changes the array that it is called on.
-        return (data.copy().compute_chunk_sizes() if np.isnan(data.size) else data), DASK
+        data = data.copy().compute_chunk_sizes() if np.isnan(data.size) else data
+        return data, Origin(_numpy_copy, on_host=False, row_chunks=data.chunks[0])
     return data, NUMPY
 
 
@@ -101,7 +115,7 @@ def _view_jax(array: Any) -> tuple[Any, Origin]:
 
     def restore(result: Any) -> Any:
         if jax.dtypes.canonicalize_dtype(result.dtype) != result.dtype:
-            return np.array(to_numpy(result))  # JAX would narrow 64 bits without a word
+            return _numpy_copy(result)  # JAX would narrow 64 bits without a word
         copy = inner.restore(result)
         return jax.device_put(copy if inner.on_host else jax.numpy.from_dlpack(copy), device)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from gpukmeans.backends.derived import Derived
 from gpukmeans.inputs.frames import is_a, is_frame, read_frame
 from gpukmeans.inputs.origins import NUMPY, Origin, viewed
 
@@ -26,6 +27,10 @@ class Table:
         if self.is_sparse:
             raise TypeError("this model centres its columns, so it takes dense rows only")
         offsets, scales = np.asarray(scaling, like=self.values)
+        if isinstance(self.values, np.ndarray):
+            return replace(
+                self, values=Derived(self.values, lambda rows: (rows - offsets) / scales)
+            )
         return replace(self, values=(self.values - offsets) / scales)
 
 

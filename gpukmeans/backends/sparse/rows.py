@@ -26,6 +26,8 @@ from gpukmeans.backends.sparse.kernels import ROWS_PER_TASK, Centers, Csr, Space
 _CHEAP_NONZEROS = 64  # a centre with no more is always measured exactly
 _SUMS_PER_THREAD = 1 << 18
 _BLOCKS_PER_CENTER = 64  # of rows: enough to repay bringing a centre into the cache
+_DENSE_SPEEDUP = 32  # columns that a dense kernel covers in the time of one stored entry
+_DENSE_VALUES = 1 << 21
 _NO_EXCLUSIONS = np.empty(0, np.int32)
 
 
@@ -190,6 +192,23 @@ class SparseRows(Resident):
                 own = Totals(sums[None], totals.flow[some], totals.counts[some])
                 out[some] = dense.means(own, centers[some], stale[some])
         return out
+
+    lead = CpuRows.lead  # it reads rows only through `take`, a batch at a time
+
+    def group_distances(self, points: Any, edges: Any, wanted: Any, reduction: int) -> np.ndarray:
+        count, width = self.shape
+        if count * width > _DENSE_SPEEDUP * (self.values.nnz + 8 * count):
+            return super().group_distances(points, edges, wanted, reduction)
+        step = max(1, _DENSE_VALUES // width)
+        blocks = (np.s_[first : first + step] for first in range(0, count, step))
+        return np.concatenate(
+            [
+                self.like(self.values[block].toarray(), None).group_distances(
+                    points, edges, wanted[block], reduction
+                )
+                for block in blocks
+            ]
+        )
 
     def start(self, problems: int, k: int) -> "SparseAssignment":
         return SparseAssignment(self, problems)

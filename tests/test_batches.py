@@ -1,0 +1,138 @@
+"""`fit_batch`, `fit_minibatch` and `Clustering.update`."""
+
+import numpy as np
+import pytest
+
+import gpukmeans
+from gpukmeans import Clustering
+from tests import oracle
+
+RNG = np.random.default_rng(0)
+PROBLEMS = RNG.normal(size=(5, 120, 3)).astype(np.float32)
+GROUPS = 10 * np.eye(4)
+BLOBS = RNG.normal(size=(2000, 4)) + GROUPS[RNG.integers(4, size=2000)]
+
+
+def assert_same(result, expected):
+    np.testing.assert_array_equal(result.centers, expected.centers, strict=True)
+    np.testing.assert_array_equal(result.labels, expected.labels)
+    assert (result.inertia, result.history) == (expected.inertia, expected.history)
+
+
+@pytest.mark.parametrize("options", [{"refine": 2}, {"refine": 0, "metric": "cosine", "n_init": 2}])
+@pytest.mark.parametrize("threads", [1, 3])
+def test_each_problem_equals_its_own_fit(options, threads):
+    results = gpukmeans.fit_batch(PROBLEMS, 6, seed=7, threads=threads, **options)
+    assert [result.seed for result in results] == [7, 8, 9, 10, 11]
+    for X, result in zip(PROBLEMS, results, strict=True):
+        assert_same(result, gpukmeans.fit(X, 6, seed=result.seed, **options))
+
+
+def test_problems_have_their_own_arguments(backend):
+    tables = [PROBLEMS[0], PROBLEMS[1, :50]]
+    weights, starts = [np.arange(120), np.arange(50)], PROBLEMS[2:4, :3]
+    results = gpukmeans.fit_batch(tables, 3, init=starts, sample_weight=weights, seed=[4, 2])
+    assert [result.seed for result in results] == [4, 2]
+    for X, start, own, result in zip(tables, starts, weights, results, strict=True):
+        assert_same(result, gpukmeans.fit(X, 3, init=start, sample_weight=own))
+
+
+def test_problems_share_arguments():
+    options = {"init": PROBLEMS[0, :3], "sample_weight": np.arange(120)}
+    last = gpukmeans.fit_batch(PROBLEMS, 3, **options)[-1]
+    assert_same(last, gpukmeans.fit(PROBLEMS[-1], 3, **options))
+
+
+def test_a_callback_ends_a_batch():
+    results = gpukmeans.fit_batch(PROBLEMS, 3, seed=0, progress=lambda result: result.seed == 1)
+    assert len(results) == 2
+    assert_same(results[1], gpukmeans.fit(PROBLEMS[1], 3, seed=1))
+
+
+def test_a_bad_problem_is_named():
+    broken = PROBLEMS.copy()
+    broken[3, 7, 1] = np.inf
+    with pytest.raises(ValueError, match=r"problem 3: .* row 7, column 1"):
+        gpukmeans.fit_batch(broken, 2, refine=0)
+    with pytest.raises(ValueError, match="must be 3-D"):
+        gpukmeans.fit_batch(PROBLEMS[0], 2)
+    with pytest.raises(ValueError, match="no problems"):
+        gpukmeans.fit_batch(PROBLEMS[:0], 2)
+    with pytest.raises(ValueError, match="init has 2 entries"):
+        gpukmeans.fit_batch(PROBLEMS, 2, init=PROBLEMS[:2, :2])
+
+
+def test_updates_keep_running_means(backend):
+    model = Clustering.from_centers(np.vstack([GROUPS, np.full(4, 99.0)]))
+    weights, won = np.arange(300) % 3 / 2, []
+    for first in 0, 100, 200:
+        batch = BLOBS[first : first + 100]
+        won.extend(oracle.labels(batch, model.centers))
+        model = model.update(batch, sample_weight=weights[first : first + 100])
+    for j in range(4):
+        own = np.array(won) == j
+        expected = oracle.mean(BLOBS[:300][own], weights[own])
+        np.testing.assert_allclose(model.centers[j], expected, atol=1e-13)
+    assert model.centers[4].tolist() == [99] * 4
+    np.testing.assert_array_equal(model.counts, np.bincount(won, minlength=5))
+    np.testing.assert_array_equal(model.mass, np.bincount(won, weights, minlength=5))
+    np.testing.assert_array_equal(model.labels, oracle.labels(batch, model.centers))
+    assert model.inertia == pytest.approx(oracle.inertia(batch, model.centers, weights[200:]))
+
+
+def test_an_update_goes_on_from_a_fit_in_its_dtype():
+    result = gpukmeans.fit(np.float32([[0], [2], [10]]), 2, init=[[0], [10]])
+    updated = result.update([[4.0]], compute_labels=False)
+    np.testing.assert_array_equal(updated.centers, np.float32([[2], [10]]), strict=True)
+    assert (updated.labels, updated.inertia) == (None, None)
+
+
+def test_a_cosine_update_keeps_unit_centres(backend):
+    model = Clustering.from_centers([[1.0, 0], [-1, 0]], metric="cosine", mass=[1, 0])
+    np.testing.assert_allclose(model.update([[0, 50.0]]).centers, [[0.5**0.5] * 2, [-1, 0]])
+
+
+def test_a_starved_centre_moves_onto_a_far_row(backend):
+    model = Clustering.from_centers([[0.0], [-100]], mass=[1e40, 0])
+    updated = model.update([[0.0], [0], [5]], reassign=0.01, seed=0)
+    assert updated.centers[1] == 5
+    assert updated.labels.tolist() == [0, 0, 1]
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_mini_batches_come_close_to_lloyd(backend, metric):
+    result = gpukmeans.fit_minibatch(BLOBS, 4, batch_size=64, metric=metric, seed=0)
+    assert result.converged
+    np.testing.assert_array_equal(result.labels, oracle.labels(BLOBS, result.centers, metric))
+    np.testing.assert_array_equal(result.counts, np.bincount(result.labels))
+    assert result.inertia == pytest.approx(oracle.inertia(BLOBS, result.centers, metric=metric))
+    assert result.inertia < 1.02 * oracle.inertia(
+        BLOBS, GROUPS / (1 + 9 * (metric == "cosine")), metric=metric
+    )
+
+
+def test_mini_batches_repeat_for_any_threads_and_memory():
+    first = gpukmeans.fit_minibatch(BLOBS, 9, batch_size=32, threads=2)
+    again = gpukmeans.fit_minibatch(
+        BLOBS, 9, batch_size=32, seed=first.seed, threads=1, memory_limit=10**6
+    )
+    assert_same(again, first)
+
+
+def test_mini_batches_follow_the_weights():
+    X, weights = np.repeat([[0.0], [1], [50]], 500, axis=0), np.repeat([1, 3, 0], 500)
+    result = gpukmeans.fit_minibatch(X, 1, sample_weight=weights, compute_labels=False, seed=0)
+    assert result.centers[0, 0] == pytest.approx(0.75, abs=0.02)
+    assert result.labels is None
+    assert result.inertia == pytest.approx(2000 * 0.75 * 0.25, rel=0.1)
+
+
+def test_each_rule_ends_a_mini_batch_fit():
+    def steps(**options):
+        options = {"max_no_improvement": None, "max_iter": 3} | options
+        return gpukmeans.fit_minibatch(BLOBS, 4, batch_size=50, seed=0, **options).n_iter
+
+    assert steps() == 120
+    assert steps(progress=lambda step: step.iteration == 2) == 2
+    assert steps(max_no_improvement=3) < 120
+    assert 1 < steps(tol=1e-4) < 120

@@ -1,0 +1,125 @@
+import json
+
+import numpy as np
+import pytest
+
+import gpukmeans
+
+X = np.random.default_rng(0).normal(size=(12, 2)).astype(np.float32)
+MEMBERS = [
+    name for name, value in vars(gpukmeans.Clustering).items() if isinstance(value, property)
+]
+
+
+@pytest.fixture
+def model():
+    result = gpukmeans.fit(X, 3, metric="cosine", sample_weight=np.arange(12) / 7, seed=2**70)
+    return result.with_columns(["größe", 'a"b'], [[0.1, 0.2], [3, 4]])
+
+
+@pytest.fixture
+def path(model, tmp_path):
+    model.save(tmp_path / "model")
+    return tmp_path / "model"
+
+
+def assert_same(loaded, model):
+    for name in MEMBERS:
+        got, expected = getattr(loaded, name), getattr(model, name)
+        assert type(got) is type(expected)
+        np.testing.assert_array_equal(got, expected, err_msg=name, strict=True)
+
+
+def rewrite(path, **changes):
+    with np.load(path) as stored:
+        entries = dict(stored)
+    details = json.loads(str(entries["details"])) | changes.pop("details", {})
+    with path.open("wb") as file:
+        np.savez(file, **entries | changes | {"details": json.dumps(details)})
+
+
+def test_every_member_survives(model, path):
+    assert_same(gpukmeans.load(str(path)), model)
+    assert [file.name for file in path.parent.iterdir()] == ["model"]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: gpukmeans.Clustering.from_centers(X),
+        lambda: gpukmeans.fit(X, 2).update(X, compute_labels=False),
+        lambda: gpukmeans.fit_minibatch(X, 2, batch_size=4),
+    ],
+)
+def test_other_kinds_of_model_survive(make, path):
+    model = make()
+    model.save(path)
+    assert_same(gpukmeans.load(path), model)
+
+
+def test_a_truncated_file_is_refused(path):
+    whole = path.read_bytes()
+    for size in range(0, len(whole), 37):
+        path.write_bytes(whole[:size])
+        with pytest.raises(ValueError, match="not a whole gpukmeans model"):
+            gpukmeans.load(path)
+
+
+def test_a_damaged_byte_never_gives_another_model(model, path):
+    whole, refused = path.read_bytes(), 0
+    for position in range(0, len(whole), 3):
+        damaged = bytearray(whole)
+        damaged[position] ^= 1 << position % 8
+        path.write_bytes(damaged)
+        try:
+            loaded = gpukmeans.load(path)
+        except ValueError:
+            refused += 1
+        else:
+            assert_same(loaded, model)
+    assert refused > len(whole) / 6
+
+
+@pytest.mark.parametrize("write", [np.save, np.savez, np.savetxt])
+def test_a_foreign_file_is_refused(path, write):
+    with path.open("wb") as file:
+        write(file, X)
+    with pytest.raises(ValueError, match="not a whole gpukmeans model"):
+        gpukmeans.load(path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"gpukmeans_format": 2}, "format 2.*upgrade"),
+        ({"centers": X[:3].astype(object)}, "pickle"),
+        ({"centers": np.full((3, 2), np.nan)}, "centers holds nan"),
+        ({"counts": np.arange(4)}, "shape"),
+        ({"labels": np.arange(12)}, "labels"),
+        ({"scaling": np.zeros((2, 2))}, "nonzero scales"),
+        ({"details": {"metric": "manhattan"}}, "metric"),
+    ],
+)
+def test_an_altered_file_is_refused(path, changes, message):
+    rewrite(path, **changes)
+    with pytest.raises(ValueError, match=message):
+        gpukmeans.load(path)
+
+
+def test_a_failed_write_destroys_nothing(model, path, monkeypatch):
+    def fill_the_disk(file, **entries):
+        file.write(b"half a model")
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(np, "savez", fill_the_disk)
+    with pytest.raises(OSError, match="No space"):
+        gpukmeans.Clustering.from_centers(X).save(path)
+    assert_same(gpukmeans.load(path), model)
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_missing_paths_are_named(model, tmp_path):
+    with pytest.raises(FileNotFoundError, match="nowhere"):
+        gpukmeans.load(tmp_path / "nowhere")
+    with pytest.raises(FileNotFoundError, match="nowhere"):
+        model.save(tmp_path / "nowhere" / "model")
