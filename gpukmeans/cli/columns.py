@@ -54,7 +54,7 @@ class Columns:
         if self.asked:
             return
         self._leave_all_but_numbers()
-        self._leave({each: "an ID, by its name" for each in self.used if roles.is_id_name(each)})
+        self._leave({each: reason for each in self.used if (reason := roles.by_name(each))})
         self._leave({each: reason for each in self.used if (reason := self._objection(each))})
 
     def match(self, names: Sequence[str] | None, width: int) -> None:
@@ -98,7 +98,7 @@ class Columns:
         if roles.is_class_name(column) and roles.is_whole(sample):
             return _CLASS
         unnamed = self.table.header is not None and not self.table.header[column.position].strip()
-        return roles.numbering(column, unnamed, sample, partial(cells.every, column))
+        return roles.by_values(column, unnamed, sample, partial(cells.every, column))
 
     def _has_few(self, column: Column) -> bool:
         return len(np.unique(self.cells.sample(column))) <= MOST_CATEGORIES

@@ -1,4 +1,4 @@
-"""Tell the numeric columns that measure nothing: row numbers, IDs, codes and class labels."""
+"""Tell the numeric columns that measure nothing: row numbers, IDs, dates and class labels."""
 
 import re
 from collections.abc import Callable
@@ -7,21 +7,31 @@ import numpy as np
 
 from gpukmeans.cli.tables import Column
 
+# These patterns match a name's words, in lower case and joined by spaces.
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+|#")
-_ID_WORDS = {"id", "uid", "uuid", "guid", "identifier", "rowid"}
-_CODE_WORDS = {"zip", "zipcode", "postcode", "phone", "isbn", "ean", "upc", "sku", "fips"}
-_COUNTER_WORDS = {"#", "no", "nr", "num", "number", "key", "code", "index", "idx", "row"}
-_ROW_NUMBER_NAME = re.compile(
-    r"unnamed: ?\d+|__index_level_\d+__|#|index|idx"
-    r"|row[ _]?(names?|n[or]\.?|num(ber)?)?|s?l?\.? ?n[or]\.?"
+_CLASS = re.compile(r"(label|class|target|cluster)s?")
+_DATE = re.compile(r"(.+ )?(?<!to )(date|datetime|timestamp)")
+_ID = re.compile(
+    r"(id|uid|uuid) .+|(.+ )?(id|uid|uuid|guid|identifier|isbn|ean|upc|sku|fips)"
+    r"|(.+ )?(zip|post(al)?|(tele)?phone) ?(code|number)|(.+ )?(zip|phone)"
 )
-_CLASS_NAME = re.compile(r"(label|class|target|cluster)s?(_\d+)?")
-_ORDINARY_ID_ENDING = re.compile(r"(a|ac|liqu|flu|sol|val|lip|gr|hum|m|b|rap|cov|o)id$")
+_ID_IF_WHOLE = re.compile(r".+ (no|nr|key|code|#)|.{2,}id")
+_ORDINARY_WORD = re.compile(
+    r".*(paid|acid|liquid|fluid|solid|valid|lipid|grid|humid|rapid|covid|hybrid|roid)"
+    r"|(.+ )?(aid|bid|mid|kid)"
+)
+_ID_IF_DISTINCT = re.compile(
+    r"(.+ )?(no|nr|num|number|key|code|index|serial|ref|record|account|customer|client|user|member"
+    r"|patient|subject|respondent|employee|student|sample|case|order|invoice|ticket)"
+)
+_ROW_NUMBER = re.compile(r"unnamed|index level|#|index|idx|row ?(names?|n[or]|num(ber)?)?|sl? ?no")
 
+_NEARLY_ALL = 0.9
+_FEWEST_TO_TRUST = 20
+_LONG_NUMBER = 1e7
 # Among n whole numbers drawn from a span s, about n² / 2s pairs are equal. Were this many expected,
 # a column with none was numbered and not measured, but for one case in a thousand.
 _EXPECTED_REPEATS = 7
-_FEWEST_TO_TRUST_ORDER = 20
 
 
 def is_whole(values: np.ndarray) -> bool:
@@ -29,48 +39,55 @@ def is_whole(values: np.ndarray) -> bool:
 
 
 def is_class_name(column: Column) -> bool:
-    return bool(_CLASS_NAME.fullmatch(column.name.casefold()))
+    return bool(_CLASS.fullmatch(_words(column)))
 
 
-def is_id_name(column: Column) -> bool:
-    """Whether the name alone rules the column out, whatever its cells hold."""
+def by_name(column: Column) -> str | None:
+    """What the column is, if its name rules it out whatever its cells hold."""
     words = _words(column)
-    return bool(_ID_WORDS & {*words[:1], *words[-1:]} or _CODE_WORDS & {*words[-1:]}) or (
-        words[-1:] in (["code"], ["number"]) and bool({*_CODE_WORDS, "postal"} & {*words[-2:-1]})
-    )
+    if _ID.fullmatch(words):
+        return "an ID, by its name"
+    return "a date, by its name" if _DATE.fullmatch(words) else None
 
 
-def numbering(
+def by_values(
     column: Column, unnamed: bool, sample: np.ndarray, every: Callable[[], np.ndarray]
 ) -> str | None:
-    """What the column is if it only numbers the rows. Neither array holds NaN."""
-    if len(sample) < 2 or not is_whole(sample):
+    """What the column is, if it only numbers the rows. Neither array holds NaN."""
+    if not len(sample) or not is_whole(sample):
         return None
-    distinct = len(np.unique(sample)) == len(sample)
-    if column.zero_padded and (distinct or len(np.unique(sample)) > len(sample) / 2 > 10):
-        return "an ID, with leading zeros"
-    name, leading = column.name.casefold(), column.position == 0
-    if leading and (_ROW_NUMBER_NAME.fullmatch(name) or (unnamed and distinct)):
+    words, leading = _words(column), column.position == 0
+    distinct = len(np.unique(sample)) / len(sample)
+    trusted = leading or len(sample) >= _FEWEST_TO_TRUST
+    if (leading or distinct == 1) and (_ROW_NUMBER.fullmatch(words) or (leading and unnamed)):
         return "a row number"
-    if not distinct:
+    if (_ID_IF_WHOLE.fullmatch(words) and not _ORDINARY_WORD.fullmatch(words)) or (
+        trusted and distinct >= _NEARLY_ALL and _ID_IF_DISTINCT.fullmatch(words)
+    ):
+        return "an ID, by its name"
+    if column.zero_padded and (sample.max() >= 100 or (trusted and distinct == 1)):
+        return "an ID, with leading zeros"  # 01 to 12 may well be months
+    return _numbering(every(), leading) if distinct == 1 and len(sample) > 2 else None
+
+
+def _numbering(values: np.ndarray, leading: bool) -> str | None:
+    steps, many = np.diff(values), len(values) >= _FEWEST_TO_TRUST
+    if (steps == 1).all() and (leading or len(values) >= _FEWEST_TO_TRUST // 2):
+        if values[0] in (0, 1):
+            return "a row number"
+        if len(values) >= _FEWEST_TO_TRUST // 4:
+            return "an ID: it counts up by one"
+    rising = (steps > 0).all()
+    if not rising and len(np.unique(values)) < len(values):
         return None
-    values = np.array(every(), np.float64)
-    steps = np.diff(values)
-    if values[0] in (0, 1) and (steps == 1).all() and len(values) >= (3 if leading else 10):
-        return "a row number"
-    if not (steps > 0).all() and len(np.unique(values)) < len(values):
-        return None
-    words = _words(column)
-    named = _ROW_NUMBER_NAME.fullmatch(name) or (
-        name.endswith("id") and not _ORDINARY_ID_ENDING.search(name)
-    )
-    trusted = leading or len(values) >= _FEWEST_TO_TRUST_ORDER
-    if named or (trusted and _COUNTER_WORDS & {*words[-1:]}):
-        return "an ID"
+    if not leading and (steps == steps[0]).all() and abs(steps[0]) > 1:
+        return None  # a grid
     dense = len(values) ** 2 >= 2 * _EXPECTED_REPEATS * np.ptp(values)
-    rising = leading and len(values) >= _FEWEST_TO_TRUST_ORDER and (steps > 0).all()
-    return "an ID: whole numbers that never repeat" if dense or rising else None
+    long = values.min() >= _LONG_NUMBER and np.ptp(np.floor(np.log10(values))) == 0
+    if dense or (many and leading and (rising or long)):
+        return "an ID: whole numbers that never repeat"
+    return None
 
 
-def _words(column: Column) -> list[str]:
-    return [word.casefold() for word in _WORD.findall(column.name)]
+def _words(column: Column) -> str:
+    return " ".join(_WORD.findall(column.name)).casefold()
