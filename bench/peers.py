@@ -23,7 +23,7 @@ def faiss_model(X: np.ndarray, k: int, start: np.ndarray | None = None, **option
     import faiss
 
     model = faiss.Kmeans(X.shape[1], k, min_points_per_centroid=1, **options)
-    model.train(X, init_centroids=start)
+    model.train(X, init_centroids=None if start is None else start.astype(np.float32))
     model.assign(X)
     return model
 

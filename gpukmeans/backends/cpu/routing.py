@@ -1,4 +1,4 @@
-"""Which search suits n rows, d columns and k centres on this host. Every route gives the same labels."""
+"""Which search suits n rows, d columns and k centres on this host. All give the same labels."""
 
 from enum import Enum
 from typing import NamedTuple
@@ -7,12 +7,12 @@ from gpukmeans.backends.cpu.encoding import MOST_CODED_COLUMNS
 from gpukmeans.backends.cpu.host import BYTE_PRODUCTS, SINGLES
 from gpukmeans.backends.cpu.panels import PANEL
 
-# *Work* is k × (d + 2) for each row. The limits are where `python -m bench.routes` sees two routes cross.
+# *Work* is k × (d + 2) a row. The limits are where `python -m bench.routes` sees two routes cross.
 _SMALL_PASS = 3e5
 _SMALL_SINGLE_PASS = 4e6
-_NARROW_COLUMNS = 12
-_NARROW_WORK = 1500
-_CODED_COLUMNS = 96 if BYTE_PRODUCTS == "pairs" else 40
+_NARROW_COLUMNS = 12, 128  # differences always win up to the first, and never past the second
+_NARROW_WORK = 6000
+_CODED_COLUMNS = 96 if BYTE_PRODUCTS == "pairs" else 32
 _BLOCK_BYTES = 1 << 18  # a block's encoded rows stay in the L2 cache
 _MOST_GROUPS = 256
 _BYTES_PER_ROW = 29  # two labels, the upper bound, the int8 screen's verdict and final distances
@@ -71,7 +71,7 @@ def choose_screen(count: int, width: int, k: int, repeated: bool) -> Screen:
     work = k * (width + 2)
     if count * work < (_SMALL_PASS if repeated else _SMALL_SINGLE_PASS) or k < 2:
         return Screen.NONE
-    if width <= _NARROW_COLUMNS or work <= _NARROW_WORK:
+    if width <= _NARROW_COLUMNS[0] or (width <= _NARROW_COLUMNS[1] and work <= _NARROW_WORK):
         return Screen.DIFFERENCES
     if BYTE_PRODUCTS and _CODED_COLUMNS <= width <= MOST_CODED_COLUMNS:
         return Screen.BYTES
@@ -79,6 +79,8 @@ def choose_screen(count: int, width: int, k: int, repeated: bool) -> Screen:
 
 
 def screen_for_gains(count: int, width: int, candidates: int) -> Screen:
-    """A candidate takes about one row in k, so few candidates, early on, leave too much to recheck."""
+    """Early on, when candidates are few, each wins so many rows that a screen rules out little."""
+    if width <= _NARROW_COLUMNS[0] or candidates < PANEL // 2:
+        return Screen.NONE
     screen = choose_screen(count, width, candidates, repeated=False)
-    return screen if screen is not Screen.DIFFERENCES and candidates >= PANEL // 2 else Screen.NONE
+    return Screen.SINGLES if screen is Screen.DIFFERENCES else screen
