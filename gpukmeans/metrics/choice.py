@@ -87,7 +87,8 @@ def choose_k(
     sample = options.whole_number(sample, "sample", tried[-1] + 1)
     weights = as_weights(sample_weight, count)
     setting, seed = options.setting(metric, threads, memory_limit), options.seed_number(seed)
-    with placement.place(table, weights, setting, device, sum(tried) * _TYPICAL_ITERATIONS) as rows:
+    passes = sum(tried) * _TYPICAL_ITERATIONS
+    with placement.place(table, weights, setting, device, passes, k=tried[-1]) as rows:
         rungs = climb(rows, tried, rounds, sample, np.random.default_rng(seed))
         index = best_rung(rungs)
         solution = rungs[index].solution

@@ -1,7 +1,7 @@
 """Fits for rising values of k, each grown from the one before, so that the inertia never rises.
 
 Local search is dear, and matters only where it could change the recommendation. By default it runs
-on the k with the best silhouette and on its neighbours, until the best k has had it.
+on the k with the best silhouette and on its neighbours, until all of those have had it.
 """
 
 import math
@@ -18,6 +18,8 @@ from gpukmeans.backends.protocol import Array, Rows
 from gpukmeans.metrics.labels import renumbered
 from gpukmeans.metrics.pairwise import silhouette
 from gpukmeans.metrics.partition import Partition
+
+_NEAR = 0.05  # at large k the silhouette is flat, and a neighbour is any k within this share
 
 
 class Rung(NamedTuple):
@@ -64,7 +66,8 @@ def climb(
     refined: set[int] = set()
     while refine is None:
         best = best_rung(rungs)
-        pending = [i for i in (best - 1, best, best + 1) if 0 <= i < len(ks) and i not in refined]
+        near = (i for i, k in enumerate(ks) if abs(i - best) <= 1 or abs(k / ks[best] - 1) <= _NEAR)
+        pending = [i for i in near if i not in refined]
         if not pending:
             break
         index = pending[0]

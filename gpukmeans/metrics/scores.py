@@ -130,7 +130,7 @@ def _labelled(
     codes = as_labels(labels, count)
     _check_clusters(codes, "labels")
     passes = count if met is None else 1 + min(met, count) ** 2 // count
-    with placement.place(table, None, setting, device, passes) as rows:
+    with placement.place(table, None, setting, device, passes, k=int(codes.max()) + 1) as rows:
         yield rows, codes
 
 
