@@ -36,6 +36,7 @@ def table_file(folder: Path, rows: int, decimals: int | None) -> Path:
         columns = {f"x{at}": own[labels] + rng.normal(0, 2, rows) for at, own in enumerate(centers)}
         cells = "*" if decimals is None else f"round(COLUMNS(*), {decimals})"
         with duckdb.connect() as database:
+            database.execute("SET enable_progress_bar = false")
             database.register("blobs", columns)
             database.execute(f"COPY (SELECT {cells} FROM blobs) TO {literal(str(path))}")
     return path

@@ -1,5 +1,7 @@
 """The command line. Nothing heavy is imported until the arguments are understood."""
 
+import atexit
+import gc
 import io
 import os
 import signal
@@ -12,6 +14,7 @@ from gpukmeans import DeviceError
 from gpukmeans.cli.arguments import parse
 from gpukmeans.cli.wording import printable
 
+_ALLOCATIONS_PER_COLLECTION = 1_000_000
 _SIGNALLED = 128  # a shell adds the signal's number to this
 
 
@@ -20,6 +23,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     arguments = parse(argv)
+    if argv is None:
+        # The process is ours. Collecting among Numba's objects, as they load and again at exit,
+        # would take a quarter of a small run.
+        gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+        atexit.register(gc.freeze)
     try:
         with _cleaning_up_when_terminated():
             status = import_module(f"{__name__}.{arguments.command}").run(arguments)

@@ -2,7 +2,6 @@
 
 import gzip
 import os
-import shutil
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
@@ -19,7 +18,6 @@ _NOT_TABLES = {".xlsx", ".xls", ".ods", ".json", ".zip", ".bz2", ".xz", ".zst"}.
     *_SUFFIXES.values()
 )
 _QUICK_GZIP_LEVEL = 3
-_BLOCK = 1 << 20
 
 
 @contextmanager
@@ -61,14 +59,10 @@ def write_labelled(table: Table, clusters: np.ndarray, name: str, draft: Path | 
         suffix = Path(name.removesuffix(".gz")).suffix
         if suffix == ".npy":
             np.save(file, clusters)
-            return
-        if suffix == ".parquet":
-            rows = table.labelled_parquet(clusters)
+        elif suffix == ".parquet":
+            table.write_parquet(file, clusters)
         else:
-            header, rows = table.labelled_text(clusters, _delimiter(suffix, table.delimiter))
-            file.write(header.encode())
-        with rows.open("rb") as source:
-            shutil.copyfileobj(source, file, _BLOCK)
+            table.write_text(file, clusters, _delimiter(suffix, table.delimiter))
 
 
 def _delimiter(suffix: str, own: str) -> str:

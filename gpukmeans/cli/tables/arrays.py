@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from gpukmeans.cli.tables.database import Database
 from gpukmeans.cli.tables.loaded import check_width
 from gpukmeans.cli.tables.table import Column, Numbers, Table, blocks, generated_name
 
@@ -40,12 +41,10 @@ class ArrayTable(Table):
     def texts(self, row: int) -> list[str]:
         return [str(value) for value in self.array[row]]
 
-    def _beside(self, clusters: np.ndarray) -> str:
+    def _cells(self, cursor: Database, block: slice) -> str:
         check_width(len(self.columns))
         native = self.array.dtype.newbyteorder("=")
         readable = {"e": np.dtype(np.float32), "g": np.dtype(np.float64)}.get(native.char, native)
-        array = np.asarray(self.array, readable)
-        self.database.register(
-            "cells", {each.sql: array[:, each.position] for each in self.columns}
-        )
-        return super()._beside(clusters)
+        part = np.asarray(self.array[block], readable)
+        cursor.register("cells", {each.sql: part[:, each.position] for each in self.columns})
+        return "cells"

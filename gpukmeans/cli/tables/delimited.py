@@ -18,7 +18,8 @@ from gpukmeans.cli.tables.notation import is_number
 from gpukmeans.cli.wording import counted, quoted
 
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-_BLOCK = 1 << 20
+_BLOCK = 1 << 16
+_LONGEST_LINE = 2_000_000  # DuckDB's limit
 _HEAD_LINES = 200
 _CELLS_TO_COMPARE = 2000
 _RFC_4180 = """quote = '"', escape = '"', comment = '', null_padding = true"""
@@ -138,7 +139,7 @@ class DelimitedTable(LoadedTable):
 
 def _encoding(path: Path) -> str:
     with path.open("rb") as file:
-        parts = iter(lambda: file.read(_BLOCK) + file.readline(_BLOCK), b"")
+        parts = iter(lambda: file.read(_BLOCK) + file.readline(_LONGEST_LINE), b"")
         telling = next((part for part in parts if not part.isascii() or b"\0" in part), None)
     if telling is None:
         return "utf-8"

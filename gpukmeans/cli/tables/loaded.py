@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from gpukmeans.cli.tables.database import literal
+from gpukmeans.cli.tables.database import Database, in_parallel, literal
 from gpukmeans.cli.tables.notation import Evidence, Notation, is_missing
 from gpukmeans.cli.tables.table import (
     MOST_CATEGORIES,
@@ -21,14 +21,13 @@ from gpukmeans.cli.wording import counted, quoted
 MOST_COLUMNS = 10_000
 _SAMPLE_CELLS = 10_000
 _SAMPLE_ROWS = range(30, 1000)
-_CELLS_PER_QUERY = 1 << 24
 _NUMERIC_TYPE = re.compile(r"u?(tiny|small|big|huge)int|u?integer|float|double|decimal")
 _ZERO_PADDED = re.compile(r"0\d+")
 
 
 class LoadedTable(Table):
     def load(self, query: str) -> None:
-        """Fill `cells` from a query whose columns are c0, c1, ..."""
+        """Fill the table `cells` from a query whose columns are c0, c1, ..."""
         self.database.execute(f"CREATE TABLE cells AS {query}")
         self.rows = self.database.sql("SELECT count(*) FROM cells").fetchall()[0][0]
         if not self.rows:
@@ -52,18 +51,22 @@ class LoadedTable(Table):
     def numbers(self, columns: Sequence[Column]) -> Numbers:
         values = np.empty((self.rows, len(columns)))
         casts = ", ".join(f"{_cast(column)} AS {column.sql}" for column in columns)
-        unread: dict[int, None] = {}
-        for block in blocks(self.rows, len(columns), _CELLS_PER_QUERY):
-            query = (
-                f"SELECT {casts} FROM cells WHERE rowid >= {block.start} AND rowid < {block.stop}"
-            )
-            arrays = list(self.database.sql(query).fetchnumpy().values())
-            unread |= {at: None for at, array in enumerate(arrays) if np.ma.is_masked(array)}
-            arrays = [np.ma.filled(array, np.nan) for array in arrays]
+
+        def fill(cursor: Database, block: slice) -> list[int]:
+            query = f"SELECT {casts} FROM {self._cells(cursor, block)}"
+            fetched = list(cursor.sql(query).fetchnumpy().values())
+            arrays = [np.ma.filled(array, np.nan) for array in fetched]
             for part in blocks(len(arrays[0]), len(arrays), 1 << 17):  # transposed in the cache
                 np.stack([array[part] for array in arrays], axis=1, out=values[block][part])
+            return [at for at, array in enumerate(fetched) if np.ma.is_masked(array)]
+
+        with in_parallel(self.database, fill, self.rows) as with_gaps:
+            unread = set().union(*with_gaps)
         strays = {columns[at]: self._read_slowly(columns[at], values[:, at]) for at in unread}
         return Numbers(values, strays)
+
+    def _cells(self, cursor: Database, block: slice) -> str:
+        return f"(FROM cells WHERE rowid >= {block.start} AND rowid < {block.stop})"
 
     def _read_slowly(self, column: Column, values: np.ndarray) -> np.ndarray:
         """Fill in the numbers that a plain cast cannot read, and return the stray rows."""
