@@ -9,6 +9,7 @@ from scipy import sparse
 from sklearn import metrics as peer
 
 from gpukmeans import metrics
+from gpukmeans.backends.cpu import pair_sums, pairs
 from tests import oracle
 
 INDICES = "silhouette", "davies_bouldin", "calinski_harabasz"
@@ -69,6 +70,22 @@ def test_pruning_and_pieces_change_nothing(spread, offset, memory_limit):
     found = metrics.silhouette(X, labels, memory_limit=memory_limit)
     assert found == pytest.approx(brute_silhouette(X, labels), 1e-11)
     assert metrics.dunn(X, labels, memory_limit=memory_limit) == brute_dunn(X, labels)
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_wide_rows_in_several_blocks(monkeypatch, symmetric):
+    for module in pairs, pair_sums:
+        monkeypatch.setattr(module, "BLOCK_ROWS", 70)
+    monkeypatch.setattr(pairs, "_CACHED_VALUES", 0)
+    monkeypatch.setattr(pair_sums, "_VALUES_PER_CALL", 0 if symmetric else np.inf)
+    monkeypatch.delattr(pairs, "_reduce_groups" if symmetric else "symmetric_sums")
+    X, labels = labelled(499, 3, 35, spread=1)
+    X[0], labels[0] = 100, 3
+    found = metrics.silhouette(X, labels, threads=1)
+    assert found == pytest.approx(brute_silhouette(X, labels), 1e-11)
+    assert metrics.silhouette(X, labels, threads=3) == found
+    if not symmetric:
+        assert metrics.dunn(X, labels) == brute_dunn(X, labels)
 
 
 @given(st.lists(st.tuples(*[st.integers(0, 4)] * 3), max_size=40))

@@ -12,12 +12,13 @@ import numpy as np
 from gpukmeans.backends.pairs import GREATEST, LEAST, ROOT_SUM
 from gpukmeans.backends.protocol import Array
 from gpukmeans.backends.resident import Resident
-from gpukmeans.metrics.partition import Partition, entries_at_once
+from gpukmeans.metrics.partition import Partition, at_once, table_rows
 
 _MARGIN = 1 + 1e-9  # above the rounding of any distance
 _UNDERFLOW = 1e-150  # above what an unsquared distance can lose to underflow
-_MOST_BATCH_ROWS = 8192  # bounds tighten between batches
-_VALUES_PER_ENTRY = 8
+_SEPARATION_ROWS = 8192  # in a batch; the bound tightens from one to the next
+_PIECE_VALUES = 1 << 24
+_BYTES_PER_PIECE_VALUE = 32  # it is held as rows and as points, and so is a batch of it
 _COMBINE: dict[int, np.ufunc] = {ROOT_SUM: np.add, LEAST: np.minimum, GREATEST: np.maximum}
 
 
@@ -31,9 +32,8 @@ class _Members:
         order = np.argsort(small, kind="stable")
         self._ids, self._labels = ids[order], labels[order]
         self._edges = np.searchsorted(self._labels, np.arange(self._k + 1))
-        entries = entries_at_once(rows)
-        self._piece_rows = max(1, _VALUES_PER_ENTRY * entries // rows.shape[1])
-        self._batch_rows = max(1, min(entries // self._k, _MOST_BATCH_ROWS))
+        values = at_once(rows, _PIECE_VALUES, _BYTES_PER_PIECE_VALUE)
+        self._piece_rows = max(1, values // rows.shape[1])
         self._latest: tuple[int, Resident, Array] | None = None
 
     def _piece(self, start: int) -> tuple[Resident, Array]:
@@ -44,14 +44,16 @@ class _Members:
             self._latest = start, piece, piece.points()
         return self._latest[1:]
 
-    def batches(self) -> Iterator[tuple[Resident, np.ndarray]]:
-        """The members, with their labels."""
+    def batches(self, most: float = math.inf) -> Iterator[tuple[Resident, np.ndarray]]:
+        """The members, with their labels, at `most` so many at a time."""
+        size = int(min(table_rows(self._rows, self._k), most))
         for start in range(0, len(self._ids), self._piece_rows):
             piece, _ = self._piece(start)
-            for first in range(0, piece.shape[0], self._batch_rows):
-                stop = min(first + self._batch_rows, piece.shape[0])
+            for first in range(0, piece.shape[0], size):
+                stop = min(first + size, piece.shape[0])
                 labels = self._labels[start + first : start + stop]
-                yield piece.take(piece.xp.arange(first, stop)), labels
+                is_whole = size >= piece.shape[0]
+                yield piece if is_whole else piece.take(piece.xp.arange(first, stop)), labels
 
     def reduce(self, batch: Resident, wanted: np.ndarray, reduction: int) -> np.ndarray:
         """`group_distances` from a batch to the members of each cluster."""
@@ -111,7 +113,7 @@ def dunn(partition: Partition, between: str) -> float:
 def _separation(partition: Partition, radii: np.ndarray) -> float:
     """The least unsquared distance between rows of different clusters."""
     members, least = _Members(partition, np.arange(len(partition.labels))), math.inf
-    for batch, labels in members.batches():
+    for batch, labels in members.batches(_SEPARATION_ROWS):
         later = labels[:, None] < np.arange(partition.k)  # each pair of clusters meets once
         lengths = np.where(later, batch.to_host(batch.distances(partition.centers)), np.inf) ** 0.5
         bound = min(least, float((lengths + radii).min()))

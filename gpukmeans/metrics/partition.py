@@ -15,14 +15,19 @@ from gpukmeans.backends.exact import Span, collapse, divide, double_length, grid
 from gpukmeans.backends.protocol import MASS, Array, Rows
 from gpukmeans.backends.resident import Resident
 
-_BYTES_PER_ENTRY = 64  # of a table of distances, with all that is derived from it
+_BYTES_PER_ENTRY = 48  # of a table of distances, with all that is derived from it
 _MOST_ENTRIES = 1 << 19
 
 
-def entries_at_once(rows: Rows) -> int:
-    """How large a table of distances may be."""
+def at_once(rows: Rows, most: int, bytes_each: int) -> int:
+    """How many things to hold at a time, within half the memory limit."""
     limit = rows.setting.memory_limit
-    return _MOST_ENTRIES if limit is None else min(limit // _BYTES_PER_ENTRY, _MOST_ENTRIES)
+    return most if limit is None else min(limit // (2 * bytes_each), most)
+
+
+def table_rows(rows: Rows, k: int) -> int:
+    """How many rows a table of distances to k centres may have."""
+    return max(1, at_once(rows, _MOST_ENTRIES, _BYTES_PER_ENTRY) // k)
 
 
 class Partition:
@@ -80,7 +85,7 @@ class Partition:
         """The (k, k) unsquared distances between centres, some rows at a time. From a centre to
         itself the distance is infinite.
         """
-        rows, step = self.rows, max(1, entries_at_once(self.rows) // self.k)
+        rows, step = self.rows, table_rows(self.rows, self.k)
         for start in range(0, self.k, step):
             chosen = slice(start, min(start + step, self.k))
             some = rows.like(self.centers[chosen, :], None)
