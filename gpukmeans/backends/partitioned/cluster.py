@@ -133,9 +133,11 @@ class ClusterRows(DaskRows):
         for future in distributed.as_completed(futures):
             if future.status != "finished":
                 future.result()  # raises
+        while not (threads := client.nthreads()):  # the last worker has just died
+            client.wait_for_workers(1)
         holders, ranges = client.who_has(futures), ranges_of(parts)
         sizes = [stop - start for start, stop in ranges]
-        dealt = deal(sizes, [holders.get(future.key, ()) for future in futures], client.nthreads())
+        dealt = deal(sizes, [holders.get(future.key, ()) for future in futures], threads)
         crews = []
         for worker, held in dealt.items():
             count = sum(sizes[index] for index in held)

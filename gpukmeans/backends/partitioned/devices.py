@@ -117,7 +117,7 @@ Device = Cpu | Gpu
 def is_mapped(values: Any) -> bool:
     while isinstance(values, np.ndarray):
         values = values.base
-    return isinstance(values, mmap.mmap)
+    return isinstance(values.obj if isinstance(values, memoryview) else values, mmap.mmap)
 
 
 def computed(values: Any) -> Any:

@@ -29,11 +29,10 @@ SMALL_PART_BYTES = 1 << 24  # smaller chunks are merged, since a visit costs eac
 
 def row_chunks(array: Any) -> Any:
     """The array in chunks of whole rows, each of which is checked when it is computed."""
-    # Rechunking would drop empty chunks, and results should line up with the caller's.
-    if array.numblocks[1] > 1:
-        array = array.rechunk({1: -1})
+    array = array.rechunk({1: -1})
     check = partial(_checked, array.shape[1], array.dtype)
-    return _map_chunks(array, [partial(check, *rows) for rows in ranges_of(array)], array._meta)
+    checks = [partial(check, *rows) for rows in ranges_of(array)]
+    return _map_chunks(array, checks, array._meta, array.shape[1:])
 
 
 def _checked(width: int, dtype: np.dtype, start: int, stop: int, chunk: Any) -> Any:
@@ -67,11 +66,9 @@ def merged(array: Any, most_rows: int) -> Any:
     return array.rechunk({0: tuple(sizes)})
 
 
-def _map_chunks(array: Any, functions: Sequence[Callable[[Any], Any]], meta: Any) -> Any:
-    """Each chunk through its own function. `meta` has the answers' type and last dimensions."""
-    name, trailing = f"gpukmeans-{uuid.uuid4().hex}", meta.shape[1:]
-    if meta is array._meta:
-        trailing = array.shape[1:]
+def _map_chunks(array: Any, functions: Sequence[Callable[[Any], Any]], meta: Any, trailing: tuple[int, ...]) -> Any:
+    """Each chunk through its own function, which gives rows of shape `trailing`, like `meta`."""
+    name = f"gpukmeans-{uuid.uuid4().hex}"
     tasks = {
         (name, index, *[0] * len(trailing)): (function, (array.name, index, 0))
         for index, function in enumerate(functions)
@@ -101,7 +98,7 @@ class DaskRows(PartitionedRows):
         nothing = _answer(visit, setting, Cpu(), None, None, 0, one_row)[:0]
         answer = partial(_answer, visit, setting, self.worker_device, nothing)
         functions = [partial(answer, sliced(weights, slice(*rows)), rows[0]) for rows in ranges]
-        return _map_chunks(chunks, functions, _beside(nothing, chunks._meta))
+        return _map_chunks(chunks, functions, _beside(nothing, chunks._meta), nothing.shape[1:])
 
 
 def _answer(
