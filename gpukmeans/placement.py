@@ -77,9 +77,8 @@ def _local_rows(
     values: Any, weights: np.ndarray | None, setting: Setting, device: Device, demand: Demand
 ) -> Rows:
     """The rows in one piece if the budget allows that, and otherwise streamed."""
-    if not device.reads_in_place(values):
-        demand = demand._replace(copied=True)
     if setting.memory_limit is not None or not demand.is_small:
+        demand = demand.on(device, values)
         allowed = budget.available(demand, device, setting.memory_limit)
         # Each step of a pass would read such a file anew, where a part stays in the page cache.
         outgrows_cache = is_mapped(values) and demand.count * demand.row_bytes > allowed

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from enum import IntEnum
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpukmeans.backends.partitioned.devices import Cpu, Device
 
@@ -55,6 +55,11 @@ class Demand(NamedTuple):
     answer_bytes: int  # for each row of the part at work, beyond what a fit takes
     weighted: bool
     copied: bool = False  # the device cannot read the rows where they lie
+    screen_bytes: int = 0  # for each row of a part that passes through the device
+
+    def on(self, device: Device, *chunks: Any) -> "Demand":
+        copied = not all(map(device.reads_in_place, chunks))
+        return self._replace(copied=copied, screen_bytes=device.screen_bytes(self.width))
 
     @property
     def row_bytes(self) -> int:
@@ -76,19 +81,24 @@ class Demand(NamedTuple):
         return summary + self.count * _LABEL_BYTES if self.k else 0
 
     @property
+    def work_bytes(self) -> int:
+        return _WORK_BYTES_PER_ROW + self.answer_bytes
+
+    @property
     def whole_bytes(self) -> int:
         """The least with which the rows can be worked on in one piece."""
-        return self.standing_bytes + self.count * (self.passing_bytes - self.copy_bytes)
+        return self.standing_bytes + self.count * (self.copy_bytes + self.work_bytes)
 
     @property
     def is_small(self) -> bool:
-        # Caches never grow past the size of the rows in float32.
-        return self.whole_bytes + 4 * self.count * self.width <= _SMALL_JOB_BYTES
+        """On any device, with a copy of the rows, and caches as large as they are in float32."""
+        per_row = self.row_bytes + 4 * self.width + self.work_bytes
+        return self.standing_bytes + self.count * per_row <= _SMALL_JOB_BYTES
 
     @property
     def passing_bytes(self) -> int:
         """For each row of the part at work. The next part is on its way meanwhile."""
-        return _WORK_BYTES_PER_ROW + self.answer_bytes + 2 * self.copy_bytes
+        return self.work_bytes + self.screen_bytes + 2 * self.copy_bytes
 
     @property
     def least_part_rows(self) -> int:
@@ -106,8 +116,8 @@ class Share(NamedTuple):
     start: int
     stop: int
     keep: Keep
-    memory_limit: int | None = None  # for its bounds and screens, if it keeps its rows
-    most_centers: float = math.inf  # for which it can then afford sums of its own
+    memory_limit: int | None = None  # for its bounds and screens
+    most_centers: float = math.inf  # for which it can afford sums of its own
 
 
 def part_rows(demand: Demand, budget: int) -> int:
@@ -141,8 +151,15 @@ def allot(demand: Demand, ranges: Sequence[tuple[int, int]], budget: int) -> lis
     for_tables = spare // _TABLE_SHARE
     per_row = _KEPT_BYTES_PER_ROW[Keep.ROWS] + (spare - for_tables) // sum(sizes)
     most_centers = demand.k + for_tables // (len(sizes) * demand.width * _PART_BYTES_PER_VALUE)
+    passing = _WORK_BYTES_PER_ROW + demand.screen_bytes
     return [
-        Share(start, stop, keep, (stop - start) * per_row, most_centers)
+        Share(
+            start,
+            stop,
+            keep,
+            (stop - start) * (per_row if keep is Keep.ROWS else passing),
+            most_centers,
+        )
         for (start, stop), keep in zip(ranges, keeps, strict=True)
     ]
 

@@ -85,7 +85,7 @@ class Crew:
         ranges, weights, demand, crews, setting, _ = self._orders
         worker = distributed.get_worker()
         setting = replace(setting, threads=-(-worker.state.nthreads // crews))
-        demand = demand._replace(copied=not all(map(device.reads_in_place, self._chunks)))
+        demand = demand.on(device, *self._chunks)
         allowed = budget.available(demand, device, setting.memory_limit)
         if isinstance(device, Cpu) and (limit := worker.memory_manager.memory_limit):
             spare = _WORKER_SHARE * limit - demand.count * demand.row_bytes

@@ -15,6 +15,9 @@ from gpukmeans.backends.protocol import Array
 from gpukmeans.backends.resident import Resident
 
 
+_PADDING_COLUMNS = 68  # up to a whole tile, and two float32 facts
+
+
 @dataclass(frozen=True)
 class Cpu:
     name = "cpu"
@@ -35,6 +38,10 @@ class Cpu:
     def free_bytes(self) -> int:
         _ = self.rows  # Numba takes its share first
         return memory.free_bytes()
+
+    def screen_bytes(self, width: int) -> int:
+        """What one pass takes for each row, to screen at full speed."""
+        return 0
 
     def reads_in_place(self, values: Any) -> bool:
         return (
@@ -95,6 +102,9 @@ class Gpu:
 
     def free_bytes(self) -> int:
         return _cuda().free_bytes()
+
+    def screen_bytes(self, width: int) -> int:
+        return 2 * (width + _PADDING_COLUMNS)  # the float16 copy that tensor cores read
 
     def reads_in_place(self, values: Any) -> bool:
         return (

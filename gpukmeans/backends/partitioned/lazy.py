@@ -66,7 +66,9 @@ def merged(array: Any, most_rows: int) -> Any:
     return array.rechunk({0: tuple(sizes)})
 
 
-def _map_chunks(array: Any, functions: Sequence[Callable[[Any], Any]], meta: Any, trailing: tuple[int, ...]) -> Any:
+def _map_chunks(
+    array: Any, functions: Sequence[Callable[[Any], Any]], meta: Any, trailing: tuple[int, ...]
+) -> Any:
     """Each chunk through its own function, which gives rows of shape `trailing`, like `meta`."""
     name = f"gpukmeans-{uuid.uuid4().hex}"
     tasks = {
@@ -140,7 +142,7 @@ class LocalDaskRows(DaskRows, StreamedRows):
         demand: Demand,
     ) -> None:
         self.chunks, self.worker_device = row_chunks(array), device
-        demand = demand._replace(copied=True)
+        demand = demand.on(device, array)
         allowed = budget.available(demand, device, setting.memory_limit)
         small = min(SMALL_PART_BYTES // demand.row_bytes, budget.part_rows(demand, allowed))
         parts = merged(self.chunks, small)
