@@ -10,6 +10,7 @@ from gpukmeans.backends.partitioned.budget import Keep, Share
 from gpukmeans.backends.partitioned.devices import Cpu
 from gpukmeans.backends.partitioned.streamed import StreamedRows
 from gpukmeans.backends.reference import ReferenceRows
+from tests import cuda
 
 host_rows = placement.host_rows
 
@@ -34,6 +35,7 @@ def routed_through(make_rows):
 
 
 BACKENDS = {
+    "cuda": cuda.route,
     "cpu": routed_through(host_rows),
     "strict": routed_through(strict_rows),
     "parts": routed_through(three_parts),

@@ -99,7 +99,7 @@ def test_gains_equal_the_references(screen, kind):
     fast, plain = (rows(X, weights, Setting()) for rows in (CpuRows, ReferenceRows))
     centers = X[:50].astype(np.float64)
     distances = plain.least_distances(centers[:5])
-    (constant,) = grid(Span.of(*[weights @ distances] * 2, 46), 1)
+    (constant,) = grid(Span.of(cost := weights @ distances, cost, 46), 1)
     assert_array_equal(
         fast.gains(centers, distances, constant), plain.gains(centers, distances, constant)
     )

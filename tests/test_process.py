@@ -113,7 +113,7 @@ X86_HOSTS = {
 def test_a_narrower_cpu_passes_the_screen_tests(name):
     from gpukmeans.backends.cpu.host import FEATURES
 
-    if not FEATURES >= set(X86_HOSTS[name].replace("+", "").split(",")):
+    if not set(X86_HOSTS[name].replace("+", "").split(",")) <= FEATURES:
         pytest.skip(f"this CPU cannot run {name} code")
     chosen = "test_hard_data or test_rounding_errors or test_gains"
     code = f"import pytest, sys; sys.exit(pytest.main(['tests/test_cpu_screens.py', '-qk', '{chosen}']))"

@@ -45,7 +45,7 @@ class Frame(NamedTuple):
 def frame_of(sample: np.ndarray, cosine: bool) -> Frame:
     """A frame that suits most of an (m, d) sample of points. Any frame gives the same labels."""
     middle = len(sample) // 2
-    median = np.partition(sample, middle, axis=0)[middle]
+    median = np.sort(few := sample[::4], axis=0)[len(few) // 2]
     reaches = np.abs(sample - median).max(axis=1)
     typical = np.partition(reaches, middle)[middle] or reaches.max() or 1.0
     # The mean makes rows shortest, which narrows every error bound; far rows must not drag it.

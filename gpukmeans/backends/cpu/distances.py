@@ -21,12 +21,11 @@ from gpukmeans.backends.cpu.simd import (
     store_part,
     write,
 )
-from gpukmeans.backends.cpu.source import Source, point_square, prefetch_run
+from gpukmeans.backends.cpu.source import Source, point_square, prefetch_rows
 
 EXACT_TILE = 2 * DOUBLES  # rows that meet each centre together
 TILES_PER_TASK = 8
 PAIRS_PER_TASK = 256
-_PREFETCHED_WIDTH = 32
 
 
 class Pairs(NamedTuple):
@@ -96,9 +95,7 @@ def measure_pairs(
     pad(pairs.rows, count, DOUBLES)
     pad(pairs.centers, count, DOUBLES)
     for pair in range(0, count, DOUBLES):
-        if width >= _PREFETCHED_WIDTH:
-            for ahead in range(pair + DOUBLES, min(pair + 2 * DOUBLES, count)):
-                prefetch_run(source.values, read(pairs.rows, ahead) * width, _PREFETCHED_WIDTH * 2)
+        prefetch_rows(source, pairs.rows, pair + DOUBLES, count)
         total = splat(0.0, DOUBLES)
         for column in range(0, width, DOUBLES):
             own = load_square(centers, pairs.centers, pair, column)

@@ -39,8 +39,11 @@ from gpukmeans.backends.cpu.threads import run
 
 PANEL = 2 * SINGLES
 TILE_ROWS = 8 if MANY_REGISTERS else 4
-_single_tile = dot_tile(TILE_ROWS, SINGLES, of_bytes=False)
-_byte_tile = dot_tile(TILE_ROWS, SINGLES, of_bytes=BYTE_PRODUCTS is not None)
+_single_tile, _single_half_tile, _byte_tile, _byte_half_tile = (
+    dot_tile(TILE_ROWS, SINGLES, of_bytes, halves)
+    for of_bytes in (False, BYTE_PRODUCTS is not None)
+    for halves in (2, 1)
+)
 
 
 class Panels(NamedTuple):
@@ -127,10 +130,17 @@ def _pack(
 def multiply(rows: EncodedRows, panels: Panels, panel: int, tile: TileSpace) -> None:
     """Fill `tile.dots` for the rows at `tile.starts`."""
     count = panels.encoding.words
-    if panels.encoding.coded:
-        _byte_tile(rows.words, tile.starts, panels.words, panel * count * PANEL, count, tile.dots)
+    arguments = rows.words, tile.starts, panels.words, panel * count * PANEL, count, tile.dots
+    # With one panel only, the half of `dots` that is skipped stays zero.
+    is_half = read(panels.center_in, SINGLES) < 0
+    if panels.encoding.coded and is_half:
+        _byte_half_tile(*arguments)
+    elif panels.encoding.coded:
+        _byte_tile(*arguments)
+    elif is_half:
+        _single_half_tile(*arguments)
     else:
-        _single_tile(rows.words, tile.starts, panels.words, panel * count * PANEL, count, tile.dots)
+        _single_tile(*arguments)
 
 
 @helper

@@ -28,6 +28,7 @@ from gpukmeans.backends.resident import Resident, ResidentAssignment
 
 _FRAME_ROWS = 64
 _VALUES_PER_MOVE = 1 << 26  # sums are updated a stretch of rows at a time, so that Ctrl-C is seen
+_PRIVATE_SUMS = 1 << 20
 _VALUES_PER_MEANS_TASK = 1 << 13
 
 
@@ -191,19 +192,36 @@ class CpuRows(Resident):
         """Update `totals` for a change of labels, in which about `moves` rows take part."""
         (count, width), (problems, k) = self.shape, totals.counts.shape
         totals.flow[:, :, GAINED:] = 0
-        step = _VALUES_PER_MOVE // (width + 16)
-        nanoseconds = (after.size / 8 + moves * (8 + width / 2)) * min(step / count, 1)
-        shares = min(k, -(-useful_threads(self.setting.threads, nanoseconds) // problems))
-        shared = self.source, frozen(before), frozen(after), active, totals, self._grids, shares
+        nanoseconds = after.size / 8 + moves * (8 + width / 2)
+        threads = useful_threads(self.setting.threads, nanoseconds)
+        shared = self.source, frozen(before), frozen(after), active
         room = 3 * min(count, sums.ROWS_PER_LISTING) + SINGLES
-        for first in range(0, count, step):
-            stretch = first, min(first + step, count)
+
+        def move(
+            tasks: range, work: float, targets: list[Totals], shares: int, stretch: int
+        ) -> None:
+            plan = self._grids, shares, stretch
             self._run(
                 sums.move_rows,
-                range(problems * shares),
-                nanoseconds,
-                lambda _, stretch=stretch: (*shared, stretch, np.empty(room, np.int32)),
+                tasks,
+                work,
+                lambda thread: (*shared, targets[thread], *plan, np.empty(room, np.int32)),
             )
+
+        if threads == 1 or totals.sums.size * (threads - 1) <= min(_PRIVATE_SUMS, nanoseconds / 8):
+            # Each thread reads its own rows into its own copy of the totals.
+            copies = [self.no_totals(problems, k) for _ in range(1, threads)]
+            stretch = min(sums.ROWS_PER_LISTING, -(-count // threads))
+            move(_tasks(count, stretch, problems), nanoseconds, [totals, *copies], 1, stretch)
+            for copy in copies:
+                for field, addition in zip(totals, copy, strict=True):
+                    field += addition
+        else:
+            stretch, shares = _VALUES_PER_MOVE // (width + 16), min(k, -(-threads // problems))
+            each = problems * shares
+            for first in _tasks(count, stretch, each)[::each]:
+                work = nanoseconds * min(stretch / count, 1)
+                move(range(first, first + each), work, [totals] * threads, shares, stretch)
         sums.settle_mass(totals.flow)
 
     def totals(self, labels: np.ndarray, k: int) -> Totals:

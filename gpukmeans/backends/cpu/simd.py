@@ -521,6 +521,13 @@ def spread(_: Any, vector: Any) -> Any:
     return _typed(_SQUARE, (vector,), lambda e: e.shuffle(e.values[0], None, lanes))
 
 
+@intrinsic
+def stacked(_: Any, vector: Any) -> Any:
+    """A square whose every row is the vector."""
+    lanes = [lane % DOUBLES for lane in range(_SQUARE.lanes)]
+    return _typed(_SQUARE, (vector,), lambda e: e.shuffle(e.values[0], None, lanes))
+
+
 def _columns(e: _Emitter, square: Any) -> list[Any]:
     rows, step = e.split(square, DOUBLES), 1
     while step < DOUBLES:
@@ -578,32 +585,33 @@ def _add_byte_products(e: _Emitter, total: Any, centers: Any, row: Any) -> Any:
     return e.build.add(total, e.call(f"llvm.x86.{widen}", total.type, pairs, ones))
 
 
-def dot_tile(rows: int, lanes: int, of_bytes: bool) -> Any:
+def dot_tile(rows: int, lanes: int, of_bytes: bool, halves: int = 2) -> Any:
     """An intrinsic for the dot products of `rows` rows with a panel of 2 × `lanes` centres.
 
     It takes (row words, their starts, panel words, the panel's start, words a row, out). The panel
-    is (words, 2 × lanes) and `out` is (rows, 2 × lanes). All sums stay in registers.
+    is (words, 2 × lanes) and `out` is (rows, 2 × lanes). All sums stay in registers. With one of
+    the `halves`, the second half of each row of `out` is left as it is.
     """
     kind = ir.VectorType(_I32 if of_bytes else ir.FloatType(), lanes)
 
     def emit(e: _Emitter) -> None:
         build = e.build
         starts = [build.load(e.address(1, _I64(row))) for row in range(rows)]
-        sums = [cgutils.alloca_once_value(build, kind(None)) for _ in range(2 * rows)]
+        sums = [cgutils.alloca_once_value(build, kind(None)) for _ in range(halves * rows)]
         with cgutils.for_range(build, e.number(4)) as loop:
             at = build.add(e.number(3), build.mul(loop.index, _I64(2 * lanes)))
             panel = [build.bitcast(half, kind) for half in e.split(e.load(2, at, 2 * lanes), lanes)]
             for row, start in enumerate(starts):
                 word = build.load(e.address(0, build.add(start, loop.index)))
                 words = e.splat(build.bitcast(word, kind.element), lanes)
-                for total, centers in zip(sums[2 * row :], panel, strict=False):
+                for total, centers in zip(sums[halves * row :], panel[:halves], strict=False):
                     if of_bytes:
                         added = _add_byte_products(e, build.load(total), centers, words)
                     else:
                         added = e.math("fmuladd", centers, words, build.load(total))
                     build.store(added, total)
         for index, total in enumerate(sums):
-            target = build.bitcast(e.address(5, _I64(index * lanes)), kind.as_pointer())
+            target = build.bitcast(e.address(5, _I64(index * 2 // halves * lanes)), kind.as_pointer())
             build.store(build.load(total), target, align=1)
 
     @intrinsic

@@ -28,6 +28,7 @@ from gpukmeans.backends.cpu.simd import (
 )
 
 VALUES_PER_SCAN = 1 << 17
+_PREFETCHED_COLUMNS = 24, 128
 _PREFETCHED_BYTES = 4096
 
 
@@ -57,6 +58,15 @@ def prefetch_run(array: Any, start: int, count: int) -> None:
     size = array.itemsize
     for offset in range(0, min(count * size, _PREFETCHED_BYTES), CACHE_LINE):
         prefetch(array, start * size + offset)
+
+
+@helper
+def prefetch_rows(source: Source, ids: Any, at: int, count: int) -> None:
+    """Ask for the rows of the square at `at` in a list of `count`, if they are wide."""
+    width = source.values.shape[1]
+    if width >= _PREFETCHED_COLUMNS[0]:
+        for i in range(at, min(at + DOUBLES, count)):
+            prefetch_run(source.values, read(ids, i) * width, min(width, _PREFETCHED_COLUMNS[1]))
 
 
 @helper

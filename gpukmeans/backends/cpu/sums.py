@@ -96,20 +96,24 @@ def move_rows(
     totals: Totals,
     grids: Any,
     shares: int,
-    stretch: tuple[int, int],
+    stretch: int,
     found: Any,
 ) -> None:
     """Bring `totals` from the (b, n) labels `before`, where -1 is no cluster, to those `after`.
 
-    A task is one of the `shares` of a problem's clusters, so no two threads write to one sum. The
-    rows are the `stretch` (first, stop). The width of `totals.sums` is a multiple of DOUBLES.
+    A task is a `stretch` of rows, and one of the `shares` of one problem's clusters. Threads that
+    write to the same totals must work on one stretch. Their width is a multiple of DOUBLES.
     """
-    k, width = totals.counts.shape[1], source.values.shape[1]
+    (problems, k), (count, width) = totals.counts.shape, source.values.shape
     for task in claimed(queue):
-        problem, share = task // shares, task % shares
-        base, low, high = problem * after.shape[1], share * k // shares, (share + 1) * k // shares
-        stop = base + stretch[1] if active[problem] else 0
-        for first in range(base + stretch[0], stop, ROWS_PER_LISTING):
+        start, problem, share = (
+            task // (problems * shares) * stretch,
+            task // shares % problems,
+            task % shares,
+        )
+        base, low, high = problem * count, share * k // shares, (share + 1) * k // shares
+        stop = base + min(start + stretch, count) if active[problem] else 0
+        for first in range(base + start, stop, ROWS_PER_LISTING):
             moves = _find_moves(before, after, first, min(ROWS_PER_LISTING, stop - first), found)
             # An entry is twice the offset, plus one if the row leaves. They follow the moves.
             end = moves

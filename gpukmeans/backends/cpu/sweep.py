@@ -26,7 +26,7 @@ from gpukmeans.backends.cpu.distances import (
     pad,
     stage_columns,
 )
-from gpukmeans.backends.cpu.host import SINGLES
+from gpukmeans.backends.cpu.host import DOUBLES, SINGLES
 from gpukmeans.backends.cpu.jit import helper, kernel, subroutine
 from gpukmeans.backends.cpu.memory import aligned
 from gpukmeans.backends.cpu.simd import (
@@ -48,11 +48,13 @@ from gpukmeans.backends.cpu.simd import (
     root,
     select,
     splat,
+    stacked,
     store,
+    store_columns,
     store_part,
     write,
 )
-from gpukmeans.backends.cpu.source import Source
+from gpukmeans.backends.cpu.source import Source, point_square, prefetch_rows
 
 SCREEN_TILE = 2 * SINGLES
 
@@ -96,15 +98,13 @@ class NarrowSpace(NamedTuple):
     """One thread's room for `screen_narrow`."""
 
     ids: Any
-    points: Any
     columns: Any
 
     @classmethod
     def of(cls, block: int, width: int) -> "NarrowSpace":
         return cls(
             np.empty(block + SCREEN_TILE, np.int64),
-            column_space(width, SCREEN_TILE),
-            aligned((width, SCREEN_TILE), np.float32),
+            aligned((width + DOUBLES, SCREEN_TILE), np.float32),
         )
 
 
@@ -217,6 +217,27 @@ def _find_unsure(job: Job, problem: int, first: int, count: int, ids: Any) -> in
     return listed
 
 
+@helper
+def _stage_framed(source: Source, frame: Frame, space: NarrowSpace, at: int, count: int) -> Any:
+    """Transpose a tile of the listed rows, in the frame. Returns their squared lengths.
+
+    They are not clamped: one that overflows is out of reach.
+    """
+    width = source.values.shape[1]
+    for lane in range(0, SCREEN_TILE, DOUBLES):
+        prefetch_rows(source, space.ids, at + lane + SCREEN_TILE, count)
+        for column in range(0, width, DOUBLES):
+            origin = stacked(load_part(frame.origin, column, width - column, DOUBLES))
+            square = (point_square(source, space.ids, at + lane, column) - origin) * frame.scale
+            store_columns(
+                space.columns, column * SCREEN_TILE + lane, SCREEN_TILE, convert(square, np.float32)
+            )
+    lengths = splat(np.float32(0), SCREEN_TILE)
+    for column in range(width):
+        lengths = add_square(lengths, load(space.columns, column * SCREEN_TILE, SCREEN_TILE))
+    return lengths
+
+
 @kernel
 def screen_narrow(
     queue: Any,
@@ -235,13 +256,7 @@ def screen_narrow(
         base = problem * job.labels.shape[1]
         pad(space.ids, count, SCREEN_TILE)
         for at in range(0, count, SCREEN_TILE):
-            stage_columns(source, space.ids, at, space.points)
-            lengths = splat(np.float32(0), SCREEN_TILE)
-            for column in range(source.values.shape[1]):
-                points = load(space.points, column * SCREEN_TILE, SCREEN_TILE)
-                x = framed(points, read(frame.origin, column), frame)
-                store(space.columns, column * SCREEN_TILE, x)
-                lengths = add_square(lengths, x)
+            lengths = _stage_framed(source, frame, space, at, count)
             labels, best, second = _sweep(
                 space.columns, lengths, centers, job, problem, space.ids, at
             )

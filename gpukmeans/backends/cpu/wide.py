@@ -388,7 +388,8 @@ def screen_wide(
                 if left == 1:
                     write(job.labels, row, read(space.candidates, member * _CANDIDATES))
                 elif not is_fine and left > groups.most_candidates:
-                    write(groups.fine_passes, row, _FINE_PASSES)
+                    # Starting centres say little about the later ones.
+                    write(groups.fine_passes, row, 1 if job.fresh else _FINE_PASSES)
                     _forget_lower_bounds(job, row)
                 elif left > PANEL:
                     write(exact.ids, hopeless, first + member)
