@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from gpukmeans.algorithms.lloyd import Lloyd, Solution, Watcher
-from gpukmeans.algorithms.sampling import draw, resident
+from gpukmeans.algorithms.sampling import draw, importance_sample, resident
 from gpukmeans.algorithms.swap_search import Budget, search
 from gpukmeans.algorithms.transfers import transfer_rows
 from gpukmeans.backends.protocol import Array, Rows
@@ -20,6 +20,7 @@ _FEW_ROWS_PER_CENTER = 128
 _CELLS = 1024
 _CELLS_PER_CENTER = 4, 16  # fewer as the summary nears `_SUMMARY_VALUES`
 _SUMMARY_VALUES = 1 << 24
+_SAMPLED_ROWS_PER_CELL = 8
 _FINAL_TOL_SHARE = 0.25
 _FINAL_TRANSFER_ROUNDS = 8
 
@@ -68,6 +69,10 @@ def _summary(rows: Rows, centers: Array, cells: int, rng: np.random.Generator) -
     """Cells round the centres and round rows drawn by cost, so that no far row is averaged away."""
     xp, coverage = rows.xp, rows.cover()
     coverage.extend(centers)
+    if isinstance(rows, Resident) and 4 * cells * rows.shape[1] > rows.values.size:
+        # The rows are sparse, and means are not: a sample is far smaller.
+        sample = importance_sample(rows, coverage, _SAMPLED_ROWS_PER_CELL * cells, rng)
+        return sample and sample[0]
     picks = draw(rows, coverage, cells - centers.shape[0], rng)
     del coverage
     if picks is None:

@@ -15,12 +15,17 @@ def _lottery(rows: Rows, coverage: Coverage) -> tuple[float, int]:
     return price, coverage.tickets(price)
 
 
+def _below(limit: int, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Unlike those of `rng.integers`, these draws barely move when the data, and so `limit`, does."""
+    return np.minimum((rng.random(count) * limit).astype(np.int64), limit - 1)
+
+
 def draw(rows: Rows, coverage: Coverage, count: int, rng: np.random.Generator) -> Picks | None:
     """Independent draws in proportion to weight × distance, or None if that is zero everywhere."""
     price, tickets = _lottery(rows, coverage)
     if tickets == 0:
         return None
-    return coverage.holders(price, rows.xp.asarray(rng.integers(tickets, size=count)))
+    return coverage.holders(price, rows.xp.asarray(_below(tickets, count, rng)))
 
 
 def importance_sample(
@@ -35,7 +40,7 @@ def importance_sample(
     # One draw from each equal stretch of tickets: a row comes twice only if it is heavy.
     stretch = max(1, tickets // count)
     numbers = np.arange(0, tickets - stretch + 1, stretch)
-    numbers += rng.integers(stretch, size=len(numbers))
+    numbers += _below(stretch, len(numbers), rng)
     ids, distances = coverage.holders(price, xp.asarray(numbers))
     firsts = xp.nonzero(xp.diff(ids, prepend=xp.asarray([-1])))[0]
     repeats = xp.astype(xp.diff(firsts, append=xp.asarray([len(numbers)])), xp.float64)

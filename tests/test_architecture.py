@@ -1,0 +1,60 @@
+"""Imports point only downward, and the public names are the documented ones."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+import gpukmeans
+
+PACKAGE = Path(gpukmeans.__file__).parent
+FRONT_ENDS = {"cli", "__main__", "sklearn"}
+LAYERS = [  # from the bottom
+    {"errors", "files"},
+    {"backends"},
+    {"algorithms"},
+    {"inputs", "options"},
+    {"placement", "progress", "storage"},
+    {"api", "batch", "clustering", "diagnosis", "metrics", "minibatch", "plot", "summary"},
+    FRONT_ENDS,
+]
+HEIGHT = {name: height for height, layer in enumerate(LAYERS) for name in layer}
+SOURCES = sorted(
+    p.relative_to(PACKAGE) for p in PACKAGE.rglob("*.py") if p != PACKAGE / "__init__.py"
+)
+
+
+def imports(source):
+    for node in ast.walk(ast.parse((PACKAGE / source).read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("source", SOURCES, ids=str)
+def test_imports_point_downward(source):
+    home = source.parts[0].removesuffix(".py")
+    for name in imports(source):
+        top, *rest = name.split(".")
+        if top == "gpukmeans" and rest and rest[0] in HEIGHT:
+            assert HEIGHT[rest[0]] <= HEIGHT[home], name
+            assert home not in FRONT_ENDS or rest[0] not in {
+                "backends",
+                "algorithms",
+                "placement",
+            }, name
+        if home == "algorithms":
+            assert top not in {"numba", "llvmlite", "cupy", "dask"}, name
+            assert rest[:2] not in (["backends", "cpu"], ["backends", "cuda"]), name
+        if top == "llvmlite":
+            assert source.stem in {"simd", "host", "ptx"}, name
+
+
+def test_the_public_names():
+    names = "Birch Choice Clustering DeviceError Progress Summary choose_k fit fit_batch fit_minibatch load seed_centers summarize"
+    assert gpukmeans.__all__ == names.split()
+    reference = (Path(__file__).parents[1] / "docs/api.md").read_text(encoding="utf-8")
+    for name in gpukmeans.__all__:
+        assert getattr(gpukmeans, name).__doc__
+        assert name in reference

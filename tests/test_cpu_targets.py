@@ -1,0 +1,60 @@
+"""The kernels compile to vector code for CPUs that this machine cannot run."""
+
+import json
+
+import pytest
+
+from tests.test_process import python
+
+# Numba's IR is the same for every 64-bit little-endian CPU, so it is generated here, with the other
+# CPU's facts, and assembled for that CPU without being run.
+PROGRAM = """
+import json, re, sys
+import numpy as np
+from llvmlite import binding
+from numba import njit
+from numba.core.codegen import JITCodeLibrary, JITCPUCodegen
+from gpukmeans.backends.cpu import host
+
+triple, cpu, host.SINGLES, host.BYTE_PRODUCTS = json.loads(%r)
+host.DOUBLES, host.MANY_REGISTERS = host.SINGLES // 2, True
+binding.initialize_all_targets()
+binding.initialize_all_asmprinters()
+machine = binding.Target.from_triple(triple).create_target_machine(cpu=cpu)
+
+
+def assemble(library):
+    library._finalized = True
+    if library.name.startswith("screen_wide"):
+        module = binding.parse_assembly(str(library._final_module))
+        module.triple, module.data_layout = triple, str(machine.target_data)
+        print(*set(re.findall(r"^\\s+([a-z][\\w.]*)", machine.emit_assembly(module), re.M)))
+        sys.exit()
+
+
+njit(lambda: 0)()  # Numba's own runtime is still compiled for this CPU
+JITCodeLibrary._finalize_final_module = assemble
+JITCodeLibrary._optimize_final_module = JITCPUCodegen.set_env = lambda *_: None
+JITCodeLibrary.get_pointer_to_function = lambda *_: 1
+from gpukmeans.backends.cpu import panels
+from gpukmeans.backends.cpu.rows import CpuRows
+from gpukmeans.backends.protocol import Setting
+
+panels.Panels.pack = lambda *_: None
+X = np.ones((5000, 200), np.float32)
+CpuRows(X, None, Setting()).nearest(np.ones((1, 99, 200)))
+"""
+
+
+@pytest.mark.parametrize(
+    ("target", "instructions"),
+    [
+        (("aarch64-linux-gnu", "neoverse-n1", 4, "dotprod"), {"sdot", "fmla"}),
+        (("x86_64-linux-gnu", "icelake-server", 16, "vnni"), {"vpdpbusd", "vpcompressd"}),
+        (("x86_64-linux-gnu", "skylake-avx512", 16, "pairs"), {"vpmaddubsw", "vpcompressd"}),
+    ],
+    ids=lambda value: value[1] if isinstance(value, tuple) else "",
+)
+def test_the_wide_screen_compiles(target, instructions, tmp_path):
+    found = python(PROGRAM % json.dumps(target), NUMBA_CACHE_DIR=str(tmp_path)).split()
+    assert instructions <= set(found)
