@@ -7,6 +7,7 @@ import os
 import resource
 import statistics
 import time
+import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
@@ -57,8 +58,8 @@ def seconds_to_read(path: Path) -> float:
     return time.perf_counter() - start
 
 
-def time_iterations(path: Path, k: int, iterations: int, mode: str) -> tuple[float, float, Any]:
-    """Seconds for the median iteration and for the whole fit, and the result."""
+def time_iterations(path: Path, k: int, iterations: int, mode: str) -> tuple[float, float, str]:
+    """Seconds for the median iteration and for the whole fit, and a checksum of the result."""
     if mode != "in memory":
         resource.setrlimit(resource.RLIMIT_DATA, (DATA_LIMIT, DATA_LIMIT))
     rows = np.load(path, mmap_mode=None if mode == "in memory" else "r")
@@ -75,7 +76,8 @@ def time_iterations(path: Path, k: int, iterations: int, mode: str) -> tuple[flo
     between()
     result = gpukmeans.fit(rows, k, init=rows[:k], max_iter=iterations, tol=0, progress=between)
     spans = np.subtract([*ends[1:], time.perf_counter()], starts)
-    return statistics.median(spans[1:-1]), spans.sum(), (result.centers, result.labels)
+    checksum = zlib.crc32(result.labels, zlib.crc32(result.centers))
+    return statistics.median(spans[1:-1]), spans.sum(), f"{checksum:08x}"
 
 
 def in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -87,14 +89,12 @@ def file(path: Path, k: int, iterations: int, modes: list[str]) -> None:
     """The file at `path` is made if it is missing, and is left for the next run."""
     if not path.exists():
         write_file(path)
-    print_header(f"8 GB, k={k}", ["rows", "reading, s", "iteration, s", "fit, s", "same result"])
-    first = None
+    print_header(f"8 GB, k={k}", ["rows", "reading, s", "iteration, s", "fit, s", "checksum"])
     for mode in modes:
-        evict(path) if mode == "from disk" else seconds_to_read(path)
+        prepare = evict if mode == "from disk" else seconds_to_read
+        prepare(path)
         reading = "" if mode == "in memory" else seconds_to_read(path)
-        iteration, whole, result = in_own_process(time_iterations, path, k, iterations, mode)
-        first = first or result
-        print_row([mode, reading, iteration, whole, all(map(np.array_equal, first, result))])
+        print_row([mode, reading, *in_own_process(time_iterations, path, k, iterations, mode)])
 
 
 @contextmanager

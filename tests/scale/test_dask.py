@@ -103,7 +103,7 @@ def test_a_chunk_that_is_not_what_the_array_says(scheduler, chunk, error, messag
         gpukmeans.fit(da.concatenate([da.from_array(X[:100]), second]), 2)
 
 
-@pytest.mark.parametrize(("limit", "is_once"), [(None, True), (400_000, False)])
+@pytest.mark.parametrize(("limit", "is_once"), [(None, True), (900_000, False)])
 def test_without_a_cluster_chunks_that_fit_are_computed_once(limit, is_once):
     computed = Counter()
 

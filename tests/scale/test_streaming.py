@@ -54,10 +54,10 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_rows_that_need_a_copy_are_copied_in_parts(parts_seen, layout):
-    options = {"seed": 0, "refine": 0}
-    streamed = gpukmeans.fit(LAYOUTS[layout](X), K, memory_limit=600_000, **options)
+    values, options = blobs(30_000), {"seed": 0, "refine": 0}
+    streamed = gpukmeans.fit(LAYOUTS[layout](values), K, memory_limit=3_000_000, **options)
     assert 0 < sum(part.is_loaded for part in set(parts_seen)) < len(set(parts_seen))
-    assert_same_fit(streamed, gpukmeans.fit(X, K, **options))
+    assert_same_fit(streamed, gpukmeans.fit(values, K, **options))
 
 
 def test_everything_that_reads_rows_streams(tmp_path, parts_seen):
