@@ -1,6 +1,5 @@
 """Parts in this process. They take turns on one device, and each is fetched while another works."""
 
-import mmap
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
@@ -14,6 +13,8 @@ from gpukmeans.backends.partitioned.part import Part, Visit, wait_for
 from gpukmeans.backends.partitioned.rows import Merge, PartitionedRows
 from gpukmeans.backends.protocol import Array, Setting
 from gpukmeans.backends.resident import Resident
+
+_TOUCH_BYTES = 1 << 16  # a page fault reads and maps at least this much around it
 
 
 class StreamedRows(PartitionedRows):
@@ -82,7 +83,7 @@ def _fetch(part: Part, device: Device) -> Array:
     with device.aside():
         values = part.fetch()
     if is_mapped(values):
-        values.reshape(-1)[:: mmap.PAGESIZE // values.itemsize].max()  # has the pages read
+        values.reshape(-1)[:: _TOUCH_BYTES // values.itemsize].max()  # has the file read
     return values
 
 
