@@ -143,10 +143,14 @@ def batch() -> None:
     columns = ["data", "init", "FAISS, s", "ours, s", "speed-up", "inertia ratio"]
     print_header("64 problems of 10,000 × 8, k=256, 25 iterations", columns)
     noise = np.random.default_rng(0).standard_normal((64, 10_000, 8), np.float32)
-    slices = workloads.fashion()[:10_000, 136:648].reshape(-1, 64, 8).transpose(1, 0, 2).copy()
-    for name, X in ("Gaussian noise", noise), ("slices of fashion", slices):
+    slices = (
+        workloads.tokens()[:20_000, :256].reshape(2, -1, 32, 8).swapaxes(1, 2).reshape(noise.shape)
+    )
+    for name, X in ("Gaussian noise", noise), ("slices of tokens", slices):
         contenders = {init: partial(fit_batch, X, init) for init in ("k-means++", "random")}
-        timings = race({"faiss": partial(faiss_loop, X)} | contenders)
+        contenders_and_peer = {"faiss": partial(faiss_loop, X)} | contenders
+        faiss_loop(X[:1], 0), fit_batch(X[:2], "k-means++", 0)  # a whole warm-up would be long
+        timings = race(contenders_and_peer, rounds=1, warm_up=False)
         costs = {n: sum(map(inertia_of, X[::8], t.results[0][::8])) for n, t in timings.items()}
         for init in contenders:
             theirs, ours = timings["faiss"].seconds, timings[init].seconds

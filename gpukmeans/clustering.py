@@ -185,7 +185,7 @@ class Clustering:
 
         Its `counts` and `mass` include all batches. `labels` and `inertia` are this batch's, or
         None without `compute_labels`. A centre with less than the share `reassign` of the largest
-        mass moves onto a row of the batch, which is drawn with `seed`.
+        mass moves to split a costly cluster, which is drawn with `seed`.
         """
         model, table = self._model, self._matching_table(batch, "batch")
         weights = as_weights(sample_weight, table.values.shape[0])

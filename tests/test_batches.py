@@ -92,10 +92,10 @@ def test_a_cosine_update_keeps_unit_centres(backend):
     np.testing.assert_allclose(model.update([[0, 50.0]]).centers, [[0.5**0.5] * 2, [-1, 0]])
 
 
-def test_a_starved_centre_moves_onto_a_far_row(backend):
+def test_a_starved_centre_splits_a_costly_cluster(backend):
     model = Clustering.from_centers([[0.0], [-100]], mass=[1e40, 0])
     updated = model.update([[0.0], [0], [5]], reassign=0.01, seed=0)
-    assert updated.centers[1] == 5
+    assert 0 < updated.centers[1, 0] <= 5
     assert updated.labels.tolist() == [0, 0, 1]
 
 

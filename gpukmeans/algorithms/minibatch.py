@@ -11,15 +11,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpukmeans.algorithms.costs import cost_grid, inertias
 from gpukmeans.algorithms.kmeans import Plan, cluster
 from gpukmeans.algorithms.lloyd import Iteration, Lloyd, Solution, Watcher
-from gpukmeans.algorithms.sampling import draw, uniform_ids
-from gpukmeans.backends.exact import TINIEST, collapse
+from gpukmeans.algorithms.sampling import resident, uniform_ids, weighted_ids
+from gpukmeans.backends.exact import ONES, TINIEST, collapse, grid
 from gpukmeans.backends.protocol import MASS, Array, Rows, Totals
 from gpukmeans.backends.resident import Resident, rounded
 
 _ROUND_GROWTH = 3  # a round has one batch for this many before it
 _MOST_ROUND_ROWS = 1 << 14
+_MOST_ROUND_VALUES = 1 << 22  # a round's rows stay in cache
+_LEAST_ROWS_PER_CENTER = 100  # before that, a stall in the trend is noise
+_TREND_SHARE = 3  # the trend spans at most about the last third of the steps
+_SPLIT_STEP = 0.1  # of the way from a centre to a row; at 1, wide data ended 14% worse
 _FADING = 2  # a row's weight grows as this power of its step
 
 
@@ -48,7 +53,7 @@ def update(
     lloyd = Lloyd(rows, means.centers[None, ...])
     means, step = _absorb(rows, lloyd.totals, means, narrow)
     if reassign:
-        means = _reassigned(rows, means, narrow, reassign, np.random.default_rng(seed))
+        means = _reassigned(rows, None, means, narrow, reassign, np.random.default_rng(seed))
     if not label:
         return _unlabelled(means, None, [step], False)
     lloyd.move_to(means.centers[None, ...])
@@ -72,33 +77,36 @@ def cluster_in_batches(
     drawer = _Drawer(rows, rng)
     means = Means(start.centers, start.mass / drawer.mean_weight, start.counts)
     least_shift = schedule.tol and schedule.tol * _mean_variance(sample)
-    trend = _Trend(min(2 * size / (rows.shape[0] + 1), 1.0), schedule.patience)
+    # `tol` is a limit on the paper's own step.
+    most_steps, fading = (1, 0) if schedule.tol else (_most_rows(sample) // size, _FADING)
+    trend = _Trend(
+        2 * size / (rows.shape[0] + 1), schedule.patience, _LEAST_ROWS_PER_CENTER * k / size
+    )
     history: list[Iteration] = []
     while True:
         done = len(history)
-        steps = max(1, min(done // _ROUND_GROWTH, schedule.steps - done, _most_rows(rows) // size))
+        steps = max(1, min(done // _ROUND_GROWTH, schedule.steps - done, most_steps))
         batch, old = drawer.batch(steps * size), means.centers[None, ...]
         labels = batch.nearest(old)
-        costs = xp.mean(xp.reshape(batch.own_distances(old, labels), (steps, size)), axis=1)
-        means = means._replace(mass=means.mass * ((done + 1) / (done + 1 + steps)) ** _FADING)
+        distances = batch.own_distances(old, labels)[0, :]
+        costs = xp.mean(xp.reshape(distances, (steps, size)), axis=1)
+        means = means._replace(mass=means.mass * ((done + 1) / (done + 1 + steps)) ** fading)
         means, record = _absorb(batch, batch.totals(labels, k), means, rows.narrow)
         history += [Iteration(record.churn / steps, record.moved / steps)] * steps
 
         converged = trend.has_stalled(rows.to_host(costs)) or bool(
-            least_shift and xp.sum(xp.square(means.centers - old)) <= steps * least_shift
+            least_shift and xp.sum(xp.square(means.centers - old)) <= least_shift
         )
         stopped = watch and watch(history[-1], means.centers)
         if converged or stopped or len(history) >= schedule.steps:
             break
-        means = _reassigned(batch, means, rows.narrow, schedule.reassign, rng)
+        means = _reassigned(batch, distances, means, rows.narrow, schedule.reassign, rng)
 
     means = means._replace(mass=means.mass * drawer.mean_weight)
     if not label:
         estimate = trend.level * drawer.mean_weight * rows.shape[0]
         return _unlabelled(means, estimate, history, converged)
-    lloyd = Lloyd(rows, means.centers[None, ...])
-    solution = lloyd.best(lloyd.scatter())
-    return replace(solution, mass=means.mass, history=history, converged=converged)
+    return replace(_labelled(rows, means), mass=means.mass, history=history, converged=converged)
 
 
 def _absorb(rows: Rows, totals: Totals, means: Means, narrow: bool) -> tuple[Means, Iteration]:
@@ -119,23 +127,38 @@ def _absorb(rows: Rows, totals: Totals, means: Means, narrow: bool) -> tuple[Mea
 
 
 def _reassigned(
-    rows: Rows, means: Means, narrow: bool, ratio: float, rng: np.random.Generator
+    rows: Rows,
+    distances: Array | None,
+    means: Means,
+    narrow: bool,
+    ratio: float,
+    rng: np.random.Generator,
 ) -> Means:
-    """Move centres with less than that ratio of the largest mass onto rows drawn as D² seeds."""
+    """Use centres with less than that ratio of the largest mass to split costly clusters.
+
+    Each goes next to the centre of a row drawn by cost, on the row's side. On the row itself it
+    would, among wide rows, win no other.
+    """
     xp, mass = rows.xp, rows.to_host(means.mass)
     starved = np.flatnonzero(mass < ratio * mass.max())
     if not len(starved):
         return means
-    coverage = rows.cover()
-    coverage.extend(means.centers)
-    picks = draw(rows, coverage, min(len(starved), (rows.shape[0] + 1) // 2), rng)
-    if picks is None:
+    batch = resident(rows)
+    costs = batch.least_distances(means.centers) if distances is None else distances
+    costs = costs if batch.weights is None else costs * batch.weights
+    if not bool(xp.any(costs > 0)):
         return means
-    ids = np.unique(rows.to_host(picks.ids))
-    moved = starved[np.argsort(mass[starved], kind="stable")[: len(ids)]]
+    wanted = min(len(starved), (batch.shape[0] + 1) // 2)
+    ids = weighted_ids(batch.like(batch.values, costs), wanted, rng)
+    moved = starved[np.argsort(mass[starved], kind="stable")[: ids.shape[0]]]
     source = np.arange(len(mass))
-    source[moved] = len(mass) + np.arange(len(ids))
-    fresh = rounded(xp, rows.take(xp.asarray(ids)).points(), narrow)
+    source[moved] = len(mass) + np.arange(len(moved))
+    drawn = batch.take(ids)
+    donors = xp.take(means.centers, drawn.nearest(means.centers[None, ...])[0, :], axis=0)
+    fresh = donors + _SPLIT_STEP * (drawn.points() - donors)
+    if rows.setting.cosine:
+        fresh /= xp.linalg.vector_norm(fresh, axis=1, keepdims=True)
+    fresh = rounded(xp, fresh, narrow)
     centers = xp.take(xp.concat([means.centers, fresh]), xp.asarray(source), axis=0)
     # With the least mass that is not starved, a moved centre has time to prove itself.
     mass = np.where(source < len(mass), mass, np.delete(mass, starved).min())
@@ -150,10 +173,30 @@ def _unlabelled(
     )  # type: ignore[arg-type]
 
 
-def _most_rows(rows: Rows) -> int:
-    limit = rows.setting.memory_limit
-    return (
-        _MOST_ROUND_ROWS if limit is None else min(_MOST_ROUND_ROWS, limit // (16 * rows.shape[1]))
+def _most_rows(sample: Resident) -> int:
+    stored_per_row = sample.values.size / sample.shape[0]  # fewer than d, if the rows are sparse
+    return min(_MOST_ROUND_ROWS, int(_MOST_ROUND_VALUES / max(stored_per_row, 1)))
+
+
+def _labelled(rows: Rows, means: Means) -> Solution:
+    xp, centers, k = rows.xp, means.centers[None, ...], means.centers.shape[0]
+    if not isinstance(rows, Resident):
+        lloyd = Lloyd(rows, centers)
+        return lloyd.best(lloyd.scatter())
+    # The same answer without the bounds and sums that only a next iteration would use.
+    labels = rows.nearest(centers)
+    scatter = rows.tally(labels, rows.own_distances(centers, labels), k, cost_grid(rows, centers))
+    ones = xp.ones(labels.shape, dtype=xp.float64)
+    counts = rows.like(rows.values, None).tally(labels, ones, k, grid(ONES, rows.shape[0]))
+    return Solution(
+        means.centers,
+        labels[0, :],
+        xp.astype(counts[0, :, 0], xp.int64),
+        means.mass,
+        collapse(scatter[0, ...]),
+        inertias(rows, scatter)[0],
+        [],
+        False,
     )
 
 
@@ -184,17 +227,20 @@ class _Drawer:
 class _Trend:
     """A moving average of the batches' mean cost, and how long it has been since its last low."""
 
-    def __init__(self, smoothing: float, patience: int | None) -> None:
-        self._smoothing, self._patience = smoothing, math.inf if patience is None else patience
+    def __init__(self, smoothing: float, patience: int | None, least_steps: float) -> None:
+        self._smoothing, self._least_steps = min(smoothing, 1.0), least_steps
+        self._patience = math.inf if patience is None else max(patience, 1)
         self._lowest, self._waited, self._seen = math.inf, 0, 0
-        self.level = math.nan
+        self.level = 0.0
 
     def has_stalled(self, costs: np.ndarray) -> bool:
         for cost in costs.tolist():
+            # A long average would take long to forget the first, poor centres.
+            smoothing = max(self._smoothing, _TREND_SHARE / (self._seen + _TREND_SHARE))
+            self.level += smoothing * (cost - self.level)
             self._seen += 1
-            self.level += self._smoothing * (cost - self.level)
-            if self._seen == 1:
-                self.level = cost
             self._waited = 0 if self.level < self._lowest else self._waited + 1
             self._lowest = min(self._lowest, self.level)
-        return self._waited >= max(self._patience, 1)
+            if self._waited >= self._patience and self._seen >= self._least_steps:
+                return True
+        return False
