@@ -21,7 +21,8 @@ _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"
 _BLOCK = 1 << 16
 _LONGEST_LINE = 2_000_000  # DuckDB's limit
 _HEAD_LINES = 200
-_CELLS_TO_COMPARE = 2000
+_ROWS_TO_COMPARE = 20
+_CELLS_TO_COMPARE = 200
 _RFC_4180 = """quote = '"', escape = '"', comment = '', null_padding = true"""
 
 
@@ -83,7 +84,7 @@ class DelimitedTable(LoadedTable):
         # DuckDB takes whatever gives the most cells, even the commas of 1,5;2,5 or of prose.
         body = lines[len(lines) // 2 :]
         rivals = (";", "\t", "|", ",") if found == "," else (found, ",")
-        numbers = {rival: _numbers_between(rival, body) for rival in rivals}
+        numbers = {rival: _length_of_numbers(rival, body) for rival in rivals}
         if any(numbers.values()):
             return max(numbers, key=numbers.__getitem__)
         words = [line.split() for line in body if line.strip() and not is_number(line)]
@@ -126,7 +127,7 @@ class DelimitedTable(LoadedTable):
             model = f"the header on line {layout.header.line}" if layout.header else "other rows"
             cause = (
                 f"it has more cells than the {layout.width} of {model}; "
-                f"a cell that holds {self.delimiter!r} needs quotes"
+                f"a cell that holds {self.delimiter!r} needs quotes (or see --delimiter, --header)"
             )
         elif "unterminated quote" in message:
             cause = "a quote is not closed at the end of its cell"
@@ -151,9 +152,8 @@ def _encoding(path: Path) -> str:
     return encoding["encoding"]
 
 
-def _numbers_between(delimiter: str, lines: Sequence[str]) -> int:
-    numbers = 0
-    for record in islice(records(lines, delimiter), 20):
-        if len(record.cells) > 1:
-            numbers += sum(map(is_number, record.cells[:_CELLS_TO_COMPARE]))
-    return numbers
+def _length_of_numbers(delimiter: str, lines: Sequence[str]) -> int:
+    """How much of the first lines this delimiter cuts into numbers."""
+    rows = (record.cells for record in islice(records(lines, delimiter), _ROWS_TO_COMPARE))
+    cells = (cell for row in rows if len(row) > 1 for cell in row[:_CELLS_TO_COMPARE])
+    return sum(len(cell.strip()) for cell in cells if is_number(cell))

@@ -94,19 +94,20 @@ def _find_header(head: Sequence[Record], numeric: Sequence[int], width: int) -> 
     candidates = []
     for index, record in enumerate(head):
         numbers, words = _numbers_and_words(record, numeric)
-        # A header may lack the separator that ends each row, or the name of R's row names.
-        if len(record.cells) < max(width - 1, min(width, 2)):
+        # Too few names right above the data are no title: unquoted 1,5 may have split each cell.
+        apart = index + 1 < len(head) and head[index + 1].line > record.last_line + 1
+        if len(record.cells) != width and apart:
             continue
         if words > numbers and 2 * words >= len(numeric):
             candidates.append(record)
         elif 2 * numbers > len(numeric) and len(record.cells) >= width:
-            if _names_by_number(record, head[index + 1 :][:_BODY_ROWS], numeric):
+            if not candidates and _names_by_number(record, head[index + 1 :][:_BODY_ROWS], numeric):
                 candidates.append(record)
             break
     # Rows of groups above the names, and of units below them, repeat themselves or have gaps.
     return max(
         reversed(candidates) if width == 1 else candidates,
-        key=lambda record: len({cell.strip() for cell in record.cells} - {""}),
+        key=lambda row: (len(row.cells) >= width, len({cell.strip() for cell in row.cells} - {""})),
         default=None,
     )
 
@@ -115,9 +116,9 @@ def _names_by_number(first: Record, below: Sequence[Record], numeric: Sequence[i
     """Whether a row such as 0, 1, 2 or 2019, 2020, 2021 is a header."""
     if not below or not _counts_up(first) or any(map(_counts_up, below)):
         return False
-    values, second = _values(first), _values(below[0])
-    whole_above_fractions = all(map(float.is_integer, values)) and not any(
-        map(float.is_integer, second)
+    whole = [value.is_integer() for record in below for value in _values(record)]
+    whole_above_fractions = all(map(float.is_integer, _values(first))) and 4 * sum(whole) < len(
+        whole
     )
     if whole_above_fractions or (0 in numeric and not first.cells[0].strip()):
         return True
