@@ -11,7 +11,8 @@ from array_api_compat import is_cupy_array, is_dask_array
 
 from gpukmeans.backends.partitioned import budget
 from gpukmeans.backends.partitioned.budget import Demand
-from gpukmeans.backends.partitioned.devices import Cpu, Device, Gpu, is_mapped
+from gpukmeans.backends.partitioned.devices import Cpu, Device, Gpu
+from gpukmeans.backends.partitioned.mappings import mapping_of
 from gpukmeans.backends.protocol import Rows, Setting
 from gpukmeans.errors import DeviceError
 from gpukmeans.inputs import Table
@@ -81,7 +82,7 @@ def _local_rows(
         demand = demand.on(device, values)
         allowed = budget.available(demand, device, setting.memory_limit)
         # Each step of a pass would read such a file anew, where a part stays in the page cache.
-        outgrows_cache = is_mapped(values) and demand.count * demand.row_bytes > allowed
+        outgrows_cache = mapping_of(values) and demand.count * demand.row_bytes > allowed
         if demand.whole_bytes > allowed or outgrows_cache:
             from gpukmeans.backends.partitioned.streamed import StreamedRows
 

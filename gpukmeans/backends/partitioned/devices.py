@@ -1,6 +1,5 @@
 """What parts need of the device that works on them. A device can be sent to another process."""
 
-import mmap
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -13,7 +12,6 @@ from array_api_compat import is_cupy_array, is_dask_array
 from gpukmeans.backends.partitioned import memory
 from gpukmeans.backends.protocol import Array
 from gpukmeans.backends.resident import Resident
-
 
 _PADDING_COLUMNS = 68  # up to a whole tile, and two float32 facts
 
@@ -122,12 +120,6 @@ def _cuda() -> Any:
 
 
 Device = Cpu | Gpu
-
-
-def is_mapped(values: Any) -> bool:
-    while isinstance(values, np.ndarray):
-        values = values.base
-    return isinstance(values.obj if isinstance(values, memoryview) else values, mmap.mmap)
 
 
 def computed(values: Any) -> Any:

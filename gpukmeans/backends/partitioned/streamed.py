@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 
 from gpukmeans.backends.partitioned.budget import Share
-from gpukmeans.backends.partitioned.devices import Device, is_mapped
+from gpukmeans.backends.partitioned.devices import Device
+from gpukmeans.backends.partitioned.mappings import mapping_of, read_ahead
 from gpukmeans.backends.partitioned.part import Part, Visit, wait_for
 from gpukmeans.backends.partitioned.rows import Merge, PartitionedRows
 from gpukmeans.backends.protocol import Array, Setting
 from gpukmeans.backends.resident import Resident
-
-_TOUCH_BYTES = 1 << 16  # a page fault reads and maps at least this much around it
 
 
 class StreamedRows(PartitionedRows):
@@ -75,15 +74,15 @@ def answers(parts: Sequence[Part], visit: Visit, device: Device) -> Iterator[Any
 
 def _is_slow_to_fetch(part: Part, device: Device) -> bool:
     if device.reads_in_place(part.values):
-        return is_mapped(part.values)
+        return mapping_of(part.values) is not None
     return not part.is_loaded
 
 
 def _fetch(part: Part, device: Device) -> Array:
     with device.aside():
         values = part.fetch()
-    if is_mapped(values):
-        values.reshape(-1)[:: _TOUCH_BYTES // values.itemsize].max()  # has the file read
+    if mapping := mapping_of(values):
+        read_ahead(values, mapping)
     return values
 
 
