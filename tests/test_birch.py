@@ -140,6 +140,15 @@ def test_the_automatic_radius_on_nearly_nothing_but_duplicates(distinct):
     assert 100 < len(gpukmeans.summarize(X)) <= 4000
 
 
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_heavy_duplicates_do_not_swallow_the_other_rows(shuffled):
+    X = np.vstack([np.full((495_000, 2), 0.5), blobs(5000, 10, spread=0.01)])
+    X = np.random.default_rng(0).permutation(X) if shuffled else X
+    assert 1000 <= len(gpukmeans.summarize(X)) <= 4000
+    start = gpukmeans.fit(X, 11, init="birch", max_iter=0, seed=0)
+    assert start.inertia < 1.05 * 5000 * 2 * 0.01**2
+
+
 def test_large_data_finds_its_radius_on_a_sample(monkeypatch):
     monkeypatch.setattr(birch_radius, "_PILOT_ROWS_PER_SUBCLUSTER", 2)
     X, _ = awkward_rows("sorted", 20_000, 3)

@@ -18,6 +18,7 @@ from gpukmeans.backends.resident import Resident
 
 _ROWS_PER_SUBCLUSTER = 8
 _USUAL_SUBCLUSTERS = 2000
+_USUAL_VALUES = 1 << 22  # centres are dense, even for sparse rows of very many columns
 _SUBCLUSTERS_PER_CENTER = 10
 _PHASE_TWO = Plan(n_init=3)
 
@@ -28,7 +29,8 @@ def subclusters(
     """Phase 1. An automatic radius leaves enough subclusters to make `k` clusters from."""
     nearest_only = rule == "nearest"
     if radius is None:
-        usual = min(rows.shape[0] // _ROWS_PER_SUBCLUSTER, _USUAL_SUBCLUSTERS)
+        count, width = rows.shape
+        usual = min(count // _ROWS_PER_SUBCLUSTER, _USUAL_SUBCLUSTERS, _USUAL_VALUES // width)
         found = automatic_radius(rows, max(usual, _SUBCLUSTERS_PER_CENTER * k), nearest_only)
         if max_size is None:
             return found

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpukmeans.algorithms.sampling import uniform_ids
+from gpukmeans.backends.exact import TINIEST
 from gpukmeans.backends.leaders import Leaders, Limits
 from gpukmeans.backends.protocol import Array, Rows
 from gpukmeans.backends.resident import Resident
@@ -23,7 +24,6 @@ _RADIUS_PER_SPACING, _MORE_IN_ONE_DIMENSION = 0.6837, 0.6
 _NARROWEST_BRACKET = 1.01
 _LEAST_STEP = 0.02  # in the logarithm of the radius
 _LARGEST_STEP = 30.0
-_MOST_PASSES = 12  # after which any count that is not too large will do
 
 
 class Subclusters(NamedTuple):
@@ -59,19 +59,14 @@ def automatic_radius(rows: Rows, about: int, nearest_only: bool) -> Subclusters:
     if distinct.rows_seen == rows.shape[0]:
         return distinct
     rng = np.random.default_rng(0)  # the rows alone decide the summary
-    pilot = rows
-    if rows.shape[0] > 4 * _PILOT_ROWS_PER_SUBCLUSTER * about:
-        pilot = rows.take(uniform_ids(rows, _PILOT_ROWS_PER_SUBCLUSTER * about, rng))
     spacing, exponent = _spacing(rows.take(uniform_ids(rows, about + _SPACING_ROWS, rng)), rng)
     if spacing == 0:  # the sample held nothing but duplicates
         spacing, exponent = _spacing(rows.like(distinct.leaders.centers, None), rng)
-        pilot = rows
-    radius = (
-        spacing * (_RADIUS_PER_SPACING + _MORE_IN_ONE_DIMENSION * exponent) or math.ulp(0.0) ** 0.5
-    )
-    if pilot is not rows:
-        radius = _search(pilot, radius, exponent, about, nearest_only).radius
-    return _search(rows, radius, exponent, about, nearest_only)
+    radius = spacing * (_RADIUS_PER_SPACING + _MORE_IN_ONE_DIMENSION * exponent)
+    if rows.shape[0] > 4 * _PILOT_ROWS_PER_SUBCLUSTER * about:  # a wrong guess would be dear
+        pilot = rows.take(uniform_ids(rows, _PILOT_ROWS_PER_SUBCLUSTER * about, rng))
+        radius = automatic_radius(pilot, about, nearest_only).radius or radius
+    return _search(rows, radius or math.sqrt(TINIEST), exponent, about, nearest_only)
 
 
 def _spacing(sample: Resident, rng: np.random.Generator) -> tuple[float, float]:
@@ -88,14 +83,14 @@ def _spacing(sample: Resident, rng: np.random.Generator) -> tuple[float, float]:
     )
     if not near.any():
         return 0.0, 1.0
-    near, far = (math.sqrt(np.median(distances[near > 0])) for distances in (near, far))
-    return near, min(math.log(far / near, 4), 1.0)
+    spacing, wider = (math.sqrt(np.median(distances[near > 0])) for distances in (near, far))
+    return spacing, min(math.log(wider / spacing, 4), 1.0)
 
 
 def _search(
     rows: Rows, radius: float, exponent: float, about: int, nearest_only: bool
 ) -> Subclusters:
-    """Extrapolate until the radius is bracketed, then bisect."""
+    """Extrapolate until the radius is bracketed, then bisect. Radius 0 must be too small."""
     too_small, too_large, passes = 0.0, None, 0
     while True:
         found = leader_phase(rows, radius, nearest_only, most=_TOLERANCE * about)
@@ -106,9 +101,7 @@ def _search(
             return found
         else:
             too_large = found
-        if too_large and (
-            passes >= _MOST_PASSES or too_large.radius < too_small * _NARROWEST_BRACKET
-        ):
+        if too_large and too_large.radius < too_small * _NARROWEST_BRACKET:
             return too_large
         if too_large and too_small:
             radius = math.sqrt(too_small) * math.sqrt(too_large.radius)

@@ -6,6 +6,7 @@ on the k with the best silhouette and on its neighbours, until all of those have
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -43,7 +44,7 @@ def climb(
     chosen = slice(None) if sampled_ids is None else rows.to_host(sampled_ids)
 
     def fitted(k: int, start: Array | None, rounds: int | None) -> Solution:
-        plan = Plan(lambda *arguments: greedy_d2(*arguments, start), refine=rounds)
+        plan = Plan(partial(greedy_d2, start=start), refine=rounds)
         return cluster(rows, k, plan, rng)
 
     def scored(solution: Solution) -> Rung:
