@@ -129,7 +129,7 @@ def sparse() -> None:
 def batch() -> None:
     import faiss
 
-    def faiss_loop(X: np.ndarray, seed: int) -> list[np.ndarray]:
+    def faiss_loop(X: np.ndarray, seed: int) -> list[Any]:
         models = [faiss.Kmeans(8, 256, niter=25, seed=seed) for _ in X]
         for model, problem in zip(models, X, strict=True):
             model.train(problem)
@@ -149,7 +149,8 @@ def batch() -> None:
     for name, X in ("Gaussian noise", noise), ("slices of tokens", slices):
         contenders = {init: partial(fit_batch, X, init) for init in ("k-means++", "random")}
         contenders_and_peer = {"faiss": partial(faiss_loop, X)} | contenders
-        faiss_loop(X[:1], 0), fit_batch(X[:2], "k-means++", 0)  # a whole warm-up would be long
+        for contender in partial(faiss_loop, X[:2]), partial(fit_batch, X[:2], "k-means++"):
+            contender(0)  # a whole warm-up would be long
         timings = race(contenders_and_peer, rounds=1, warm_up=False)
         costs = {n: sum(map(inertia_of, X[::8], t.results[0][::8])) for n, t in timings.items()}
         for init in contenders:

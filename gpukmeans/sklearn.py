@@ -200,7 +200,7 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
         if result.inertia is not None:
             self.inertia_ = result.inertia
         if labels is None:
-            vars(self).pop("labels_", None)
+            self.__dict__.pop("labels_", None)
         else:
             self.labels_ = labels
 
@@ -344,7 +344,7 @@ class MiniBatchKMeans(_Estimator):
         )
         self._keep(result, X)
         self._mass, self._first_seed, self.n_steps_ = result.mass, result.seed, result.n_iter
-        self.n_iter_ = math.ceil(self.n_steps_ * min(self.batch_size / X.shape[0], 1) - 1e-9)
+        self.n_iter_ = math.ceil(self.n_steps_ * min(self.batch_size, X.shape[0]) / X.shape[0])
         return self
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:

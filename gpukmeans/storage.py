@@ -62,8 +62,7 @@ def read(path: str | os.PathLike[str]) -> Model:
     with Path(path).open("rb") as file:
         try:
             with np.lib.npyio.NpzFile(file) as stored:
-                if damaged := stored.zip.testzip():
-                    raise ValueError(f"its entry {damaged} is damaged")
+                _check_sums(stored.zip)
                 version = int(stored["gpukmeans_format"])
                 if version <= FORMAT_VERSION:
                     return _checked(_parse(stored))
@@ -73,6 +72,12 @@ def read(path: str | os.PathLike[str]) -> Model:
         f"{path} has model format {version}, and this gpukmeans reads format {FORMAT_VERSION}; "
         "upgrade gpukmeans"
     )
+
+
+def _check_sums(archive: Any) -> None:
+    # NumPy would not read an entry with a damaged shape to its end, where the CRC is tested.
+    if damaged := archive.testzip():
+        raise ValueError(f"its entry {damaged} is damaged")
 
 
 def _parse(stored: Any) -> Model:

@@ -184,3 +184,19 @@ def test_jax_never_narrows_a_result(jax):
     result = fitted(jax.numpy.asarray(whole))
     assert isinstance(result.labels, jax.Array)
     assert_same(result, fitted(whole))
+
+
+def test_long_doubles_count_as_float64():
+    wide, expected = X.astype(np.longdouble), fitted(X.astype(np.float64), init="first")
+    assert_same(fitted(wide, init=wide[:4]), expected)
+    scaled = expected.with_columns(None, [[0, 0, 0], [1, 1, 1]])
+    np.testing.assert_array_equal(scaled.predict(wide), expected.labels)
+
+
+def test_a_scaled_model_takes_dask_rows_and_refuses_sparse_ones():
+    dask, sparse = pytest.importorskip("dask.array"), pytest.importorskip("scipy.sparse")
+    model = fitted(X).with_columns(None, [[1, 0, -1], [2, 3, 4]])
+    labels = model.predict(dask.from_array(X, (25, 3)))
+    np.testing.assert_array_equal(labels.compute(), model.predict(X))
+    with pytest.raises(TypeError, match="dense rows only"):
+        model.predict(sparse.csr_array(X))

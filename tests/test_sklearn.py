@@ -129,6 +129,14 @@ def test_a_tensor_gives_numpy_as_in_scikit_learn(Estimator):
     assert {type(answer) for answer in answers} == {np.ndarray}
 
 
+@both
+def test_dask_rows_give_lazy_predictions(Estimator):
+    lazy = pytest.importorskip("dask.array").from_array(X, (70, 3))
+    estimator = Estimator(3, init=X[:3], random_state=0).fit(lazy[lazy[:, 0] < 99])
+    np.testing.assert_array_equal(estimator.labels_, clone(estimator).fit(X).labels_, strict=True)
+    np.testing.assert_array_equal(estimator.predict(lazy).compute(), estimator.labels_)
+
+
 def test_assigned_centres_are_used():
     estimator = KMeans(3, refine=0).fit(X)
     estimator.cluster_centers_ = estimator.cluster_centers_[::-1]

@@ -7,7 +7,7 @@ fade from the means.
 
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -165,12 +165,10 @@ def _reassigned(
     return Means(centers, xp.asarray(mass), means.counts)
 
 
-def _unlabelled(
-    means: Means, inertia: float | None, history: list[Iteration], converged: bool
-) -> Solution:
+def _unlabelled(means: Means, inertia: Any, history: list[Iteration], converged: bool) -> Solution:
     return Solution(
         means.centers, None, means.counts, means.mass, None, inertia, history, converged
-    )  # type: ignore[arg-type]
+    )
 
 
 def _most_rows(sample: Resident) -> int:

@@ -26,8 +26,9 @@ class Table:
         """(row − offsets) / scales in float64, for (2, d) `scaling`."""
         if self.is_sparse:
             raise TypeError("this model centres its columns, so it takes dense rows only")
-        offsets, scales = np.asarray(scaling, like=self.values)
-        if isinstance(self.values, np.ndarray):
+        on_host = isinstance(self.values, np.ndarray | Derived)
+        offsets, scales = scaling if on_host else np.asarray(scaling, like=self.values)
+        if on_host:
             return replace(
                 self, values=Derived(self.values, lambda rows: (rows - offsets) / scales)
             )
@@ -98,4 +99,8 @@ def _real(array: Any, name: str) -> Any:
         raise TypeError(f"{name} must hold real numbers, but its dtype is {array.dtype}")
     if array.dtype.kind == "b":
         return array.view(np.uint8) if isinstance(array, np.ndarray) else array.astype(np.uint8)
-    return array.astype(np.float64) if array.dtype.itemsize > 8 else array
+    if array.dtype.itemsize <= 8:
+        return array
+    if isinstance(array, np.ndarray) and array.ndim == 2:
+        return Derived(array, lambda rows: rows.astype(np.float64))
+    return array.astype(np.float64)
