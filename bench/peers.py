@@ -1,4 +1,4 @@
-"""The other libraries, each through its public call. A fit labels every row and gives the centres."""
+"""The other libraries, through their public calls. A fit includes labelling every row."""
 
 from typing import Any
 

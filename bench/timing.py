@@ -87,4 +87,5 @@ def describe_machine() -> str:
     from gpukmeans.backends.cpu import host
 
     versions = (f"{name} {version(name)}" for name in ("numba", "scikit-learn", "faiss-cpu"))
-    return f"{os.cpu_count()} cores of {host.NAME}, {32 * host.SINGLES}-bit vectors; {', '.join(versions)}"
+    cpu = f"{os.cpu_count()} cores of {host.NAME}, {32 * host.SINGLES}-bit vectors"
+    return f"{cpu}; {', '.join(versions)}"

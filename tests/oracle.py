@@ -1,4 +1,4 @@
-"""k-means as its definition reads, in float64 and exact fractions. It shares no code with the library."""
+"""k-means as its definition reads, in float64 and fractions. It uses none of the library."""
 
 from fractions import Fraction
 

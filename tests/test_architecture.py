@@ -52,8 +52,9 @@ def test_imports_point_downward(source):
 
 
 def test_the_public_names():
-    names = "Birch Choice Clustering DeviceError Progress Summary choose_k fit fit_batch fit_minibatch load seed_centers summarize"
-    assert gpukmeans.__all__ == names.split()
+    classes = ["Birch", "Choice", "Clustering", "DeviceError", "Progress", "Summary"]
+    fits = ["fit", "fit_batch", "fit_minibatch"]
+    assert gpukmeans.__all__ == [*classes, "choose_k", *fits, "load", "seed_centers", "summarize"]
     reference = (Path(__file__).parents[1] / "docs/api.md").read_text(encoding="utf-8")
     for name in gpukmeans.__all__:
         assert getattr(gpukmeans, name).__doc__

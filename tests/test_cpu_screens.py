@@ -107,7 +107,7 @@ def test_gains_equal_the_references(screen, kind):
 
 @pytest.mark.parametrize("count", [300, 63_000, 70_000])
 def test_coordinates_far_from_the_origin(count):
-    X = np.float32([48.85, 122.35] + np.random.default_rng(0).uniform(-0.02, 0.02, (count, 2)))
+    X = np.float32(np.random.default_rng(0).uniform([48.83, 122.33], [48.87, 122.37], (count, 2)))
     result = gpukmeans.fit(X, 8, seed=0)
     assert_array_equal(result.labels, oracle.labels(X, result.centers))
     assert_array_equal(result.predict(X), result.labels)

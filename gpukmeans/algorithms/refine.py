@@ -79,9 +79,8 @@ def _summary(rows: Rows, centers: Array, cells: int, rng: np.random.Generator) -
         return None
     seeds = xp.concat([centers, rows.take(picks.ids).as_centers()])
     lloyd = Lloyd(rows, seeds[None, ...])
-    mass = lloyd.mass()
-    means = rows.means(lloyd.totals, lloyd.centers, mass > 0)[0, ...]
-    live = mass[0, :] > 0
-    return rows.like(
-        xp.astype(means[live], xp.float32 if rows.narrow else xp.float64), mass[0, :][live]
-    )
+    mass = lloyd.mass()[0, :]
+    means = rows.means(lloyd.totals, lloyd.centers, mass[None, :] > 0)[0, ...]
+    del lloyd, seeds  # each is as large as the summary
+    means = xp.astype(means, xp.float32 if rows.narrow else xp.float64, copy=False)
+    return rows.like(means[mass > 0], mass[mass > 0])

@@ -16,7 +16,7 @@ def _lottery(rows: Rows, coverage: Coverage) -> tuple[float, int]:
 
 
 def _below(limit: int, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Unlike those of `rng.integers`, these draws barely move when the data, and so `limit`, does."""
+    """Unlike those of `rng.integers`, these draws barely move when rounding nudges `limit`."""
     return np.minimum((rng.random(count) * limit).astype(np.int64), limit - 1)
 
 

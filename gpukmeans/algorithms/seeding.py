@@ -86,7 +86,7 @@ def _grow_greedily(
 ) -> Array:
     """Add centres until there are k.
 
-    A pool that is a sample has `borrowed` weight from the rows left out, and stops once it is spent.
+    A pool that is a sample has `borrowed` weight from the rows left out, and stops once spent.
     """
     xp, coverage = pool.xp, pool.cover()
     tries = 5 + int(math.log(k))

@@ -72,7 +72,7 @@ def stage_columns(source: Source, ids: Any, at: int, columns: Any) -> None:
 
 @helper
 def four_distances(columns: Any, model: Any, centers: Any, first: int, stop: int) -> Any:
-    """From the staged rows to four centres from `first` on. Those from `stop` on repeat the last."""
+    """From the staged rows to four centres from `first` on. Past `stop` the last one repeats."""
     width, last = centers.shape[-1], stop - 1
     at0, at1 = first * width, min(first + 1, last) * width
     at2, at3 = min(first + 2, last) * width, min(first + 3, last) * width

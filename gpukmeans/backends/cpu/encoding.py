@@ -5,10 +5,10 @@ and measures e(x) = ‖x − x'‖ rather than bounding it. The triangle inequal
 
     | ‖x − c‖ − ‖x' − c'‖ |  ≤  e(x) + e(c),
 
-whatever the rounding did. In ‖x' − c'‖² = ‖x'‖² + ‖c'‖² − 2 x'·c' the codes' three dot products are
-exact in int32 (127² d < 2³¹, by `MOST_CODED_COLUMNS`), so only the few float32 operations that scale
-and combine them round: `product_error(0)`. The measured e is itself a float32 sum, of residuals
-that each err by a roundoff of |xᵢ| at most. So it is raised by `difference_error`, and by
+whatever the rounding did. In ‖x' − c'‖² = ‖x'‖² + ‖c'‖² − 2 x'·c' the codes' three dot products
+are exact in int32 (127² d < 2³¹, by `MOST_CODED_COLUMNS`), so only the few float32 operations that
+scale and combine them round: `product_error(0)`. The measured e is itself a float32 sum, of
+residuals that each err by a roundoff of |xᵢ| at most. So it is raised by `difference_error`, and by
 `LENGTH_ERROR` × ‖x‖, which also covers the rounding of x into the frame.
 """
 
@@ -102,7 +102,7 @@ def encode(
     at: int,
     spare: Any,
 ) -> Any:
-    """Write a point to words[at:]. Returns its squared length, step, error and the sum of its codes.
+    """Write a point to words[at:]. Returns its squared length, step, error and sum of codes.
 
     `spare` has room for a float32 point. The squared length is shrunk by the rounding error.
     """

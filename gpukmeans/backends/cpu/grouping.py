@@ -13,8 +13,9 @@ def neighbourly_order(centers: np.ndarray, group_size: int) -> np.ndarray:
         if len(members) <= group_size:
             finished.append(members)
             continue
-        offsets = centers[members] - centers[members].mean(axis=0)
-        offsets /= np.abs(offsets).max() or 1
+        offsets = centers[members]
+        offsets -= offsets.mean(axis=0)
+        offsets /= max(offsets.max(), -offsets.min()) or 1
         # einsum, because the threads of a BLAS call would go on spinning beside our own.
         positions = np.einsum("ij,j->i", offsets, offsets[0])
         for _ in range(_POWER_STEPS):

@@ -37,7 +37,7 @@ def _tasks(count: int, each: int, problems: int = 1) -> range:
 
 
 class CpuRows(Resident):
-    """The work estimates given to `run` are in nanoseconds, and need only be right within a few times."""
+    """Work is estimated in nanoseconds, only to choose how many threads to wake."""
 
     xp = np
     device = "cpu"

@@ -54,7 +54,7 @@ def _measure_drift(old: Any, job: Job, group_of: Any) -> None:
 
 
 class Search:
-    """Holds the (b, n) labels and their bounds. If `repeated`, also the labels of the pass before."""
+    """Holds the (b, n) labels and their bounds. If `repeated`, also the labels before."""
 
     def __init__(self, rows: CpuRows, problems: int, k: int, repeated: bool) -> None:
         count, width = rows.shape

@@ -11,13 +11,15 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
 from numba.core.imputils import RefType, iternext_impl
 from numba.core.typing.templates import AbstractTemplate, infer_global
-from numba.extending import intrinsic, lower_builtin, models, register_model
+from numba.extending import lower_builtin, models, register_model
 
 from gpukmeans.backends.cpu.host import BYTE_PRODUCTS, DOUBLES
+
+intrinsic: Any = extending.intrinsic  # callers do not pass the first parameter, so it stays untyped
 
 HALF = np.dtype([("half", np.uint16)])  # how float16, which Numba lacks, is passed to kernels
 
@@ -67,7 +69,7 @@ class _Emitter:
     def join(self, pieces: list[Any]) -> Any:
         while len(pieces) > 1:
             both = range(2 * pieces[0].type.count)
-            pieces = [self.shuffle(*pieces[i : i + 2], both) for i in range(0, len(pieces), 2)]
+            pieces = [self.shuffle(pieces[i], pieces[i + 1], both) for i in range(0, len(pieces), 2)]
         return pieces[0]
 
     def call(self, name: str, result: Any, *arguments: Any) -> Any:
@@ -104,7 +106,7 @@ class _Emitter:
         )
 
     def whole_or_part(self, count: Any, lanes: int, emit: Callable[[Any], Any]) -> Any:
-        """`emit(None)` if `count` fills the lanes, else `emit(mask)`: masks are slow on some CPUs."""
+        """`emit(None)` if `count` fills the lanes, else `emit(mask)`: masks can be slow."""
         build, outcomes = self.build, []
         with build.if_else(build.icmp_signed(">=", count, _I64(lanes))) as branches:
             for branch, is_part in zip(branches, (False, True), strict=True):

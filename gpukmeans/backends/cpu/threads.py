@@ -18,7 +18,7 @@ _NANOSECONDS_PER_BURST = 100_000_000  # Python sees Ctrl-C between bursts
 
 @cache
 def _pool(helpers: int) -> ThreadPoolExecutor:
-    """Callers that share a pool cannot block each other: each cancels helpers that never started."""
+    """Callers that share a pool cannot block each other: each cancels its unstarted helpers."""
     return ThreadPoolExecutor(helpers, thread_name_prefix="gpukmeans")
 
 
@@ -37,7 +37,7 @@ def run(
     threads: int,
     arguments: Callable[[int], tuple[Any, ...]],
 ) -> None:
-    """Call `kernel(queue, *arguments(thread))` until all tasks, of about that much work, are done."""
+    """Call `kernel(queue, *arguments(thread))` until the tasks, of about that work, are done."""
     if nanoseconds < 2 * _NANOSECONDS_PER_THREAD:
         return kernel(np.array([tasks.start, tasks.stop]), *arguments(0))
     used = max(1, min(useful_threads(threads, nanoseconds), len(tasks)))

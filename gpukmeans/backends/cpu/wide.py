@@ -345,7 +345,7 @@ def screen_wide(
     screens: Any,
     first_screen: int,
 ) -> None:
-    """`screens` are the (panels, rows) of int8 and of float32, which are used from `first_screen`."""
+    """`screens` are the (panels, rows) of int8 and of float32, used from `first_screen` on."""
     k, pairs = job.centers.shape[1], space.pairs
     for task in claimed(queue):
         problem, first, size = begin(job, task)
