@@ -42,7 +42,6 @@ _MOST_PARTS = 1 << 14
 _PART_BYTES = 1 << 27  # a part stays in the page cache through the steps of one visit
 _PART_ROWS_PER_CENTER = 64  # so that the work on the centres, which each part repeats, is minor
 _WORK_SHARE = 4  # of the budget, one in this many bytes is for the part at work
-_TABLE_SHARE = 16  # and of what is left in the end, one in this many is for more than k centres
 
 
 class Demand(NamedTuple):
@@ -147,10 +146,7 @@ def allot(demand: Demand, ranges: Sequence[tuple[int, int]], budget: int) -> lis
         for index, size in enumerate(sizes):
             if keeps[index] is below and (price := size * per_row + per_part) <= spare:
                 keeps[index], spare = level, spare - price
-    spare = max(spare, 0)
-    for_tables = spare // _TABLE_SHARE
-    per_row = _KEPT_BYTES_PER_ROW[Keep.ROWS] + (spare - for_tables) // sum(sizes)
-    most_centers = demand.k + for_tables // (len(sizes) * demand.width * _PART_BYTES_PER_VALUE)
+    per_row = _KEPT_BYTES_PER_ROW[Keep.ROWS] + max(spare, 0) // sum(sizes)
     passing = _WORK_BYTES_PER_ROW + demand.screen_bytes
     return [
         Share(
@@ -158,7 +154,7 @@ def allot(demand: Demand, ranges: Sequence[tuple[int, int]], budget: int) -> lis
             stop,
             keep,
             (stop - start) * (per_row if keep is Keep.ROWS else passing),
-            most_centers,
+            demand.k,
         )
         for (start, stop), keep in zip(ranges, keeps, strict=True)
     ]

@@ -122,6 +122,7 @@ class ClusterRows(DaskRows):
         budget.respect(demand._replace(count=smallest_chunk), setting.memory_limit)
         self.chunks, self.worker_device, self.device = row_chunks(array), device, device.name
         self._client, self._demand = client, demand
+        self._last_round: list[distributed.Future] = []
 
     @cached_property
     def _crews(self) -> list[tuple[distributed.Future, list[tuple[int, int]]]]:
@@ -174,6 +175,9 @@ class ClusterRows(DaskRows):
         while len(found) > _FAN_IN:
             batches = [found[start : start + _FAN_IN] for start in range(0, len(found), _FAN_IN)]
             found = self._map("merge", partial(reduce, merge), batches)
+        # Dropping futures is a message too, and the client sends one batch in 10 ms. So those of
+        # the last round go only now, behind this round's tasks.
+        self._last_round = found
         return reduce(merge, client.gather(found))
 
     def _map(self, purpose: str, function: Any, *columns: Sequence[Any]) -> list[Any]:
