@@ -1,4 +1,4 @@
-"""Streaming and Dask, timed: `python -m bench.scale file PATH`, `cluster`, or `dask-ml`."""
+"""Streaming and Dask, timed: `python -m bench.scale file PATH`, `cluster`, `dask-ml`, `model`."""
 
 import argparse
 import mmap
@@ -20,10 +20,16 @@ import numpy as np
 import gpukmeans
 from bench.timing import inertia_of, print_header, print_row, race
 from bench.workloads import patches
+from gpukmeans.algorithms.lloyd import Lloyd
+from gpukmeans.backends.partitioned.budget import Keep, Share
+from gpukmeans.backends.partitioned.devices import Cpu
+from gpukmeans.backends.partitioned.streamed import StreamedRows
+from gpukmeans.backends.protocol import Setting
 
 FILE_SHAPE = 15_625_000, 128  # 8 GB of float32
 DATA_LIMIT = 2 * 10**9
 ROWS_AT_ONCE = 125_000
+NANOSECONDS_A_VALUE, NANOSECONDS_A_PRODUCT = 1.0, 0.006
 
 
 def blobs(count: int, width: int, groups: int, seed: int = 0) -> np.ndarray:
@@ -95,6 +101,24 @@ def file(path: Path, k: int, iterations: int, modes: list[str]) -> None:
         prepare(path)
         reading = "" if mode == "in memory" else seconds_to_read(path)
         print_row([mode, reading, *in_own_process(time_iterations, path, k, iterations, mode)])
+
+
+def model() -> None:
+    """The CPU time of a pass without bounds, beside the cost model of docs/scale.md."""
+    print_header("CPU nanoseconds a row", ["d", "k", "model", "no bounds", "bounds, 10th pass"])
+    for width, k in (32, 100), (128, 16), (128, 256), (768, 16), (768, 1024), (768, 4096):
+        count = (1 << 26) // width
+        values, cells = blobs(count, width, 1000), []
+        for keep, passes in (Keep.LABELS, 2), (Keep.ROWS, 10):
+            rows = StreamedRows(values, None, Setting(), Cpu(), [Share(0, count, keep)])
+            lloyd = Lloyd(rows, values[None, :k].astype(np.float64))
+            lloyd.descend(passes - 1, 0.0)
+            start = time.process_time()
+            lloyd.descend(1, 0.0)
+            cells.append(round((time.process_time() - start) * 1e9 / count))
+        print_row(
+            [width, k, round(width * (NANOSECONDS_A_VALUE + NANOSECONDS_A_PRODUCT * k)), *cells]
+        )
 
 
 @contextmanager
@@ -198,6 +222,8 @@ def main() -> None:
     command = commands.add_parser("dask-ml", help="against dask-ml, which must be installed")
     command.add_argument("--rounds", type=int, default=1)
     command.set_defaults(run=against_dask_ml)
+
+    commands.add_parser("model", help="the cost model against runs").set_defaults(run=model)
 
     arguments = vars(parser.parse_args())
     arguments.pop("run")(**arguments)

@@ -136,6 +136,12 @@ def test_a_job_beyond_the_machine_is_refused_before_a_row_is_read(limit):
         gpukmeans.fit(endless, K, device="cpu", memory_limit=limit)
 
 
+def test_a_result_that_memory_cannot_hold_is_refused(monkeypatch):
+    monkeypatch.setattr(memory, "free_bytes", lambda: 50_000_000)
+    with pytest.raises(MemoryError, match=r"needs at least 84,000,000 bytes \(84 MB\)"):
+        gpukmeans.Clustering.from_centers(X[:3000]).transform(X)
+
+
 def test_a_small_job_does_not_ask_what_is_free(monkeypatch):
     monkeypatch.setattr(memory, "free_bytes", lambda: pytest.fail("asked"))
     assert gpukmeans.fit(X, K, max_iter=1, refine=0).n_iter == 1

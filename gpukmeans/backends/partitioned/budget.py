@@ -132,11 +132,16 @@ def cut(start: int, stop: int, most_rows: int) -> list[tuple[int, int]]:
     return list(pairwise(start + (stop - start) * part // parts for part in range(parts + 1)))
 
 
-def allot(demand: Demand, ranges: Sequence[tuple[int, int]], budget: int) -> list[Share]:
-    """Raise all parts a level at a time, for as long as the budget lasts."""
+def allot(
+    demand: Demand, ranges: Sequence[tuple[int, int]], budget: int, portion: float = 1.0
+) -> list[Share]:
+    """Raise all parts a level at a time, for as long as the budget lasts.
+
+    These parts get their `portion` of what is left beside the part at work.
+    """
     sizes = [stop - start for start, stop in ranges]
     spare = budget - demand.standing_bytes - max(sizes) * demand.passing_bytes
-    spare -= min(demand.search_bytes, spare // 2)
+    spare = int(portion * (spare - min(demand.search_bytes, spare // 2)))
     keeps = [Keep.NOTHING] * len(sizes)
     for below, level in pairwise(Keep):
         per_row, per_part = _KEPT_BYTES_PER_ROW[level] - _KEPT_BYTES_PER_ROW[below], 0
@@ -175,6 +180,12 @@ def available(demand: Demand, device: Device, memory_limit: int | None) -> int:
 def respect(demand: Demand, memory_limit: int | None) -> None:
     if memory_limit is not None:
         _require(demand.least_bytes, memory_limit, "memory_limit is")
+
+
+def require_free(needed: int) -> None:
+    """Refuse a result that the host cannot hold. The system might grant it, and kill us later."""
+    if needed > _SMALL_JOB_BYTES:
+        _require(needed, Cpu().free_bytes(), "the free memory of cpu is")
 
 
 def _require(needed: int, there: int, source: str) -> None:

@@ -90,15 +90,16 @@ class Crew:
         if isinstance(device, Cpu) and (limit := worker.memory_manager.memory_limit):
             spare = _WORKER_SHARE * limit - demand.count * demand.row_bytes
             allowed = min(allowed, int(max(spare, _LEAST_CACHE_SHARE * limit)))
-        own = demand._replace(count=sum(stop - start for start, stop in ranges))
-        allowed = allowed * own.count // demand.count
+        at_once = min(crews, worker.state.nthreads)
+        allowed, most_rows = allowed // at_once, budget.part_rows(demand, allowed // at_once)
         pieces = [
             (start, stop, chunk[rows], sliced(its_weights, rows))
             for (first, last), chunk, its_weights in zip(ranges, self._chunks, weights, strict=True)
-            for start, stop in budget.cut(first, last, budget.part_rows(own, allowed))
+            for start, stop in budget.cut(first, last, most_rows)
             for rows in [slice(start - first, stop - first)]
         ]
-        shares = budget.allot(own, [piece[:2] for piece in pieces], allowed)
+        portion = at_once * sum(stop - start for start, stop in ranges) / demand.count
+        shares = budget.allot(demand, [piece[:2] for piece in pieces], allowed, portion)
         return [
             Part(*piece[2:], share, setting, device)
             for piece, share in zip(pieces, shares, strict=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gpukmeans.backends.partitioned.budget import Share
+from gpukmeans.backends.partitioned.budget import Share, require_free
 from gpukmeans.backends.partitioned.devices import Device
 from gpukmeans.backends.partitioned.mappings import mapping_of, read_ahead
 from gpukmeans.backends.partitioned.part import Part, Visit, wait_for
@@ -45,6 +45,7 @@ class StreamedRows(PartitionedRows):
         for part, answer in zip(self._parts, answers(self._parts, visit, self._home), strict=True):
             answer = self.to_host(answer)
             if joined is None:
+                require_free(self.shape[0] * answer[:1].nbytes)
                 joined = np.empty((self.shape[0], *answer.shape[1:]), answer.dtype)
             joined[part.first_row : part.first_row + part.count] = answer
         return joined
