@@ -613,8 +613,8 @@ def dot_tile(rows: int, lanes: int, of_bytes: bool, halves: int = 2) -> Any:
                         added = e.math("fmuladd", centers, words, build.load(total))
                     build.store(added, total)
         for index, total in enumerate(sums):
-            target = build.bitcast(e.address(5, _I64(index * 2 // halves * lanes)), kind.as_pointer())
-            build.store(build.load(total), target, align=1)
+            target = e.address(5, _I64(index * 2 // halves * lanes))
+            build.store(build.load(total), build.bitcast(target, kind.as_pointer()), align=1)
 
     @intrinsic
     def tile(_: Any, words: Any, starts: Any, panels: Any, start: Any, count: Any, out: Any) -> Any:
