@@ -118,7 +118,7 @@ def _absorb(rows: Rows, totals: Totals, means: Means, narrow: bool) -> tuple[Mea
     centers += means.centers * xp.where(gained > 0, means.mass, 1.0)[:, None]
     centers /= divisors
     if rows.setting.cosine:
-        lengths = xp.linalg.vector_norm(centers, axis=1, keepdims=True)
+        lengths = _lengths(xp, centers)
         renewed = (gained[:, None] > 0) & (lengths > 0)
         centers = xp.where(renewed, centers / xp.where(renewed, lengths, 1.0), means.centers)
     shares = xp.stack([xp.max(gained / (mass + TINIEST)), xp.sum(gained) / xp.sum(mass)])
@@ -157,12 +157,16 @@ def _reassigned(
     donors = xp.take(means.centers, drawn.nearest(means.centers[None, ...])[0, :], axis=0)
     fresh = donors + _SPLIT_STEP * (drawn.points() - donors)
     if rows.setting.cosine:
-        fresh /= xp.linalg.vector_norm(fresh, axis=1, keepdims=True)
+        fresh /= _lengths(xp, fresh)
     fresh = rounded(xp, fresh, narrow)
     centers = xp.take(xp.concat([means.centers, fresh]), xp.asarray(source), axis=0)
     # With the least mass that is not starved, a moved centre has time to prove itself.
     mass = np.where(source < len(mass), mass, np.delete(mass, starved).min())
     return Means(centers, xp.asarray(mass), means.counts)
+
+
+def _lengths(xp: Any, vectors: Array) -> Array:
+    return xp.sqrt(xp.sum(xp.square(vectors), axis=1, keepdims=True))
 
 
 def _unlabelled(means: Means, inertia: Any, history: list[Iteration], converged: bool) -> Solution:
