@@ -25,6 +25,7 @@ _MOST_ROUND_VALUES = 1 << 22  # a round's rows stay in cache
 _LEAST_ROWS_PER_CENTER = 100  # before that, a stall in the trend is noise
 _TREND_SHARE = 3  # the trend spans at most about the last third of the steps
 _SPLIT_STEP = 0.1  # of the way from a centre to a row; at 1, wide data ended 14% worse
+_LEAST_GAIN = 0.002  # a new low of the trend is this far below the last
 _FADING = 2  # a row's weight grows as this power of its step
 
 
@@ -50,15 +51,17 @@ def update(
     rows: Rows, means: Means, narrow: bool, reassign: float, seed: int, label: bool
 ) -> Solution:
     """One step on all the rows. With `label`, they are then labelled against the new centres."""
-    lloyd = Lloyd(rows, means.centers[None, ...])
-    means, step = _absorb(rows, lloyd.totals, means, narrow)
+    centers, k = means.centers[None, ...], means.centers.shape[0]
+    if isinstance(rows, Resident):
+        totals = rows.totals(rows.nearest(centers), k)
+    else:
+        totals = Lloyd(rows, centers).totals
+    means, step = _absorb(rows, totals, means, narrow)
     if reassign:
         means = _reassigned(rows, None, means, narrow, reassign, np.random.default_rng(seed))
     if not label:
         return _unlabelled(means, None, [step], False)
-    lloyd.move_to(means.centers[None, ...])
-    solution = lloyd.best(lloyd.scatter())
-    return replace(solution, counts=means.counts, mass=means.mass, history=[step])
+    return replace(_labelled(rows, means), counts=means.counts, mass=means.mass, history=[step])
 
 
 def cluster_in_batches(
@@ -241,8 +244,9 @@ class _Trend:
             smoothing = max(self._smoothing, _TREND_SHARE / (self._seen + _TREND_SHARE))
             self.level += smoothing * (cost - self.level)
             self._seen += 1
-            self._waited = 0 if self.level < self._lowest else self._waited + 1
-            self._lowest = min(self._lowest, self.level)
+            self._waited += 1
+            if self.level < self._lowest * (1 - _LEAST_GAIN):
+                self._lowest, self._waited = self.level, 0
             if self._waited >= self._patience and self._seen >= self._least_steps:
                 return True
         return False
