@@ -1,1 +1,1 @@
-"""Everything that needs a real GPU. `python -m bench.hardware` does it all and writes one report."""
+"""Everything that needs a real GPU. `python -m bench.hardware` does it all, in one report."""

@@ -96,7 +96,12 @@ def report(outcomes: list[Outcome]) -> str:
     lines += ["", *summary("".join(each.output for each in outcomes))]
     for each in outcomes:
         is_tables = each.title.startswith("Timing") and each.verdict == "passed"
-        lines += ["", f"## {each.title}", "", each.output if is_tables else f"```\n{each.output}```"]
+        lines += [
+            "",
+            f"## {each.title}",
+            "",
+            each.output if is_tables else f"```\n{each.output}```",
+        ]
     return "\n".join(lines) + "\n"
 
 

@@ -1,7 +1,9 @@
 """Download the wheels that an offline GPU machine lacks, into `.whl/`.
 
-The machine is taken to have x86-64 Linux, Python 3.12, CUDA 13.0, CuPy, numba-cuda, PyTorch, Triton,
-scikit-learn, pytest and hypothesis. There, run: pip install --no-index --no-deps .whl/*.whl
+The machine is taken to have x86-64 Linux, Python 3.12, CUDA 13.0, CuPy, numba-cuda, PyTorch,
+Triton, scikit-learn, pytest and hypothesis. There, run:
+
+    pip install --no-index --no-deps .whl/*.whl
 """
 
 import argparse
@@ -22,7 +24,9 @@ _PLATFORMS = "manylinux_2_28", "manylinux_2_17", "manylinux2014", "manylinux2010
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.hardware.gather", description=__doc__)
     parser.add_argument(
-        "--has-nvvm", action="store_true", help="the machine has libnvvm, which leaves room for Dask"
+        "--has-nvvm",
+        action="store_true",
+        help="the machine has libnvvm, which leaves room for Dask",
     )
     packages = _NEEDED + (_DASK if parser.parse_args().has_nvvm else _COMPILER)
     command = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", *packages]

@@ -131,7 +131,9 @@ def _lloyd_row(shape: Shape, kind: str, values: Any) -> list[Any]:
 
 
 def time_lloyd(shape: Shape) -> None:
-    names = "shape, data, dtype, iterations, ms, labels unlike the CPU's, flashlib's iterations, its ms"
+    names = (
+        "shape, data, dtype, iterations, ms, labels unlike the CPU's, flashlib's iterations, its ms"
+    )
     timing.print_header(
         f"Lloyd from the same start: {shape}", [*names.split(", "), "its wrong labels", "speed-up"]
     )
@@ -227,7 +229,11 @@ def warm_flashlib() -> None:
 
 def describe_machine() -> None:
     wanted = re.compile(r"numpy|numba|cupy|cuda-|nvidia-nv(vm|jitlink)|torch$|triton|flashlib")
-    found = {f"{each.name} {each.version}" for each in metadata.distributions() if wanted.match(each.name)}
+    found = {
+        f"{each.name} {each.version}"
+        for each in metadata.distributions()
+        if wanted.match(each.name)
+    }
     print(", ".join(sorted(found)), flush=True)
     subprocess.run(["nvidia-smi"], check=True)
 

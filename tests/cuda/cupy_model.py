@@ -11,7 +11,7 @@ import sys
 import threading
 import weakref
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial, partialmethod
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType, SimpleNamespace
@@ -172,6 +172,14 @@ class ndarray:
         _held(self)[_index(index)] = _held(values)
 
 
+def _method(self, name, *arguments, **options):
+    result = _call(getattr(np.ndarray, name), self, *arguments, **options)
+    if name == "astype" and {self.dtype.char, result.dtype.char} == {"f", "d"}:
+        # CuPy compiles its kernels to flush float32's subnormals.
+        result.held[np.abs(result.held) < np.finfo(np.float32).tiny] = 0
+    return result
+
+
 for _name in ("shape", "dtype", "size", "ndim", "nbytes", "itemsize", "flags", "strides"):
     setattr(ndarray, _name, property(operator.attrgetter(f"held.{_name}")))
 for _name in ("__bool__", "__int__", "__float__", "item", "tolist"):
@@ -181,7 +189,7 @@ for _name in (
     *(f"__{side}{name}__" for name in _OPERATORS.split() for side in ("", "r", "i")),
     *(f"__{name}__" for name in _COMPARISONS.split()),
 ):
-    setattr(ndarray, _name, lambda *a, _f=getattr(np.ndarray, _name), **k: _call(_f, *a, **k))
+    setattr(ndarray, _name, partialmethod(_method, _name))
 
 
 def _index(index):
@@ -228,7 +236,9 @@ def _adopted(result):
 
 def _call(function, *arguments, **options):
     with np.errstate(all="ignore"):
-        return _adopted(function(*_held(arguments), **{k: _held(v) for k, v in options.items()}))
+        result = function(*_held(arguments), **{k: _held(v) for k, v in options.items()})
+    is_unchanged = arguments and result is getattr(arguments[0], "held", ...)
+    return arguments[0] if is_unchanged else _adopted(result)
 
 
 @cache
@@ -266,6 +276,13 @@ def asarray(values, dtype=None, order="K", *, blocking=False):
 ndarray.copy = lambda self: array(self, order="C")  # onto the current GPU
 
 
+class _Generator:
+    def __init__(self, seed):
+        generator = np.random.default_rng(seed)
+        self.integers = partial(_call, generator.integers)
+        self.standard_normal = partial(_call, generator.standard_normal)
+
+
 def _alloc_pinned_memory(size):
     machine.pinned.append(size)
     return bytearray(size)
@@ -277,8 +294,12 @@ cupy.__version__ = "14"
 vars(cupy).update({name: getattr(np, name) for name in _TYPES.split()})
 vars(cupy).update({name: _function(name) for name in _FUNCTIONS.split()})
 vars(cupy).update(ndarray=ndarray, array=array, asarray=asarray, asnumpy=ndarray.get)
+cupy.random = SimpleNamespace(default_rng=_Generator)
 cupy.get_default_memory_pool = lambda: SimpleNamespace(
-    free_bytes=lambda: 0, get_limit=lambda: 0, used_bytes=lambda: machine.used
+    free_all_blocks=lambda: None,
+    free_bytes=lambda: 0,
+    get_limit=lambda: 0,
+    used_bytes=lambda: machine.used,
 )
 cupy.cuda = SimpleNamespace(
     Device=Device,
@@ -287,6 +308,7 @@ cupy.cuda = SimpleNamespace(
     alloc_pinned_memory=_alloc_pinned_memory,
     memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError),
     runtime=SimpleNamespace(
+        deviceSynchronize=Stream.null.synchronize,
         getDevice=lambda: current.gpu,
         getDeviceCount=lambda: machine.count,
         memGetInfo=lambda: (machine.memory - machine.used, machine.memory),
@@ -303,7 +325,9 @@ def _array_api_namespace():
     with mock.patch.dict(sys.modules, stand_ins), mock.patch.dict(vars(package)):
         for module in (name, f"{name}._aliases", f"{name}._info", f"{name}._typing"):
             sys.modules.pop(module, None)
-        return import_module(name)
+        namespace = import_module(name)
+    namespace.linalg = SimpleNamespace(vector_norm=partial(_call, np.linalg.vector_norm))
+    return namespace
 
 
 MODULES = {"cupy": cupy, "array_api_compat.cupy": _array_api_namespace()}

@@ -80,7 +80,9 @@ def _set_attribute(function, attribute, value):
 
 
 cupy_model.cupy.cuda.Module = Module
-cupy_model.cupy.cuda.driver = SimpleNamespace(funcSetAttribute=_set_attribute)
+cupy_model.cupy.cuda.driver = SimpleNamespace(
+    funcSetAttribute=_set_attribute, occupancyMaxActiveBlocksPerMultiprocessor=lambda *_: 2
+)
 
 
 def install(monkeypatch, **card):
@@ -89,10 +91,5 @@ def install(monkeypatch, **card):
         monkeypatch.setitem(sys.modules, name, module)
     monkeypatch.setattr(cupy_model, "machine", cupy_model.Machine(**card))
     monkeypatch.setattr(launch.Kernel, "build", _recording_build)
-    forget_arrays_and_cards()
-    return cupy_model.machine
-
-
-def forget_arrays_and_cards():
     launch._describe.cache_clear()
-    sys.modules["array_api_compat.common._helpers"]._issubclass_fast.cache_clear()
+    return cupy_model.machine

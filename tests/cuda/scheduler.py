@@ -5,6 +5,9 @@ Every access is checked for bounds and alignment. One to shared memory is also c
 and for reading what nothing has written. Fragments are laid out as the PTX ISA describes them.
 """
 
+# Only NumPy's global generator can be seeded inside compiled code.
+# ruff: noqa: NPY002
+
 import math
 
 import numpy as np
@@ -77,11 +80,11 @@ def _watch(state, address, size, writes):
     for word in range(address >> 2, (address + size + 3) >> 2):
         written, read = shadow[2 * word], shadow[2 * word + 1]
         if _is_unordered(state, written) or (writes and _is_unordered(state, read)):
-            state[FAULT] = _RACE
+            state[FAULT] = state[FAULT] or _RACE
         elif writes:
             shadow[2 * word], shadow[2 * word + 1] = now | who, 0
         elif written == 0:
-            state[FAULT] = _UNDEFINED
+            state[FAULT] = state[FAULT] or _UNDEFINED
         elif not _is_unordered(state, read):
             shadow[2 * word + 1] = now | who
         elif (read & 0xFFFF & ~_SEVERAL_LANES) >> 5 == who >> 5:
@@ -108,7 +111,7 @@ def _locate(state_address, access, address, size):
                 return address
             at = 0 if at + 2 == 2 * state[ARRAYS] else at + 2
         fault = _OUTSIDE_ARRAYS
-    state[FAULT] = fault
+    state[FAULT] = state[FAULT] or fault
     return state_address + 8 * _SINK
 
 
@@ -120,7 +123,7 @@ def locate(state_address, access, address, size):
 
 @njit(cache=True)
 def _serve(state, reason, box, copies, counts):
-    """Asynchronous copies land as late as they may. `counts` holds those pending, and the groups."""
+    """Copies land as late as they may. `counts` holds those pending, and the groups so far."""
     shadow = _words_at(state[_SHADOW])
     if reason == COPY:
         _locate(state.ctypes.data, SHARED_WRITE, box[0], 16)

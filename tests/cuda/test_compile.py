@@ -29,7 +29,7 @@ def binaries(capability):
 
     def load(kernel, card, kinds):
         found[kernel, kinds] = kernel.build(kinds, capability)
-        return lambda *_: None
+        return (lambda *_: None), 1
 
     with pytest.MonkeyPatch.context() as monkeypatch:
         emulate(monkeypatch, capability=capability, shared_bytes=SHARED_BYTES[capability])
@@ -44,6 +44,7 @@ def binaries(capability):
                 totals = [assignment.assign(centers, yes[0]) for _ in range(2)][-1]
                 if route in (TILES, TENSOR):
                     rows.nearest(centers, assignment.owners)
+                    rows.gains(centers[0], centers[0, 0], 1.0)
         rows.magnitudes()
         rows.means(totals, centers, yes[:1])
         assignment.scatter(centers, [1.0])
@@ -86,7 +87,9 @@ def test_everything_stays_in_registers(capability):
 @CAPABILITIES
 def test_float64_is_never_fused(capability):
     for kernel, _, binary in binaries(capability):
-        assert not re.search(r"\b(fma|mad)[.\w]*\.f64|\b(add|sub|mul)\.f(32|64)", binary.ptx), kernel.name
+        assert not re.search(r"\b(fma|mad)[.\w]*\.f64|\b(add|sub|mul)\.f(32|64)", binary.ptx), (
+            kernel.name
+        )
 
 
 @CAPABILITIES

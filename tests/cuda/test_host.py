@@ -101,7 +101,9 @@ def test_more_problems_than_a_grid_has_rows(cupy):
     centers = np.arange(66_000.0).reshape(-1, 1, 1)
     labels = np.zeros((len(centers), 1), np.int32)
     terms, grid = centers[:, 0], [1.5 * 2.0**52]
-    assert_same(rows.tally(send(labels), send(terms), 1, grid), definition.tally(labels, terms, 1, grid))
+    assert_same(
+        rows.tally(send(labels), send(terms), 1, grid), definition.tally(labels, terms, 1, grid)
+    )
 
 
 def test_offsets_past_32_bits(machine):
@@ -148,8 +150,9 @@ def test_a_missing_driver_is_named(machine, monkeypatch):
 def test_without_cupy_the_answer_is_quick_silent_and_helpful():
     program = """if True:
         import sys
-        sys.modules["cupy"] = None
         import gpukmeans
+        from gpukmeans.backends import cuda
+        cuda.find_spec = lambda name: None if name == "cupy" else name
         try:
             gpukmeans.fit([[0.0], [1.0]], 2, device="cuda")
         except gpukmeans.DeviceError as error:
@@ -161,7 +164,8 @@ def test_without_cupy_the_answer_is_quick_silent_and_helpful():
 
 
 @pytest.mark.parametrize(
-    "card", [Card(0, 75, 40, 64 << 10, 32), Card(0, 86, 82, 99 << 10, 64), Card(0, 90, 132, 227 << 10, 2)]
+    "card",
+    [Card(0, 75, 40, 64 << 10, 32), Card(0, 86, 82, 99 << 10, 64), Card(0, 90, 132, 227 << 10, 2)],
 )
 def test_the_chosen_route_fits_the_card(card):
     for width in (1, 16, 17, 64, 65, 128, 129, 768, 2**14, 2**14 + 1):
@@ -178,7 +182,7 @@ def test_the_disk_cache(tmp_path, monkeypatch):
 
     def compiles():
         compiled.clear()
-        assert source.scan.build(("f*", "l", "L*"), 80).cubin.startswith(b"\x7fELF")
+        assert source.scan.build(("f*", "q", "L*"), 80).cubin.startswith(b"\x7fELF")
         return bool(compiled)
 
     monkeypatch.setenv(compiler.CACHE_VARIABLE, str(tmp_path))
@@ -186,7 +190,7 @@ def test_the_disk_cache(tmp_path, monkeypatch):
     (entry,) = tmp_path.iterdir()
     entry.write_bytes(entry.read_bytes()[:-40])
     assert compiles() and not compiles()
-    monkeypatch.setattr(compiler, "_source_digest", lambda: "edited")
+    monkeypatch.setattr(compiler, "_DIGEST", "edited")
     assert compiles()
     monkeypatch.setenv(compiler.CACHE_VARIABLE, str(entry / "not a folder"))
     assert compiles()

@@ -6,8 +6,10 @@ import pytest
 from gpukmeans.algorithms.costs import cost_grid
 from gpukmeans.backends import leaders, pairs
 from gpukmeans.backends.cuda import leaders as cuda_leaders
+from gpukmeans.backends.cuda import routing
+from gpukmeans.backends.exact import Span, grid
 from gpukmeans.backends.leaders import Leaders, Limits
-from tests.cuda.cases import assert_same, blobs, both, send
+from tests.cuda.cases import HARD, TILES, assert_same, blobs, both, send
 
 
 @pytest.mark.parametrize("dtype", "bBhHiIlLefd")
@@ -21,7 +23,9 @@ def test_every_dtype_is_read_exactly(cupy, dtype):
     rows, definition = both(values)
     centers, labels = definition.points()[None, :5], rng.integers(5, size=(1, 70), dtype=np.int32)
     assert rows.profile == definition.profile
-    assert_same(rows.own_distances(send(centers), send(labels)), definition.own_distances(centers, labels))
+    assert_same(
+        rows.own_distances(send(centers), send(labels)), definition.own_distances(centers, labels)
+    )
     assert_same(rows.totals(send(labels), 5), definition.totals(labels, 5))
 
 
@@ -42,20 +46,33 @@ def test_distances_and_sums(cupy, count, width, k, weighted, cosine):
     centers = rng.normal(size=(2, k, width))
     labels = rng.integers(max(1, k - 1), size=(2, count), dtype=np.int32)
     own, totals = definition.own_distances(centers, labels), definition.totals(labels, k)
-    grid, stale = cost_grid(definition, centers), rng.random((2, k)) < 0.8
+    term_grid, stale = cost_grid(definition, centers), rng.random((2, k)) < 0.8
     current = np.minimum(own[0], 1e3)
     constant = 1.5 * 2.0 ** np.ceil(np.log2(1e3 * definition._each_weight().sum()) + 4)
     for name, *arguments in [
         ("distances", centers[0]),
         ("own_distances", centers, labels),
         ("gains", centers[0], current, constant),
-        ("tally", labels, own, k, grid),
+        ("tally", labels, own, k, term_grid),
         ("totals", labels, k),
     ]:
         sent = [send(a) if isinstance(a, np.ndarray) else a for a in arguments]
         assert_same(getattr(rows, name)(*sent), getattr(definition, name)(*arguments))
     means = rows.means(rows.totals(send(labels), k), send(centers), send(stale))
     assert_same(means, definition.means(totals, centers, stale))
+
+
+@pytest.mark.parametrize("kind", HARD)
+def test_screened_gains(cupy, kind):
+    rng = np.random.default_rng(0)
+    rows, definition = both(HARD[kind](rng, 150, 19).astype(np.float32), rng.random(150))
+    points = definition.points()
+    assert_same(rows.points(), points)
+    current = definition.least_distances(points[100:110])
+    (constant,) = grid(Span.of(current.sum(), current.sum(), 46), 1)
+    with routing.forced(TILES):
+        gains = rows.gains(send(points[:110]), send(current), constant)
+    assert_same(gains, definition.gains(points[:110], current, constant))
 
 
 def test_a_zero_sum_keeps_its_cosine_centre(cupy):

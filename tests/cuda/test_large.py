@@ -28,7 +28,9 @@ def require_memory(cupy, count):
 
 def test_points_far_from_the_origin(cupy):
     rng = np.random.default_rng(0)
-    X = ([48.85, 122.35] + rng.uniform(-0.02, 0.02, (size(70_000, 2000), 2))).astype(np.float32)
+    X = (rng.uniform(-0.02, 0.02, (size(70_000, 2000), 2)) + np.array([48.85, 122.35])).astype(
+        np.float32
+    )
     result = gpukmeans.fit(X, 8, device="cuda", seed=0)
     np.testing.assert_array_equal(result.labels, oracle.labels(X, result.centers))
     np.testing.assert_array_equal(result.predict(X, device="cuda"), result.labels)

@@ -17,15 +17,30 @@ WRONG_LABELS, WRONG_BOUND = "labels differ", "exceeds its bound"
 # The module, the text in it, what replaces it, and the complaint.
 BUGS = {
     "no barrier": ("tensor", "places)\n            barrier()", "places)", f"{RACE}|{UNDEFINED}"),
-    "slab replaced early": ("tensor", "    barrier()\n                    ahead", "    ahead", f"{RACE}|{UNDEFINED}"),
+    "slab replaced early": (
+        "tensor",
+        "    barrier()\n                    ahead",
+        "    ahead",
+        f"{RACE}|{UNDEFINED}",
+    ),
     "no wait": ("tensor", "stages - 2", "stages - 1", UNDEFINED),
     "misaligned": ("tensor", "= tiling.work_bytes", "= tiling.work_bytes - 8", "misaligned"),
-    "past the centres": ("tensor", "if first < centers.count:\n            if", "if first <= centers.count:\n            if", "outside every array"),
+    "past the centres": (
+        "tensor",
+        "if first < centers.size:\n            if",
+        "if first <= centers.size:\n            if",
+        "outside every array",
+    ),
     "wrong fragment": ("tensor", "b[2 * n], b[2 * n + 1]", "b[2 * n + 1], b[2 * n]", WRONG_LABELS),
     "no room for error": ("tensor", "row, rows.facts[2 * row + 1]", "row, 0", WRONG_BOUND),
     "last on a tie": ("sweep", "and rival < label", "and rival > label", WRONG_LABELS),
-    "divergent shuffle": ("sweep", "        distance = pair_", "        if place >= count:\n            break\n        distance = pair_", "diverge"),
-}  # fmt: skip
+    "divergent shuffle": (
+        "sweep",
+        "        distance = pair_",
+        "        if place >= count:\n            break\n        distance = pair_",
+        "diverge",
+    ),
+}
 
 
 @pytest.mark.parametrize("bug", BUGS)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from gpukmeans.backends.cuda import launch, routing
+from gpukmeans.backends.cuda import routing
 from gpukmeans.backends.cuda.routing import Route, Screen
 from tests import oracle
 from tests.cuda import emulate
@@ -13,7 +13,7 @@ ROUTES = pytest.mark.parametrize("route", [EXACT, NARROW, TILES, TENSOR], ids=st
 
 
 def check_lloyd(route, values, k, *, problems=1, passes=3, weights=None, cosine=False):
-    """Returns each pass's queue sizes: unsure, duels, for float32 and for float64."""
+    """Returns each pass's queue sizes: _, duels, for float32 and for float64."""
     rows, definition = both(values, weights, cosine)
     if route not in routing.possible(rows.card, values.shape[1]):
         pytest.skip("this card cannot take the route")
@@ -97,20 +97,22 @@ def test_turing(machine, monkeypatch, tiling):
 
 
 @ROUTES
-def test_blocks_that_take_several_tasks(cupy, monkeypatch, route):
-    card = launch.current_card()._replace(processors=1)
-    monkeypatch.setattr(launch, "_describe", lambda *_: card)
-    monkeypatch.setattr(launch, "_BLOCKS_PER_PROCESSOR", 2)
-    check_lloyd(route, blobs(np.random.default_rng(0), 4500, 3).astype(np.float32), 5)
+def test_blocks_that_take_several_tasks(cupy, route):
+    check_lloyd(route, blobs(np.random.default_rng(0), 9000, 3).astype(np.float32), 5)
 
 
-def test_screens_and_bounds_save_work(cupy):
+def test_screens_save_work(cupy):
     values = blobs(np.random.default_rng(0), 2000, 40).astype(np.float32)
-    unsure, duels, for_float32, for_float64 = check_lloyd(TENSOR, values, 100, passes=8).T
+    _, duels, for_float32, for_float64 = check_lloyd(TENSOR, values, 100).T
     assert 0 < duels.max() < 0.2 * len(values)
     assert for_float32.max() < 0.05 * len(values)
     assert for_float64[1:].max() < 0.01 * len(values)
-    assert unsure[-1] < 0.8 * len(values)
+
+
+@pytest.mark.parametrize("route", [NARROW, TILES, TENSOR], ids=str)
+def test_bounds_save_work(cupy, route):
+    values = blobs(np.random.default_rng(0), 2000, 7).astype(np.float32)
+    assert 0 < check_lloyd(route, values, 12, passes=6)[-1, 0] < 0.5 * len(values)
 
 
 def test_one_far_centre_does_not_blur_the_others(cupy):
@@ -131,7 +133,9 @@ def test_excluded_centres(cupy, route, k):
     nearest = definition.nearest(centers)
     with routing.forced(route):
         assert_same(rows.nearest(send(centers)), nearest)
-        assert_same(rows.nearest(send(centers), send(nearest)), definition.nearest(centers, nearest))
+        assert_same(
+            rows.nearest(send(centers), send(nearest)), definition.nearest(centers, nearest)
+        )
 
 
 @ROUTES

@@ -1,6 +1,5 @@
 """Numba CUDA kernels on CuPy memory. Importing this package loads neither library."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -26,8 +25,7 @@ def obstacle(gpu: int | None = None) -> str | None:
         verb = "is" if len(missing) == 1 else "are"
         return f"{' and '.join(missing)} {verb} not installed; {_HOW_TO_INSTALL}"
     try:
-        with warnings.catch_warnings(action="ignore"):
-            import cupy
+        import cupy
     except ImportError as error:
         return f"CuPy cannot be loaded ({' '.join(str(error).split())}); {_HOW_TO_INSTALL}"
     try:

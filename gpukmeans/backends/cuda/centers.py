@@ -1,15 +1,15 @@
-"""Get the centres ready for a screened pass: their drift, and their float32 and float16 copies."""
+"""Get centres ready for a screen: their float32 and float16 copies, and their drift."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukmeans.backends.bounds import UP, raised
+from gpukmeans.backends.bounds import UP, difference_error
 from gpukmeans.backends.cuda.compiler import helper
 from gpukmeans.backends.cuda.halves import Halves, center_facts, encode
-from gpukmeans.backends.cuda.jobs import Job
-from gpukmeans.backends.cuda.launch import kernel, pieces
+from gpukmeans.backends.cuda.jobs import exact_bounds
+from gpukmeans.backends.cuda.launch import NO_DOUBLES, NO_IDS, NO_SINGLES, kernel, pieces
 from gpukmeans.backends.cuda.ptx import (
     WARP,
     Pointer,
@@ -22,16 +22,39 @@ from gpukmeans.backends.cuda.ptx import (
     present,
     thread,
 )
-from gpukmeans.backends.cuda.source import THREADS, Framing, Source, framed, lane_sum
+from gpukmeans.backends.cuda.source import THREADS, WARPS, Framing, Source, framed, lane_sum
 from gpukmeans.backends.cuda.sweep import Singles
-
-CENTERS_PER_BLOCK = THREADS // WARP
+from gpukmeans.backends.protocol import Array
 
 
 class Drift(NamedTuple):
-    old: Pointer  # (b, k, d) the centres that the bounds refer to, or null
+    old: Pointer  # (b, k, d) the centres that the bounds refer to
     each: Pointer  # (b, k) float32: how far each has moved since
     largest: Pointer  # (b,) the bits of the largest of those; zero before the launch
+
+
+NO_DRIFT = Drift(NO_DOUBLES, NO_SINGLES, NO_IDS)
+
+
+def room_for_singles(xp: Any, problems: int, k: int, width: int) -> Singles:
+    stride = pieces(width, 4) * 4
+    coordinates = xp.zeros((problems, k, stride), dtype=xp.float32)
+    lengths = xp.empty((problems, k), dtype=xp.float32)
+    return Singles(coordinates, stride, lengths, np.float32(difference_error(width)))
+
+
+def prepare(
+    centers: Array,
+    active: Array,
+    framing: Framing,
+    singles: Singles,
+    halves: Halves | None = None,
+    drift: Drift = NO_DRIFT,
+) -> None:
+    """Fill the last three arguments from (b, k, d) centres, for the active problems."""
+    problems, k, width = centers.shape
+    source = Source(centers, None, NO_DOUBLES, k, width)
+    prepare_centers[problems, pieces(k, WARPS)](source, active, framing, singles, halves, drift)
 
 
 @helper
@@ -40,7 +63,7 @@ def _encode_center(
 ) -> None:
     if halves is None:
         return
-    slot = my_problem() * halves.count + center
+    slot = my_problem() * halves.size + center
     square, residue = encode(centers, among_all, framing, halves, slot, WARP)
     if lane() == 0:
         halves.facts[2 * slot], halves.facts[2 * slot + 1] = center_facts(halves, square, residue)
@@ -49,20 +72,20 @@ def _encode_center(
 @kernel(THREADS, resident=2)
 def prepare_centers(
     centers: Source,
+    active: Pointer,
     framing: Framing,
-    job: Job,
-    drift: Drift,
     singles: Singles,
     halves: Halves | None,
+    drift: Drift,
 ) -> None:
-    """A warp to a centre. `centers` is that of the job, as b × k rows."""
-    if not job.active[my_problem()]:
+    """A warp to a centre. `centers` holds the k rows of one problem after those of another."""
+    if not active[my_problem()]:
         return
-    for task in my_tasks(pieces(job.k, CENTERS_PER_BLOCK)):
-        center = task * CENTERS_PER_BLOCK + (thread() >> 5)
-        if center >= job.k:
+    for task in my_tasks(pieces(centers.size, WARPS)):
+        center = task * WARPS + (thread() >> 5)
+        if center >= centers.size:
             break
-        among_all = my_problem() * job.k + center
+        among_all = my_problem() * centers.size + center
         square = moved = 0.0
         for column in range(lane(), centers.width, WARP):
             at = among_all * centers.width + column
@@ -74,8 +97,10 @@ def prepare_centers(
                 moved = add_square(moved, value - drift.old[at])
                 drift.old[at] = value
         length = np.float32(math.sqrt(lane_sum(square, WARP))) * UP
-        step = raised(np.float32(math.sqrt(lane_sum(moved, WARP)) * job.scale), job.floor)
+        step = exact_bounds(framing, lane_sum(moved, WARP), 0.0)[0]
         if lane() == 0:
-            singles.lengths[among_all], drift.each[among_all] = length, step
-            atomic_max(drift.largest, my_problem(), bits_of(step))
+            singles.lengths[among_all] = length
+            if present(drift.old):
+                drift.each[among_all] = step
+                atomic_max(drift.largest, my_problem(), bits_of(step))
         _encode_center(centers, framing, halves, among_all, center)

@@ -8,7 +8,6 @@ import tempfile
 import zipfile
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -20,7 +19,7 @@ from gpukmeans.backends import bounds, exact, leaders
 from gpukmeans.errors import DeviceError
 
 if not hasattr(np, "row_stack"):  # NumPy 2.5 dropped it, and numba-cuda 0.30 still looks it up
-    np.row_stack = np.vstack  # type: ignore[attr-defined]
+    np.row_stack = np.vstack  # type: ignore[attr-defined]  # noqa: NPY201
 
 from cuda.bindings.driver import CUDA_VERSION
 from numba.cuda import compiler, dispatcher, types
@@ -56,7 +55,7 @@ def build(
     function: Callable[..., Any], name: str, kinds: Kind, limits: tuple[int, int], capability: int
 ) -> Binary:
     """`name` tells the function from others of its source. `limits` are its launch bounds."""
-    identity = repr((_source_digest(), name, kinds, limits, capability, CUDA_VERSION // 1000))
+    identity = repr((_DIGEST, name, kinds, limits, capability, CUDA_VERSION // 1000))
     digest = hashlib.sha256(identity.encode()).hexdigest()[:24]
     path = cache_folder() / f"{function.__name__}-sm{capability}-{digest}.zip"
     with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
@@ -74,13 +73,15 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "gpukmeans")
 
 
-@cache
 def _source_digest() -> str:
     """Covers every file that a kernel can take code or constants from."""
     here = Path(__file__).parent
     shared = "bounds", "exact", "leaders", "pairs", "protocol"
     files = [*sorted(here.glob("*.py")), *(here.parent / f"{name}.py" for name in shared)]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+_DIGEST = _source_digest()
 
 
 def _store(binary: Binary, path: Path) -> None:
@@ -107,7 +108,8 @@ def _translate(
 ) -> str:
     if not nvvm.is_available():
         raise DeviceError(
-            'CUDA cannot be used: libnvvm, which compiles the kernels, was not found; run pip install "numba-cuda[cu13]", or [cu12] under CUDA 12'
+            "CUDA cannot be used: libnvvm, which compiles the kernels, was not found; "
+            'run pip install "numba-cuda[cu13]", or [cu12] under CUDA 12'
         )
     target = divmod(capability, 10)
     # Numba asks the driver which card to compile a helper for, whatever the kernel's target.
@@ -129,7 +131,7 @@ def _translate(
 
 
 def assemble(ptx: str, capability: int) -> tuple[str, bytes]:
-    """The assembler's report and the cubin. Unlike PTX, it loads under a driver of an older release."""
+    """The assembler's report, and the cubin, which unlike PTX loads under an older driver too."""
     from cuda.core import Linker, LinkerOptions, ObjectCode
 
     options = LinkerOptions(

@@ -13,10 +13,8 @@ from gpukmeans.backends.cuda.ptx import (
     WARP,
     Pointer,
     add_square,
-    atomic_add,
     barrier,
     from_lane,
-    greater,
     lane,
     like,
     my_problem,
@@ -28,8 +26,7 @@ from gpukmeans.backends.cuda.ptx import (
     thread,
     warp_barrier,
 )
-from gpukmeans.backends.cuda.source import THREADS, Framing, Source, coordinate, point, weight_of
-from gpukmeans.backends.exact import split
+from gpukmeans.backends.cuda.source import THREADS, Framing, Source, coordinate, point
 
 # A block takes TILE rows and TILE centres. A *team* of neighbouring lanes shares four of the rows,
 # and each of its members has four of the centres.
@@ -55,7 +52,7 @@ def member() -> int:
 
 @helper
 def consecutive_rows(first: int, stop: int, rows: Pointer) -> None:
-    """This thread's rows in the tile that starts at `first`. Those from `stop` on repeat the last."""
+    """This thread's rows in the tile that starts at `first`. Those past `stop` repeat."""
     for i in range(4):
         rows[i] = min(first + team_rows() + i, stop - 1)
 
@@ -73,7 +70,7 @@ def tile_distances(
 ) -> None:
     """sums[4i + j] = the distance from rows[i] to centre first + 4 × member() + j.
 
-    Centres are `stride` apart, and those from `stop` on repeat the last. The whole block calls this.
+    Centres are `stride` apart, and those from `stop` on repeat the last. A whole block calls this.
     """
     row_columns, center_columns = shared(sums, 0), shared(sums, TILE_BYTES // 2)
     xs, cs = registers(sums, 4), registers(sums, 4)
@@ -118,28 +115,6 @@ def fill_distances(
 def all_distances(source: Source, centers: Pointer, m: int, out: Pointer) -> None:
     """Fill (n, m) `out`."""
     fill_distances(source, 0, source.size, centers, m, out, m)
-
-
-@kernel(THREADS, TILE_BYTES, resident=2)
-def gains(
-    source: Source, candidates: Pointer, m: int, current: Pointer, constant: float, out: Pointer
-) -> None:
-    """Add to (m,) `out` as `Resident.gains` says. Each tile of candidates is a problem."""
-    rows, sums, saved = registers(0, 4), registers(0.0, 16), registers(0.0, 4)
-    first = my_problem() * TILE
-    for j in range(4):
-        saved[j] = 0.0
-    for task in my_tasks(pieces(source.size, TILE)):
-        consecutive_rows(task * TILE, source.size, rows)
-        tile_distances(source, None, rows, candidates, source.width, first, m, sums)
-        for i in range(4):
-            if task * TILE + team_rows() + i < source.size:
-                weight, distance = weight_of(source, rows[i]), current[rows[i]]
-                for j in range(4):
-                    saved[j] += split(weight * greater(distance - sums[4 * i + j], 0), constant)[0]
-    for j in range(4):
-        if first + 4 * member() + j < m and saved[j] != 0:
-            atomic_add(out, first + 4 * member() + j, saved[j])
 
 
 @helper

@@ -3,18 +3,18 @@
 Let x and c be in the frame, x' and c' their float16 copies, and e(x) = ‖x − x'‖, which is measured.
 The nearest centre has the highest x·c − h, with h = ‖c‖² / 2. Take
 
-    X = ‖x‖ + e(x) + 2⁻¹⁴          B = max(‖c‖ + e(c) + 2⁻¹⁴, e(c) / ρ),
+    X = ‖x‖ + e(x) + 2⁻¹⁴          B = max(‖c‖ + e(c) + 2⁻¹⁴, e(c) / t),
 
-for any ρ > 0. Since x·c − x'·c' = (x − x')·c + x'·(c − c'), rounding costs at most (e(x) + ρX) B.
+for any t > 0. Since x·c − x'·c' = (x − x')·c + x'·(c − c'), rounding costs at most (e(x) + tX) B.
 
 A tensor core multiplies exactly. It then aligns a few products and the running sum to the largest
 exponent among them, and truncates, keeping at least 24 bits (Fasi, Higham, Mikaitis and Pranesh,
-"Numerical behavior of NVIDIA tensor cores", 2021). So each product, each running sum and each result
-loses under 2⁻²³ of a bound on all of them, XB + |start|, where the 2⁻¹⁴ above allows for subnormals,
-which are aligned as if they were that large. With at least four products a step, the total is under
+"Numerical behavior of NVIDIA tensor cores", 2021). So each product, running sum and result loses
+under 2⁻²³ of a bound on all of them, XB + |start|. The 2⁻¹⁴ above allows for subnormals being
+aligned as if they were that large. With at least four products a step, the total loss is under
 γ (XB + |start|) for the γ of `tensor_error`. Now give each row a *doubt*
 
-    a = (e(x) + (ρ + γ) X) / (1 − γ),
+    a = (e(x) + (t + γ) X) / (1 − γ),
 
 and start each sum at aB − (1 − γ) h, which is at most aB + h in size. The *score* s that comes out
 is within aB + γh of x·c − h + (aB + γh), that is
@@ -51,15 +51,15 @@ NEVER = np.float32(-(2.0**120))  # the score of a centre that is not there
 _ROW_LANES = 8
 ROWS_PER_ENCODING = THREADS // _ROW_LANES
 _LARGEST_HALF, _LEAST_NORMAL_HALF = 65504.0, 2.0**-14
-_RHO = 2.0**-12  # a little above the usual e(c) / ‖c‖
+_RATIO = 2.0**-12  # t, a little above the usual e(c) / ‖c‖
 
 
 class Halves(NamedTuple):
     """Encoded vectors. The facts of a row are ‖x‖² and a; those of a centre, −(1 − γ) h and B."""
 
-    codes: Pointer  # (count, stride) float16, padded with zeros
-    facts: Pointer  # (count, 2) float32
-    count: int  # vectors in a problem; centres are padded to whole tiles
+    codes: Pointer  # (size, stride) float16, padded with zeros
+    facts: Pointer  # (size, 2) float32
+    size: int  # vectors in a problem; centres are padded to whole tiles
     stride: int
     error: np.float32  # γ
 
@@ -73,7 +73,7 @@ def tensor_error(stride: int) -> np.float32:
 def encode(
     source: Source, row: int, framing: Framing, halves: Halves, slot: int, lanes: int
 ) -> tuple[float, float]:
-    """Write a point's codes, four columns to each of a constant number of lanes. Returns ‖x‖², e(x)."""
+    """Write a point's codes, four columns to each of a few `lanes`. Returns ‖x‖², e(x)."""
     exact, singles = registers(0.0, 4), registers(halves.facts, 4)
     square = residue = 0.0
     for start in range((thread() & (lanes - 1)) * 4, halves.stride, lanes * 4):
@@ -103,14 +103,14 @@ def encode_rows(source: Source, framing: Framing, halves: Halves) -> None:
         # Lanes past the last row write it again, with the same bits.
         row = min(task * ROWS_PER_ENCODING + thread() // _ROW_LANES, source.size - 1)
         square, residue = encode(source, row, framing, halves, row, _ROW_LANES)
-        doubt = (residue + (_RHO + gamma) * _size(square, residue)) / (1 - gamma)
+        doubt = (residue + (_RATIO + gamma) * _size(square, residue)) / (1 - gamma)
         if thread() & (_ROW_LANES - 1) == 0:
             halves.facts[2 * row], halves.facts[2 * row + 1] = square, np.float32(doubt) * UP
 
 
 @helper
 def center_facts(halves: Halves, square: float, residue: float) -> tuple[Any, Any]:
-    reach = greater(_size(square, residue), residue * (1 / _RHO))
+    reach = greater(_size(square, residue), residue * (1 / _RATIO))
     return np.float32((halves.error - 1.0) * square * 0.5), np.float32(reach) * UP
 
 

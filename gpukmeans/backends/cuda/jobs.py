@@ -1,4 +1,4 @@
-"""What the kernels of one pass share: the labels with their bounds, and the queues between kernels."""
+"""What the kernels of one pass share: the labels with their bounds, and the queues."""
 
 import math
 from typing import Any, NamedTuple
@@ -100,15 +100,15 @@ def record(job: Job, row: int, label: int, upper: Any, lower: Any) -> None:
 
 
 @helper
-def exact_bounds(job: Job, nearest: float, others: float) -> tuple[Any, Any]:
-    """The upper and the lower bound, in the frame, that two exact distances give."""
-    upper = raised(np.float32(math.sqrt(nearest) * job.scale), job.floor)
-    return upper, lowered(lesser(np.float32(math.sqrt(others) * job.scale), FAR), job.floor)
+def exact_bounds(frame: Any, nearest: float, others: float) -> tuple[Any, Any]:
+    """The upper and the lower bound that two exact distances give, in a `Job` or a `Framing`."""
+    upper = raised(np.float32(math.sqrt(nearest) * frame.scale), frame.floor)
+    return upper, lowered(lesser(np.float32(math.sqrt(others) * frame.scale), FAR), frame.floor)
 
 
 @kernel(THREADS, resident=3)
 def age_bounds(job: Job, drift: Pointer, largest_drift: Pointer, unsure: Queue) -> None:
-    """Loosen the bounds by the centres' (b, k) drift, and queue the rows that they no longer settle.
+    """Loosen the bounds by the centres' (b, k) drift, and queue the rows that they do not settle.
 
     `largest_drift` holds the bits of a float32 for each problem.
     """

@@ -13,9 +13,9 @@ import numpy as np
 
 from gpukmeans.backends.cuda import compiler
 
-_BLOCKS_PER_PROCESSOR = 32  # several times what is resident at once, so that the last wave is short
+_WAVES = 4  # of blocks, when there are several problems, since some of them may have no work
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # the driver's number for this attribute of a function
-_SCALARS = {int: "l", bool: "l", float: "d", np.float64: "d", np.int64: "l", np.float32: "f"}
+_SCALARS = {int: "q", bool: "q", float: "d", np.float64: "d", np.int64: "q", np.float32: "f"}
 
 NO_DOUBLES, NO_SINGLES, NO_IDS = np.dtype(np.float64), np.dtype(np.float32), np.dtype(np.uint32)
 
@@ -65,7 +65,7 @@ class Kernel:
         self.function, self.threads, self.shared_bytes = function, threads, shared_bytes
         self.name = function.__name__ + ("" if variant is None else f"[{variant}]")
         self._limits = threads, resident
-        self._loaded: dict[Any, Any] = {}
+        self._loaded: dict[Any, tuple[Any, int]] = {}
 
     def build(self, kinds: compiler.Kind, capability: int) -> compiler.Binary:
         return compiler.build(self.function, self.name, kinds, self._limits, capability)
@@ -78,25 +78,27 @@ class Kernel:
             return
         card = current_card()
         flat: list[Any] = []
-        loaded = self._loaded_for(card, _flatten(arguments, flat))
+        function, at_once = self._loaded_for(card, _flatten(arguments, flat))
+        # A queue may be empty, and blocks that start only to find that out still take their time.
+        blocks = at_once if problems == 1 else pieces(_WAVES * at_once, problems)
         # Only the first axis of a grid goes past 65,535.
-        grid = problems, min(tasks, pieces(card.processors * _BLOCKS_PER_PROCESSOR, problems))
-        loaded(grid, (self.threads,), flat, self.shared_bytes)
+        function((problems, min(tasks, blocks)), (self.threads,), flat, self.shared_bytes)
 
-    def _loaded_for(self, card: Card, kinds: compiler.Kind) -> Any:
-        if loaded := self._loaded.get((card, kinds)):
-            return loaded
-        import cupy
+    def _loaded_for(self, card: Card, kinds: compiler.Kind) -> tuple[Any, int]:
+        """The function on this card, and how many of its blocks the card runs at once."""
+        if (card, kinds) not in self._loaded:
+            import cupy
 
-        binary = self.build(kinds, card.capability)
-        module = cupy.cuda.Module()
-        module.load(binary.cubin)
-        loaded = module.get_function(binary.entry)
-        cupy.cuda.driver.funcSetAttribute(
-            loaded.ptr, _MAX_DYNAMIC_SHARED_SIZE_BYTES, self.shared_bytes
-        )
-        self._loaded[card, kinds] = loaded
-        return loaded
+            binary = self.build(kinds, card.capability)
+            module, driver = cupy.cuda.Module(), cupy.cuda.driver
+            module.load(binary.cubin)
+            function = module.get_function(binary.entry)
+            driver.funcSetAttribute(function.ptr, _MAX_DYNAMIC_SHARED_SIZE_BYTES, self.shared_bytes)
+            resident = driver.occupancyMaxActiveBlocksPerMultiprocessor(
+                function.ptr, self.threads, self.shared_bytes
+            )
+            self._loaded[card, kinds] = function, max(resident, 1) * card.processors
+        return self._loaded[card, kinds]
 
 
 def kernel(
@@ -112,7 +114,7 @@ def _flatten(arguments: tuple[Any, ...], flat: list[Any]) -> compiler.Kind:
     for argument in arguments:
         if scalar := _SCALARS.get(type(argument)):
             kinds.append(scalar)
-            flat.append(int(argument) if scalar == "l" else argument)
+            flat.append(int(argument) if scalar == "q" else argument)
         elif isinstance(argument, tuple):
             kinds.append((type(argument), *_flatten(argument, flat)))
         elif argument is None or isinstance(argument, np.dtype):

@@ -16,7 +16,6 @@ from gpukmeans.backends.cuda.compiler import helper
 from gpukmeans.backends.cuda.distances import TILE, TILE_BYTES, fill_distances
 from gpukmeans.backends.cuda.launch import kernel, pieces
 from gpukmeans.backends.cuda.ptx import (
-    WARP,
     Pointer,
     add_square,
     barrier,
@@ -26,7 +25,7 @@ from gpukmeans.backends.cuda.ptx import (
     shifted,
     thread,
 )
-from gpukmeans.backends.cuda.source import THREADS, Source, point, weight_of
+from gpukmeans.backends.cuda.source import THREADS, WARPS, Source, point, weight_of
 from gpukmeans.backends.cuda.sweep import merged, merged_over_lanes, ranked
 from gpukmeans.backends.leaders import UNLABELLED, Leaders, Limits, admits, joined, pulled
 from gpukmeans.backends.protocol import Array
@@ -36,8 +35,7 @@ if TYPE_CHECKING:
 
 BATCH = THREADS
 _ROWS_PER_WAIT = 16 * BATCH  # then the host looks how many subclusters there are, and makes room
-_WARPS = THREADS // WARP
-_SHARED_BYTES = 3 * 8 * (_WARPS + 1)  # a finding for each warp, and that of the row being committed
+_SHARED_BYTES = 3 * 8 * (WARPS + 1)  # a finding for each warp, and that of the row being committed
 _COUNT, _LABELLED = range(2)
 _UNKNOWN = np.int32(-1)
 
@@ -78,7 +76,7 @@ def _ranked_by_block(distances: Pointer, count: int) -> tuple[Any, float, float]
         _put(by_warp, thread() >> 5, found)
     barrier()
     found = _finding(by_warp, 0)
-    for warp in range(1, _WARPS):
+    for warp in range(1, WARPS):
         found = merged(found, _finding(by_warp, warp))
     barrier()
     return found
@@ -130,7 +128,7 @@ def commit_batch(
     source: Source, leaders: Leaders, limits: Limits, batch: Batch, labels: Pointer
 ) -> None:
     count, labelled = batch.progress[_COUNT], batch.progress[_LABELLED]
-    size, width, turn = batch.stop - batch.start, source.width, shared(0.0, 3 * 8 * _WARPS)
+    size, width, turn = batch.stop - batch.start, source.width, shared(0.0, 3 * 8 * WARPS)
     if labelled < batch.start:  # an earlier batch has met `limits.most`
         return
     mine = min(thread(), size - 1)
@@ -185,7 +183,12 @@ def commit_batch(
 
 def lead(rows: CudaRows, before: Leaders, limits: Limits) -> tuple[Leaders, Array]:
     xp, (size, width), count = rows.xp, rows.shape, len(before.mass)
-    limits = Limits(*map(float, limits[:2]), bool(limits.nearest_only), int(limits.most))
+    limits = Limits(
+        float(limits.squared_radius),
+        float(limits.max_mass),
+        bool(limits.nearest_only),
+        int(limits.most),
+    )
     labels, progress = xp.empty(size, dtype=xp.int32), xp.asarray(np.array([count, 0], np.int64))
     columns, findings = (
         xp.empty(shape, dtype=xp.float64) for shape in ((width, BATCH), (BATCH, 3))

@@ -46,8 +46,9 @@ def reduce_groups(
 ) -> None:
     """Fill the wanted entries of (n, g) `out`. Sums go in a fixed order, so they repeat."""
     rows, sums, found = registers(0, 4), registers(0.0, 16), registers(0.0, 4)
-    for task in my_tasks(pieces(source.size, TILE) * groups):
-        tile, group = divmod(task, groups)
+    tiles = pieces(source.size, TILE)
+    for task in my_tasks(tiles * groups):
+        group, tile = divmod(task, tiles)
         asked = False
         for half in range(TILE // WARP):
             row = min(tile * TILE + half * WARP + lane(), source.size - 1)

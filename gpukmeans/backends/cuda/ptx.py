@@ -1,7 +1,7 @@
 """Every intrinsic that the kernels use.
 
-Memory is reached through bare pointers with 64-bit offsets. A *model* is a number or a pointer whose
-type says which type is wanted. All 32 lanes of a warp must reach a warp operation together.
+Memory is reached through bare pointers with 64-bit offsets. A *model* is a number or a pointer
+whose type says which type is wanted. All 32 lanes of a warp must reach a warp operation together.
 """
 
 from collections.abc import Callable
@@ -46,7 +46,7 @@ def _number(model: Any) -> Any:
     return model.dtype if isinstance(model, types.CPointer) else types.unliteral(model)
 
 
-def _address(builder: Any, pointer: Any, index: Any, space: int = _GLOBAL) -> Any:
+def _address(builder: Any, pointer: Any, index: Any, *, space: int = _GLOBAL) -> Any:
     element = builder.bitcast(builder.gep(pointer, [index], inbounds=True), _BYTE.as_pointer())
     placed = builder.addrspacecast(element, _BYTE.as_pointer(space))
     return builder.ptrtoint(placed, _WORD if space == _SHARED else _LONG)
@@ -177,7 +177,7 @@ def read_four(_: Any, pointer: Any, index: Any) -> Any:
 
 
 def _atomic(instructions: dict[Any, str]) -> Any:
-    """operation(pointer, index, value) on global memory. Those that start with `atom` return the old value."""
+    """operation(pointer, index, value) on global memory. An `atom` returns the old value."""
 
     @intrinsic
     def operation(_: Any, pointer: Any, index: Any, value: Any) -> Any:
@@ -339,7 +339,7 @@ def lowest_bit(bits: int) -> int:
 
 
 def tensor_operations(asynchronous: bool) -> tuple[Callable[..., Any], ...]:
-    """`copy`, `commit`, `wait` and `multiply`. Turing copies at once and multiplies in two steps."""
+    """`copy`, `commit`, `wait` and `multiply`. Turing copies at once, and multiplies twice."""
 
     @intrinsic
     def copy(_: Any, target: Any, at: Any, source: Any, start: Any) -> Any:
@@ -347,7 +347,10 @@ def tensor_operations(asynchronous: bool) -> tuple[Callable[..., Any], ...]:
 
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             if asynchronous:
-                addresses = _address(builder, *args[:2], _SHARED), _address(builder, *args[2:])
+                addresses = (
+                    _address(builder, *args[:2], space=_SHARED),
+                    _address(builder, *args[2:]),
+                )
                 _assembly(builder, "cp.async.cg.shared.global [$0], [$1], 16;", [], *addresses)
             else:
                 vector = ir.VectorType(_WORD, 4).as_pointer()
@@ -403,7 +406,7 @@ def read_fragment(_: Any, pointer: Any, index: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         text = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0,$1,$2,$3}, [$4];"
-        words = _assembly(builder, text, [_WORD] * 4, _address(builder, *args, _SHARED))
+        words = _assembly(builder, text, [_WORD] * 4, _address(builder, *args, space=_SHARED))
         return context.make_tuple(builder, _FRAGMENT, words)
 
     return _FRAGMENT(pointer, types.int64), generate

@@ -18,6 +18,7 @@ NARROW_COLUMNS = 16
 _SMALL_PASS = (
     3e6  # float32 operations for each processor, about as long as a screen's launches take
 )
+_GAINS_CANDIDATES = 128
 _TENSOR_CENTERS = 32  # with fewer, a single pass does not repay the encoding of the rows
 
 
@@ -41,13 +42,14 @@ class Route(NamedTuple):
         return pieces(width, self.tiling.depth) * self.tiling.depth
 
 
-# Short rows stay in shared memory, so a tall tile fetches least. Long rows are fetched again for each
-# tile of centres, which favours a broad one. With little work a row, more blocks hide more waiting.
+# Short rows stay in shared memory, so a tall tile fetches least. Long rows are fetched again for
+# each tile of centres, which favours a broad one. With little work a row, more blocks hide more
+# waiting. SMALL is for cards with little shared memory. The unnamed ones are there to be timed.
 LIGHT = Tiling(128, 64, 32, 64, depth=32, stages=4, resident=3)
 TALL = Tiling(256, 64, 64, 64, depth=32, stages=4, resident=2)
 BROAD = Tiling(128, 256, 64, 64, depth=64, stages=3, resident=1)
 SQUARE = Tiling(128, 128, 64, 64, depth=32, stages=4, resident=2)
-SMALL = Tiling(128, 128, 64, 64, depth=32, stages=2, resident=2)
+SMALL = Tiling(128, 64, 32, 64, depth=32, stages=2, resident=2)
 TILINGS = (
     LIGHT,
     TALL,
@@ -97,12 +99,18 @@ def choose(card: Card, count: int, width: int, k: int, problems: int, repeated: 
     return Route(Screen.TENSOR, _tiling(card, width, k))
 
 
+def screens_gains(card: Card, count: int, width: int, m: int) -> bool:
+    """Few candidates leave the screen too many pairs to measure, unless float64 is slow."""
+    route = choose(card, count, width, m, 1, repeated=False)
+    is_worth_it = m > _GAINS_CANDIDATES or card.double_cost > 2 or _forced.get() is not None
+    return route.screen is not Screen.NONE and is_worth_it
+
+
 def _tiling(card: Card, width: int, k: int) -> Tiling:
     if k <= LIGHT.centers or width <= 2 * LIGHT.depth:
-        return LIGHT
-    if card.shared_bytes < TALL.shared_bytes:
-        return SMALL
-    if width <= TALL.stages * TALL.depth:
-        return TALL
-    padding = -k % BROAD.centers
-    return BROAD if card.shared_bytes >= BROAD.shared_bytes and padding <= k // 8 else SQUARE
+        preferred = [LIGHT]
+    elif width <= TALL.stages * TALL.depth:
+        preferred = [TALL, SQUARE]
+    else:
+        preferred = [BROAD, SQUARE] if -k % BROAD.centers <= k // 8 else [SQUARE]
+    return next((t for t in preferred if t.resident * t.shared_bytes < card.shared_bytes), SMALL)

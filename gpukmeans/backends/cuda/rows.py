@@ -7,13 +7,31 @@ from typing import Any
 import numpy as np
 
 from gpukmeans.backends.bounds import frame_of
-from gpukmeans.backends.cuda import distances, halves, leaders, pairs, routing, selfcheck, sums
+from gpukmeans.backends.cuda import centers as preparation
+from gpukmeans.backends.cuda import (
+    distances,
+    gains,
+    halves,
+    leaders,
+    pairs,
+    routing,
+    selfcheck,
+    sums,
+)
 from gpukmeans.backends.cuda.distances import TILE
 from gpukmeans.backends.cuda.launch import NO_DOUBLES, Card, current_card, pieces
 from gpukmeans.backends.cuda.memory import free_bytes
 from gpukmeans.backends.cuda.routing import Route, Screen
 from gpukmeans.backends.cuda.search import BYTES_PER_ROW, Search
-from gpukmeans.backends.cuda.source import THREADS, VALUES_PER_SCAN, Framing, Source, scan
+from gpukmeans.backends.cuda.source import (
+    THREADS,
+    VALUES_PER_SCAN,
+    WARPS,
+    Framing,
+    Source,
+    scan,
+    widen,
+)
 from gpukmeans.backends.leaders import Leaders, Limits
 from gpukmeans.backends.pairs import OF_NO_POINTS
 from gpukmeans.backends.protocol import Array, Totals
@@ -100,6 +118,12 @@ class CudaRows(Resident):
         selfcheck.verify(self, route)
         return Search(self, problems, k, route, repeated)
 
+    def as_float64(self) -> Array:
+        """CuPy's own conversion would flush float32's subnormals to zero."""
+        out = self.xp.empty(self.shape, dtype=self.xp.float64)
+        widen[1, pieces(out.size, THREADS)](*self.dense(self.values), out.size, out)
+        return out
+
     def magnitudes(self) -> tuple[float, float]:
         found, size = self.xp.zeros(2, dtype=self.xp.uint64), self.values.size
         scan[1, pieces(size, VALUES_PER_SCAN)](*self.dense(self.values), size, found)
@@ -133,12 +157,16 @@ class CudaRows(Resident):
 
     def gains(self, candidates: Array, current: Array, constant: float) -> Array:
         candidates, current = self.dense(candidates, current)
-        m = len(candidates)
-        out = self.xp.zeros(m, dtype=self.xp.float64)
-        distances.gains[pieces(m, TILE), pieces(self.shape[0], TILE)](
-            self.source, candidates, m, current, constant, out
-        )
-        return out
+        xp, (count, width), m = self.xp, self.shape, len(candidates)
+        contest = gains.Contest(candidates, m, current, constant, xp.zeros(m, dtype=xp.float64))
+        work = pieces(m, TILE), pieces(count, TILE)
+        if routing.screens_gains(self.card, count, width, m):
+            singles = preparation.room_for_singles(xp, 1, m, width)
+            preparation.prepare(candidates[None], xp.ones(1, dtype=xp.bool), self.framing, singles)
+            gains.add_screened_gains[work](self.source, self.framing, singles, contest)
+        else:
+            gains.add_gains[work](self.source, contest)
+        return contest.gains
 
     def grid(self, constants: list[float]) -> sums.Grid:
         return sums.Grid(self.xp.asarray(np.array(constants)), len(constants))
@@ -165,7 +193,7 @@ class CudaRows(Resident):
             self.setting.cosine,
             self.narrow,
         )
-        sums.means[1, pieces(stale.size, sums.CLUSTERS_PER_BLOCK)](
+        sums.means[1, pieces(stale.size, WARPS)](
             Totals(*self.dense(*totals)), *self.dense(centers, stale), shape, out
         )
         return out

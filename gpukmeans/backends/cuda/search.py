@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gpukmeans.backends.bounds import difference_error
 from gpukmeans.backends.cuda import centers as preparation
 from gpukmeans.backends.cuda import jobs, sweep, tensor
 from gpukmeans.backends.cuda.distances import TILE
@@ -20,7 +19,7 @@ from gpukmeans.backends.cuda.halves import NEVER, Halves
 from gpukmeans.backends.cuda.jobs import Job, Queue
 from gpukmeans.backends.cuda.launch import NO_DOUBLES, NO_IDS, NO_SINGLES, pieces
 from gpukmeans.backends.cuda.routing import Route, Screen
-from gpukmeans.backends.cuda.source import THREADS, Source
+from gpukmeans.backends.cuda.source import THREADS
 from gpukmeans.backends.protocol import Array
 
 if TYPE_CHECKING:
@@ -28,7 +27,7 @@ if TYPE_CHECKING:
 
 BYTES_PER_ROW = 32  # of a problem: labels old and new, two bounds, a rival and three queues
 _EVERY_ROW = Queue(NO_IDS, NO_IDS)
-_RELAY_TASKS_PER_PROCESSOR = 4
+_RELAY_TASKS_PER_PROCESSOR = 2
 
 
 class Search:
@@ -46,18 +45,14 @@ class Search:
         if repeated or route.tiling:
             self.upper, self.lower = xp.empty((2, *shape), dtype=xp.float32)
         width = rows.shape[1]
-        stride = pieces(width, 4) * 4
-        self._singles = sweep.Singles(
-            xp.zeros((problems, k, stride), dtype=xp.float32),
-            stride,
-            xp.empty((problems, k), dtype=xp.float32),
-            np.float32(difference_error(width)),
-        )
+        self._singles = preparation.room_for_singles(xp, problems, k, width)
         # One fill clears the sizes of the four queues and the largest drifts.
         self.counters = xp.empty((5, problems), dtype=xp.uint32)
         unsure, duels, coarse, fine, largest = self.counters
-        old = xp.zeros((problems, k, width), dtype=xp.float64) if repeated else NO_DOUBLES
-        self._drift = preparation.Drift(old, xp.empty((problems, k), dtype=xp.float32), largest)
+        self._drift = preparation.NO_DRIFT
+        if repeated:
+            old = xp.zeros((problems, k, width), dtype=xp.float64)
+            self._drift = preparation.Drift(old, xp.empty((problems, k), dtype=xp.float32), largest)
         first, second = xp.empty((2, *shape), dtype=xp.uint32)
         self._unsure = Queue(first, unsure)
         self._for_float64 = Queue(first if route.tiling else second, fine)
@@ -87,7 +82,7 @@ class Search:
         facts = xp.zeros((*shape, 2), dtype=xp.float32)
         facts[..., 0] = NEVER
         codes = xp.zeros((*shape, self._codes.stride), dtype=xp.float16)
-        return self._codes._replace(codes=codes, facts=facts, count=count)
+        return self._codes._replace(codes=codes, facts=facts, size=count)
 
     def relabel(self, centers: Array, active: Array, excluded: Array | None = None) -> None:
         """Label the rows in the active problems. All arrays are C-contiguous."""
@@ -132,16 +127,14 @@ class Search:
     def _find_unsure(self, job: Job) -> Queue:
         problems, count = self.labels.shape
         self.counters.fill(0)
-        centers = Source(job.centers, None, NO_DOUBLES, problems * job.k, self.rows.shape[1])
-        plain = job._replace(excluded=None)
-        preparation.prepare_centers[problems, pieces(job.k, preparation.CENTERS_PER_BLOCK)](
-            centers, self.rows.framing, plain, self._drift, self._singles, self._halves
+        preparation.prepare(
+            job.centers, job.active, self.rows.framing, self._singles, self._halves, self._drift
         )
         if not self._has_bounds:
             self._has_bounds = True
             return _EVERY_ROW
         jobs.age_bounds[problems, pieces(count, jobs.ROWS_PER_AGEING)](
-            plain, self._drift.each, self._drift.largest, self._unsure
+            job._replace(excluded=None), self._drift.each, self._drift.largest, self._unsure
         )
         return self._unsure
 

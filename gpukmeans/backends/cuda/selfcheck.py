@@ -22,7 +22,7 @@ passed: set[Any] = set()
 
 
 def verify(rows: CudaRows, route: Route) -> None:
-    """Raise `DeviceError` unless the kernels that these rows would use agree with the definition."""
+    """Raise `DeviceError` unless the kernels for these rows agree with the definition."""
     width = rows.shape[1]
     if route.screen is Screen.NARROW:
         width = -(-width // 4) * 4 - 1

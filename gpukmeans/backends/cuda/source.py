@@ -8,6 +8,7 @@ from gpukmeans.backends.bounds import CLAMP, Frame
 from gpukmeans.backends.cuda.compiler import helper
 from gpukmeans.backends.cuda.launch import kernel, pieces
 from gpukmeans.backends.cuda.ptx import (
+    WARP,
     Pointer,
     atomic_max,
     bits_of,
@@ -22,6 +23,7 @@ from gpukmeans.backends.cuda.ptx import (
 )
 
 THREADS = 256  # in a block of the plain kernels
+WARPS = THREADS // WARP
 _READS_IN_FLIGHT = 8
 VALUES_PER_SCAN = THREADS * _READS_IN_FLIGHT
 _SINGLE_RANGE = 2.0**100
@@ -100,6 +102,14 @@ def lane_sum(value: Any, lanes: int) -> Any:
         if 1 << step < lanes:
             value += from_partner(value, 1 << step)
     return value
+
+
+@kernel(THREADS)
+def widen(values: Pointer, size: int, out: Pointer) -> None:
+    for task in my_tasks(pieces(size, THREADS)):
+        at = task * THREADS + thread()
+        if at < size:
+            out[at] = read_as(0.0, values, at)
 
 
 @kernel(THREADS)

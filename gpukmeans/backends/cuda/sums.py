@@ -28,11 +28,10 @@ from gpukmeans.backends.cuda.ptx import (
     thread,
     warp_barrier,
 )
-from gpukmeans.backends.cuda.source import THREADS, Source, point, weight_of
+from gpukmeans.backends.cuda.source import THREADS, WARPS, Source, point, weight_of
 from gpukmeans.backends.exact import add_limb, divide, split, two_product
 from gpukmeans.backends.protocol import GAINED, LOST, MASS, Totals
 
-CLUSTERS_PER_BLOCK = THREADS // WARP
 _FEW_COLUMNS = 8  # up to here a lane moves a row; beyond, a warp does
 _ADDRESSES_WANTED = 1 << 17
 _MOST_REPLICAS = 64
@@ -101,7 +100,7 @@ def _move_weight(changes: Pointer, ledger: Ledger, cluster: int, weight: float, 
 
 @kernel(THREADS)
 def move_rows(source: Source, before: Pointer, after: Pointer, ledger: Ledger) -> None:
-    """Note the change from the (b, n) labels `before`, where -1 is no cluster, and overwrite them."""
+    """Note the change from the (b, n) labels `before`, where -1 is none, and overwrite them."""
     base = my_problem() * source.size
     changes = _my_replica(ledger.changes, ledger.replicas, ledger.k * ledger.entries)
     for task in my_tasks(pieces(source.size, THREADS)):
@@ -203,8 +202,8 @@ def means(
 ) -> None:
     """Fill (b, k, d) `out` as `Rows.means` says, a warp to a cluster."""
     clusters, width, sum_limbs, mass_limbs, cosine, narrow = shape
-    for task in my_tasks(pieces(clusters, CLUSTERS_PER_BLOCK)):
-        cluster = task * CLUSTERS_PER_BLOCK + (thread() >> 5)
+    for task in my_tasks(pieces(clusters, WARPS)):
+        cluster = task * WARPS + (thread() >> 5)
         if cluster >= clusters:
             break
         mass, mass_low = _double_length(

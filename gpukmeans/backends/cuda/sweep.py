@@ -108,17 +108,25 @@ def merged_over_lanes(found: tuple[Any, Any, Any], steps: int) -> tuple[Any, Any
 
 
 @helper
+def screened_bounds(
+    singles: Singles, floor: Any, center: int, estimate: Any, others: Any
+) -> tuple[Any, Any]:
+    """The upper bound that a row's float32 distance to a centre gives, and the lower of another."""
+    one, nearest = np.float32(1), math.sqrt(estimate)
+    length = singles.lengths[center] + nearest  # the row's, at most
+    slack = length * LENGTH_ERROR + floor if length < REACH else np.float32(np.inf)
+    upper = raised(nearest * (one + singles.error), slack)
+    return upper, lowered(lesser(math.sqrt(others), FAR) * (one - singles.error), slack)
+
+
+@helper
 def _conclude(job: Job, singles: Singles | None, row: int, found: Any, undecided: Queue) -> None:
     label, best, second = found
     if singles is None:
         upper, lower = exact_bounds(job, best, second)
         record(job, row, label, upper, lower)
         return
-    one, nearest = np.float32(1), math.sqrt(best)
-    length = singles.lengths[my_problem() * job.k + label] + nearest  # the row's, at most
-    slack = length * LENGTH_ERROR + job.floor if length < REACH else np.float32(np.inf)
-    upper = raised(nearest * (one + singles.error), slack)
-    lower = lowered(lesser(math.sqrt(second), FAR) * (one - singles.error), slack)
+    upper, lower = screened_bounds(singles, job.floor, my_problem() * job.k + label, best, second)
     if beaten(lower, upper):
         record(job, row, label, upper, lower)
     else:

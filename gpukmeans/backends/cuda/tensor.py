@@ -2,9 +2,9 @@
 
 A block takes a tile of queued rows past one tile of centres after another. Both come through shared
 memory in *slabs* of columns, a few stages ahead of their use; rows that fit there whole are fetched
-once. Each row's scores are spread over several threads, its *holders*. A holder keeps two candidates
-and a bound on all its other scores. A row is then settled, or is a duel between two centres, or
-goes to a finer screen. `halves` has the proof.
+once. Each row's scores are spread over several threads, its *holders*. A holder keeps two
+candidates and a bound on all its other scores. A row is then settled, or is a duel between two
+centres, or goes to a finer screen. `halves` has the proof.
 """
 
 from functools import cache
@@ -106,7 +106,7 @@ class Standing(NamedTuple):
 
 @helper
 def _entered(standing: Standing, score: Any, place: Any, others: Any) -> Standing:
-    """The standing after one more candidate, which comes with a bound on the centres it has beaten."""
+    """The standing after one more candidate, with a bound on the centres that it has beaten."""
     best, best_place, second, second_place, rest = standing
     runner_up = best_place if score > best else place
     return Standing(
@@ -156,7 +156,7 @@ def _conclude(
     job: Job, rows: Halves, centers: Halves, row: int, standing: Standing, verdicts: Verdicts
 ) -> None:
     square, doubt, label = rows.facts[2 * row], rows.facts[2 * row + 1], standing.best_place
-    slot = my_problem() * centers.count + label
+    slot = my_problem() * centers.size + label
     upper = distance_below(square, doubt, standing.best, centers, slot, job.floor)
     lower = distance_above(square, greater(standing.second, standing.rest), job.floor)
     if not beaten(lower, upper):
@@ -180,8 +180,10 @@ def tensor_screen(tiling: Tiling, asynchronous: bool) -> Kernel:
     down, across = warp_rows // 16, warp_centers // 8
     held_rows, held_sums = 2 * down, 4 * down * across
     held_scores, held_places = 3 * held_rows, 2 * held_rows
+    center_words = 2 * across
     assert 2 * across <= 2**INDEX_BITS
     copied_together = threads // chunks
+    rows_copied = tile_rows // copied_together
     row_slab, center_slab = tile_rows * depth, tile_centers * depth
     facts_at = tiling.work_bytes
     ids_at = facts_at + stages * tile_centers * 8
@@ -200,21 +202,24 @@ def tensor_screen(tiling: Tiling, asynchronous: bool) -> Kernel:
 
     @helper
     def fetch(rows: Halves, centers: Halves, first: int, column: int, stage: int) -> Any:
-        """Start to copy the slab at a centre and a column. Returns those of the next, and its stage."""
+        """Start to copy the slab at a centre and a column. Returns the same for the next."""
         slabs, ids = shared(rows.codes, 0), shared(np.uint32(0), ids_at)
         vector, chunk = thread() // chunks, thread() % chunks
         at, start = swizzled(vector, chunk), column + chunk * _CHUNK
-        if first < centers.count:
+        stride = np.int64(np.uint32(rows.stride))
+        if first < centers.size:
             if first == 0 or rows.stride > stages * depth:
-                for i in range(tile_rows // copied_together):
-                    row = np.int64(ids[vector + i * copied_together])
+                own = registers(ids, rows_copied)
+                for i in range(rows_copied):  # no read moves past a copy by itself
+                    own[i] = ids[vector + i * copied_together]
+                for i in range(rows_copied):
                     target = stage * row_slab + at + i * copied_together * depth
-                    copy(slabs, target, rows.codes, row * np.uint32(rows.stride) + start)
-            slot = my_problem() * centers.count + first
-            start += (slot + vector) * centers.stride
+                    copy(slabs, target, rows.codes, np.int64(own[i]) * stride + start)
+            slot = my_problem() * centers.size + first
+            start += (slot + vector) * stride
             for i in range(tile_centers // copied_together):
                 target = stages * row_slab + stage * center_slab + at + i * copied_together * depth
-                copy(slabs, target, centers.codes, start + i * copied_together * centers.stride)
+                copy(slabs, target, centers.codes, start + i * copied_together * stride)
             if column == 0 and thread() < tile_centers // 2:
                 facts = shared(centers.facts, facts_at + stage * tile_centers * 8)
                 copy(facts, 4 * thread(), centers.facts, 2 * slot + 4 * thread())
@@ -250,7 +255,7 @@ def tensor_screen(tiling: Tiling, asynchronous: bool) -> Kernel:
         center += (lane() & 7) + (lane() >> 4) * 8
         center_at = stages * row_slab + stage * center_slab
         center_at += swizzled(center, chunk + (lane() >> 3 & 1))
-        b = registers(np.uint32(0), held_sums)
+        b = registers(np.uint32(0), center_words)
         for p in range(across // 2):
             b[4 * p], b[4 * p + 1], b[4 * p + 2], b[4 * p + 3] = read_fragment(
                 slabs, center_at + p * 16 * depth
@@ -320,7 +325,7 @@ def tensor_screen(tiling: Tiling, asynchronous: bool) -> Kernel:
             wait(in_flight)
             barrier()
             ahead = fetch(rows, centers, *ahead)
-            while first < centers.count:
+            while first < centers.size:
                 start_sums(sums, job.excluded, first, stage)
                 slab = zero
                 while True:

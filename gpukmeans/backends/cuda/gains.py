@@ -1,0 +1,99 @@
+"""The kernels behind `Resident.gains`. Each tile of candidates is a problem."""
+
+from typing import NamedTuple
+
+from gpukmeans.backends.bounds import beaten
+from gpukmeans.backends.cuda.compiler import helper
+from gpukmeans.backends.cuda.distances import (
+    PAIR_BYTES,
+    TILE,
+    TILE_BYTES,
+    consecutive_rows,
+    member,
+    pair_distance,
+    team_rows,
+    tile_distances,
+)
+from gpukmeans.backends.cuda.jobs import exact_bounds
+from gpukmeans.backends.cuda.launch import kernel, pieces
+from gpukmeans.backends.cuda.ptx import (
+    Pointer,
+    atomic_add,
+    ballot,
+    barrier,
+    greater,
+    lowest_bit,
+    my_problem,
+    my_tasks,
+    registers,
+)
+from gpukmeans.backends.cuda.source import THREADS, Framing, Source, weight_of
+from gpukmeans.backends.cuda.sweep import Singles, screened_bounds
+from gpukmeans.backends.exact import split
+
+
+class Contest(NamedTuple):
+    candidates: Pointer  # (m, d)
+    m: int
+    current: Pointer  # (n,) distances
+    constant: float
+    gains: Pointer  # (m,), zero before the launch
+
+
+@helper
+def _share(source: Source, contest: Contest, row: int, distance: float) -> float:
+    saved = greater(contest.current[row] - distance, 0)
+    return split(weight_of(source, row) * saved, contest.constant)[0]
+
+
+@kernel(THREADS, TILE_BYTES, resident=2)
+def add_gains(source: Source, contest: Contest) -> None:
+    rows, sums, saved = registers(0, 4), registers(0.0, 16), registers(0.0, 4)
+    first = my_problem() * TILE
+    for j in range(4):
+        saved[j] = 0.0
+    for task in my_tasks(pieces(source.size, TILE)):
+        consecutive_rows(task * TILE, source.size, rows)
+        tile_distances(source, None, rows, contest.candidates, source.width, first, contest.m, sums)
+        for i in range(4):
+            if task * TILE + team_rows() + i < source.size:
+                for j in range(4):
+                    saved[j] += _share(source, contest, rows[i], sums[4 * i + j])
+    for j in range(4):
+        if first + 4 * member() + j < contest.m and saved[j] != 0:
+            atomic_add(contest.gains, first + 4 * member() + j, saved[j])
+
+
+@kernel(THREADS, max(TILE_BYTES, PAIR_BYTES), resident=1)
+def add_screened_gains(
+    source: Source, framing: Framing, singles: Singles, contest: Contest
+) -> None:
+    """Measures only the pairs in which the candidate may be nearer than the row's centre."""
+    rows, sums = registers(0, 4), registers(singles.coordinates, 16)
+    first, last = my_problem() * TILE, contest.m - 1
+    for task in my_tasks(pieces(source.size, TILE)):
+        consecutive_rows(task * TILE, source.size, rows)
+        tile_distances(
+            source, framing, rows, singles.coordinates, singles.stride, first, contest.m, sums
+        )
+        my_row, my_candidate, pending = task * TILE + team_rows(), first + 4 * member(), 0
+        for i in range(4):
+            upper = exact_bounds(framing, contest.current[rows[i]], 0.0)[0]
+            for j in range(4):
+                estimate, candidate = sums[4 * i + j], min(my_candidate + j, last)
+                lower = screened_bounds(singles, framing.floor, candidate, estimate, estimate)[1]
+                if (
+                    my_row + i < source.size
+                    and my_candidate + j <= last
+                    and not beaten(lower, upper)
+                ):
+                    pending |= 1 << 4 * i + j
+        barrier()  # the pairs take the tile's place in shared memory
+        while ballot(pending != 0):
+            pair = lowest_bit(pending) & 15
+            row = min(my_row + (pair >> 2), source.size - 1)
+            candidate = min(my_candidate + (pair & 3), last)
+            distance = pair_distance(source, row, contest.candidates, candidate)
+            if pending:
+                atomic_add(contest.gains, candidate, _share(source, contest, row, distance))
+            pending &= pending - 1
