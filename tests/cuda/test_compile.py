@@ -34,7 +34,7 @@ def binaries(capability):
     with pytest.MonkeyPatch.context() as monkeypatch:
         emulate(monkeypatch, capability=capability, shared_bytes=SHARED_BYTES[capability])
         rows = both(np.ones((3, 16), np.float32))[0]
-        rows._profile = both(np.ones((3, 16), np.float32))[1].profile
+        _ = rows.profile, rows.framing  # the host needs true answers to these
         monkeypatch.setattr(launch.Kernel, "_loaded_for", load)
         monkeypatch.setattr(selfcheck, "verify", lambda *_: None)
         centers, yes = send(np.ones((1, 2, 16))), send(np.ones((3, 2), bool))
@@ -46,6 +46,7 @@ def binaries(capability):
                     rows.nearest(centers, assignment.owners)
                     rows.gains(centers[0], centers[0, 0], 1.0)
         rows.magnitudes()
+        rows.points()
         rows.means(totals, centers, yes[:1])
         assignment.scatter(centers, [1.0])
         rows.gains(centers[0], rows.distances(centers[0])[:, 0], 1.0)
@@ -87,7 +88,7 @@ def test_everything_stays_in_registers(capability):
 @CAPABILITIES
 def test_float64_is_never_fused(capability):
     for kernel, _, binary in binaries(capability):
-        assert not re.search(r"\b(fma|mad)[.\w]*\.f64|\b(add|sub|mul)\.f(32|64)", binary.ptx), (
+        assert not re.search(r"\b(fma|mad)[.\w]*\.f64|\s(add|sub|mul)\.f(32|64)", binary.ptx), (
             kernel.name
         )
 

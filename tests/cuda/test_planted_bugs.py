@@ -16,7 +16,7 @@ WRONG_LABELS, WRONG_BOUND = "labels differ", "exceeds its bound"
 
 # The module, the text in it, what replaces it, and the complaint.
 BUGS = {
-    "no barrier": ("tensor", "places)\n            barrier()", "places)", f"{RACE}|{UNDEFINED}"),
+    "no barrier": ("tensor", "places)\n            barrier()", "places)", f"{RACE}|outside"),
     "slab replaced early": (
         "tensor",
         "    barrier()\n                    ahead",

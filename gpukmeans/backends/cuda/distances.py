@@ -35,6 +35,7 @@ _PITCH = TILE + 4  # the padding spreads a team's stores over the banks
 TILE_BYTES = 2 * TEAM * _PITCH * 8
 
 _STRIP = 16  # columns that a warp reads side by side for one pair
+_READS_IN_FLIGHT = 8
 _FEW_COLUMNS = 8
 PAIR_BYTES = THREADS * (_STRIP + 1) * 8
 
@@ -129,16 +130,18 @@ def pair_distance(source: Source, row: int, centers: Pointer, center: Any) -> fl
             total = add_square(total, point(source, row, column) - centers[center * width + column])
         return total
     squares = shared(0.0, (thread() >> 5) * WARP * (_STRIP + 1) * 8)
-    steps, half, offset = registers(0.0, _STRIP), lane() >> 4, lane() & (_STRIP - 1)
+    steps, half, offset = registers(0.0, _READS_IN_FLIGHT), lane() >> 4, lane() & (_STRIP - 1)
     for start in range(0, width, _STRIP):
         column = min(start + offset, width - 1)
-        for i in range(_STRIP):
-            its_row = np.int64(from_lane(np.uint32(row), 2 * i + half))
-            its_center = np.int64(from_lane(np.int32(center), 2 * i + half))
-            steps[i] = point(source, its_row, column) - centers[its_center * width + column]
-        warp_barrier()
-        for i in range(_STRIP):
-            squares[(2 * i + half) * (_STRIP + 1) + offset] = steps[i] * steps[i]
+        for batch in range(_STRIP // _READS_IN_FLIGHT):
+            first = 2 * _READS_IN_FLIGHT * batch + half
+            for i in range(_READS_IN_FLIGHT):
+                its_row = np.int64(from_lane(np.uint32(row), first + 2 * i))
+                its_center = np.int64(from_lane(np.int32(center), first + 2 * i))
+                steps[i] = point(source, its_row, column) - centers[its_center * width + column]
+            warp_barrier()
+            for i in range(_READS_IN_FLIGHT):
+                squares[(first + 2 * i) * (_STRIP + 1) + offset] = steps[i] * steps[i]
         warp_barrier()
         for staged in range(min(_STRIP, width - start)):
             total += squares[lane() * (_STRIP + 1) + staged]

@@ -88,7 +88,7 @@ def measure_batch(source: Source, leaders: Leaders, batch: Batch) -> None:
     fill_distances(source, batch.start, batch.stop, leaders.centers, count, batch.table, batch.room)
 
 
-@kernel(THREADS, _SHARED_BYTES, resident=2)
+@kernel(THREADS, _SHARED_BYTES, resident=1)
 def rank_batch(source: Source, leaders: Leaders, limits: Limits, batch: Batch) -> None:
     """A block to a row."""
     count = batch.progress[_COUNT]

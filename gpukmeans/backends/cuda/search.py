@@ -117,7 +117,7 @@ class Search:
             queue = verdicts.undecided
         if self.route.screen is Screen.NARROW:
             screen = sweep.narrow_screen(self._singles.stride)
-            screen[problems, pieces(count, sweep.ROWS_PER_NARROW_TASK)](
+            screen[problems, pieces(count, THREADS)](
                 rows.source, rows.framing, self._singles, job, queue, self._for_float64
             )
         else:

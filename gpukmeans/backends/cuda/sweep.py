@@ -54,8 +54,6 @@ from gpukmeans.backends.cuda.ptx import (
 from gpukmeans.backends.cuda.source import THREADS, Framing, Source, coordinate
 
 _MOST_PARTS = 32
-_ROWS_PER_LANE = 4
-ROWS_PER_NARROW_TASK = THREADS * _ROWS_PER_LANE
 
 
 class Singles(NamedTuple):
@@ -211,7 +209,8 @@ def sweep_tiles(
 @cache
 def narrow_screen(stride: int) -> Kernel:
     """The float32 screen for rows of up to `stride` columns, which stay in registers."""
-    room = _ROWS_PER_LANE * stride
+    each = 4 if stride <= 8 else 2  # rows in a lane
+    room = each * stride
 
     @kernel(THREADS, resident=2, variant=stride)
     def screen_narrow(
@@ -219,22 +218,22 @@ def narrow_screen(stride: int) -> Kernel:
     ) -> None:
         centers, count = _my_centers(singles.coordinates, job, stride), waiting(job, queue)
         zero, infinity = np.float32(0), np.float32(np.inf)
-        rows, x = registers(0, _ROWS_PER_LANE), registers(zero, room)
-        labels = registers(job.labels, _ROWS_PER_LANE)
-        passed_over = registers(job.labels, _ROWS_PER_LANE)
-        best, second = registers(zero, _ROWS_PER_LANE), registers(zero, _ROWS_PER_LANE)
-        for task in my_tasks(pieces(count, ROWS_PER_NARROW_TASK)):
-            first = task * ROWS_PER_NARROW_TASK + thread()
-            for i in range(_ROWS_PER_LANE):
+        rows, x = registers(0, each), registers(zero, room)
+        labels = registers(job.labels, each)
+        passed_over = registers(job.labels, each)
+        best, second = registers(zero, each), registers(zero, each)
+        for task in my_tasks(pieces(count, each * THREADS)):
+            first = task * each * THREADS + thread()
+            for i in range(each):
                 rows[i] = queued(job, queue, first + i * THREADS, count)
                 passed_over[i] = exclusion(job.excluded, slot_of(job, rows[i]))
                 labels[i], best[i], second[i] = 0, infinity, infinity
-            for i in range(_ROWS_PER_LANE):
+            for i in range(each):
                 for column in range(stride):
                     value = coordinate(source, framing, rows[i], min(column, source.width - 1))
                     x[i * stride + column] = np.float32(value) if column < source.width else zero
             for center in range(job.k):
-                for i in range(_ROWS_PER_LANE):
+                for i in range(each):
                     distance = zero
                     for four in range(stride // 4):
                         c = read_four(centers, center * stride + 4 * four)
@@ -245,7 +244,7 @@ def narrow_screen(stride: int) -> Kernel:
                     labels[i], best[i], second[i] = ranked(
                         labels[i], best[i], second[i], center, distance
                     )
-            for i in range(_ROWS_PER_LANE):
+            for i in range(each):
                 if first + i * THREADS < count:
                     _conclude(job, singles, rows[i], (labels[i], best[i], second[i]), undecided)
 

@@ -174,6 +174,7 @@ def tensor_screen(tiling: Tiling, asynchronous: bool) -> Kernel:
     """`asynchronous` copies, and the longer multiplication, need compute capability 8.0."""
     copy, commit, wait, multiply = tensor_operations(asynchronous)
     tile_rows, tile_centers, warp_rows, warp_centers, depth, stages, resident = tiling
+    resident = resident if asynchronous else min(resident, 2)  # its copies pass through registers
     threads, holders, pitch = tiling.threads, tiling.holders, tiling.pitch
     warps_across, chunks, in_flight = tile_centers // warp_centers, depth // _CHUNK, stages - 2
     # A fragment of scores is 16 rows by 8 centres. A thread has two of its rows and two centres.
