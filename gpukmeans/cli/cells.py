@@ -32,11 +32,12 @@ class Cells:
         for block in blocks(*self.values.shape):
             part = self.cleaned(block)
             with np.errstate(over="ignore", invalid="ignore"):
-                sums, gaps = np.einsum("ij->j", part, dtype=np.float64), 0
+                sums = np.einsum("ij->j", part, dtype=np.float64)
                 if np.isnan(sums).any():
-                    sums, gaps = np.nansum(part, 0, np.float64), np.isnan(part).sum(axis=0)
+                    sums = np.nansum(part, 0, np.float64)
+                    self.filled -= np.isnan(part).sum(axis=0)
                 self.sums += sums
-            self.filled += len(part) - gaps
+            self.filled += len(part)
         self.summary_rows = self._summary_rows()
         step = table.rows // max(1, min(_SAMPLE_ROWS, _SAMPLE_CELLS // len(columns))) | 1
         self._sample = self.cleaned(np.setdiff1d(np.arange(0, table.rows, step), self.summary_rows))
@@ -81,4 +82,4 @@ class Cells:
             matches |= np.isclose(own, means, _ROUNDING[named], 0)
         else:  # one count in a sparse column equals the rest by chance
             matches &= (own != np.round(own)) | (np.abs(own) >= 2 * self.table.rows)
-        return 2 * np.count_nonzero(matches & telling) >= max(1, np.count_nonzero(telling))
+        return bool(telling.any() and matches[telling].mean() >= 0.5)

@@ -59,6 +59,7 @@ def select_rows(cells: Cells, used: Sequence[Column]) -> Rows:
     remarks = _remarks(cells, used, bare, summary)
     gaps = ~(kept | summary | remarks)
     kept &= ~summary
+    table.check_alignment(used, kept)
 
     skipped = []
     for rows, reason in (

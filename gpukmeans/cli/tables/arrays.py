@@ -43,8 +43,8 @@ class ArrayTable(Table):
 
     def _cells(self, cursor: Database, block: slice) -> str:
         check_width(len(self.columns))
-        native = self.array.dtype.newbyteorder("=")
-        readable = {"e": np.dtype(np.float32), "g": np.dtype(np.float64)}.get(native.char, native)
+        code = self.array.dtype.char
+        readable = np.dtype({"e": "f", "g": "d"}.get(code, code))  # DuckDB lacks these
         part = np.asarray(self.array[block], readable)
         cursor.register("cells", {each.sql: part[:, each.position] for each in self.columns})
         return "cells"

@@ -5,16 +5,18 @@ import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
-from itertools import chain, islice
+from itertools import chain, compress, islice
 from pathlib import Path
 from typing import TextIO
 
 import duckdb
+import numpy as np
 
 from gpukmeans.cli.tables.database import literal, only_file
 from gpukmeans.cli.tables.layout import SPACES, Layout, Record, find_layout, records
 from gpukmeans.cli.tables.loaded import LoadedTable, check_width
 from gpukmeans.cli.tables.notation import is_number
+from gpukmeans.cli.tables.table import Column
 from gpukmeans.cli.wording import counted, quoted
 
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
@@ -56,6 +58,20 @@ class DelimitedTable(LoadedTable):
     def place(self, row: int) -> str:
         return self._line_of(row, count_blank=False)
 
+    def check_alignment(self, used: Sequence[Column], kept: np.ndarray) -> None:
+        # Elsewhere a lost cell shows itself, as a gap or as text among numbers.
+        last = self.columns[-1]
+        if last in used or not last.numeric:
+            return
+        if self.database.sql(f"SELECT 1 FROM cells WHERE {last.sql} IS NULL LIMIT 1").fetchall():
+            rows = (record for record in self._records() if not record.blank)
+            for record in compress(rows, kept):
+                if len(record.cells) < len(self.columns):
+                    raise ValueError(
+                        f"line {self._lines_above_data + record.line}: it has only "
+                        f"{len(record.cells)} of {len(self.columns)} cells"
+                    )
+
     def _copy_data(self, text: TextIO) -> Layout:
         """Give DuckDB the lines below the header, in UTF-8 with one kind of line end."""
         lines = list(islice(text, _HEAD_LINES))
@@ -83,7 +99,7 @@ class DelimitedTable(LoadedTable):
             found = self.database.sql(f"SELECT Delimiter FROM {sniffed}").fetchall()[0][0]
         # DuckDB takes whatever gives the most cells, even the commas of 1,5;2,5 or of prose.
         body = lines[len(lines) // 2 :]
-        rivals = (";", "\t", "|", ",") if found == "," else (found, ",")
+        rivals = ("\t", ";", "|", ",") if found == "," else ("\t", found, ",")
         numbers = {rival: _length_of_numbers(rival, body) for rival in rivals}
         if any(numbers.values()):
             return max(numbers, key=numbers.__getitem__)

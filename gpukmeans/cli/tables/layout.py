@@ -82,7 +82,7 @@ def _numbers_and_words(record: Record, numeric: Sequence[int]) -> tuple[int, int
 
 
 def _is_title(record: Record, numeric: Sequence[int], width: int) -> bool:
-    if len(record.cells) < width:
+    if len(record.cells) != width:
         return 2 * _numbers_and_words(record, numeric)[0] <= len(numeric)
     first, *rest = record.cells
     return not is_missing(first) and not is_number(first) and not "".join(rest).strip()
@@ -91,25 +91,23 @@ def _is_title(record: Record, numeric: Sequence[int], width: int) -> bool:
 def _find_header(head: Sequence[Record], numeric: Sequence[int], width: int) -> Record | None:
     if not numeric:
         return next(record for record in head if len(record.cells) >= width)
-    candidates = []
+    candidates: dict[int, tuple[int, ...]] = {}
     for index, record in enumerate(head):
         numbers, words = _numbers_and_words(record, numeric)
         # Too few names right above the data are no title: unquoted 1,5 may have split each cell.
         apart = index + 1 < len(head) and head[index + 1].line > record.last_line + 1
         if len(record.cells) != width and apart:
             continue
+        # Rows of groups above the names, and of units below them, repeat themselves or have gaps.
+        names = len({cell.strip() for cell in record.cells} - {""})
+        merit = len(record.cells) >= width, names, not apart, index if width == 1 else -index
         if words > numbers and 2 * words >= len(numeric):
-            candidates.append(record)
+            candidates[index] = merit
         elif 2 * numbers > len(numeric) and len(record.cells) >= width:
             if not candidates and _names_by_number(record, head[index + 1 :][:_BODY_ROWS], numeric):
-                candidates.append(record)
+                candidates[index] = merit
             break
-    # Rows of groups above the names, and of units below them, repeat themselves or have gaps.
-    return max(
-        reversed(candidates) if width == 1 else candidates,
-        key=lambda row: (len(row.cells) >= width, len({cell.strip() for cell in row.cells} - {""})),
-        default=None,
-    )
+    return head[max(candidates, key=candidates.__getitem__)] if candidates else None
 
 
 def _names_by_number(first: Record, below: Sequence[Record], numeric: Sequence[int]) -> bool:

@@ -73,6 +73,9 @@ class Table(ABC):
         """Where the user finds this row."""
         return f"row {row + 1}"
 
+    def check_alignment(self, used: Sequence[Column], kept: np.ndarray) -> None:  # noqa: B027
+        """Raise if the cells of a kept row may have slid into the wrong columns."""
+
     def allocate(self, shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:
         """Room for a part of `numbers`."""
         return np.empty(shape, dtype)
