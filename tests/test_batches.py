@@ -85,6 +85,8 @@ def test_an_update_goes_on_from_a_fit_in_its_dtype():
     updated = result.update([[4.0]], compute_labels=False)
     np.testing.assert_array_equal(updated.centers, np.float32([[2], [10]]), strict=True)
     assert (updated.labels, updated.inertia) == (None, None)
+    with pytest.raises(ValueError, match="too large for the model's float32"):
+        result.update([[1e60]])
 
 
 def test_a_cosine_update_keeps_unit_centres(backend):

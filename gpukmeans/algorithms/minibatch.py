@@ -24,7 +24,7 @@ _MOST_ROUND_ROWS = 1 << 14
 _MOST_ROUND_VALUES = 1 << 22  # a round's rows stay in cache
 _LEAST_ROWS_PER_CENTER = 100  # before that, a stall in the trend is noise
 _TREND_SHARE = 3  # the trend spans at most about the last third of the steps
-_SPLIT_STEP = 0.1  # of the way from a centre to a row; at 1, wide data ended 14% worse
+_SPLIT_STEP = 0.1  # of the way from a centre to a row; wide data ends worse with longer steps
 _LEAST_GAIN = 0.002  # a new low of the trend is this far below the last
 _FADING = 2  # a row's weight grows as this power of its step
 
@@ -192,7 +192,8 @@ def _labelled(rows: Rows, means: Means) -> Solution:
     labels = rows.nearest(centers)
     scatter = rows.tally(labels, rows.own_distances(centers, labels), k, cost_grid(rows, centers))
     ones = xp.ones(labels.shape, dtype=xp.float64)
-    counts = rows.like(rows.values, None).tally(labels, ones, k, grid(ONES, rows.shape[0]))
+    unweighted = rows if rows.weights is None else rows.like(rows.values, None)
+    counts = unweighted.tally(labels, ones, k, grid(ONES, rows.shape[0]))
     return Solution(
         means.centers,
         labels[0, :],
