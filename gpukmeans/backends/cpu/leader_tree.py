@@ -100,7 +100,7 @@ def _search(
             while lanes:
                 lane = lowest_bit(lanes)
                 lanes &= lanes - 1
-                other, distance = np.int64(read(tree.children, node * FAN + lane)), closest
+                other, distance = int(read(tree.children, node * FAN + lane)), closest
                 if not limits.nearest_only:
                     distance = read(tree.pending, level * FAN + lane)
                     mass, scatter = read(ledger.mass, other), read(ledger.scatter, other)
@@ -113,7 +113,7 @@ def _search(
             store(tree.pending, level * FAN, distances)
             write(tree.pending, level * FAN + lane, np.inf)
             write(tree.path, level, node)
-            node, level = np.int64(read(tree.children, node * FAN + lane)), level + 1
+            node, level = int(read(tree.children, node * FAN + lane)), level + 1
             distances = _distances(tree, node, points, at)
             continue
         while True:
