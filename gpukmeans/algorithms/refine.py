@@ -21,6 +21,7 @@ _CELLS = 1024
 _CELLS_PER_CENTER = 4, 16  # fewer as the summary nears `_SUMMARY_VALUES`
 _SUMMARY_VALUES = 1 << 24
 _SAMPLED_ROWS_PER_CELL = 8
+_FINAL_ITERATIONS = 40
 _FINAL_TOL_SHARE = 0.25
 _FINAL_TRANSFER_ROUNDS = 8
 
@@ -53,16 +54,21 @@ def refined(
     if searched is not None:
         budget = Budget.of(searched.shape, k, count, len(start.history), rounds)
         centers = search(searched, centers, budget, rng, is_stopped)
+    final = max_iter, 0.0
+    if rounds is None:
+        final = (
+            min(max_iter, max(_FINAL_ITERATIONS, 2 * len(start.history))),
+            tol * _FINAL_TOL_SHARE,
+        )
     lloyd = Lloyd(rows, centers[None, ...])
-    lloyd.descend(max_iter, tol * _FINAL_TOL_SHARE if rounds is None else 0.0, watch)
-    if (
-        is_few
-        and not is_stopped(lloyd.centers[0, ...])
-        and transfer_rows(lloyd, _FINAL_TRANSFER_ROUNDS, rng)
-    ):
-        lloyd.descend(max_iter, tol * _FINAL_TOL_SHARE, watch)
+    lloyd.descend(*final, watch)
+    goes_on = is_few and not is_stopped(lloyd.centers[0, ...])
+    if goes_on and transfer_rows(lloyd, _FINAL_TRANSFER_ROUNDS, rng):
+        lloyd.descend(*final, watch)
     result = lloyd.best(lloyd.repair())
-    return replace(result, history=start.history) if result.inertia < start.inertia else start
+    if not result.inertia < start.inertia:
+        return start
+    return replace(result, history=start.history, converged=start.converged)
 
 
 def _summary(rows: Rows, centers: Array, cells: int, rng: np.random.Generator) -> Resident | None:
