@@ -293,7 +293,9 @@ cupy.__spec__ = sys.modules[__name__].__spec__
 cupy.__version__ = "14"
 vars(cupy).update({name: getattr(np, name) for name in _TYPES.split()})
 vars(cupy).update({name: _function(name) for name in _FUNCTIONS.split()})
-vars(cupy).update(ndarray=ndarray, array=array, asarray=asarray, asnumpy=ndarray.get)
+vars(cupy).update(
+    ndarray=ndarray, array=array, asarray=asarray, asnumpy=ndarray.get, from_dlpack=asarray
+)
 cupy.random = SimpleNamespace(default_rng=_Generator)
 cupy.get_default_memory_pool = lambda: SimpleNamespace(
     free_all_blocks=lambda: None,

@@ -12,7 +12,6 @@ from gpukmeans.backends.cuda import compiler, memory, routing, source
 from gpukmeans.backends.cuda.launch import Card
 from gpukmeans.backends.cuda.routing import Screen
 from tests import oracle
-from tests.cuda import ON_HARDWARE
 from tests.cuda.cases import EXACT, NARROW, TENSOR, assert_same, blobs, both, send
 
 X = blobs(np.random.default_rng(0), 400, 7).astype(np.float32)
@@ -175,7 +174,6 @@ def test_the_chosen_route_fits_the_card(card):
                 assert route in routing.possible(card, width)
 
 
-@pytest.mark.skipif(ON_HARDWARE, reason="the machine may have only precompiled kernels")
 def test_the_disk_cache(tmp_path, monkeypatch):
     compiled, translate = [], compiler._translate
     monkeypatch.setattr(compiler, "_translate", lambda *a: compiled.append(a) or translate(*a))

@@ -6,6 +6,7 @@ import os
 import re
 import tempfile
 import zipfile
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -58,7 +59,7 @@ def build(
     identity = repr((_DIGEST, name, kinds, limits, capability, CUDA_VERSION // 1000))
     digest = hashlib.sha256(identity.encode()).hexdigest()[:24]
     path = cache_folder() / f"{function.__name__}-sm{capability}-{digest}.zip"
-    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+    with suppress(OSError, zipfile.BadZipFile, zlib.error), zipfile.ZipFile(path) as archive:
         return Binary(*json.loads(archive.read("text.json")), archive.read("kernel.cubin"))  # type: ignore[call-arg]
     ptx = _translate(function, kinds, limits, capability)
     binary = Binary(re.findall(r"\.entry (\w+)", ptx)[0], ptx, *assemble(ptx, capability))

@@ -35,7 +35,7 @@ _PITCH = TILE + 4  # the padding spreads a team's stores over the banks
 TILE_BYTES = 2 * TEAM * _PITCH * 8
 
 _STRIP = 16  # columns that a warp reads side by side for one pair
-_READS_IN_FLIGHT = 8
+_READS_IN_FLIGHT = 4
 _FEW_COLUMNS = 8
 PAIR_BYTES = THREADS * (_STRIP + 1) * 8
 

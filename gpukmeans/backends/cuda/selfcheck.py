@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from gpukmeans.backends.cuda.launch import pieces
 from gpukmeans.backends.cuda.routing import Route, Screen
 from gpukmeans.backends.cuda.search import Search
 from gpukmeans.backends.protocol import Setting
@@ -25,7 +26,7 @@ def verify(rows: CudaRows, route: Route) -> None:
     """Raise `DeviceError` unless the kernels for these rows agree with the definition."""
     width = rows.shape[1]
     if route.screen is Screen.NARROW:
-        width = -(-width // 4) * 4 - 1
+        width = pieces(width, 4) * 4 - 1
     elif route.tiling:
         width = min(route.stride(width) - 1, _LONGEST)
     else:
