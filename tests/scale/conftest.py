@@ -1,3 +1,6 @@
+import os
+from unittest import mock
+
 import pytest
 
 
@@ -6,13 +9,17 @@ def cluster():
     """Two worker processes on loopback. A worker that dies is replaced."""
     from distributed import LocalCluster
 
-    with LocalCluster(
-        n_workers=2,
-        threads_per_worker=1,
-        host="127.0.0.1",
-        dashboard_address=None,
-        scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
-    ) as started:
+    # Starting workers sets OMP_NUM_THREADS in this process too.
+    with (
+        mock.patch.dict(os.environ),
+        LocalCluster(
+            n_workers=2,
+            threads_per_worker=1,
+            host="127.0.0.1",
+            dashboard_address=None,
+            scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
+        ) as started,
+    ):
         yield started
 
 
