@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import gpukmeans
+from gpukmeans.algorithms.lloyd import Lloyd
 from tests import oracle
 from tests.data import HARD_KINDS, blobs, hard, noise
 
@@ -201,6 +202,15 @@ def test_cosine_with_every_similarity_negative():
 def test_cosine_keeps_the_centre_of_a_zero_sum():
     result = gpukmeans.fit([[1.0, 0], [-1, 0]], 1, init=[[0, 2.0]], metric="cosine")
     assert result.centers.tolist() == [[0, 1]]
+
+
+def test_cosine_rounding_does_not_keep_a_spare_centre_moving(monkeypatch):
+    passes, move_to = [], Lloyd.move_to
+    monkeypatch.setattr(Lloyd, "move_to", lambda *given: passes.append(move_to(*given)))
+    X, weights = noise(12, 30, np.float64), np.arange(12) % 4
+    with pytest.warns(UserWarning, match="only 9 distinct"):
+        gpukmeans.fit(X, 12, init="first", refine=0, metric="cosine", sample_weight=weights)
+    assert len(passes) < 10
 
 
 def test_restarts_keep_the_best():

@@ -17,7 +17,7 @@ def farthest_centers(rows: Rows, centers: Array, count: int) -> Array:
     """
     xp, coverage = rows.xp, rows.cover()
     about = min(max(rows.shape[0] // _FAR_SHARE, _FAR_ROWS[0]), _FAR_ROWS[1])
-    found = [centers[:0, :]]
+    found, touching = [centers[:0, :]], _touching(rows)
     while count > 0:
         coverage.extend(centers)
         (ids, distances), floor = coverage.farthest(about)
@@ -26,13 +26,10 @@ def farthest_centers(rows: Rows, centers: Array, count: int) -> Array:
         while len(added) < count:
             row = int(xp.argmax(distances))
             distance = float(distances[row])
-            if added and distance <= floor:
+            if distance <= (max(floor, touching) if added else touching):
                 break
             center = far.take(xp.asarray([row])).as_centers()
             distances = xp.minimum(distances, far.least_distances(center))
-            # Under the cosine metric a rounded centre is not quite on its row.
-            if float(distances[row]) == distance:
-                break
             added.append(center)
         if not added:
             break
@@ -40,3 +37,10 @@ def farthest_centers(rows: Rows, centers: Array, count: int) -> Array:
         found.append(centers)
         count -= len(added)
     return xp.concat(found)
+
+
+def _touching(rows: Rows) -> float:
+    """The distance within which a centre is on a row. Unit centres are rounded off their rows."""
+    if not rows.setting.cosine:
+        return 0.0
+    return (2.0**-23 * rows.narrow + 2.0**-52 * (rows.shape[1] + 4)) ** 2
