@@ -188,6 +188,10 @@ class Resident(ABC):
         points = self.points()
         return rounded(self.xp, points, self.narrow) if self.setting.cosine else points
 
+    def unsquared_distances(self, centers: Array, dtype: Any) -> Array:
+        """(n, m) roots of `distances`, in a float dtype."""
+        return self.xp.astype(self.xp.sqrt(self.distances(centers)), dtype, copy=False)
+
     def least_distances(self, centers: Array) -> Array:
         """(n,) distances to the nearest of (m, d) centres."""
         centers = centers[None, ...]

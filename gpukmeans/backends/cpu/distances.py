@@ -11,10 +11,13 @@ from gpukmeans.backends.cpu.simd import (
     add_columns,
     add_square,
     claimed,
+    convert,
     filled,
+    load,
     load_like,
     load_square,
     read,
+    root,
     splat,
     store,
     store_columns,
@@ -24,6 +27,7 @@ from gpukmeans.backends.cpu.simd import (
 from gpukmeans.backends.cpu.source import Source, point_square, prefetch_rows
 
 EXACT_TILE = 2 * DOUBLES  # rows that meet each centre together
+STRIP = max(4, DOUBLES)  # centres whose distances are written together
 TILES_PER_TASK = 8
 PAIRS_PER_TASK = 256
 
@@ -137,19 +141,31 @@ def tiles_of(source: Source, task: int) -> range:
 
 @kernel
 def all_distances(
-    queue: Any, source: Source, centers: Any, ids: Any, columns: Any, out: Any, strip: Any
+    queue: Any,
+    source: Source,
+    centers: Any,
+    ids: Any,
+    columns: Any,
+    out: Any,
+    unsquared: bool,
+    strip: Any,
 ) -> None:
-    """Fill (n, m) `out` for (m, d) centres. `strip` holds four vectors."""
-    m, model = len(centers), splat(0.0, EXACT_TILE)
+    """Fill (n, m) `out` for (m, d) centres. `strip` is (STRIP + EXACT_TILE, EXACT_TILE)."""
+    m, model, turned = len(centers), splat(0.0, EXACT_TILE), STRIP * EXACT_TILE
     for task in claimed(queue):
         for tile in tiles_of(source, task):
             first, size = stage_tile(source, tile, ids, columns)
-            for center in range(0, m, 4):
-                found = four_distances(columns, model, centers, center, m)
-                for i in range(4):
-                    store(strip, i * EXACT_TILE, found[i])
+            for center in range(0, m, STRIP):
+                for offset in range(0, min(STRIP, m - center), 4):
+                    found = four_distances(columns, model, centers, center + offset, m)
+                    for i in range(4):
+                        store(strip, (offset + i) * EXACT_TILE, found[i])
+                count_from(ids, 0, STRIP, STRIP)
+                for offset in range(0, STRIP, DOUBLES):
+                    for row in range(0, EXACT_TILE, DOUBLES):
+                        square = load_square(strip, ids, offset, row)
+                        store_columns(strip, turned + row * STRIP + offset, STRIP, square)
                 for row in range(size):
-                    for i in range(min(4, m - center)):
-                        write(
-                            out, (first + row) * m + center + i, read(strip, i * EXACT_TILE + row)
-                        )
+                    own = load(strip, turned + row * STRIP, STRIP)
+                    own = convert(root(own) if unsquared else own, out.dtype)
+                    store_part(out, (first + row) * m + center, own, m - center)

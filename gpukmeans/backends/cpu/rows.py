@@ -114,10 +114,17 @@ class CpuRows(Resident):
             lambda _: (*shared, np.empty(EXACT_TILE, np.int64), column_space(width), *arguments()),
         )
 
-    def distances(self, centers: np.ndarray) -> np.ndarray:
-        out = np.empty((self.shape[0], len(centers)))
-        self._run_tiles(distances.all_distances, centers, lambda: (out, np.empty(4 * EXACT_TILE)))
+    def _all_distances(self, centers: np.ndarray, dtype: Any, unsquared: bool) -> np.ndarray:
+        out = np.empty((self.shape[0], len(centers)), dtype)
+        room = distances.STRIP + EXACT_TILE, EXACT_TILE
+        self._run_tiles(distances.all_distances, centers, lambda: (out, unsquared, np.zeros(room)))
         return out
+
+    def distances(self, centers: np.ndarray) -> np.ndarray:
+        return self._all_distances(centers, np.float64, unsquared=False)
+
+    def unsquared_distances(self, centers: np.ndarray, dtype: Any) -> np.ndarray:
+        return self._all_distances(centers, dtype, unsquared=True)
 
     def gains(self, candidates: np.ndarray, current: np.ndarray, constant: float) -> np.ndarray:
         by_thread: list[np.ndarray] = []

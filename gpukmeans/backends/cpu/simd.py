@@ -69,7 +69,9 @@ class _Emitter:
     def join(self, pieces: list[Any]) -> Any:
         while len(pieces) > 1:
             both = range(2 * pieces[0].type.count)
-            pieces = [self.shuffle(pieces[i], pieces[i + 1], both) for i in range(0, len(pieces), 2)]
+            pieces = [
+                self.shuffle(pieces[i], pieces[i + 1], both) for i in range(0, len(pieces), 2)
+            ]
         return pieces[0]
 
     def call(self, name: str, result: Any, *arguments: Any) -> Any:
@@ -260,7 +262,7 @@ root, absolute = _unary("sqrt"), _unary("fabs")
 
 @intrinsic
 def convert(_: Any, vector: Any, dtype: Any) -> Any:
-    kind = Vector(dtype.instance_type, vector.lanes)
+    kind = Vector(dtype.dtype, vector.lanes)
     return _typed(
         kind, (vector, dtype), lambda e: e.convert(e.values[0], vector.element, kind.element)
     )
