@@ -67,7 +67,7 @@ def _pandas_values(frame: Any, name: str) -> np.ndarray:
 def _polars_values(frame: Any, name: str) -> np.ndarray:
     import polars
 
-    casts = {}
+    casts: dict[str, Any] = {}
     for column, dtype in frame.schema.items():
         if dtype == polars.Boolean:
             casts[column] = polars.UInt8

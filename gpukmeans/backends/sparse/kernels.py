@@ -241,7 +241,7 @@ def _decide(rows: Csr, row: int, centers: Centers, candidates: Any, count: int, 
         close += read(found, i) <= limit
     winner, best = 0, np.inf
     for i in range(count):
-        center, distance = np.int64(read(candidates, i)), read(found, i)
+        center, distance = read(candidates, i), read(found, i)
         if distance <= limit:
             if close > 1 and not _is_sparse(centers, center):
                 distance = _exact(rows, row, centers, center)
