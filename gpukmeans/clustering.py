@@ -259,16 +259,16 @@ def _labels(part: Resident, centers: np.ndarray) -> Array:
 
 
 def _least_distances(part: Resident, centers: np.ndarray) -> Array:
-    return _unsquared(part, centers, part.least_distances(_placed(part, centers)))
+    roots = part.xp.sqrt(part.least_distances(_placed(part, centers)))
+    return part.xp.astype(roots, _distance_dtype(part, centers), copy=False)
 
 
 def _distances(part: Resident, centers: np.ndarray) -> Array:
-    return _unsquared(part, centers, part.distances(_placed(part, centers)))
+    return part.unsquared_distances(_placed(part, centers), _distance_dtype(part, centers))
 
 
-def _unsquared(part: Resident, centers: np.ndarray, distances: Array) -> Array:
-    xp, narrow = part.xp, part.narrow and centers.dtype == np.float32
-    return xp.astype(xp.sqrt(distances), xp.float32 if narrow else xp.float64, copy=False)
+def _distance_dtype(part: Resident, centers: np.ndarray) -> Any:
+    return part.xp.float32 if part.narrow and centers.dtype == np.float32 else part.xp.float64
 
 
 def load(path: str | os.PathLike[str]) -> Clustering:
