@@ -82,16 +82,16 @@ def _local_rows(
         demand = demand.on(device, values)
         allowed = budget.available(demand, device, setting.memory_limit)
         # Each step of a pass would read such a file anew, where a part stays in the page cache.
-        outgrows_cache = mapping_of(values) and demand.count * demand.row_bytes > allowed
+        outgrows_cache = mapping_of(values) and demand.rows * demand.row_bytes > allowed
         if demand.whole_bytes > allowed or outgrows_cache:
             from gpukmeans.backends.partitioned.streamed import StreamedRows
 
-            ranges = budget.cut(0, demand.count, budget.part_rows(demand, allowed))
+            ranges = budget.cut(0, demand.rows, budget.part_rows(demand, allowed))
             shares = budget.allot(demand, ranges, allowed)
             return StreamedRows(
                 values, weights, replace(setting, memory_limit=allowed), device, shares
             )
-        spare = allowed - demand.standing_bytes - demand.count * demand.copy_bytes
+        spare = allowed - demand.standing_bytes - demand.rows * demand.copy_bytes
         setting = replace(setting, memory_limit=spare)
     if isinstance(device, Cpu):
         return _checked(host_rows(device.send(values), weights, setting))

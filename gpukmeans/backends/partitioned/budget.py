@@ -47,7 +47,7 @@ _WORK_SHARE = 4  # of the budget, one in this many bytes is for the part at work
 class Demand(NamedTuple):
     """What a job asks of one device's memory."""
 
-    count: int
+    rows: int
     width: int
     itemsize: int
     k: int
@@ -71,13 +71,13 @@ class Demand(NamedTuple):
     @property
     def standing_bytes(self) -> int:
         tables = self.k * self.width * _TABLE_BYTES_PER_VALUE
-        return tables + self.count * self.weighted * _WEIGHT_BYTES_PER_ROW
+        return tables + self.rows * self.weighted * _WEIGHT_BYTES_PER_ROW
 
     @property
     def search_bytes(self) -> int:
         """Wanted, but not worth a refusal: not every fit searches."""
         summary = min(self.k * self.width * _SEARCH_BYTES_PER_VALUE, _MOST_SEARCH_BYTES)
-        return summary + self.count * _LABEL_BYTES if self.k else 0
+        return summary + self.rows * _LABEL_BYTES if self.k else 0
 
     @property
     def work_bytes(self) -> int:
@@ -86,13 +86,13 @@ class Demand(NamedTuple):
     @property
     def whole_bytes(self) -> int:
         """The least with which the rows can be worked on in one piece."""
-        return self.standing_bytes + self.count * (self.copy_bytes + self.work_bytes)
+        return self.standing_bytes + self.rows * (self.copy_bytes + self.work_bytes)
 
     @property
     def is_small(self) -> bool:
         """On any device, with a copy of the rows, and caches as large as they are in float32."""
         per_row = self.row_bytes + 4 * self.width + self.work_bytes
-        return self.standing_bytes + self.count * per_row <= _SMALL_JOB_BYTES
+        return self.standing_bytes + self.rows * per_row <= _SMALL_JOB_BYTES
 
     @property
     def passing_bytes(self) -> int:
@@ -101,7 +101,7 @@ class Demand(NamedTuple):
 
     @property
     def least_part_rows(self) -> int:
-        return min(self.count, max(_LEAST_PART_ROWS, -(-self.count // _MOST_PARTS)))
+        return min(self.rows, max(_LEAST_PART_ROWS, -(-self.rows // _MOST_PARTS)))
 
     @property
     def least_bytes(self) -> int:
@@ -142,6 +142,8 @@ def allot(
     sizes = [stop - start for start, stop in ranges]
     spare = budget - demand.standing_bytes - max(sizes) * demand.passing_bytes
     spare = int(portion * (spare - min(demand.search_bytes, spare // 2)))
+    if demand.answer_bytes:  # one pass, whose result needs the room
+        spare = 0
     keeps = [Keep.NOTHING] * len(sizes)
     for below, level in pairwise(Keep):
         per_row, per_part = _KEPT_BYTES_PER_ROW[level] - _KEPT_BYTES_PER_ROW[below], 0
@@ -171,7 +173,7 @@ def available(demand: Demand, device: Device, memory_limit: int | None) -> int:
     if demand.is_small:
         return _SMALL_JOB_BYTES if memory_limit is None else memory_limit
     free = device.free_bytes()
-    labels = demand.count * _LABEL_BYTES if isinstance(device, Cpu) else 0
+    labels = demand.rows * _LABEL_BYTES if isinstance(device, Cpu) else 0
     _require(demand.least_bytes + labels, free, f"the free memory of {device.name} is")
     allowed = max(int((free - labels) * _FREE_SHARE), demand.least_bytes)
     return allowed if memory_limit is None else min(allowed, memory_limit)

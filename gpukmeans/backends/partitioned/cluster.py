@@ -88,7 +88,7 @@ class Crew:
         demand = demand.on(device, *self._chunks)
         allowed = budget.available(demand, device, setting.memory_limit)
         if isinstance(device, Cpu) and (limit := worker.memory_manager.memory_limit):
-            spare = _WORKER_SHARE * limit - demand.count * demand.row_bytes
+            spare = _WORKER_SHARE * limit - demand.rows * demand.row_bytes
             allowed = min(allowed, int(max(spare, _LEAST_CACHE_SHARE * limit)))
         at_once = min(crews, worker.state.nthreads)
         allowed, most_rows = allowed // at_once, budget.part_rows(demand, allowed // at_once)
@@ -98,7 +98,7 @@ class Crew:
             for start, stop in budget.cut(first, last, most_rows)
             for rows in [slice(start - first, stop - first)]
         ]
-        portion = at_once * sum(stop - start for start, stop in ranges) / demand.count
+        portion = at_once * sum(stop - start for start, stop in ranges) / demand.rows
         shares = budget.allot(demand, [piece[:2] for piece in pieces], allowed, portion)
         return [
             Part(*piece[2:], share, setting, device)
@@ -120,7 +120,7 @@ class ClusterRows(DaskRows):
     ) -> None:
         super().__init__(array, weights, setting, Cpu())
         smallest_chunk = min(size for size in array.chunks[0] if size)
-        budget.respect(demand._replace(count=smallest_chunk), setting.memory_limit)
+        budget.respect(demand._replace(rows=smallest_chunk), setting.memory_limit)
         self.chunks, self.worker_device, self.device = row_chunks(array), device, device.name
         self._client, self._demand = client, demand
         self._last_round: list[distributed.Future] = []
@@ -129,7 +129,7 @@ class ClusterRows(DaskRows):
     def _crews(self) -> list[tuple[distributed.Future, list[tuple[int, int]]]]:
         """Each crew, with its chunks' ranges of rows. Those of one worker are neighbours."""
         client, demand = self._client, self._demand
-        even = demand.count // (_PARTS_PER_WORKER * max(1, len(client.nthreads())))
+        even = demand.rows // (_PARTS_PER_WORKER * max(1, len(client.nthreads())))
         parts = client.persist(merged(self.chunks, min(SMALL_PART_BYTES // demand.row_bytes, even)))
         futures = sorted(distributed.futures_of(parts), key=lambda future: future.key)
         for future in distributed.as_completed(futures):
@@ -150,7 +150,7 @@ class ClusterRows(DaskRows):
                 orders = Orders(
                     own,
                     weights,
-                    demand._replace(count=count),
+                    demand._replace(rows=count),
                     teams,
                     self.setting,
                     self.worker_device,

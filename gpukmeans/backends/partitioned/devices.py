@@ -56,7 +56,7 @@ class Cpu:
         values = computed(values)
         if is_cupy_array(values):
             values = values.get()
-        return np.require(values, values.dtype.newbyteorder("="), "CAE")
+        return np.require(np.asarray(values), values.dtype.newbyteorder("="), ["C", "A"])
 
 
 @dataclass(frozen=True)

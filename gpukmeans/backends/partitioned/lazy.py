@@ -71,7 +71,7 @@ def _map_chunks(
 ) -> Any:
     """Each chunk through its own function, which gives rows of shape `trailing`, like `meta`."""
     name = f"gpukmeans-{uuid.uuid4().hex}"
-    tasks = {
+    tasks: dict[Any, Any] = {
         (name, index, *[0] * len(trailing)): (function, (array.name, index, 0))
         for index, function in enumerate(functions)
     }

@@ -18,6 +18,8 @@ from gpukmeans.backends.partitioned.devices import Device
 from gpukmeans.backends.protocol import MASS, Array, Picks, Profile, Setting, Totals
 from gpukmeans.backends.resident import Resident, ResidentAssignment
 
+_NO_ENTRY: tuple[int, Any] = -1, None
+
 
 class Visit(NamedTuple):
     """A request to all parts: `action(part, *arguments)`."""
@@ -157,7 +159,7 @@ class Part:
 
     def _assignment(self, labelling: Labelling) -> ResidentAssignment:
         key, (problems, k), step, centers = labelling
-        version, assignment = self._cache.get(key, (None, None))
+        version, assignment = self._cache.get(key, _NO_ENTRY)
         if version == step:
             return assignment
         rows, xp = self.rows, self.rows.xp

@@ -45,7 +45,8 @@ class StreamedRows(PartitionedRows):
         for part, answer in zip(self._parts, answers(self._parts, visit, self._home), strict=True):
             answer = self.to_host(answer)
             if joined is None:
-                require_free(self.shape[0] * answer[:1].nbytes)
+                if visit.action is Part.apply:  # the labels of a fit were allowed for at its start
+                    require_free(self.shape[0] * answer[:1].nbytes)
                 joined = np.empty((self.shape[0], *answer.shape[1:]), answer.dtype)
             joined[part.first_row : part.first_row + part.count] = answer
         return joined
