@@ -147,7 +147,7 @@ def summary(output: str) -> list[str]:
     """What the rows that `time_lloyd` has printed add up to."""
     lines = []
     for dtype in DTYPES:
-        found = re.findall(rf"\| {dtype} \|(?:[^|\n]*\|){{6}} ([\d.e+]+) \|$", output, re.MULTILINE)
+        found = re.findall(rf"\| {dtype} \|(?:[^|\n]*\|){{6}} (\d\S*) \|$", output, re.MULTILINE)
         if ratios := [float(ratio) for ratio in found]:
             lines.append(
                 f"{dtype}: {timing.geometric_mean(ratios):.2f}x flashlib's Triton kernels, as the "
