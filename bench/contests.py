@@ -110,7 +110,12 @@ def _reach(X: np.ndarray, k: int, name: str, peer: Callable[[int], np.ndarray], 
     found: list[tuple[float, Row]] = [(np.inf, {})]
     for rows_each, init in itertools.product((16, 64, 256, 1024), ("k-means++", "random")):
         for max_iter in (1, 2, 4, 8, 16, 32):
-            options: Row = {"sample": rows_each * k, "init": init, "max_iter": max_iter, "refine": 0}
+            options: Row = {
+                "sample": rows_each * k,
+                "init": init,
+                "max_iter": max_iter,
+                "refine": 0,
+            }
             start = time.perf_counter()
             fits = [gpukmeans.fit(X, k, seed=s, device="cpu", **options) for s in tuning_seeds]
             seconds = time.perf_counter() - start

@@ -12,7 +12,8 @@ from gpukmeans.algorithms.lloyd import Lloyd, Solution, Watcher
 from gpukmeans.algorithms.sampling import draw, importance_sample, resident
 from gpukmeans.algorithms.swap_search import Budget, search
 from gpukmeans.algorithms.transfers import transfer_rows
-from gpukmeans.backends.protocol import Array, Rows
+from gpukmeans.backends.exact import collapse
+from gpukmeans.backends.protocol import MASS, Array, Rows
 from gpukmeans.backends.resident import Resident
 
 _FEW_ROWS = 12_000
@@ -83,10 +84,13 @@ def _summary(rows: Rows, centers: Array, cells: int, rng: np.random.Generator) -
     del coverage
     if picks is None:
         return None
-    seeds = xp.concat([centers, rows.take(picks.ids).as_centers()])
-    lloyd = Lloyd(rows, seeds[None, ...])
-    mass = lloyd.mass()[0, :]
-    means = rows.means(lloyd.totals, lloyd.centers, mass[None, :] > 0)[0, ...]
-    del lloyd, seeds  # each is as large as the summary
+    seeds = xp.concat([centers, rows.take(picks.ids).as_centers()])[None, ...]
+    if isinstance(rows, Resident):  # one pass has no use for bounds
+        totals = rows.totals(rows.nearest(seeds), cells)
+    else:
+        totals = Lloyd(rows, seeds).totals
+    mass = collapse(totals.flow[0, :, MASS, :])
+    means = rows.means(totals, seeds, mass[None, :] > 0)[0, ...]
+    del totals, seeds  # each is as large as the summary
     means = xp.astype(means, xp.float32 if rows.narrow else xp.float64, copy=False)
     return rows.like(means[mass > 0], mass[mass > 0])

@@ -30,9 +30,9 @@ def draw(rows: Rows, coverage: Coverage, count: int, rng: np.random.Generator) -
 
 def importance_sample(
     rows: Rows, coverage: Coverage, count: int, rng: np.random.Generator
-) -> tuple[Resident, Array | None] | None:
+) -> tuple[Resident, Array] | None:
     """Up to `count` rows, drawn in proportion to weight × distance and weighted against those odds,
-    so that they estimate sums over all rows. Also gives the rows' own weights.
+    so that they estimate sums over all rows. Also gives the weight that each borrows from the rest.
     """
     xp, (price, tickets) = rows.xp, _lottery(rows, coverage)
     if tickets == 0:
@@ -46,7 +46,7 @@ def importance_sample(
     repeats = xp.astype(xp.diff(firsts, append=xp.asarray([len(numbers)])), xp.float64)
     drawn = rows.take(xp.take(ids, firsts))
     weights = repeats * (stretch * price) / xp.take(distances, firsts)
-    return rows.like(drawn.values, weights), drawn.weights
+    return rows.like(drawn.values, weights), weights - (1.0 if drawn.weights is None else drawn.weights)
 
 
 def resident(rows: Rows) -> Resident:

@@ -75,8 +75,7 @@ def greedy_d2(rows: Rows, k: int, rng: np.random.Generator, start: Array | None 
         coverage.extend(centers[covered:, :])
         covered = centers.shape[0]
         if sample := importance_sample(rows, coverage, pool_size, rng):
-            pool, own_weights = sample
-            borrowed = pool.weights - (1.0 if own_weights is None else own_weights)
+            pool, borrowed = sample
             centers = _grow_greedily(pool, borrowed, centers, k, rng)
     return _padded(rows, centers, k)
 

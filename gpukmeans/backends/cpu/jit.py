@@ -12,7 +12,8 @@ from numba.extending import register_jitable
 from gpukmeans.backends import bounds, exact
 
 # Without the runtime a kernel cannot allocate, and threads do not contend for reference counts.
-_OPTIONS = {"_nrt": False, "error_model": "numpy"}
+_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
+_KERNEL_OPTIONS: dict[str, Any] = {**_OPTIONS, "nogil": True, "no_cfunc_wrapper": True}
 
 
 def _source_digest() -> str:
@@ -28,7 +29,7 @@ def kernel(function: Callable[..., Any]) -> Any:
     """Compile a function that Python calls. It releases the GIL, and is cached on disk."""
     # Numba notices changes to a kernel's own file only, not to the code that it calls.
     function.__qualname__ += f"_{_DIGEST}"
-    compiled = njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+    compiled = njit(**_KERNEL_OPTIONS)(function)
     with suppress(RuntimeError):  # no folder can be written to
         compiled.enable_caching()
     return compiled
