@@ -17,6 +17,7 @@ from gpukmeans.backends.protocol import MASS, Array, Rows
 from gpukmeans.backends.resident import Resident
 
 _FEW_ROWS = 12_000
+_FEW_VALUES = 1 << 20
 _FEW_ROWS_PER_CENTER = 128
 _CELLS = 1024
 _CELLS_PER_CENTER = 4, 16  # fewer as the summary nears `_SUMMARY_VALUES`
@@ -40,8 +41,8 @@ def refined(
     (count, width), k = rows.shape, start.centers.shape[0]
     if k == 1 or start.inertia == 0:
         return start
-    is_few = count <= max(_FEW_ROWS, _FEW_ROWS_PER_CENTER * k)
-    cells = min(max(_CELLS, _CELLS_PER_CENTER[1] * k), _SUMMARY_VALUES // width)
+    is_few = count <= max(min(_FEW_ROWS, _FEW_VALUES // width), _FEW_ROWS_PER_CENTER * k)
+    cells = min(max(_CELLS, _CELLS_PER_CENTER[1] * k), _SUMMARY_VALUES // width, count // 8)
     searched = None
     if is_few:
         rows = searched = resident(rows)

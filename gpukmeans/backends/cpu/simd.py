@@ -457,16 +457,6 @@ def prefetch(_: Any, array: Any, byte: Any) -> Any:
     return _typed(types.void, (array, byte), emit)
 
 
-@intrinsic
-def fetch_add(_: Any, array: Any, offset: Any, amount: Any) -> Any:
-    """Add to an int64 atomically, and give its old value."""
-
-    def emit(e: _Emitter) -> Any:
-        return e.build.atomic_rmw("add", e.address(0, e.number(1)), e.number(2), "monotonic")
-
-    return _typed(types.int64, (array, offset, amount), emit)
-
-
 class _Claims(types.SimpleIteratorType):
     def __init__(self) -> None:
         super().__init__("Claims", types.int64)
