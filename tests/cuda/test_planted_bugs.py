@@ -32,7 +32,12 @@ BUGS = {
         "outside every array",
     ),
     "wrong fragment": ("tensor", "b[2 * n], b[2 * n + 1]", "b[2 * n + 1], b[2 * n]", WRONG_LABELS),
-    "no room for error": ("tensor", "row, rows.facts[2 * row + 1]", "row, 0", WRONG_BOUND),
+    "error the wrong way": (
+        "tensor",
+        "row, doubt_of(rows, row, bound)",
+        "row, -9 * doubt_of(rows, row, bound)",
+        WRONG_BOUND,
+    ),
     "last on a tie": ("sweep", "and rival < label", "and rival > label", WRONG_LABELS),
     "divergent shuffle": (
         "sweep",

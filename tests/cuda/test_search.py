@@ -12,7 +12,9 @@ from tests.cuda.cases import EXACT, HARD, NARROW, TENSOR, TILES, assert_same, bl
 ROUTES = pytest.mark.parametrize("route", [EXACT, NARROW, TILES, TENSOR], ids=str)
 
 
-def check_lloyd(route, values, k, *, problems=1, passes=3, weights=None, cosine=False):
+def check_lloyd(
+    route, values, k, *, problems=1, passes=3, weights=None, cosine=False, diffuse=False
+):
     """Returns each pass's queue sizes: _, duels, for float32 and for float64."""
     rows, definition = both(values, weights, cosine)
     if route not in routing.possible(rows.card, values.shape[1]):
@@ -38,6 +40,8 @@ def check_lloyd(route, values, k, *, problems=1, passes=3, weights=None, cosine=
         means = definition.means(expected_totals, centers, stale)
         assert_same(rows.means(totals, send(centers), send(stale)), means)
         centers = means
+        if diffuse:  # rows that seem far from their centres get that bound; the first pass is tight
+            search.upper.fill(np.inf)
     return np.array(queues)
 
 
@@ -46,6 +50,12 @@ def check_lloyd(route, values, k, *, problems=1, passes=3, weights=None, cosine=
 def test_hard_data(cupy, route, kind):
     values = HARD[kind](np.random.default_rng(0), 400, 7 if route == NARROW else 21)
     check_lloyd(route, values.astype(np.float32), 70)
+
+
+@pytest.mark.parametrize("kind", HARD)
+def test_hard_data_under_the_diffuse_bound(cupy, kind):
+    values = HARD[kind](np.random.default_rng(0), 300, 21).astype(np.float32)
+    check_lloyd(TENSOR, values, 70, diffuse=True)
 
 
 @ROUTES
@@ -113,6 +123,12 @@ def test_screens_save_work(cupy):
 def test_bounds_save_work(cupy, route):
     values = blobs(np.random.default_rng(0), 2000, 7).astype(np.float32)
     assert 0 < check_lloyd(route, values, 12, passes=6)[-1, 0] < 0.5 * len(values)
+
+
+def test_tight_clusters_far_from_their_mean_stay_on_tensor_cores(cupy):
+    rng = np.random.default_rng(0)
+    values = 20 * rng.normal(size=(4, 40))[rng.integers(4, size=1000)] + rng.normal(size=(1000, 40))
+    assert check_lloyd(TENSOR, values.astype(np.float32), 60)[:, 2].max() < 0.3 * len(values)
 
 
 def test_one_far_centre_does_not_blur_the_others(cupy):

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpukmeans.backends.bounds import UP, difference_error
-from gpukmeans.backends.cuda.compiler import helper
-from gpukmeans.backends.cuda.halves import Halves, center_facts, encode
+from gpukmeans.backends.cuda.halves import Halves, encode_center
 from gpukmeans.backends.cuda.jobs import exact_bounds
 from gpukmeans.backends.cuda.launch import NO_DOUBLES, NO_IDS, NO_SINGLES, kernel, pieces
 from gpukmeans.backends.cuda.ptx import (
@@ -57,18 +56,6 @@ def prepare(
     prepare_centers[problems, pieces(k, WARPS)](source, active, framing, singles, halves, drift)
 
 
-@helper
-def _encode_center(
-    centers: Source, framing: Framing, halves: Halves | None, among_all: int, center: int
-) -> None:
-    if halves is None:
-        return
-    slot = my_problem() * halves.size + center
-    square, residue = encode(centers, among_all, framing, halves, slot, WARP)
-    if lane() == 0:
-        halves.facts[2 * slot], halves.facts[2 * slot + 1] = center_facts(halves, square, residue)
-
-
 @kernel(THREADS, resident=2)
 def prepare_centers(
     centers: Source,
@@ -103,4 +90,4 @@ def prepare_centers(
             if present(drift.old):
                 drift.each[among_all] = step
                 atomic_max(drift.largest, my_problem(), bits_of(step))
-        _encode_center(centers, framing, halves, among_all, center)
+        encode_center(centers, framing, halves, center)

@@ -22,6 +22,12 @@ is within aB + γh of x·c − h + (aB + γh), that is
     ‖x‖² − 2s  ≤  ‖x − c‖²  ≤  ‖x‖² − 2s + 4 (aB + γh).
 
 The lower bound depends on the score alone, so one far centre does not blur the others.
+
+That *diffuse* bound grows with ‖x‖ ‖c‖. It suits data whose centres are nearer to the origin than
+to their rows. For the rest there is a *tight* one. Put x' and c' in the place of x and c above,
+with e = t = 0. That bounds ‖x' − c'‖, and ‖x − c‖ is within e(x) + e(c) of it. A lower bound takes
+for e(c) the largest of them, or float16's own error, 2⁻¹¹ (X + ‖x' − c'‖) + 2⁻¹⁸, if that is less:
+clamping to float16's range only moves points closer. Each tile of rows takes one of the two bounds.
 """
 
 import math
@@ -33,12 +39,20 @@ from gpukmeans.backends.bounds import DOWN, FAR, REACH, UP, lowered, raised
 from gpukmeans.backends.cuda.compiler import helper
 from gpukmeans.backends.cuda.launch import kernel, pieces
 from gpukmeans.backends.cuda.ptx import (
+    WARP,
     Pointer,
     add_square,
+    atomic_max,
+    bits_of,
+    float_of,
     greater,
+    lane,
     lesser,
+    my_problem,
     my_tasks,
+    read_four,
     registers,
+    shifted,
     thread,
     write_halves,
 )
@@ -52,16 +66,21 @@ _ROW_LANES = 8
 ROWS_PER_ENCODING = THREADS // _ROW_LANES
 _LARGEST_HALF, _LEAST_NORMAL_HALF = 65504.0, 2.0**-14
 _RATIO = 2.0**-12  # t, a little above the usual e(c) / ‖c‖
+_HALF_ERROR, _SUBNORMAL_ERROR = np.float32(1.001 * 2.0**-11), np.float32(2.0**-18)
+
+# The facts of a row are ‖x‖², ‖x'‖², e(x) and X. The centres of a problem have three planes of two
+# facts each: −(1 − γ) h and B for each of the bounds, and then e(c).
+ROW_FACTS, PLANES = 4, 3
+DIFFUSE, TIGHT, _RESIDUES = range(PLANES)
 
 
 class Halves(NamedTuple):
-    """Encoded vectors. The facts of a row are ‖x‖² and a; those of a centre, −(1 − γ) h and B."""
-
     codes: Pointer  # (size, stride) float16, padded with zeros
-    facts: Pointer  # (size, 2) float32
+    facts: Pointer  # float32: (size, ROW_FACTS), or (b, PLANES, size, 2)
     size: int  # vectors in a problem; centres are padded to whole tiles
     stride: int
     error: np.float32  # γ
+    largest_residue: Pointer  # (b,) the bits of the centres' largest e(c); zero before encoding
 
 
 def tensor_error(stride: int) -> np.float32:
@@ -72,10 +91,10 @@ def tensor_error(stride: int) -> np.float32:
 @helper
 def encode(
     source: Source, row: int, framing: Framing, halves: Halves, slot: int, lanes: int
-) -> tuple[float, float]:
-    """Write a point's codes, four columns to each of a few `lanes`. Returns ‖x‖², e(x)."""
+) -> tuple[float, float, float]:
+    """Write a point's codes, four columns to each of a few `lanes`. Returns ‖x‖², ‖x'‖², e(x)."""
     exact, singles = registers(0.0, 4), registers(halves.facts, 4)
-    square = residue = 0.0
+    square = coded_square = residue = 0.0
     for start in range((thread() & (lanes - 1)) * 4, halves.stride, lanes * 4):
         for i in range(4):
             column = min(start + i, source.width - 1)
@@ -88,7 +107,12 @@ def encode(
                 add_square(square, exact[i]),
                 add_square(residue, exact[i] - rounded[i]),
             )
-    return lane_sum(square, lanes), math.sqrt(lane_sum(residue, lanes))
+            coded_square = add_square(coded_square, rounded[i])
+    return (
+        lane_sum(square, lanes),
+        lane_sum(coded_square, lanes),
+        math.sqrt(lane_sum(residue, lanes)),
+    )
 
 
 @helper
@@ -96,37 +120,83 @@ def _size(square: float, residue: float) -> float:
     return math.sqrt(square) + residue + _LEAST_NORMAL_HALF
 
 
-@kernel(THREADS)
+@kernel(THREADS, resident=3)
 def encode_rows(source: Source, framing: Framing, halves: Halves) -> None:
-    gamma = np.float64(halves.error)
     for task in my_tasks(pieces(source.size, ROWS_PER_ENCODING)):
         # Lanes past the last row write it again, with the same bits.
         row = min(task * ROWS_PER_ENCODING + thread() // _ROW_LANES, source.size - 1)
-        square, residue = encode(source, row, framing, halves, row, _ROW_LANES)
-        doubt = (residue + (_RATIO + gamma) * _size(square, residue)) / (1 - gamma)
+        square, coded_square, residue = encode(source, row, framing, halves, row, _ROW_LANES)
         if thread() & (_ROW_LANES - 1) == 0:
-            halves.facts[2 * row], halves.facts[2 * row + 1] = square, np.float32(doubt) * UP
+            facts = shifted(halves.facts, ROW_FACTS * row)
+            facts[0], facts[1] = square, coded_square
+            facts[2], facts[3] = np.float32(residue) * UP, np.float32(_size(square, residue)) * UP
 
 
 @helper
-def center_facts(halves: Halves, square: float, residue: float) -> tuple[Any, Any]:
-    reach = greater(_size(square, residue), residue * (1 / _RATIO))
-    return np.float32((halves.error - 1.0) * square * 0.5), np.float32(reach) * UP
+def plane_of(centers: Halves, plane: int) -> Pointer:
+    return shifted(centers.facts, (my_problem() * PLANES + plane) * centers.size * 2)
 
 
 @helper
-def distance_above(square: Any, score: Any, floor: Any) -> Any:
+def encode_center(source: Source, framing: Framing, halves: Halves | None, center: int) -> None:
+    """One centre of this block's problem, by a whole warp."""
+    if halves is None:
+        return
+    row, slot = my_problem() * source.size + center, my_problem() * halves.size + center
+    square, coded_square, residue = encode(source, row, framing, halves, slot, WARP)
+    if lane() == 0:
+        diffuse, tight = plane_of(halves, DIFFUSE), plane_of(halves, TIGHT)
+        shrink, reach = (halves.error - 1.0) / 2, greater(_size(square, residue), residue / _RATIO)
+        diffuse[2 * center], diffuse[2 * center + 1] = shrink * square, reach * UP
+        tight[2 * center], tight[2 * center + 1] = (
+            shrink * coded_square,
+            _size(coded_square, 0.0) * UP,
+        )
+        raised_residue = np.float32(residue) * UP
+        plane_of(halves, _RESIDUES)[2 * center] = raised_residue
+        atomic_max(halves.largest_residue, my_problem(), bits_of(raised_residue))
+
+
+@helper
+def fitting_bound(rows: Halves, row: int, upper: Any) -> int:
+    """For a row that was within `upper` of its centre, for which ‖c‖² is about ‖x‖² − upper²."""
+    return DIFFUSE if (upper + upper) * upper > rows.facts[ROW_FACTS * row] else TIGHT
+
+
+@helper
+def doubt_of(rows: Halves, row: int, bound: int) -> Any:
+    """a. Twice γ more than covers the division by 1 − γ, and the rounding here."""
+    _, _, residue, size = read_four(rows.facts, ROW_FACTS * row)
+    doubt = rows.error * size
+    if bound == DIFFUSE:
+        doubt += residue + np.float32(_RATIO) * size
+    return doubt * (np.float32(1) + rows.error + rows.error)
+
+
+@helper
+def distance_above(rows: Halves, row: int, centers: Halves, bound: int, score: Any) -> Any:
     """A lower bound on the distance to every centre whose score is no higher."""
-    least = greater(square * DOWN - (score + score), 0)
-    return lowered(lesser(math.sqrt(least), FAR), floor)
+    square, coded_square, residue, size = read_four(rows.facts, ROW_FACTS * row)
+    least = (square if bound == DIFFUSE else coded_square) * DOWN - (score + score)
+    lower = lesser(math.sqrt(greater(least, 0)), FAR)
+    if bound == DIFFUSE:
+        return lower
+    largest = float_of(centers.largest_residue[my_problem()])
+    theirs = lesser((size + lower) * _HALF_ERROR + _SUBNORMAL_ERROR, largest)
+    return lowered(lower, raised(residue, theirs))
 
 
 @helper
 def distance_below(
-    square: Any, doubt: Any, score: Any, centers: Halves, slot: int, floor: Any
+    rows: Halves, row: int, centers: Halves, bound: int, score: Any, center: int
 ) -> Any:
-    """An upper bound on the distance to the centre in `slot`, which has this score."""
-    start, reach = centers.facts[2 * slot], centers.facts[2 * slot + 1]
-    margin = doubt * reach - centers.error * start / (np.float32(1) - centers.error)
-    most = (square * UP - (score + score)) + np.float32(4) * margin * UP * UP
-    return raised(math.sqrt(most), floor) if square < REACH * REACH else np.float32(np.inf)
+    """An upper bound on the distance to a centre that has this score."""
+    square, coded_square, residue, _ = read_four(rows.facts, ROW_FACTS * row)
+    facts, gamma = plane_of(centers, bound), centers.error
+    start, reach = facts[2 * center], facts[2 * center + 1]
+    margin = doubt_of(rows, row, bound) * reach - start * gamma * (np.float32(1) + gamma + gamma)
+    most = (square if bound == DIFFUSE else coded_square) * UP - (score + score)
+    upper = math.sqrt(most + np.float32(4) * margin * UP * UP)
+    if bound == TIGHT:
+        upper = raised(upper, raised(residue, plane_of(centers, _RESIDUES)[2 * center]))
+    return upper if square < REACH * REACH else np.float32(np.inf)

@@ -19,7 +19,7 @@ from gpukmeans.backends.cuda import (
     sums,
 )
 from gpukmeans.backends.cuda.distances import TILE
-from gpukmeans.backends.cuda.launch import NO_DOUBLES, Card, current_card, pieces
+from gpukmeans.backends.cuda.launch import NO_DOUBLES, NO_IDS, Card, current_card, pieces
 from gpukmeans.backends.cuda.memory import free_bytes
 from gpukmeans.backends.cuda.routing import Route, Screen
 from gpukmeans.backends.cuda.search import BYTES_PER_ROW, Search
@@ -88,10 +88,11 @@ class CudaRows(Resident):
             self._codes = None  # so that the pool can reuse its memory
             codes = halves.Halves(
                 xp.empty((count, stride), dtype=xp.float16),
-                xp.empty((count, 2), dtype=xp.float32),
+                xp.empty((count, halves.ROW_FACTS), dtype=xp.float32),
                 count,
                 stride,
                 halves.tensor_error(stride),
+                NO_IDS,
             )
             halves.encode_rows[1, pieces(count, halves.ROWS_PER_ENCODING)](
                 self.source, self.framing, codes
@@ -102,9 +103,8 @@ class CudaRows(Resident):
     def _has_room_for_codes(self, stride: int, problems: int) -> bool:
         if self._codes is not None and self._codes.stride == stride:
             return True
-        needed = self.shape[0] * (
-            2 * stride + 8 + (BYTES_PER_ROW + _SPARE_BYTES_PER_ROW) * problems
-        )
+        state = (BYTES_PER_ROW + _SPARE_BYTES_PER_ROW) * problems
+        needed = self.shape[0] * (2 * stride + 4 * halves.ROW_FACTS + state)
         limit = self.setting.memory_limit
         if limit is not None and needed > limit:
             return False

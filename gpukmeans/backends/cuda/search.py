@@ -15,7 +15,7 @@ import numpy as np
 from gpukmeans.backends.cuda import centers as preparation
 from gpukmeans.backends.cuda import jobs, sweep, tensor
 from gpukmeans.backends.cuda.distances import TILE
-from gpukmeans.backends.cuda.halves import NEVER, Halves
+from gpukmeans.backends.cuda.halves import NEVER, PLANES, Halves
 from gpukmeans.backends.cuda.jobs import Job, Queue
 from gpukmeans.backends.cuda.launch import NO_DOUBLES, NO_IDS, NO_SINGLES, pieces
 from gpukmeans.backends.cuda.routing import Route, Screen
@@ -46,9 +46,9 @@ class Search:
             self.upper, self.lower = xp.empty((2, *shape), dtype=xp.float32)
         width = rows.shape[1]
         self._singles = preparation.room_for_singles(xp, problems, k, width)
-        # One fill clears the sizes of the four queues and the largest drifts.
-        self.counters = xp.empty((5, problems), dtype=xp.uint32)
-        unsure, duels, coarse, fine, largest = self.counters
+        # One fill clears the sizes of the four queues and the largest drifts and residues.
+        self.counters = xp.empty((6, problems), dtype=xp.uint32)
+        unsure, duels, coarse, fine, largest, residue = self.counters
         self._drift = preparation.NO_DRIFT
         if repeated:
             old = xp.zeros((problems, k, width), dtype=xp.float64)
@@ -59,7 +59,9 @@ class Search:
         self._halves = None
         if route.tiling:
             self._codes = rows.codes(route.stride(width))
-            self._halves = self._make_halves(pieces(k, route.tiling.centers) * route.tiling.centers)
+            self._halves = self._make_halves(
+                pieces(k, route.tiling.centers) * route.tiling.centers, residue
+            )
             self._verdicts = tensor.Verdicts(
                 Queue(xp.empty(shape, dtype=xp.uint32), duels),
                 xp.empty(shape, dtype=xp.int32),
@@ -77,12 +79,12 @@ class Search:
             tasks,
         )
 
-    def _make_halves(self, count: int) -> Halves:
+    def _make_halves(self, count: int, largest_residue: Array) -> Halves:
         xp, shape = self.rows.xp, (len(self.labels), count)
-        facts = xp.zeros((*shape, 2), dtype=xp.float32)
+        facts = xp.zeros((shape[0], PLANES, count, 2), dtype=xp.float32)
         facts[..., 0] = NEVER
         codes = xp.zeros((*shape, self._codes.stride), dtype=xp.float16)
-        return self._codes._replace(codes=codes, facts=facts, size=count)
+        return Halves(codes, facts, count, self._codes.stride, self._codes.error, largest_residue)
 
     def relabel(self, centers: Array, active: Array, excluded: Array | None = None) -> None:
         """Label the rows in the active problems. All arrays are C-contiguous."""

@@ -12,14 +12,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukmeans.backends.bounds import beaten
+from gpukmeans.backends.bounds import beaten, lowered, raised
 from gpukmeans.backends.cuda.compiler import helper
 from gpukmeans.backends.cuda.halves import (
     INDEX_BITS,
     NEVER,
+    TIGHT,
     Halves,
     distance_above,
     distance_below,
+    doubt_of,
+    fitting_bound,
+    plane_of,
 )
 from gpukmeans.backends.cuda.jobs import (
     Job,
@@ -153,14 +157,19 @@ class Verdicts(NamedTuple):
 
 @helper
 def _conclude(
-    job: Job, rows: Halves, centers: Halves, row: int, standing: Standing, verdicts: Verdicts
+    job: Job,
+    rows: Halves,
+    centers: Halves,
+    bound: int,
+    row: int,
+    standing: Standing,
+    verdicts: Verdicts,
 ) -> None:
-    square, doubt, label = rows.facts[2 * row], rows.facts[2 * row + 1], standing.best_place
-    slot = my_problem() * centers.size + label
-    upper = distance_below(square, doubt, standing.best, centers, slot, job.floor)
-    lower = distance_above(square, greater(standing.second, standing.rest), job.floor)
+    label, others = standing.best_place, greater(standing.second, standing.rest)
+    upper = raised(distance_below(rows, row, centers, bound, standing.best, label), job.floor)
+    lower = lowered(distance_above(rows, row, centers, bound, others), job.floor)
     if not beaten(lower, upper):
-        lower = distance_above(square, standing.rest, job.floor)
+        lower = lowered(distance_above(rows, row, centers, bound, standing.rest), job.floor)
         if beaten(lower, upper):
             verdicts.rivals[slot_of(job, row)] = standing.second_place
             enqueue(job, verdicts.duels, row)
@@ -202,7 +211,9 @@ def tensor_screen(tiling: Tiling, asynchronous: bool) -> Kernel:
         return warp // warps_across * warp_rows, warp % warps_across * warp_centers
 
     @helper
-    def fetch(rows: Halves, centers: Halves, first: int, column: int, stage: int) -> Any:
+    def fetch(
+        rows: Halves, centers: Halves, bound: int, first: int, column: int, stage: int
+    ) -> Any:
         """Start to copy the slab at a centre and a column. Returns the same for the next."""
         slabs, ids = shared(rows.codes, 0), shared(np.uint32(0), ids_at)
         vector, chunk = thread() // chunks, thread() % chunks
@@ -223,7 +234,7 @@ def tensor_screen(tiling: Tiling, asynchronous: bool) -> Kernel:
                 copy(slabs, target, centers.codes, start + i * copied_together * stride)
             if column == 0 and thread() < tile_centers // 2:
                 facts = shared(centers.facts, facts_at + stage * tile_centers * 8)
-                copy(facts, 4 * thread(), centers.facts, 2 * slot + 4 * thread())
+                copy(facts, 4 * thread(), plane_of(centers, bound), 2 * first + 4 * thread())
         commit()
         wraps = column + depth == rows.stride
         return (
@@ -312,9 +323,12 @@ def tensor_screen(tiling: Tiling, asynchronous: bool) -> Kernel:
         sums = registers(NEVER, held_sums)
         scores, places = registers(NEVER, held_scores), registers(zero, held_places)
         for task in my_tasks(pieces(count, tile_rows)):
+            first_row, bound = queued(job, queue, task * tile_rows, count), TIGHT
+            if job.labels[slot_of(job, first_row)] >= 0:
+                bound = fitting_bound(rows, first_row, job.upper[slot_of(job, first_row)])
             for place in range(thread(), tile_rows, threads):
                 row = queued(job, queue, task * tile_rows + place, count)
-                ids[place], doubts[place] = row, rows.facts[2 * row + 1]
+                ids[place], doubts[place] = row, doubt_of(rows, row, bound)
                 passed_over[place] = exclusion(job.excluded, slot_of(job, row))
             for r in range(held_rows):
                 _put(scores, places, r, held_rows, Standing(NEVER, zero, NEVER, zero, NEVER))
@@ -322,10 +336,10 @@ def tensor_screen(tiling: Tiling, asynchronous: bool) -> Kernel:
 
             ahead, stage, first = (zero, zero, zero), zero, zero
             for _ in range(stages - 1):
-                ahead = fetch(rows, centers, *ahead)
+                ahead = fetch(rows, centers, bound, *ahead)
             wait(in_flight)
             barrier()
-            ahead = fetch(rows, centers, *ahead)
+            ahead = fetch(rows, centers, bound, *ahead)
             while first < centers.size:
                 start_sums(sums, job.excluded, first, stage)
                 slab = zero
@@ -340,7 +354,7 @@ def tensor_screen(tiling: Tiling, asynchronous: bool) -> Kernel:
                     # Past the barrier the next slab has landed, and the last one may be replaced.
                     wait(in_flight)
                     barrier()
-                    ahead = fetch(rows, centers, *ahead)
+                    ahead = fetch(rows, centers, bound, *ahead)
                     if slab * depth == rows.stride:
                         break
                 rank(sums, first, scores, places)
@@ -349,6 +363,8 @@ def tensor_screen(tiling: Tiling, asynchronous: bool) -> Kernel:
             hand_in(scores, places)
             barrier()
             for place in range(thread(), min(tile_rows, count - task * tile_rows), threads):
-                _conclude(job, rows, centers, np.int64(ids[place]), collected(place), verdicts)
+                _conclude(
+                    job, rows, centers, bound, np.int64(ids[place]), collected(place), verdicts
+                )
 
     return screen_tensor
