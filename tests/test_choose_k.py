@@ -90,3 +90,39 @@ def test_the_elbow_plot_shows_the_curves_and_the_choice():
     np.testing.assert_array_equal(inertia.get_xydata().T, [choice.ks, choice.inertia])
     np.testing.assert_array_equal(silhouette.get_ydata(), choice.silhouette)
     assert mark.get_xdata() == [4, 4]
+
+
+def test_nearly_equal_weights_give_nearly_the_unweighted_scores():
+    X, weights = corners(36), np.r_[1.001, np.ones(35)]
+    choice = choose_k(X, range(2, 30), sample_weight=weights, seed=0)
+    assert choice.k == 4
+    assert choice.silhouette[2] == pytest.approx(metrics.silhouette(X, choice.best.labels), 1e-4)
+
+
+@pytest.mark.parametrize("heaviest", [3, 1e30])
+def test_the_weighted_silhouette_is_that_of_its_definition(backend, heaviest):
+    X, weights = corners(24), np.r_[heaviest, 0, np.linspace(0.1, 2, 22)]
+    choice = choose_k(X, [3], sample_weight=weights, refine=0, seed=0)
+    labels, rows = choice.best.labels, np.arange(24)
+    lengths, others = np.linalg.norm(X[:, None] - X, axis=2), weights * (1 - np.eye(24))
+    means = (lengths * others) @ np.eye(3)[labels] / (others @ np.eye(3)[labels])
+    within = means[rows, labels]
+    means[rows, labels] = np.inf
+    scores = (means.min(axis=1) - within) / np.maximum(means.min(axis=1), within)
+    assert choice.silhouette[0] == pytest.approx(np.average(scores, weights=weights))
+
+
+def test_a_weighted_sample_stands_for_the_whole():
+    X, weights = corners(1500), np.random.default_rng(0).lognormal(0, 2, 1500)
+    whole, sampled = (
+        choose_k(X, range(2, 7), sample_weight=weights, sample=size, seed=0) for size in (None, 300)
+    )
+    assert whole.k == sampled.k == 4
+    assert 0 < abs(whole.silhouette[2] - sampled.silhouette[2]) < 0.02
+
+
+def test_calinski_harabasz_counts_no_row_of_weight_zero():
+    X = corners(80)
+    choice = choose_k(X, [4], sample_weight=np.arange(80) < 40, seed=0)
+    expected = metrics.calinski_harabasz(X[:40], choice.best.labels[:40])
+    assert choice.calinski_harabasz[0] == pytest.approx(expected)

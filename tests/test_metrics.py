@@ -162,3 +162,31 @@ def test_other_bad_arguments_are_named():
         metrics.inertia(np.eye(4), np.eye(2))
     with pytest.raises(ValueError, match="row 2, column 0"):
         metrics.silhouette([[0], [1], [np.inf]], [0, 0, 1])
+
+
+def test_inertia_matches_a_frame_of_centres_by_name():
+    frame = pd.DataFrame(labelled(20, 2, 3)[0], columns=list("abc"))
+    assert metrics.inertia(frame, frame[:2][list("cab")]) == metrics.inertia(frame, frame[:2])
+
+
+def test_tuples_are_labels():
+    X, labels = labelled(20, 3, 2)
+    assert metrics.dunn(X, [("group", label) for label in labels]) == metrics.dunn(X, labels)
+
+
+def test_labels_may_be_a_tensor_that_numpy_cannot_read():
+    torch = pytest.importorskip("torch")
+    X, labels = labelled(20, 3, 2)
+    assert metrics.dunn(X, torch.tensor(labels, dtype=torch.bfloat16)) == metrics.dunn(X, labels)
+
+
+@pytest.mark.parametrize("measure", [metrics.silhouette, metrics.dunn])
+def test_wide_sparse_rows_are_dense_only_a_few_at_a_time(measure):
+    narrow, labels = sparse.random_array((300, 40), density=0.2, rng=0), np.arange(300) % 3
+    wide = sparse.hstack([narrow, sparse.csr_array((300, 50_000))], "csr")
+    expected = measure(narrow.tocsr(), labels)
+    tracemalloc.start()
+    found, peak = measure(wide, labels), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert found == pytest.approx(expected)
+    assert peak < 60e6  # all rows would take 120 MB

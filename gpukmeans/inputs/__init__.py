@@ -1,8 +1,8 @@
 """Anything array-like in, checked arrays out; and results back in the caller's library."""
 
 from gpukmeans.inputs.arguments import aligned, as_amounts, as_centers, as_scaling, as_weights
-from gpukmeans.inputs.origins import NUMPY, Origin, to_numpy
-from gpukmeans.inputs.tables import Table, as_table
+from gpukmeans.inputs.origins import NUMPY, Origin, to_numpy, viewed
+from gpukmeans.inputs.tables import Table, as_table, refuse_lazy_frame
 
 __all__ = [
     "NUMPY",
@@ -14,5 +14,7 @@ __all__ = [
     "as_scaling",
     "as_table",
     "as_weights",
+    "refuse_lazy_frame",
     "to_numpy",
+    "viewed",
 ]

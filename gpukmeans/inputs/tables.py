@@ -37,11 +37,10 @@ class Table:
 
 def as_table(data: Any, name: str = "X", wanted: tuple[str, ...] | None = None) -> Table:
     """A frame must have the `wanted` columns, if any, and they are put in that order."""
+    refuse_lazy_frame(data, name)
     columns = None
     if is_frame(data):
         data, columns = read_frame(data, name, wanted)
-    elif is_a(data, "polars", "LazyFrame"):
-        raise TypeError(f"{name} is a LazyFrame; pass {name}.collect()")
     if _is_sparse(data):
         _check_shape(data.shape, name)
         return Table(_canonical(data, name))
@@ -49,6 +48,11 @@ def as_table(data: Any, name: str = "X", wanted: tuple[str, ...] | None = None) 
     values = as_host_array(values, name) if origin is NUMPY else _real(values, name)
     _check_shape(values.shape, name)
     return Table(values, origin, columns)
+
+
+def refuse_lazy_frame(data: Any, name: str) -> None:
+    if is_a(data, "polars", "LazyFrame"):
+        raise TypeError(f"{name} is a LazyFrame; pass {name}.collect()")
 
 
 def _is_sparse(data: Any) -> bool:
@@ -73,7 +77,8 @@ def _canonical(matrix: Any, name: str) -> Any:
 
 def _check_shape(shape: tuple[int, ...], name: str) -> None:
     if len(shape) != 2:
-        hint = f"; for one column, pass {name}.reshape(-1, 1)" if len(shape) == 1 else ""
+        ways = f"; pass {name}.reshape(1, -1) for one row, or {name}.reshape(-1, 1) for one column"
+        hint = ways if len(shape) == 1 else ""
         raise ValueError(f"{name} must be 2-D (rows, columns), but has shape {shape}{hint}")
     if 0 in shape:
         raise ValueError(f"{name} has no {'rows' if shape[0] == 0 else 'columns'}")

@@ -4,12 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from gpukmeans.inputs import to_numpy
+from gpukmeans.inputs import to_numpy, viewed
 
 
 def as_labels(labels: Any, count: int) -> np.ndarray:
     """(n,) int32 on the host, using every number from 0 to the largest."""
-    given = to_numpy(labels)
+    if isinstance(labels, list | tuple) and any(isinstance(label, tuple) for label in labels):
+        labels = np.fromiter(labels, object)  # NumPy would make each tuple a row
+    given = to_numpy(viewed(labels, "labels")[0])
     if given.shape != (count,):
         raise ValueError(f"labels must have shape ({count},), one a row, not {given.shape}")
     if isinstance(labels, list | tuple) and given.dtype.kind in "SU":

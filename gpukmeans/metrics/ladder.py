@@ -13,12 +13,12 @@ import numpy as np
 
 from gpukmeans.algorithms.kmeans import Plan, cluster
 from gpukmeans.algorithms.lloyd import Solution
-from gpukmeans.algorithms.sampling import draw, uniform_ids, usable_ids
+from gpukmeans.algorithms.sampling import uniform_ids, usable_ids
 from gpukmeans.algorithms.seeding import greedy_d2
 from gpukmeans.backends.protocol import Array, Rows
 from gpukmeans.metrics.labels import renumbered
 from gpukmeans.metrics.pairwise import silhouette
-from gpukmeans.metrics.partition import Partition
+from gpukmeans.metrics.partition import Partition, weighted_count
 
 _NEAR = 0.05  # at large k the silhouette is flat, and a neighbour is any k within this share
 
@@ -39,9 +39,8 @@ def climb(
     rows: Rows, ks: list[int], refine: int | None, sample: int, rng: np.random.Generator
 ) -> list[Rung]:
     """One rung for each of the rising `ks`, with the silhouette of `sample` rows."""
-    sampled_ids = _sampled_ids(rows, sample, rng)
-    sampled = rows if sampled_ids is None else rows.like(rows.take(sampled_ids).values, None)
-    chosen = slice(None) if sampled_ids is None else rows.to_host(sampled_ids)
+    sampled, chosen = _sampled(rows, sample, rng)
+    usable = weighted_count(rows)
 
     def fitted(k: int, start: Array | None, rounds: int | None) -> Solution:
         plan = Plan(partial(greedy_d2, start=start), refine=rounds)
@@ -50,7 +49,7 @@ def climb(
     def scored(solution: Solution) -> Rung:
         labels, bare = rows.to_host(solution.labels), replace(solution, labels=None)
         live = rows.to_host(solution.mass) > 0
-        if not 2 <= np.count_nonzero(live) < len(labels):
+        if not 2 <= np.count_nonzero(live) < usable:
             return Rung(bare)
         if not live.all():  # rows of weight zero may be all that a cluster has
             labels = renumbered(np.where(live[labels], labels, live.argmax()))
@@ -85,14 +84,22 @@ def climb(
     return rungs
 
 
-def _sampled_ids(rows: Rows, sample: int, rng: np.random.Generator) -> Array | None:
-    """Rows that stand for the weighted whole when counted equally. None if all rows do."""
+def _sampled(rows: Rows, sample: int, rng: np.random.Generator) -> tuple[Rows, np.ndarray | slice]:
+    """At most `sample` different rows, weighted to stand for the whole, and their row numbers."""
     usable = usable_ids(rows)
-    if usable is None:
-        return uniform_ids(rows, sample, rng) if sample < rows.shape[0] else None
-    weights = rows.to_host(rows.weights)[usable]
-    if (weights == weights[0]).all():
-        return uniform_ids(rows, sample, rng)
-    picks = draw(rows, rows.cover(), sample, rng)
-    assert picks is not None
-    return picks.ids
+    if usable is None and sample >= rows.shape[0]:
+        return rows, slice(None)
+    weights = np.ones(1) if usable is None else rows.to_host(rows.weights)[usable]
+    if usable is None or (weights == weights[0]).all():
+        ids = rows.to_host(uniform_ids(rows, sample, rng))
+    elif len(usable) <= sample:
+        ids = usable
+    else:
+        # Priority sampling (Duffield, Lund and Thorup 2007): heavy rows come once, with their own
+        # weight, and the others stand for those that were passed over.
+        priorities = weights / (1 - rng.random(len(usable)))
+        order = np.argpartition(-priorities, sample)
+        kept = np.sort(order[:sample])
+        ids, weights = usable[kept], np.maximum(weights[kept], priorities[order[sample]])
+    unequal = None if (weights == weights[0]).all() else rows.xp.asarray(weights)
+    return rows.like(rows.take(rows.xp.asarray(ids)).values, unequal), ids

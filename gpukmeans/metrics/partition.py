@@ -30,13 +30,17 @@ def table_rows(rows: Rows, k: int) -> int:
     return max(1, at_once(rows, _MOST_ENTRIES, _BYTES_PER_ENTRY) // k)
 
 
+def weighted_count(rows: Rows) -> int:
+    """How many rows have positive weight."""
+    return rows.shape[0] if rows.weights is None else int(rows.xp.count_nonzero(rows.weights))
+
+
 class Partition:
     """`labels` are (n,) int32 on the host, and use every number from 0 to the largest."""
 
     def __init__(self, rows: Rows, labels: np.ndarray) -> None:
         self.rows, self.labels = rows, labels
-        self.counts = np.bincount(labels)
-        self.k = len(self.counts)
+        self.k = int(labels.max()) + 1
         sums = flow = 0.0
         for part, own in self._labelled_blocks():
             totals = part.totals(own, self.k)
@@ -86,10 +90,11 @@ class Partition:
         itself the distance is infinite.
         """
         rows, step = self.rows, table_rows(self.rows, self.k)
+        dense_rows = type(rows.like(self.centers[:1, :], None))
+        euclidean = replace(rows.setting, cosine=False)  # means are not to be normalised
         for start in range(0, self.k, step):
             chosen = slice(start, min(start + step, self.k))
-            some = rows.like(self.centers[chosen, :], None)
-            some = type(some)(some.values, None, replace(rows.setting, cosine=False))
+            some = dense_rows(self.centers[chosen, :], None, euclidean)
             gaps = np.sqrt(rows.to_host(some.distances(self.centers)))
             np.fill_diagonal(gaps[:, chosen], np.inf)
             yield chosen, gaps
@@ -108,4 +113,4 @@ class Partition:
         within = math.fsum(shares * self.variances)
         if within == 0:
             return 1.0  # scikit-learn's convention
-        return between / within * (len(self.labels) - self.k) / (self.k - 1)
+        return between / within * (weighted_count(self.rows) - self.k) / (self.k - 1)

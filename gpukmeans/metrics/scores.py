@@ -14,7 +14,7 @@ from gpukmeans import options, placement
 from gpukmeans.algorithms.costs import cost_grid, inertias
 from gpukmeans.algorithms.sampling import uniform_ids
 from gpukmeans.backends.protocol import Rows
-from gpukmeans.inputs import as_centers, as_table, as_weights
+from gpukmeans.inputs import aligned, as_centers, as_table, as_weights
 from gpukmeans.metrics import pairwise
 from gpukmeans.metrics.labels import as_labels, renumbered
 from gpukmeans.metrics.partition import Partition
@@ -33,6 +33,7 @@ def inertia(
     """The weighted sum of squared distances from the rows to the nearest of (k, d) `centers`."""
     table, setting = as_table(X), options.setting(metric, threads, memory_limit)
     count, width = table.values.shape
+    centers = aligned(centers, table, "centers")
     given = as_centers(centers, "centers", setting.cosine).astype(np.float64)
     if given.shape[1] != width:
         raise ValueError(f"X has {width} columns, but centers has {given.shape[1]}")
