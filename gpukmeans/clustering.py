@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
+from array_api_compat import is_dask_array
 
 from gpukmeans import options, placement, storage
 from gpukmeans.algorithms import minibatch
@@ -133,14 +135,29 @@ class Clustering:
         """(2, d) offsets and scales, if new rows become (row − offset) / scale before use."""
         return None if self._model.scaling is None else self._model.scaling.copy()
 
-    def with_columns(self, names: Sequence[str] | None, scaling: Any = None) -> Clustering:
-        """This model, with the names and (2, d) `scaling` of the columns that it was fitted on."""
-        width = self._model.centers.shape[1]
+    @property
+    def missing(self) -> tuple[str, ...]:
+        """What `gpukmeans predict` reads as no value in a file, beyond the usual words."""
+        return self._model.missing
+
+    def with_columns(
+        self, names: Sequence[str] | None, scaling: Any = None, missing: Sequence[str] | None = None
+    ) -> Clustering:
+        """This model, with the names, (2, d) `scaling` and `missing` texts of the columns that it
+        was fitted on. The last two stay as they are unless given.
+        """
+        model, width = self._model, self._model.centers.shape[1]
         if names is not None and len(names) != width:
             raise ValueError(f"names must have {width} entries, not {len(names)}")
-        scaling = None if scaling is None else as_scaling(scaling, width)
-        columns = None if names is None else tuple(map(str, names))
-        return replace(self, _model=replace(self._model, columns=columns, scaling=scaling))
+        if isinstance(missing, str):
+            raise TypeError(f"missing must be a list of texts, such as [{missing!r}]")
+        described = replace(
+            model,
+            columns=None if names is None else tuple(map(str, names)),
+            scaling=model.scaling if scaling is None else as_scaling(scaling, width),
+            missing=model.missing if missing is None else tuple(map(str, missing)),
+        )
+        return replace(self, _model=described)
 
     def predict(
         self,
@@ -154,9 +171,9 @@ class Clustering:
         """(n,) labels of the nearest centres and, if asked for, the unsquared distances to them."""
         if return_distance:
             return tuple(
-                self._per_row(X, [_labels, _least_distances], device, threads, memory_limit)
+                self._per_row(X, [nearest_labels, _least_distances], device, threads, memory_limit)
             )
-        return self._per_row(X, [_labels], device, threads, memory_limit)[0]
+        return self._per_row(X, [nearest_labels], device, threads, memory_limit)[0]
 
     def transform(
         self,
@@ -199,7 +216,7 @@ class Clustering:
             means = minibatch.Means(*map(rows.xp.asarray, state))
             solution = minibatch.update(rows, means, narrow, reassign, seed, compute_labels)
             updated = self._from_solution(solution, rows, table, seed, narrow)
-        return updated.with_columns(model.columns or table.columns, model.scaling)
+        return updated.with_columns(model.columns or table.columns, model.scaling, model.missing)
 
     def to_numpy(self) -> Clustering:
         """This model, giving NumPy arrays whatever it was fitted on."""
@@ -207,12 +224,19 @@ class Clustering:
         return Clustering(replace(self._model, labels=None if labels is None else to_numpy(labels)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model to exactly this path. A failure leaves any old file as it was."""
-        storage.write(self._model, path)
+        """Write the model to exactly this path. A failure leaves any old file as it was.
+
+        Labels that are a Dask array are left out; `to_numpy().save(path)` includes them.
+        """
+        storage.write(self._portable(), path)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A pickle must open where the input's library or GPU is missing.
-        return Clustering, (self.to_numpy()._model,)
+        return Clustering, (self._portable(),)
+
+    def _portable(self) -> Model:
+        """In NumPy alone. Dask labels stay behind: they may be huge, and their cluster gone."""
+        is_lazy = is_dask_array(self._model.labels)
+        return replace(self._model, labels=None) if is_lazy else self.to_numpy()._model
 
     def __repr__(self) -> str:
         k, width = self._model.centers.shape
@@ -254,7 +278,7 @@ def _placed(part: Resident, centers: np.ndarray) -> Array:
     return part.xp.asarray(centers.astype(np.float64))
 
 
-def _labels(part: Resident, centers: np.ndarray) -> Array:
+def nearest_labels(part: Resident, centers: np.ndarray) -> Array:
     return part.nearest(_placed(part, centers)[None, ...])[0, :]
 
 
@@ -269,6 +293,17 @@ def _distances(part: Resident, centers: np.ndarray) -> Array:
 
 def _distance_dtype(part: Resident, centers: np.ndarray) -> Any:
     return part.xp.float32 if part.narrow and centers.dtype == np.float32 else part.xp.float64
+
+
+def warn_of_empty_clusters(result: Clustering) -> None:
+    """For a public function to call on what Lloyd left, which refills every cluster that it can."""
+    mass = result._model.mass
+    if (live := np.count_nonzero(mass)) < len(mass):
+        warnings.warn(
+            f"X has only {live} distinct rows of positive weight, so {len(mass) - live} of the "
+            f"{len(mass)} clusters are empty",
+            stacklevel=3,
+        )
 
 
 def load(path: str | os.PathLike[str]) -> Clustering:

@@ -46,6 +46,7 @@ class Model:
     seed: int | None = None
     columns: tuple[str, ...] | None = None
     scaling: np.ndarray | None = None  # (2, d): subtract the first row, divide by the second
+    missing: tuple[str, ...] = ()
 
 
 def write(model: Model, path: str | os.PathLike[str]) -> None:
@@ -85,6 +86,7 @@ def _parse(stored: Any) -> Model:
     entries |= {name: stored[name] for name in entries.pop("arrays")}
     entries["history"] = tuple(Iteration(*step) for step in entries["history"])
     entries["columns"] = entries["columns"] and tuple(entries["columns"])
+    entries["missing"] = tuple(map(str, entries["missing"]))
     entries["centers"] = as_centers(entries["centers"], "centers", cosine=False)
     entries["mass"] = as_amounts(entries["mass"], "mass", len(entries["centers"]))
     if "scaling" in entries:

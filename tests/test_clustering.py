@@ -88,3 +88,14 @@ def test_a_scaled_model_scales_new_rows(backend):
 def test_bad_arguments(result, call, message):
     with pytest.raises(ValueError, match=message):
         call(result)
+
+
+def test_new_names_and_updates_keep_the_rest_of_a_description(result):
+    model = result.with_columns("abc", np.full((2, 3), 2), ["-999"]).with_columns("xyz").update(X)
+    assert (model.columns, model.missing) == (tuple("xyz"), ("-999",))
+    assert model.scaling.tolist() == [[2] * 3] * 2
+
+
+def test_one_flat_row_gets_the_right_advice(result):
+    with pytest.raises(ValueError, match=r"reshape\(1, -1\) for one row"):
+        result.predict(X[0])

@@ -200,3 +200,18 @@ def test_a_scaled_model_takes_dask_rows_and_refuses_sparse_ones():
     np.testing.assert_array_equal(labels.compute(), model.predict(X))
     with pytest.raises(TypeError, match="dense rows only"):
         model.predict(sparse.csr_array(X))
+
+
+def test_a_dask_frame_with_wrong_dtypes_is_never_truncated():
+    pytest.importorskip("pyarrow")
+    import dask.dataframe as dd
+    import pandas as pd
+
+    whole = pd.DataFrame({"a": [0, 0, 9, 9]})
+    wide, narrow = (
+        dd.from_pandas(frame, npartitions=2).map_partitions(lambda part: part + 0.75, meta=frame)
+        for frame in (whole, whole.astype(np.int8))
+    )
+    assert gpukmeans.fit(wide, 2, init="first").centers.tolist() == [[0.75], [9.75]]
+    with pytest.raises(TypeError, match=r"column 'a' of X holds \d.75"):
+        gpukmeans.fit(narrow, 2)

@@ -1,5 +1,6 @@
 """Decide which columns are used, and say why each other one is not."""
 
+import re
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
@@ -71,14 +72,16 @@ class Columns:
     def _find(self, names: Sequence[str]) -> None:
         found = {name: self._names.get(name) for name in names}
         matched = list(dict.fromkeys(column for column in found.values() if column))
-        nameless = all(name.removeprefix("column").isdecimal() for name in names)
-        if len(matched) == len(names) and not any(column in self.left for column in matched):
+        is_complete = len(matched) == len(names) and not any(each in self.left for each in matched)
+        nameless = all(re.fullmatch(r"column\d+", name) for name in names)
+        # Generated names are only positions, and agree in files of any layout.
+        if is_complete and (not nameless or all(map(self._is_named, matched))):
             self._keep(matched, "not in the model")
         elif nameless or self.table.header is None:
-            self._leave_all_but_numbers()
-            if len(self.used) > len(names):
-                self.judge()
-            self.table.notes.append("The columns were matched to the model's by their order.")
+            ranks = np.arange(len(names))
+            if nameless:
+                ranks = np.argsort(np.argsort([int(name.removeprefix("column")) for name in names]))
+            self._take_in_order(names, ranks, matched if is_complete else [])
         else:
             absent = [quoted(name) for name, own in found.items() if not own or own in self.left]
             raise ValueError(
@@ -86,6 +89,33 @@ class Columns:
                 f"{listed([quoted(column.name) for column in self.used])}; "
                 "if the names differ, give the model's columns, in order, with --columns"
             )
+
+    def _take_in_order(
+        self, names: Sequence[str], ranks: np.ndarray, in_place: Sequence[Column]
+    ) -> None:
+        """Use the measurements, if there are just enough. `ranks` is their order in the model, and
+        `in_place` are the columns that stand where the model's did.
+        """
+        self._leave_all_but_numbers()
+        numeric = self.used
+        if len(numeric) > len(names):
+            self.judge()
+        if len(self.used) != len(names):
+            return
+        chosen = [self.used[rank] for rank in ranks]
+        if in_place and set(in_place) <= set(numeric) and chosen != list(in_place):
+            here, there = (
+                ",".join(str(column.position + 1) for column in each) for each in (chosen, in_place)
+            )
+            raise ValueError(
+                f"the model was fitted on the columns {there} of a file without names, but here "
+                f"{here} look like the measurements; say which, with --columns"
+            )
+        self.used = chosen
+        self.table.notes.append("The columns were matched to the model's by their order.")
+
+    def _is_named(self, column: Column) -> bool:
+        return self.table.header is not None and bool(self.table.header[column.position].strip())
 
     def _objection(self, column: Column) -> str | None:
         cells, rows = self.cells, self.table.rows
@@ -97,7 +127,7 @@ class Columns:
         sample = cells.sample(column)
         if roles.is_class_name(column) and roles.is_whole(sample):
             return _CLASS
-        unnamed = self.table.header is not None and not self.table.header[column.position].strip()
+        unnamed = self.table.header is not None and not self._is_named(column)
         return roles.by_values(column, unnamed, sample, partial(cells.every, column))
 
     def _has_few(self, column: Column) -> bool:

@@ -30,7 +30,8 @@ def run(arguments: Namespace) -> int:
         scaling = rows.standard_scaling() if arguments.scale == "standard" else None
         values = rows.values if scaling is None else rows.scaled(scaling)
         result, choice = _cluster(values, arguments)
-        model = result.with_columns([column.name for column in columns.used], scaling)
+        names = [column.name for column in columns.used]
+        model = result.with_columns(names, scaling, arguments.missing)
         labels = model.labels
         table.notes += advice(columns, scaling is not None, choice)
         report = job.conclude(arguments, files, columns, rows, model, labels) | {

@@ -11,6 +11,7 @@ from gpukmeans.cli.rows import select_rows
 
 def run(arguments: Namespace) -> int:
     model = gpukmeans.load(arguments.model)
+    arguments.missing = [*model.missing, *arguments.missing]
     inputs = [arguments.model, arguments.data]
     with drafts({"--out": arguments.out}, inputs) as files, job.opened(arguments) as table:
         columns = Columns(table, arguments)

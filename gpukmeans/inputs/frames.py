@@ -80,11 +80,24 @@ def _polars_values(frame: Any, name: str) -> np.ndarray:
 
 def _dask_values(frame: Any, name: str) -> Any:
     empty = _pandas_values(frame._meta, name)
+    if not np.can_cast(empty.dtype, np.float32):
+        # Dask only guesses at dtypes. These give the same result as float64, which holds any other.
+        empty = empty.astype(np.float64)
     return frame.map_partitions(_partition_values, name, empty.dtype, meta=empty)
 
 
 def _partition_values(partition: Any, name: str, dtype: np.dtype) -> np.ndarray:
-    return read_frame(partition, f"a partition of {name}", None)[0].astype(dtype, copy=False)
+    values, columns = read_frame(partition, f"a partition of {name}", None)
+    if np.can_cast(values.dtype, dtype):
+        return values.astype(dtype, copy=False)
+    with np.errstate(invalid="ignore", over="ignore"):
+        cast = values.astype(dtype)
+    for row, column in np.argwhere(cast != values)[:1]:
+        raise TypeError(
+            f"column {columns[column]!r} of {name} holds {values[row, column]}, but the frame's "
+            f"dtypes say {dtype}; pass {name}.astype(float)"
+        )
+    return cast
 
 
 _READERS = {"pandas": _pandas_values, "polars": _polars_values, "dask.dataframe": _dask_values}

@@ -235,3 +235,29 @@ def test_imports_stay_light(code, absent):
     command = [sys.executable, "-c", f"{code}; import sys; print(*sys.modules)"]
     loaded = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, check=True)
     assert "gpukmeans" in loaded.stdout and not absent & set(loaded.stdout.split())
+
+
+def test_predict_keeps_the_order_in_which_nameless_columns_were_fitted(shell):
+    fitted = shell.fit(as_csv(VALUES.tolist()), "--columns", 2, 1, "--save", "model.npz")
+    for content in as_csv(VALUES.tolist()), CLEAN:
+        report = shell.report("predict", "model.npz", shell.write(content))
+        assert report["inertia"] == pytest.approx(fitted["inertia"])
+
+
+def test_predict_never_guesses_among_nameless_columns(shell):
+    labelled = as_csv(np.column_stack([VALUES, GROUPS]).tolist())
+    fitted = shell.fit(labelled, "--label", "last", "--save", "model.npz")
+    numbered = np.column_stack([np.arange(30), VALUES])
+    for some in numbered[[5, 20]], numbered:
+        data = shell.write(as_csv(some.tolist()))
+        assert "--columns" in shell.error("predict", "model.npz", data)
+    report = shell.report("predict", "model.npz", data, "--ignore", 1)
+    assert report["inertia"] == pytest.approx(fitted["inertia"])
+    shell.fit(as_csv(numbered.tolist()), "--save", "model.npz")
+    assert shell.report("predict", "model.npz", data)["columns"] == ["column2", "column3"]
+
+
+@pytest.mark.parametrize("cell", ["-999", "ill"])
+def test_predict_remembers_what_is_missing(shell, cell):
+    shell.fit(with_cell(4, 2, cell), f"--missing={cell}", "--save", "model.npz")
+    assert shell.report("predict", "model.npz", "data.csv")["rows_used"] == 29

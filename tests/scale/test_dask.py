@@ -184,3 +184,12 @@ def test_chunks_move_only_to_even_out_the_load():
     assert deal([5, 5, 5, 5], ["a", "b", "b", "a"], threads) == {"a": [0, 3], "b": [1, 2]}
     assert deal([5, 5, 5, 5], ["a", "a", "a", ""], threads) == {"a": [0, 1], "b": [2, 3]}
     assert deal([5, 5, 5, 5], ["a"] * 4, {"a": 1, "b": 3}) == {"a": [0], "b": [1, 2, 3]}
+
+
+def test_a_cluster_fit_is_saved_without_its_cluster(cluster, tmp_path):
+    with cluster.get_client():
+        result = gpukmeans.fit(da.from_array(X, (1000, -1)).persist(), K, **QUICK)
+    result.save(tmp_path / "model")
+    for copy in gpukmeans.load(tmp_path / "model"), pickle.loads(pickle.dumps(result)):
+        assert copy.labels is None
+        assert_array_equal(copy.centers, result.centers)
