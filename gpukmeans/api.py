@@ -1,7 +1,8 @@
 """`fit` and `seed_centers`: check the arguments, place the rows, run the algorithms."""
 
-import warnings
-from typing import Any
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec
 
 import numpy as np
 
@@ -9,14 +10,29 @@ from gpukmeans import options, placement
 from gpukmeans.algorithms.kmeans import DEFAULT_TOL, Plan, cluster
 from gpukmeans.algorithms.seeding import SEEDINGS, Seeding
 from gpukmeans.backends.protocol import Array, Rows
-from gpukmeans.clustering import Clustering
+from gpukmeans.clustering import Clustering, warn_of_empty_clusters
 from gpukmeans.inputs import aligned, as_centers, as_table, as_weights
 from gpukmeans.progress import watching
 from gpukmeans.summary import Birch
 
 _TYPICAL_ITERATIONS = 30
+_Arguments = ParamSpec("_Arguments")
 
 
+def _warning(quiet: Callable[_Arguments, Clustering]) -> Callable[_Arguments, Clustering]:
+    """Add the warning of empty clusters. The estimator, which has its own, unwraps it."""
+
+    @wraps(quiet)
+    def warning(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> Clustering:
+        result = quiet(*arguments, **keywords)
+        if result.n_iter:
+            warn_of_empty_clusters(result)
+        return result
+
+    return warning
+
+
+@_warning
 def fit(
     X: Any,
     k: int,
@@ -67,15 +83,7 @@ def fit(
         watching(progress, rows, plan) as watch,
     ):
         solution = cluster(rows, k, plan, np.random.default_rng(seed), watch)
-        result = Clustering._from_solution(solution, rows, table, seed)
-        live = int(np.count_nonzero(rows.to_host(solution.mass)))
-    if plan.max_iter and live < k:
-        warnings.warn(
-            f"X has only {live} distinct rows of positive weight, so {k - live} of the {k} "
-            "clusters are empty",
-            stacklevel=2,
-        )
-    return result
+        return Clustering._from_solution(solution, rows, table, seed)
 
 
 def seed_centers(
@@ -109,11 +117,9 @@ def make_plan(
     n_init = options.whole_number(n_init, "n_init", 1)
     max_iter = options.whole_number(max_iter, "max_iter", 0)
     given = not isinstance(init, str | Birch)
-    if isinstance(refine, str):
-        options.one_of(refine, "refine", ("auto",))
-        rounds = 0 if given or max_iter == 0 else None
-    else:
-        rounds = options.whole_number(refine, "refine", 0)
+    rounds = options.refine_rounds(refine)
+    if rounds is None and (given or max_iter == 0):
+        rounds = 0
     return Plan(
         seeding=seeding_of(init),
         n_init=1 if given else n_init,
@@ -131,6 +137,10 @@ def seeding_of(init: Any) -> Seeding:
         init = Birch()
     if isinstance(init, Birch):
         return init._seeding()
+    if init is None or callable(init):
+        raise TypeError(
+            f"init must be a name such as 'k-means++', a Birch(), or (k, d) centres, not {init!r}"
+        )
 
     def given(rows: Rows, k: int, rng: np.random.Generator) -> Array:
         centers = as_centers(init, "init", rows.setting.cosine, rows.narrow)

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from gpukmeans import options
+from gpukmeans import options, placement
 from gpukmeans.api import fit
 from gpukmeans.clustering import Clustering
 from gpukmeans.inputs import as_table
-from gpukmeans.progress import Bar
+from gpukmeans.progress import Bar, asks_to_stop
 
 
 def fit_batch(
@@ -53,6 +53,11 @@ def fit_batch(
     on_host = as_table(X[0], "problem 0").origin.on_host and device in ("auto", "cpu")
     workers = min(setting.threads, count) if on_host else 1
     inits, weights = _each(init, "init", 2, count), _each(sample_weight, "sample_weight", 1, count)
+    if workers > 1 and setting.memory_limit is not None:
+        k, weighted = options.whole_number(k, "k", 1), sample_weight is not None
+        tables = (as_table(X[problem], f"problem {problem}") for problem in range(count))
+        least = max(placement.least_host_bytes(table, k, weighted) for table in tables)
+        workers = max(1, min(workers, setting.memory_limit // least))
     seeds = _each(seed, "seed", 0, count)
     if _depth(seed) == 0:
         first = options.seed_number(seed)
@@ -84,7 +89,7 @@ def fit_batch(
             for result in (pool.map if workers > 1 else map)(solve, range(count)):
                 results.append(result)
                 bar.advance()
-                if callable(progress) and progress(result):
+                if callable(progress) and asks_to_stop(progress(result)):
                     break
         finally:
             abandoned.set()

@@ -46,6 +46,14 @@ def cluster_count(k: Any, rows: int) -> int:
     return count
 
 
+def refine_rounds(refine: Any) -> int | None:
+    """None for "auto"."""
+    if isinstance(refine, str):
+        one_of(refine, "refine", ("auto",))
+        return None
+    return whole_number(refine, "refine", 0)
+
+
 def seed_number(seed: Any) -> int:
     """An integer that repeats the run, also for a seed of None or a generator."""
     if seed is None:

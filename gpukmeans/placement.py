@@ -70,6 +70,14 @@ def place(
             yield _local_rows(values, weights, setting, chosen, demand)
 
 
+def least_host_bytes(table: Table, k: int, weighted: bool) -> int:
+    """The smallest `memory_limit` that a fit on the CPU accepts."""
+    if table.is_sparse:
+        return 1
+    values, (count, width) = table.values, table.values.shape
+    return Demand(count, width, values.dtype.itemsize, k, 0, weighted).on(_CPU, values).least_bytes
+
+
 def host_rows(values: np.ndarray, weights: np.ndarray | None, setting: Setting) -> Rows:
     return _CPU.rows(_CPU.send(values), weights, setting)
 

@@ -65,6 +65,11 @@ class Bar:
             self._tqdm.close()
 
 
+def asks_to_stop(answer: Any) -> bool:
+    """Only True does: a callback may end in a call, such as `file.write`, that returns a count."""
+    return answer is True or answer is np.True_
+
+
 def _is_watched() -> bool:
     in_notebook = type(sys.stderr).__module__.startswith("ipykernel")
     return in_notebook or (hasattr(sys.stderr, "isatty") and sys.stderr.isatty())
@@ -93,7 +98,7 @@ def _calling(callback: Callable[[Progress], Any], rows: Rows) -> Watcher:
             calls += 1
             copy = rows.to_host(centers).astype(np.float32 if rows.narrow else np.float64)
             seconds = time.monotonic() - start
-            stopped = bool(callback(Progress(calls, step.churn, step.moved, seconds, copy)))
+            stopped = asks_to_stop(callback(Progress(calls, step.churn, step.moved, seconds, copy)))
         return stopped
 
     return call

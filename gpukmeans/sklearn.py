@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 import gpukmeans
+from gpukmeans.inputs import refuse_lazy_frame
 
 try:
     from sklearn.base import (
@@ -72,8 +73,9 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
     _RANDOM_STARTS: ClassVar[int]
 
     def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray:
-        """Fit, and give `labels_`."""
-        return self.fit(X, sample_weight=sample_weight).labels_
+        """Fit, and give each row's nearest centre."""
+        self.fit(X, sample_weight=sample_weight)
+        return self.labels_ if hasattr(self, "labels_") else self.predict(X)
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """Fit, and give the distances from each row to every centre."""
@@ -109,9 +111,13 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
         return len(self.cluster_centers_)
 
     def _checked(self, X: Any, reset: bool) -> Any:
+        refuse_lazy_frame(X, "X")
+        if reset:
+            self._columns = list(getattr(X, "columns", ()))
         if _is_for_gpukmeans(X):
             X = _with_known_shape(X) if hasattr(X, "__dask_graph__") else X
-            return validate_data(self, X, reset=reset, skip_check_array=True)
+            X = validate_data(self, X, reset=reset, skip_check_array=True)
+            return _in_order(X, getattr(self, "_columns", []))
         return validate_data(self, X, reset=reset, accept_sparse="csr", ensure_all_finite=False)
 
     def _call(self, function: Callable[..., Any], X: Any, *arguments: Any, **options: Any) -> Any:
@@ -256,16 +262,14 @@ class KMeans(_Estimator):
         X = self._begin(X)
         if self.algorithm == "elkan" and self.n_clusters == 1:
             _warn("algorithm='elkan' doesn't make sense for a single cluster.")
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "X has only .* distinct rows")
-            result = self._best(
-                gpukmeans.fit,
-                X,
-                refine=self.refine,
-                max_iter=self.max_iter,
-                tol=self.tol,
-                sample_weight=_weights(sample_weight, X),
-            )
+        result = self._best(
+            inspect.unwrap(gpukmeans.fit),  # without its warning: callers expect the one below
+            X,
+            refine=self.refine,
+            max_iter=self.max_iter,
+            tol=self.tol,
+            sample_weight=_weights(sample_weight, X),
+        )
         if (found := np.count_nonzero(result.mass)) < self.n_clusters:
             _warn(
                 f"Number of distinct clusters ({found}) found smaller than n_clusters "
@@ -385,6 +389,13 @@ class MiniBatchKMeans(_Estimator):
             size = 3 * self.n_clusters
         self._init_size = min(size, X.shape[0])
         return X
+
+
+def _in_order(X: Any, columns: list[Any]) -> Any:
+    """Undo a reordering of a pandas frame's columns. scikit-learn notices one of text names only."""
+    given = list(X.columns) if hasattr(X, "iloc") and X.ndim == 2 else columns
+    is_reordered = given != columns and set(given) == set(columns) and len(set(given)) == len(given)
+    return X[columns] if is_reordered else X
 
 
 def _with_known_shape(X: Any) -> Any:

@@ -76,3 +76,9 @@ def test_a_zero_row_has_no_cosine():
 def test_a_bad_argument_is_named(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         gpukmeans.fit(**{"X": X, "k": 2, **arguments})
+
+
+@pytest.mark.parametrize("init", [None, lambda X, k: X[:k]])
+def test_an_init_of_another_kind_is_told_the_choices(init):
+    with pytest.raises(TypeError, match="init must be a name such as"):
+        gpukmeans.fit(np.eye(3), 2, init=init)

@@ -1,5 +1,7 @@
 """`fit_batch`, `fit_minibatch` and `Clustering.update`."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -138,3 +140,22 @@ def test_each_rule_ends_a_mini_batch_fit():
     assert steps(progress=lambda step: step.iteration == 2) == 2
     assert steps(max_no_improvement=3) < 120
     assert 1 < steps(tol=1e-4) < 120
+
+
+def test_a_small_memory_limit_means_fewer_problems_at_once():
+    results = gpukmeans.fit_batch(PROBLEMS, 3, seed=0, threads=4, memory_limit=20_000)
+    assert_same(results[4], gpukmeans.fit(PROBLEMS[4], 3, seed=4))
+
+
+def test_reassigning_keeps_to_the_memory_limit():
+    batch, limit = np.tile(BLOBS, (50, 8)), 2_000_000
+    model = Clustering.from_centers([batch[0], batch[0] + 1000])
+    expected = model.update(batch, reassign=0.1, seed=0)
+    model.update(batch, reassign=0.1, memory_limit=limit)  # loads the kernels
+    tracemalloc.start()
+    updated = model.update(batch, reassign=0.1, seed=0, memory_limit=limit)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2 * limit < batch.nbytes
+    assert updated.centers[1].max() < 100
+    assert_same(updated, expected)

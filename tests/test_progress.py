@@ -93,3 +93,11 @@ def test_ctrl_c_ends_a_long_fit(fit, data):
         timer.cancel()
         signal.signal(signal.SIGINT, previous)
     np.testing.assert_array_equal(gpukmeans.fit(X, 8, seed=0, refine=0).labels, expected.labels)
+
+
+def test_only_true_stops_a_fit():
+    def iterations(answer):
+        return gpukmeans.fit(X, 8, progress=lambda _: answer, **PLAIN).n_iter
+
+    assert iterations(17) == iterations(None) > iterations(np.True_) == 1
+    assert len(gpukmeans.fit_batch([X, X], 2, progress=lambda _: 17)) == 2

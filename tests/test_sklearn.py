@@ -1,4 +1,5 @@
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -153,3 +154,32 @@ def test_the_device_is_passed_on(Estimator):
 def test_verbose_prints(Estimator, capsys):
     Estimator(3, verbose=1).fit(X)
     assert "Iteration 1" in capsys.readouterr().out
+
+
+def test_duplicates_warn_once_and_no_filter_is_touched(monkeypatch):
+    KMeans(2).fit(X)  # imports may set filters
+    with (
+        pytest.warns(UserWarning, match="Number of distinct") as seen,
+        monkeypatch.context() as own,
+    ):
+        own.setattr(warnings, "filterwarnings", None)
+        KMeans(2).fit(np.ones((5, 3)))
+    assert len(seen) == 1
+
+
+@both
+def test_columns_named_by_integers_are_matched(Estimator):
+    frame = pytest.importorskip("pandas").DataFrame(X)
+    fitted = Estimator(3, random_state=0).fit(frame)
+    np.testing.assert_array_equal(fitted.predict(frame[[2, 0, 1]]), fitted.labels_)
+    assert fitted.score(frame[[2, 0, 1]]) == fitted.score(frame)
+
+
+def test_a_lazy_frame_is_told_to_collect():
+    with pytest.raises(TypeError, match="collect"):
+        KMeans(3).fit(pytest.importorskip("polars").LazyFrame(X))
+
+
+def test_fit_predict_labels_without_compute_labels():
+    estimator = MiniBatchKMeans(3, compute_labels=False, random_state=0)
+    np.testing.assert_array_equal(estimator.fit_predict(X), estimator.predict(X))

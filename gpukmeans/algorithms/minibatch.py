@@ -6,7 +6,9 @@ fade from the means.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +16,7 @@ import numpy as np
 from gpukmeans.algorithms.costs import cost_grid, inertias
 from gpukmeans.algorithms.kmeans import Plan, cluster
 from gpukmeans.algorithms.lloyd import Iteration, Lloyd, Solution, Watcher
-from gpukmeans.algorithms.sampling import resident, uniform_ids, weighted_ids
+from gpukmeans.algorithms.sampling import draw, uniform_ids, weighted_ids
 from gpukmeans.backends.exact import ONES, TINIEST, collapse, grid
 from gpukmeans.backends.protocol import MASS, Array, Rows, Totals
 from gpukmeans.backends.resident import Resident, rounded
@@ -26,6 +28,7 @@ _LEAST_ROWS_PER_CENTER = 100  # before that, a stall in the trend is noise
 _TREND_SHARE = 3  # the trend spans at most about the last third of the steps
 _SPLIT_STEP = 0.1  # of the way from a centre to a row; wide data ends worse with longer steps
 _LEAST_GAIN = 0.002  # a new low of the trend is this far below the last
+_DRAWS_PER_ROW = 4  # spare draws make up for those that repeat
 _FADING = 2  # a row's weight grows as this power of its step
 
 
@@ -58,7 +61,8 @@ def update(
         totals = Lloyd(rows, centers).totals
     means, step = _absorb(rows, totals, means, narrow)
     if reassign:
-        means = _reassigned(rows, None, means, narrow, reassign, np.random.default_rng(seed))
+        costly = partial(_costly_rows, rows, means.centers, np.random.default_rng(seed))
+        means = _reassigned(rows, costly, means, narrow, reassign)
     if not label:
         return _unlabelled(means, None, [step], False)
     return replace(_labelled(rows, means), counts=means.counts, mass=means.mass, history=[step])
@@ -103,7 +107,8 @@ def cluster_in_batches(
         stopped = watch and watch(history[-1], means.centers)
         if converged or stopped or len(history) >= schedule.steps:
             break
-        means = _reassigned(batch, distances, means, rows.narrow, schedule.reassign, rng)
+        costly = partial(_costly_batch_rows, batch, distances, rng)
+        means = _reassigned(batch, costly, means, rows.narrow, schedule.reassign)
 
     means = means._replace(mass=means.mass * drawer.mean_weight)
     if not label:
@@ -129,13 +134,26 @@ def _absorb(rows: Rows, totals: Totals, means: Means, narrow: bool) -> tuple[Mea
     return means, Iteration(*rows.to_host(shares).tolist())
 
 
+def _costly_rows(rows: Rows, centers: Array, rng: np.random.Generator, count: int) -> Array | None:
+    """Up to `count` different rows, drawn by cost where they lie. None if no row has a cost."""
+    coverage = rows.cover()
+    coverage.extend(centers)
+    picks = draw(rows, coverage, _DRAWS_PER_ROW * count, rng)
+    if picks is None:
+        return None
+    return rows.xp.asarray(list(dict.fromkeys(rows.to_host(picks.ids).tolist()))[:count])
+
+
+def _costly_batch_rows(
+    batch: Resident, distances: Array, rng: np.random.Generator, count: int
+) -> Array | None:
+    """The same without a pass, for unweighted rows whose distances are at hand."""
+    has_cost = bool(batch.xp.any(distances > 0))
+    return weighted_ids(batch.like(batch.values, distances), count, rng) if has_cost else None
+
+
 def _reassigned(
-    rows: Rows,
-    distances: Array | None,
-    means: Means,
-    narrow: bool,
-    ratio: float,
-    rng: np.random.Generator,
+    rows: Rows, costly: Callable[[int], Array | None], means: Means, narrow: bool, ratio: float
 ) -> Means:
     """Use centres with less than that ratio of the largest mass to split costly clusters.
 
@@ -146,17 +164,13 @@ def _reassigned(
     starved = np.flatnonzero(mass < ratio * mass.max())
     if not len(starved):
         return means
-    batch = resident(rows)
-    costs = batch.least_distances(means.centers) if distances is None else distances
-    costs = costs if batch.weights is None else costs * batch.weights
-    if not bool(xp.any(costs > 0)):
+    ids = costly(min(len(starved), (rows.shape[0] + 1) // 2))
+    if ids is None:
         return means
-    wanted = min(len(starved), (batch.shape[0] + 1) // 2)
-    ids = weighted_ids(batch.like(batch.values, costs), wanted, rng)
     moved = starved[np.argsort(mass[starved], kind="stable")[: ids.shape[0]]]
     source = np.arange(len(mass))
     source[moved] = len(mass) + np.arange(len(moved))
-    drawn = batch.take(ids)
+    drawn = rows.take(ids)
     donors = xp.take(means.centers, drawn.nearest(means.centers[None, ...])[0, :], axis=0)
     fresh = donors + _SPLIT_STEP * (drawn.points() - donors)
     if rows.setting.cosine:

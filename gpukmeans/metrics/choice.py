@@ -1,14 +1,14 @@
 """`choose_k` and its result."""
 
-import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from gpukmeans import options, placement
-from gpukmeans.clustering import Clustering
+from gpukmeans.clustering import Clustering, nearest_labels, warn_of_empty_clusters
 from gpukmeans.inputs import as_table, as_weights
 from gpukmeans.metrics.ladder import best_rung, climb
 
@@ -30,7 +30,7 @@ class Choice:
     davies_bouldin: np.ndarray
     calinski_harabasz: np.ndarray
     k: int  # the one with the highest silhouette
-    best: Clustering  # the fit for `k`
+    best: Clustering  # the fit for `k`; its `seed` repeats `choose_k`, not `fit`
 
     @property
     def elbow(self) -> int:
@@ -79,9 +79,7 @@ def choose_k(
     tried = sorted({options.cluster_count(k, count) for k in ks})
     if not tried:
         raise ValueError("ks is empty")
-    if isinstance(refine, str):
-        options.one_of(refine, "refine", ("auto",))
-    rounds = None if refine == "auto" else options.whole_number(refine, "refine", 0)
+    rounds = options.refine_rounds(refine)
     if sample is None:
         sample = max(_SAMPLE_ROWS, _SAMPLE_ROWS_PER_CLUSTER * tried[-1])
     sample = options.whole_number(sample, "sample", tried[-1] + 1)
@@ -92,13 +90,9 @@ def choose_k(
         rungs = climb(rows, tried, rounds, sample, np.random.default_rng(seed))
         index = best_rung(rungs)
         solution = rungs[index].solution
-        centers = rows.to_host(solution.centers)[None]
-        labels = rows.per_row(lambda part: part.nearest(part.xp.asarray(centers))[0, :])
+        labels = rows.per_row(partial(nearest_labels, centers=rows.to_host(solution.centers)))
         best = Clustering._from_solution(replace(solution, labels=labels), rows, table, seed)
-        live = int(np.count_nonzero(rows.to_host(solution.mass)))
-    if live < tried[index]:
-        message = f"X has only {live} distinct rows of positive weight, fewer than any of ks"
-        warnings.warn(message, stacklevel=2)
+    warn_of_empty_clusters(best)
     scores = np.array([(rung.solution.inertia, *rung[1:]) for rung in rungs])
     inertia, silhouette, davies_bouldin, calinski_harabasz = scores.T.copy()
     return Choice(
