@@ -392,7 +392,7 @@ class MiniBatchKMeans(_Estimator):
 
 
 def _in_order(X: Any, columns: list[Any]) -> Any:
-    """Undo a reordering of a pandas frame's columns. scikit-learn notices one of text names only."""
+    """Undo a reordering of a frame's columns. scikit-learn notices one of text names only."""
     given = list(X.columns) if hasattr(X, "iloc") and X.ndim == 2 else columns
     is_reordered = given != columns and set(given) == set(columns) and len(set(given)) == len(given)
     return X[columns] if is_reordered else X
