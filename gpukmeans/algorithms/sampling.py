@@ -46,7 +46,9 @@ def importance_sample(
     repeats = xp.astype(xp.diff(firsts, append=xp.asarray([len(numbers)])), xp.float64)
     drawn = rows.take(xp.take(ids, firsts))
     weights = repeats * (stretch * price) / xp.take(distances, firsts)
-    return rows.like(drawn.values, weights), weights - (1.0 if drawn.weights is None else drawn.weights)
+    return rows.like(drawn.values, weights), weights - (
+        1.0 if drawn.weights is None else drawn.weights
+    )
 
 
 def resident(rows: Rows) -> Resident:
