@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpukmeans.algorithms.costs import cost_grid, inertias
 from gpukmeans.algorithms.kmeans import Plan, cluster
 from gpukmeans.algorithms.lloyd import Iteration, Lloyd, Solution, Watcher
 from gpukmeans.algorithms.sampling import draw, uniform_ids, weighted_ids
-from gpukmeans.backends.exact import TINIEST, collapse
+from gpukmeans.backends.exact import ONES, TINIEST, collapse, grid
 from gpukmeans.backends.protocol import MASS, Array, Rows, Totals
 from gpukmeans.backends.resident import Resident, rounded
 
@@ -197,8 +198,26 @@ def _most_rows(sample: Resident) -> int:
 
 
 def _labelled(rows: Rows, means: Means) -> Solution:
-    lloyd = Lloyd(rows, means.centers[None, ...])
-    return lloyd.best(lloyd.scatter())
+    xp, centers, k = rows.xp, means.centers[None, ...], means.centers.shape[0]
+    if not isinstance(rows, Resident):
+        lloyd = Lloyd(rows, centers)
+        return lloyd.best(lloyd.scatter())
+    # The same answer without the bounds and sums that only a next iteration would use.
+    labels = rows.nearest(centers)
+    scatter = rows.tally(labels, rows.own_distances(centers, labels), k, cost_grid(rows, centers))
+    ones = xp.ones(labels.shape, dtype=xp.float64)
+    unweighted = rows if rows.weights is None else rows.like(rows.values, None)
+    counts = unweighted.tally(labels, ones, k, grid(ONES, rows.shape[0]))
+    return Solution(
+        means.centers,
+        labels[0, :],
+        xp.astype(counts[0, :, 0], xp.int64),
+        means.mass,
+        collapse(scatter[0, ...]),
+        inertias(rows, scatter)[0],
+        [],
+        False,
+    )
 
 
 def _mean_variance(rows: Resident) -> float:
