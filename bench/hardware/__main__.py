@@ -24,6 +24,11 @@ _TOTAL_SECONDS, _TEST_SECONDS, _GRACE_SECONDS = 460, 190, 4
 _SPEED = [sys.executable, "-m", "bench.hardware.speed"]
 _PYTEST = ["-q", "--tb=short", "-rfE", "--continue-on-collection-errors", "-p", "no:cacheprovider"]
 _SANITIZED = ["tests/cuda/test_search.py", "tests/cuda/test_kernels.py", "-k", "not hard_data"]
+# The first has steps of its own. The others run no kernel on a real GPU, and need more packages.
+_NOT_SHARED = [
+    f"--ignore=tests/{name}"
+    for name in ("cuda", "cli", "test_notebooks.py", "scale/test_dask.py", "scale/test_gpu.py")
+]
 # CuPy's pool would hide an access that strays from one array into the next.
 _UNPOOLED_PYTEST = "import cupy, pytest; cupy.cuda.set_allocator(None); exit(pytest.main())"
 
@@ -72,11 +77,12 @@ def _tests() -> Iterator[Outcome]:
         "Machine": [*_SPEED, "machine"],
         "CUDA tests": [*pytest, "tests/cuda", "--ignore=tests/cuda/test_large.py"],
         "Large cases": [*pytest, "tests/cuda/test_large.py"],
-        "Shared tests": [*pytest, *workers, "tests", "--ignore=tests/cuda"],
+        "Shared tests": [*pytest, *workers, "tests", "-k", "cuda", *_NOT_SHARED],
         "Compiling flashlib": [*_SPEED, "warm"],
     }
     for tool in ("memcheck", "racecheck"):
         sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
+        sanitizer += ["--report-api-errors", "no"]  # CuPy asks for retired device attributes
         steps[tool] = [*sanitizer, sys.executable, "-c", _UNPOOLED_PYTEST, *_PYTEST, *_SANITIZED]
     with ThreadPoolExecutor(len(steps)) as pool:
         yield from pool.map(lambda title: run(title, steps[title], _TEST_SECONDS), steps)

@@ -33,6 +33,8 @@ class Origin:
 def to_numpy(array: Any) -> np.ndarray:
     if is_dask_array(array):
         array = array.compute()
+        if is_cupy_array(array):  # Dask's threads have their own current streams
+            array.device.synchronize()
     return array.get() if is_cupy_array(array) else np.asarray(array)
 
 
@@ -63,6 +65,10 @@ def _cupy_origin(device: Any) -> Origin:
 
     def restore(array: Any) -> Any:
         with device:
+            if is_cupy_array(array) and array.device.id != device.id:
+                from gpukmeans.backends.cuda import send
+
+                return send(array, device.id)
             return cupy.array(array)
 
     return Origin(restore, on_host=False)

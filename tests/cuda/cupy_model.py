@@ -1,11 +1,13 @@
 """A stand-in for CuPy on host memory, as strict as CuPy or stricter.
 
 Its arrays never turn into NumPy's by themselves, and never mix with them or with those of another
-GPU. Fresh memory is poisoned, memory is finite, and every wait for the GPU is counted. Where the
-real CuPy is installed, each call must also fit the real function's signature.
+GPU, nor are they used while another stream may still be writing them.
+Fresh memory is poisoned, memory is finite, and every wait for the GPU is counted. Where the real
+CuPy is installed, each call must also fit the real function's signature.
 """
 
 import inspect
+import itertools
 import operator
 import sys
 import threading
@@ -87,6 +89,10 @@ class Device:
     def __exit__(self, *_):
         current.gpu = current.outer_gpus.pop()
 
+    def synchronize(self):
+        machine.waits += 1
+        _device_finished[self.id] = next(_clock)
+
     @property
     def compute_capability(self):
         return str(machine.capability)
@@ -102,7 +108,7 @@ class Device:
 
 class Stream:
     def __init__(self, non_blocking=False):
-        self.ptr = id(self)
+        self.ptr, self.non_blocking, self.finished = id(self), non_blocking, {}
 
     def __enter__(self):
         current.streams.setdefault(current.gpu, []).append(self)
@@ -113,6 +119,7 @@ class Stream:
 
     def synchronize(self):
         machine.waits += 1
+        self.finished[current.gpu] = next(_clock)
 
 
 Stream.null = Stream()
@@ -120,6 +127,33 @@ Stream.null = Stream()
 
 def get_current_stream():
     return (current.streams.get(current.gpu) or [Stream.null])[-1]
+
+
+_clock = itertools.count(1)
+_writes = {}  # for each allocation: the GPU, the stream and the time of its last write
+_device_finished = {}
+
+
+def _allocation(held):
+    return id(held if held.base is None else held.base)
+
+
+def note_write(held, stream=None):
+    _writes[_allocation(held)] = current.gpu, stream or get_current_stream(), next(_clock)
+
+
+def check_order(held):
+    """Returns whether the current stream is the one that last wrote the array."""
+    gpu, writer, time = _writes.get(_allocation(held), (None, Stream.null, 0))
+    reader = get_current_stream()
+    is_mine = (gpu, writer) == (current.gpu, reader)
+    by_default = Stream.null in (reader, writer) and not (
+        reader.non_blocking or writer.non_blocking
+    )
+    is_finished = time <= max(writer.finished.get(gpu, 0), _device_finished.get(gpu, 0))
+    if not (is_mine or is_finished or (gpu == current.gpu and by_default)):
+        raise RuntimeError("an array is used while another stream may still be writing it")
+    return is_mine
 
 
 class MemoryPointer:
@@ -156,12 +190,15 @@ class ndarray:
         return getattr(cupy, function.__name__)(*arguments, **options)
 
     def get(self):
-        machine.waits += 1
+        with self.device:
+            check_order(self.held)
+            get_current_stream().synchronize()
         return np.array(self.held, order="C")
 
     def set(self, values, stream=None):
         assert (values.dtype, values.shape) == (self.dtype, self.shape) and self.flags.c_contiguous
         self.held[...] = values
+        note_write(self.held, stream)
 
     def __getitem__(self, index):
         index = _index(index)
@@ -170,6 +207,7 @@ class ndarray:
 
     def __setitem__(self, index, values):
         _held(self)[_index(index)] = _held(values)
+        note_write(self.held)
 
 
 def _method(self, name, *arguments, **options):
@@ -205,6 +243,7 @@ def _held(value):
     if isinstance(value, ndarray):
         if value.device.id != current.gpu:
             raise ValueError(f"an array of GPU {value.device.id} is used on GPU {current.gpu}")
+        check_order(value.held)
         return value.held
     if isinstance(value, np.ndarray):
         raise TypeError("Unsupported type <class 'numpy.ndarray'>")
@@ -217,6 +256,7 @@ _counted = set()
 def _release(owner, key, size):
     owner.used -= size
     _counted.discard(key)
+    _writes.pop(key, None)
 
 
 def _adopted(result):
@@ -230,6 +270,7 @@ def _adopted(result):
             raise OutOfMemoryError(f"Out of memory allocating {result.nbytes:,} bytes.")
         machine.used += result.nbytes
         _counted.add(id(result))
+        note_write(result)
         weakref.finalize(result, _release, machine, id(result), result.nbytes)
     return ndarray(result, Device())
 
@@ -262,11 +303,14 @@ def _function(name):
 
 def array(values, dtype=None, copy=True, order="K", blocking=False):
     if isinstance(values, ndarray):
+        check_order(values.held)
         copy = True if values.device.id != current.gpu else (copy or None)
         return _adopted(np.array(values.held, dtype, copy=copy, order=order))
-    machine.waits += blocking
     values = np.array(values, dtype, order=order)
-    return _adopted(values.astype(values.dtype.newbyteorder("="), copy=False))
+    result = _adopted(values.astype(values.dtype.newbyteorder("="), copy=False))
+    if blocking:
+        get_current_stream().synchronize()
+    return result
 
 
 def asarray(values, dtype=None, order="K", *, blocking=False):
@@ -310,7 +354,7 @@ cupy.cuda = SimpleNamespace(
     alloc_pinned_memory=_alloc_pinned_memory,
     memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError),
     runtime=SimpleNamespace(
-        deviceSynchronize=Stream.null.synchronize,
+        deviceSynchronize=lambda: Device().synchronize(),
         getDevice=lambda: current.gpu,
         getDeviceCount=lambda: machine.count,
         memGetInfo=lambda: (machine.memory - machine.used, machine.memory),

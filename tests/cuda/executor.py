@@ -48,6 +48,8 @@ class Function:
         for argument, size in zip(arguments, program.parameter_bytes, strict=True):
             if isinstance(argument, cupy_model.MemoryPointer):
                 assert argument.array.device.id == self.gpu
+                if cupy_model.check_order(argument.array.held):
+                    cupy_model.note_write(argument.array.held)
                 extents += argument.ptr, argument.ptr + argument.size
                 argument = argument.ptr if argument.size else 0
             code = {int: "q", float: "d", np.float64: "d", np.float32: "f"}[type(argument)]

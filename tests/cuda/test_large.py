@@ -2,13 +2,16 @@
 
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
+from numpy.testing import assert_array_equal
 
 import gpukmeans
 from gpukmeans.backends import cuda
 from gpukmeans.backends.cuda import launch, routing
+from gpukmeans.inputs import to_numpy
 from tests import oracle
 from tests.cuda import ON_HARDWARE
 from tests.cuda.cases import EXACT, HARD, TENSOR, TILES, assert_same, blobs
@@ -105,18 +108,69 @@ def test_pytorch_tensors_on_a_stream_of_their_own():
     np.testing.assert_array_equal(labels, oracle.labels(X, centers))
 
 
+@pytest.fixture
+def room(cupy):
+    """Leaves CuPy's pool only so many more bytes."""
+    pool = cupy.get_default_memory_pool()
+
+    def leave(count):
+        pool.free_all_blocks()
+        pool.set_limit(pool.used_bytes() + count)
+
+    yield leave
+    pool.set_limit(0)
+
+
 @needs_hardware
-def test_a_full_gpu_refuses_its_own_data_and_streams_the_hosts(cupy):
+def test_a_full_gpu_is_refused(cupy, room):
+    on_gpu = cupy.ones((2_000_000, 32), np.float32)
+    room(64 << 10)
+    with pytest.raises(MemoryError):
+        gpukmeans.fit(on_gpu, 50)
+
+
+@needs_hardware
+def test_host_rows_stream_through_a_gpu_that_is_nearly_full(room):
     X = blobs(np.random.default_rng(0), 2_000_000, 32).astype(np.float32)
     options = {"k": 50, "init": X[:50], "max_iter": 3}
-    on_gpu, pool = cupy.asarray(X), cupy.get_default_memory_pool()
-    pool.free_all_blocks()
-    try:
-        pool.set_limit(pool.total_bytes() + (1 << 20))
-        with pytest.raises(MemoryError):
-            gpukmeans.fit(on_gpu, **options)
-        pool.set_limit(pool.used_bytes() + X.nbytes * 3 // 4)
-        result = gpukmeans.fit(X, device="cuda", **options)
-    finally:
-        pool.set_limit(0)
+    room(X.nbytes * 3 // 4)
+    result = gpukmeans.fit(X, device="cuda", **options)
     assert result.inertia == gpukmeans.fit(X, device="cpu", **options).inertia
+
+
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+@pytest.mark.parametrize("kind", ["host", "strided", "dask", "dask in this thread"])
+def test_parts_are_ordered_with_the_callers_stream(cupy, kind, device):
+    X = blobs(np.random.default_rng(0), size(2_000_000, 3000), 6).astype(np.float32)
+    model = gpukmeans.Clustering.from_centers(X[:5, :4])
+    options = {"device": device, "memory_limit": size(40_000_000, 200_000)}
+    with cupy.cuda.Stream(non_blocking=True), ExitStack() as stack:
+        if kind.startswith("dask"):
+            dask, array = pytest.importorskip("dask"), pytest.importorskip("dask.array")
+            stack.enter_context(dask.config.set(scheduler="threads" if kind == "dask" else "sync"))
+            host = array.from_array(X, (len(X) // 3, -1))
+            rows = host.map_blocks(
+                lambda chunk: cupy.asarray(chunk)[:, :4],
+                chunks=(host.chunks[0], (4,)),
+                meta=cupy.empty((0, 0), np.float32),
+            )
+            result = gpukmeans.fit(rows, 5, init=X[:5, :4], max_iter=0, device=device)
+        else:
+            rows = X[:, :4] if kind == "host" else (cupy.asarray(X / 2) * 2)[:, :4]
+            assert_array_equal(
+                to_numpy(model.predict(rows, **options)), model.predict(X[:, :4], device="cpu")
+            )
+            result = gpukmeans.fit(rows, 5, init=X[:5, :4], max_iter=0, **options)
+    assert (
+        result.inertia
+        == gpukmeans.fit(X[:, :4], 5, init=X[:5, :4], max_iter=0, device="cpu").inertia
+    )
+
+
+def test_copies_between_gpus_are_ordered(cupy):
+    if cupy.cuda.runtime.getDeviceCount() < 2:
+        pytest.skip("needs two GPUs")
+    X = blobs(np.random.default_rng(0), size(2_000_000, 300), 6).astype(np.float32)[:, :4]
+    model = gpukmeans.Clustering.from_centers(X[:5])
+    labels = model.predict(cupy.asarray(np.pad(X, ((0, 0), (0, 1))))[:, :4], device="cuda:1")
+    assert_same(labels, model.predict(X, device="cpu"))

@@ -9,6 +9,8 @@ import zipfile
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
+from importlib import metadata
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -56,7 +58,7 @@ def build(
     function: Callable[..., Any], name: str, kinds: Kind, limits: tuple[int, int], capability: int
 ) -> Binary:
     """`name` tells the function from others of its source. `limits` are its launch bounds."""
-    identity = repr((_DIGEST, name, kinds, limits, capability, CUDA_VERSION // 1000))
+    identity = repr((_DIGEST, name, kinds, limits, capability, _toolchain()))
     digest = hashlib.sha256(identity.encode()).hexdigest()[:24]
     path = cache_folder() / f"{function.__name__}-sm{capability}-{digest}.zip"
     with suppress(OSError, zipfile.BadZipFile, zlib.error), zipfile.ZipFile(path) as archive:
@@ -83,6 +85,20 @@ def _source_digest() -> str:
 
 
 _DIGEST = _source_digest()
+
+
+@cache
+def _toolchain() -> list[str]:
+    """The versions of the compilers, as far as they are Python packages."""
+    names = (
+        "numba-cuda",
+        "nvidia-nvvm",
+        "nvidia-nvjitlink",
+        "nvidia-cuda-nvcc-cu12",
+        "nvidia-nvjitlink-cu12",
+    )
+    found = (each for name in names for each in metadata.distributions(name=name))
+    return [str(CUDA_VERSION), *(each.version for each in found)]
 
 
 def _store(binary: Binary, path: Path) -> None:

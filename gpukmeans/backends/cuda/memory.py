@@ -31,7 +31,9 @@ def send(values: Any, gpu: int, threads: int | None = None) -> Any:
             cupy.cuda.get_current_stream().synchronize()
     with cupy.cuda.Device(gpu):
         if isinstance(values, cupy.ndarray):
-            return values.copy()
+            copy = values.copy()
+            cupy.cuda.get_current_stream().synchronize()  # before the source's memory is reused
+            return copy
         dtype = values.dtype.newbyteorder("=")
         if values.nbytes <= CHUNK_BYTES:
             return cupy.asarray(np.array(values, dtype, order="C"), blocking=True)

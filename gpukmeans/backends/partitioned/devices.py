@@ -13,7 +13,7 @@ from gpukmeans.backends.partitioned import memory
 from gpukmeans.backends.protocol import Array
 from gpukmeans.backends.resident import Resident
 
-_PADDING_COLUMNS = 68  # up to a whole tile, and two float32 facts
+_PADDING_COLUMNS = 72  # up to a whole tile, and four float32 facts
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,7 @@ class Cpu:
             return np.asarray(values)
         values = computed(values)
         if is_cupy_array(values):
+            values.device.synchronize()  # they may come from a stream of one of Dask's threads
             values = values.get()
         return np.require(np.asarray(values), values.dtype.newbyteorder("="), ["C", "A"])
 
@@ -90,6 +91,7 @@ class Gpu:
 
         with cupy.cuda.Device(self.number), self._copy_stream:
             yield
+            self._copy_stream.synchronize()
 
     @cached_property
     def _copy_stream(self) -> Any:
@@ -125,5 +127,8 @@ Device = Cpu | Gpu
 def computed(values: Any) -> Any:
     """A NumPy or CuPy array, also for rows that are still to be computed."""
     if is_dask_array(values):
-        return values.compute()
+        values = values.compute()
+        if is_cupy_array(values):  # Dask's threads have their own current streams
+            values.device.synchronize()
+        return values
     return values if is_cupy_array(values) else np.asarray(values)

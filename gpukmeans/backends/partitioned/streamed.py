@@ -6,6 +6,7 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
+from array_api_compat import is_cupy_array
 
 from gpukmeans.backends.partitioned.budget import Share, require_free
 from gpukmeans.backends.partitioned.devices import Device
@@ -75,6 +76,8 @@ def answers(parts: Sequence[Part], visit: Visit, device: Device) -> Iterator[Any
 
 
 def _is_slow_to_fetch(part: Part, device: Device) -> bool:
+    if is_cupy_array(part.values):  # only the caller's stream is ordered with what produced them
+        return False
     if device.reads_in_place(part.values):
         return mapping_of(part.values) is not None
     return not part.is_loaded
