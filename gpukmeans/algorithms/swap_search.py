@@ -49,7 +49,7 @@ class Budget(NamedTuple):
         """
         count, width = shape
         row_work = 3 + width / 4 + min(width * k / 200, 20 + width * k / 1000)
-        trial_work = (count + 6 * k) * row_work  # the centres cost something too
+        trial_work = (count + 10 * k) * row_work  # the centres cost something too
         small = min(_ITERATION_WORK[0] + 25 * all_rows, _ITERATION_WORK[1])
         trials = min(int(max(small, all_rows * row_work / 8) / trial_work), _MOST_TRIALS)
         is_summary = count < all_rows
@@ -57,14 +57,14 @@ class Budget(NamedTuple):
         if rounds is not None:
             return cls(max(trials, 4), 2 * repair, rounds, math.inf, not is_summary, False)
 
-        trials, size = max(trials, 1), math.log2(1 + all_rows / 500)
+        trials, size = min(max(trials, 1), 3 * k - 2), math.log2(1 + all_rows / 500)
         allowance = max(_SEARCH_WORK, all_rows * row_work * iterations / 2)
         affordable = 2 + allowance / (trials * trial_work * (repair + _SETTLING_ITERATIONS))
         return cls(
             trials,
             repair,
-            rounds=int(min(1.5 + math.log2(k) / 2 + 2 * size, affordable)),
-            patience=2 + min(size / 2, 2),
+            rounds=int(min(1.2 + math.log2(k) / 2 + 2 * size, affordable)),
+            patience=min(2 + size / 2, 4, k - 1),
             transfers=count < _TRANSFER_ROWS_PER_CENTER * k and trials > 1 and not is_summary,
             heeds_hope=all_rows > _TINY_ROWS,
         )

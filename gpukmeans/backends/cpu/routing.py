@@ -14,6 +14,8 @@ _NARROW_COLUMNS = 12, 128  # differences always win up to the first, and never p
 _NARROW_WORK = 6000
 _CODED_COLUMNS = 96 if BYTE_PRODUCTS == "pairs" else 32
 _BLOCK_BYTES = 1 << 18  # a block's encoded rows stay in the L2 cache
+_BLOCK_ROWS = 64, 512
+_LEAST_BLOCKS = 4
 _MOST_GROUPS = 256
 _BYTES_PER_ROW = 29  # two labels, the upper bound, the int8 screen's verdict and final distances
 _CODE_BYTES = SINGLES + 16  # beside one a column: padding and facts
@@ -58,7 +60,11 @@ def choose(
     are_single = k <= min(PANEL, most_groups, width // 4)
     return Route(
         screen,
-        block=min(max(_BLOCK_BYTES // (width * (1 if coded else 4)), 64), 512),
+        block=min(
+            max(_BLOCK_BYTES // (width * (1 if coded else 4)), _BLOCK_ROWS[0]),
+            _BLOCK_ROWS[1],
+            count // _LEAST_BLOCKS + 1,
+        ),
         nanoseconds=(k + 2 * PANEL) * (width + 16) * (0.05 if coded else 0.15) / SINGLES,
         groups=k if are_single else -(-panels // panels_per_group),
         panels_per_group=panels_per_group,

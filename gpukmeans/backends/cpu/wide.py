@@ -35,11 +35,11 @@ from gpukmeans.backends.cpu.simd import (
     append,
     bits,
     claimed,
+    counting,
     least,
     load,
     load_part,
     lowest_bit,
-    maximum,
     minimum,
     multiply_add,
     negated,
@@ -56,6 +56,7 @@ from gpukmeans.backends.cpu.sweep import ExactSpace, Job, begin, exact_bounds, l
 
 _CANDIDATES = 2 * PANEL  # room for a row's; it is given up when over half of them stay
 _GIVEN_UP = _CANDIDATES + 1
+_SOON_MEASURED = 64  # columns of an undecided row that are fetched ahead
 _FINE_PASSES = 8  # a row that int8 failed skips it this many times
 
 
@@ -77,8 +78,12 @@ class WideSpace(NamedTuple):
     candidates: Any  # (block, _CANDIDATES) centres
     candidate_lows: Any  # their lower bounds
     candidate_counts: Any  # (block,)
-    hits: Any  # members that a panel might hold a candidate for
-    hit_squares: Any  # (block, PANEL) their `low_squares`
+    # For each member of one queue, against one panel:
+    squares: Any  # (block, PANEL) its `low_squares`
+    nearest: Any  # the least of them
+    errors: Any  # its `largest_error`
+    uppers: Any  # its upper bound
+    hits: Any  # the places in the queue of those that the panel might hold a candidate for
     tile: TileSpace
     pairs: Pairs
 
@@ -92,8 +97,9 @@ class WideSpace(NamedTuple):
             np.empty((block, _CANDIDATES), np.int32),
             np.empty((block, _CANDIDATES), np.float32),
             np.empty(block, np.int32),
-            np.empty(block, np.int32),
             aligned((block, PANEL), np.float32),
+            *np.zeros((3, block + SINGLES), np.float32),
+            np.empty(block + SINGLES, np.int32),
             TileSpace.of(),
             Pairs.of(block * PANEL),
         )
@@ -223,7 +229,7 @@ def _meet_group(
 ) -> None:
     """Screen a group's centres against the members queued for it.
 
-    Neither loop over rows branches on a distance, so the processor overlaps their long chains.
+    No loop over rows branches on a distance, so the processor overlaps their long chains.
     """
     stride, panel_count, group_count = (
         panels.encoding.stride,
@@ -249,18 +255,26 @@ def _meet_group(
                 member = read(space.queued, queued + tile + i)
                 row, slot = base + member, first_slot + member
                 squares = low_squares(rows, slot, panels, panel, space.tile, i)
-                nearest = np.sqrt(least(maximum(squares, 0)))
-                low = lowered(nearest, largest_error(rows, slot, panels, panel))
-                is_hit = not beaten(low, read(job.upper, row))
-                _tighten(job, row, group, max(low, FAR * np.float32(is_hit)))
-                write(space.hits, hits, member)
-                store(space.hit_squares, hits * PANEL, squares)
-                hits += is_hit
+                store(space.squares, (tile + i) * PANEL, squares)
+                write(space.nearest, tile + i, least(squares))
+                write(space.errors, tile + i, largest_error(rows, slot, panels, panel))
+                write(space.uppers, tile + i, read(job.upper, row))
+        for at in range(0, size, SINGLES):
+            lows = lower_bounds(load(space.nearest, at, SINGLES), load(space.errors, at, SINGLES))
+            is_out, places = (
+                beaten(lows, load(space.uppers, at, SINGLES)),
+                counting(np.int32(at), SINGLES),
+            )
+            store(space.nearest, at, select(is_out, lows, FAR))
+            hits = append(space.hits, hits, places, negated(is_out) & (places < size))
+        for i in range(size if hits < size else 0):
+            _tighten(job, base + read(space.queued, queued + i), group, read(space.nearest, i))
         for hit in range(hits):
-            member = read(space.hits, hit)
+            place = read(space.hits, hit)
+            member = read(space.queued, queued + place)
             row, slot = base + member, first_slot + member
             estimates = (
-                load(space.hit_squares, hit * PANEL, PANEL),
+                load(space.squares, place * PANEL, PANEL),
                 squared_lengths(rows, slot, panels, panel),
                 errors(rows, slot, panels, panel),
             )
@@ -395,6 +409,10 @@ def screen_wide(
                     write(exact.ids, hopeless, first + member)
                     hopeless += 1
                 else:
+                    width = source.values.shape[1]
+                    prefetch_run(
+                        source.values, (first + member) * width, min(width, _SOON_MEASURED)
+                    )
                     for at in range(member * _CANDIDATES, member * _CANDIDATES + left):
                         write(pairs.rows, paired, first + member)
                         write(pairs.centers, paired, problem * k + read(space.candidates, at))
