@@ -14,6 +14,7 @@ from bench.timing import Timed, inertia_of, race
 
 Row = dict[str, Any]  # "ratio" is the best peer's time over ours
 ITERATIONS = 30
+_ELKAN_CLUSTERS = 4096  # beyond this it takes minutes, and is by far the slowest
 _SUPERKMEANS_COLUMNS = 128
 
 
@@ -43,24 +44,25 @@ def lloyd(X: np.ndarray, k: int, rounds: int, iterations: int = ITERATIONS) -> R
     """30 iterations from the same start"""
     start = random_rows(X, k)
     same: Row = {"init": start, "max_iter": iterations, "tol": 0}
-    timed = race(
-        {
-            "ours": lambda _: gpukmeans.fit(X, k, device="cpu", **same).n_iter,
-            "lloyd": lambda _: peers.sklearn_model(X, k, **same).n_iter_,
-            "elkan": lambda _: peers.sklearn_model(X, k, algorithm="elkan", **same).n_iter_,
-            "FAISS": lambda _: len(
-                peers.faiss_model(
-                    X, k, start, niter=iterations, max_points_per_centroid=peers.ALL_ROWS
-                ).obj
-            ),
-        },
-        rounds,
-        warm_up=False,
-    )
-    return _row(timed) | {
-        "ratio to lloyd": timed["lloyd"].seconds / timed["ours"].seconds,
-        "iterations run": "/".join(str(result.results[0]) for result in timed.values()),
+    whole = {"niter": iterations, "max_points_per_centroid": peers.ALL_ROWS}
+    contenders = {
+        "ours": lambda _: gpukmeans.fit(X, k, device="cpu", **same).n_iter,
+        "lloyd": lambda _: peers.sklearn_model(X, k, **same).n_iter_,
+        "elkan": lambda _: peers.sklearn_model(X, k, algorithm="elkan", **same).n_iter_,
+        "FAISS": lambda _: len(peers.faiss_model(X, k, start, **whole).obj),
     }
+    if k > _ELKAN_CLUSTERS:
+        del contenders["elkan"]
+    timed = race(contenders, rounds, warm_up=False)
+    columns = dict.fromkeys(f"{name}, s" for name in ("ours", "lloyd", "elkan", "FAISS"))
+    return (
+        columns
+        | _row(timed)
+        | {
+            "ratio to lloyd": timed["lloyd"].seconds / timed["ours"].seconds,
+            "iterations run": "/".join(str(result.results[0]) for result in timed.values()),
+        }
+    )
 
 
 def _seeded(X: np.ndarray, contenders: dict[str, Callable[[int], np.ndarray]], rounds: int) -> Row:
@@ -105,9 +107,12 @@ def fit(X: np.ndarray, k: int, rounds: int) -> Row:
 
 def _reach(X: np.ndarray, k: int, name: str, peer: Callable[[int], np.ndarray], rounds: int) -> Row:
     """Find our cheapest options that reach the peer's inertia, then time them on other seeds."""
-    tuning_seeds = range(1000, 1003)
-    goal = _mean_inertia(X, map(peer, tuning_seeds[: 3 if X.size * k < 1e9 else 1]))
-    found: list[tuple[float, Row]] = [(np.inf, {})]
+    # With few centres, the inertia varies by a few percent from seed to seed, and a fit is quick.
+    is_quick = X.size * k < 1e9
+    tuning_seeds = range(1000, 1010 if is_quick else 1002)
+    goal = _mean_inertia(X, map(peer, tuning_seeds))
+    rounds *= 5 if is_quick else 1
+    found: list[tuple[float, Row]] = [(np.inf, {})]  # failing all else, the default fit
     for rows_each, init in itertools.product((16, 64, 256, 1024), ("k-means++", "random")):
         for max_iter in (1, 2, 4, 8, 16, 32):
             options: Row = {
@@ -121,7 +126,7 @@ def _reach(X: np.ndarray, k: int, name: str, peer: Callable[[int], np.ndarray], 
             seconds = time.perf_counter() - start
             if seconds > found[-1][0]:
                 break
-            if max(result.inertia or 0 for result in fits) <= goal:
+            if statistics.mean(result.inertia or 0 for result in fits) <= goal:
                 found.append((seconds, options))
                 break
     chosen = found[-1][1]
@@ -130,7 +135,7 @@ def _reach(X: np.ndarray, k: int, name: str, peer: Callable[[int], np.ndarray], 
         name: peer,
     }
     shown = ", ".join(f"{option}={value}" for option, value in chosen.items() if option != "refine")
-    return _seeded(X, contenders, rounds) | {"our options": shown}
+    return _seeded(X, contenders, rounds) | {"our options": shown or "the defaults"}
 
 
 def faiss(X: np.ndarray, k: int, rounds: int) -> Row:

@@ -76,6 +76,7 @@ def main() -> None:
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     print(describe_machine())
+    lloyd(noise(100, 2, "float32"), 2, rounds=1)  # loads the peers
     print_table("Iterations from the same start", rows(arguments.shapes, arguments.rounds))
 
 

@@ -60,7 +60,10 @@ def inertia_of(X: np.ndarray, centers: np.ndarray) -> float:
 
 def print_row(cells: Sequence[Any]) -> None:
     """One row of a Markdown table, at once, so that a long run shows its progress."""
-    texts = (f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells)
+    texts = (
+        f"{cell:.3g}" if isinstance(cell, float) else "" if cell is None else str(cell)
+        for cell in cells
+    )
     print("|", " | ".join(texts), "|", flush=True)
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 _NANOSECONDS_PER_THREAD = 60_000  # less work than this does not repay waking a thread
+_QUEUE_SPACING = 16  # int64, so that no two queues share a cache line
 _NANOSECONDS_PER_BURST = 100_000_000  # Python sees Ctrl-C between bursts
 
 
@@ -42,11 +43,25 @@ def run(
         return kernel(np.array([tasks.start, tasks.stop]), *arguments(0))
     used = max(1, min(useful_threads(threads, nanoseconds), len(tasks)))
     burst = max(used, int(len(tasks) * used * _NANOSECONDS_PER_BURST / (nanoseconds + 1)))
-    own, *others = [arguments(thread) for thread in range(used)]
+    own = [arguments(thread) for thread in range(used)]
     for start in range(tasks.start, tasks.stop, burst):
-        queue = np.array([start, min(start + burst, tasks.stop)])
-        helpers = [_pool(threads - 1).submit(kernel, queue, *theirs) for theirs in others]
-        kernel(queue, *own)
+        size = min(burst, tasks.stop - start)
+        edges = [start + size * thread // used for thread in range(used + 1)]
+        queues = np.zeros((used, _QUEUE_SPACING), np.int64)
+        queues[:, 0], queues[:, 1] = edges[:-1], edges[1:]
+        helpers = [
+            _pool(threads - 1).submit(_drain, kernel, queues, thread, own[thread])
+            for thread in range(1, used)
+        ]
+        _drain(kernel, queues, 0, own[0])
         for future in helpers:
             if not future.cancel():
                 future.result()
+
+
+def _drain(kernel: Any, queues: np.ndarray, thread: int, arguments: tuple[Any, ...]) -> None:
+    """A thread's own tasks, whose rows are in its cache from the last pass; then the others'."""
+    for turn in range(len(queues)):
+        queue = queues[(thread + turn) % len(queues)]
+        if queue[0] < queue[1]:
+            kernel(queue, *arguments)
