@@ -84,7 +84,7 @@ def _public(name: str) -> Callable[[], np.ndarray]:
     return lambda: public_set(name)["X"].astype(np.float32)
 
 
-# Data of the same kinds that no constant of the library was tuned on.
+# More data of the same kinds, most of it smaller.
 OTHER_WORKLOADS = (
     Workload("birch3", 100, _public("birch3")),
     Workload("skin", 25, _public("skin")),
