@@ -7,10 +7,10 @@ import numpy as np
 ALL_ROWS = 1 << 30  # FAISS trains on a sample unless its rows for each centre exceed the data
 
 
-def sklearn_model(X: np.ndarray, k: int, **options: Any) -> Any:
+def sklearn_model(X: np.ndarray, k: int, weights: Any = None, **options: Any) -> Any:
     from sklearn.cluster import KMeans
 
-    return KMeans(k, **options).fit(X)
+    return KMeans(k, **options).fit(X, sample_weight=weights)
 
 
 def sklearn_seeds(X: np.ndarray, k: int, seed: int) -> np.ndarray:
@@ -19,11 +19,13 @@ def sklearn_seeds(X: np.ndarray, k: int, seed: int) -> np.ndarray:
     return kmeans_plusplus(X, k, random_state=seed)[0]
 
 
-def faiss_model(X: np.ndarray, k: int, start: np.ndarray | None = None, **options: Any) -> Any:
+def faiss_model(
+    X: np.ndarray, k: int, start: Any = None, weights: Any = None, **options: Any
+) -> Any:
     import faiss
 
     model = faiss.Kmeans(X.shape[1], k, min_points_per_centroid=1, **options)
-    model.train(X, init_centroids=None if start is None else start.astype(np.float32))
+    model.train(X, weights, init_centroids=None if start is None else start.astype(np.float32))
     model.assign(X)
     return model
 

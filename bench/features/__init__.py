@@ -1,0 +1,1 @@
+"""Every feature beside its best peer, on the same few inputs."""
