@@ -29,14 +29,14 @@ def screen(request, monkeypatch):
 
 
 def assert_bounds_hold(search, distances, problem):
-    upper, lower, _, _, frame = search._bounds
+    upper, lower, frame = search.upper, search.lower, search.targets.frame
     if not upper.size:
         return
     lengths, labels = np.sqrt(distances) * frame.scale, search.labels[problem]
     own = lengths[np.arange(len(labels)), labels]
     assert ((own <= upper[problem]) | ~(upper[problem] < REACH)).all()
     lengths[np.arange(len(labels)), labels] = np.inf
-    assert not (lower[problem][:, search._group_of[problem]] > lengths).any()
+    assert not (lower[problem][:, search.targets.group_of[problem]] > lengths).any()
 
 
 def follow_moving_centres(X, k, metric, memory_limit, rng):

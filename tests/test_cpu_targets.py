@@ -36,11 +36,11 @@ njit(lambda: 0)()  # Numba's own runtime is still compiled for this CPU
 JITCodeLibrary._finalize_final_module = assemble
 JITCodeLibrary._optimize_final_module = JITCPUCodegen.set_env = lambda *_: None
 JITCodeLibrary.get_pointer_to_function = lambda *_: 1
-from gpukmeans.backends.cpu import panels
 from gpukmeans.backends.cpu.rows import CpuRows
+from gpukmeans.backends.cpu.targets import Targets
 from gpukmeans.backends.protocol import Setting
 
-panels.Panels.pack = lambda *_: None
+Targets._encode = lambda _: None
 X = np.ones((5000, 200), np.float32)
 CpuRows(X, None, Setting()).nearest(np.ones((1, 99, 200)))
 """

@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import Any
 
 from bench.features.cases import INPUTS, Feature, Input, mixture
-from bench.timing import describe_machine, print_header, print_row, race
+from bench.timing import Timed, describe_machine, print_header, print_row, race
 
 AREAS = "fitting", "models", "estimators", "libraries"
 _SCALING_ROWS, _SCALING_COLUMNS, _SCALING_K = 50_000, 16, 32
@@ -19,7 +19,8 @@ def compare(features: list[Feature], inputs: Sequence[Input], rounds: int, times
     shapes = (f"{len(X):,} × {X.shape[1]}, k={k}" for X, k in loaded)
     print_header("The fastest peer's time over ours", ["feature", "peers", *shapes])
     for feature in features:
-        cells, names = [], {}
+        cells = []
+        names: dict[str, Timed] = {}
         for X, k in loaded:
             timed = race(feature.prepare(X[: feature.most_rows], k), rounds)
             ours = timed.pop("ours").seconds

@@ -39,7 +39,7 @@ _LIBRARIES = {
     "PyTorch": ("torch", "from_numpy"),
     "JAX": ("jax.numpy", "asarray"),
 }
-_KINDS: dict[str, Callable[[np.ndarray], Any]] = {
+_KINDS: dict[str, Any] = {
     "Fortran order": np.asfortranarray,
     "float16": lambda X: X.astype(np.float16),
     "uint8": _bytes,

@@ -1,6 +1,8 @@
 """Inertia, summed exactly, so that two clusterings compare the same way on every backend."""
 
-from gpukmeans.backends.exact import Span, collapse, grid
+import math
+
+from gpukmeans.backends.exact import Span, grid
 from gpukmeans.backends.protocol import Array, Rows
 
 _VALUES_AT_ONCE = 1 << 20
@@ -22,4 +24,4 @@ def cost_grid(rows: Rows, centers: Array) -> list[float]:
 
 def inertias(rows: Rows, scatter: Array) -> list[float]:
     """The inertia of each problem, from its (b, k, limbs) scatter."""
-    return [float(total) for total in collapse(rows.to_host(rows.xp.sum(scatter, axis=1)))]
+    return [*map(math.fsum, rows.to_host(rows.xp.sum(scatter, axis=1)).tolist())]

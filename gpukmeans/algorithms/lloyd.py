@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 
 from gpukmeans.algorithms.costs import cost_grid, inertias
 from gpukmeans.algorithms.farthest import farthest_centers
-from gpukmeans.backends.exact import TINIEST, collapse
-from gpukmeans.backends.protocol import GAINED, LOST, MASS, Array, Rows, Totals
+from gpukmeans.backends.exact import collapse
+from gpukmeans.backends.protocol import EMPTIED, MASS, Array, Rows, Totals
 
 _PURE = 1 + 1e-6  # scatter over (mass × the centre's offset²) of a cluster of equal rows, at most
-_EMPTY = 2.0**-60  # a cluster that has lost everything has a churn of 1 / _EMPTY
 _MOST_REPAIRS = 1000
 
 
@@ -63,7 +62,7 @@ class Lloyd:
 
     def descend(self, max_iter: int, tol: float, watch: Watcher | None = None) -> None:
         """Iterate until no cluster gains or loses more than the share `tol` of its weight."""
-        rows, xp = self.rows, self.rows.xp
+        rows = self.rows
         stale, active = self._every_cluster, self._everyone
         running = list(range(len(self.history)))
         self.history = [[] for _ in running]
@@ -73,24 +72,17 @@ class Lloyd:
             if has_empty and self._refill(active):
                 stale = self._every_cluster & active[:, None]
             self.move_to(rows.means(self.totals, self.centers, stale), active)
+            stale, active, report = rows.churn(self.totals, tol)
+            status = rows.to_host(report).tolist()  # the one wait
 
-            flow = collapse(self.totals.flow)
-            gained = flow[..., GAINED]
-            exchanged = xp.maximum(gained, flow[..., LOST])
-            shares = exchanged / (flow[..., MASS] + (exchanged * _EMPTY + TINIEST))
-            churn = xp.max(shares, axis=1)
-            active = churn > tol
-            stale = (exchanged > 0) & active[:, None]
-            status = rows.to_host(
-                xp.concat([churn, xp.sum(gained, axis=1)])
-            ).tolist()  # the one wait
-
-            for problem in running:
-                moved = status[len(self.history) + problem] / weight
-                self.history[problem].append(Iteration(status[problem], moved))
-            stopped = watch and watch(self.history[running[0]][-1], self.centers[running[0], ...])
-            running = [problem for problem in running if status[problem] > tol]
-            has_empty = any(status[problem] * _EMPTY > 0.5 for problem in running)
+            first, ran, running, has_empty = running[0], running, [], False
+            for problem in ran:
+                churn, moved = status[problem]
+                self.history[problem].append(Iteration(churn, moved / weight))
+                if churn > tol:
+                    running.append(problem)
+                    has_empty |= churn > EMPTIED / 2
+            stopped = watch and watch(self.history[first][-1], self.centers[first, ...])
             if stopped or not running:
                 break
         self.converged = [problem not in running for problem in range(len(self.history))]

@@ -70,6 +70,17 @@ class Totals(NamedTuple):
     counts: Array  # (b, k) int64: rows, whatever their weight
 
 
+EMPTIED = 2.0**60  # the churn of a cluster that has lost all its weight
+
+
+class Churn(NamedTuple):
+    """How much an assignment changed. A cluster's churn is its gain or loss over its weight."""
+
+    stale: Array  # (b, k) the clusters of active problems whose weight changed hands
+    active: Array  # (b,) the problems in which some cluster's churn is above the tolerance
+    report: Array  # (b, 2) the largest churn, and the weight that changed cluster
+
+
 class Picks(NamedTuple):
     ids: Array  # (m,) int64 row numbers
     distances: Array  # (m,) to the nearest centre so far
@@ -160,6 +171,8 @@ class Rows(Protocol):
 
         Every other cluster keeps its row of `centers`.
         """
+
+    def churn(self, totals: Totals, tol: float) -> Churn: ...
 
     def blocks(self) -> Iterator[Resident]:
         """The rows in order, a resident part at a time."""

@@ -15,10 +15,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from gpukmeans.backends import leaders, pairs
+from gpukmeans.backends import churn, leaders, pairs
 from gpukmeans.backends.coverage import ResidentCoverage
 from gpukmeans.backends.exact import ONES, ZEROS, Span
-from gpukmeans.backends.protocol import LARGEST_VALUE, Array, Profile, Setting, Totals
+from gpukmeans.backends.protocol import LARGEST_VALUE, Array, Churn, Profile, Setting, Totals
 
 _VALUES_PER_SEARCH = 1 << 20
 
@@ -89,6 +89,9 @@ class Resident(ABC):
 
     @abstractmethod
     def start(self, problems: int, k: int) -> ResidentAssignment: ...
+
+    def churn(self, totals: Totals, tol: float) -> Churn:
+        return churn.churn(self.xp, totals, tol)
 
     def lead(
         self, before: leaders.Leaders, limits: leaders.Limits

@@ -35,7 +35,7 @@ from gpukmeans.backends.cpu.simd import (
     write,
 )
 from gpukmeans.backends.cpu.source import Source, source_of
-from gpukmeans.backends.cpu.threads import run
+from gpukmeans.backends.cpu.threads import Launch
 
 PANEL = 2 * SINGLES
 TILE_ROWS = 8 if MANY_REGISTERS else 4
@@ -64,17 +64,20 @@ class Panels(NamedTuple):
         words = aligned((*shape, encoding.words, PANEL), np.int32)
         return cls(encoding, words, aligned((*shape, 4, PANEL), np.float32), center_in)
 
-    def pack(self, centers: np.ndarray, changed: np.ndarray, frame: Frame, threads: int) -> None:
-        """Encode those of the (b, k, d) centres that have `changed`."""
+    def packer(
+        self, centers: np.ndarray, changed: np.ndarray, frame: Frame, threads: int
+    ) -> tuple[Launch, range]:
+        """A launch, and its tasks, to encode those of the (b, k, d) centres that have `changed`."""
         width = centers.shape[2]
         shared = source_of(centers.reshape(-1, width)), changed, frame, self
-        run(
-            _pack,
-            range(self.center_in.size // PANEL),
-            np.count_nonzero(changed) * width,
-            threads,
-            lambda _: (*shared, *np.empty((2, width + SINGLES), np.int32)),
+        launch = Launch(
+            _pack, threads, lambda _: (*shared, *np.empty((2, width + SINGLES), np.int32))
         )
+        return launch, range(self.center_in.size // PANEL)
+
+    def pack(self, centers: np.ndarray, changed: np.ndarray, frame: Frame, threads: int) -> None:
+        launch, tasks = self.packer(centers, changed, frame, threads)
+        launch(tasks, centers.size)
 
 
 class TileSpace(NamedTuple):

@@ -15,20 +15,19 @@ from gpukmeans.backends.cpu.distances import (
     column_space,
 )
 from gpukmeans.backends.cpu.encoding import EncodedRows, Encoding
-from gpukmeans.backends.cpu.host import DOUBLES, SINGLES
+from gpukmeans.backends.cpu.host import SINGLES
 from gpukmeans.backends.cpu.memory import aligned, frozen
 from gpukmeans.backends.cpu.panels import PANEL, Panels, TileSpace
 from gpukmeans.backends.cpu.routing import Screen
+from gpukmeans.backends.cpu.running import RunningTotals
 from gpukmeans.backends.cpu.search import Search
 from gpukmeans.backends.cpu.source import VALUES_PER_SCAN, Source, scan, source_of
-from gpukmeans.backends.cpu.threads import run, useful_threads
+from gpukmeans.backends.cpu.threads import run
 from gpukmeans.backends.leaders import Leaders, Limits
-from gpukmeans.backends.protocol import GAINED, Totals
+from gpukmeans.backends.protocol import Churn, Totals
 from gpukmeans.backends.resident import Resident, ResidentAssignment
 
 _FRAME_ROWS = 64
-_VALUES_PER_MOVE = 1 << 26  # sums are updated a stretch of rows at a time, so that Ctrl-C is seen
-_PRIVATE_SUMS = 1 << 20
 _VALUES_PER_MEANS_TASK = 1 << 13
 
 
@@ -89,8 +88,8 @@ class CpuRows(Resident):
         problems, k, _ = centers.shape
         if k == 1:
             return np.zeros((problems, self.shape[0]), np.int32)
-        search = Search(self, problems, k, repeated=False)
-        search.relabel(centers, np.ones(problems, bool), excluded)
+        search = Search(self, problems, k, repeated=False, excluded=excluded)
+        search.relabel(centers, True)
         return search.labels
 
     def own_distances(self, centers: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -175,72 +174,26 @@ class CpuRows(Resident):
         return sum(by_thread[1:], by_thread[0])
 
     @cached_property
-    def _grids(self) -> tuple[np.ndarray, np.ndarray]:
+    def grids(self) -> tuple[np.ndarray, np.ndarray]:
         return np.array(self.profile.sum_grid()), np.array(self.profile.mass_grid())
 
-    def no_totals(self, problems: int, k: int) -> Totals:
-        sum_grid, mass_grid = self._grids
-        return Totals(
-            aligned(
-                (problems, k, len(sum_grid), -(-self.shape[1] // DOUBLES) * DOUBLES), np.float64
-            ),
-            np.zeros((problems, k, 3, len(mass_grid))),
-            np.zeros((problems, k), np.int64),
-        )
-
-    def move_rows(
-        self,
-        totals: Totals,
-        before: np.ndarray,
-        after: np.ndarray,
-        active: np.ndarray,
-        moves: float,
-    ) -> None:
-        """Update `totals` for a change of labels, in which about `moves` rows take part."""
-        (count, width), (problems, k) = self.shape, totals.counts.shape
-        totals.flow[:, :, GAINED:] = 0
-        nanoseconds = after.size / 8 + moves * (8 + width / 2)
-        threads = useful_threads(self.setting.threads, nanoseconds)
-        shared = self.source, frozen(before), frozen(after), active
-        room = 3 * min(count, sums.ROWS_PER_LISTING) + SINGLES
-
-        def move(
-            tasks: range, work: float, targets: list[Totals], shares: int, stretch: int
-        ) -> None:
-            plan = self._grids, shares, stretch
-            self._run(
-                sums.move_rows,
-                tasks,
-                work,
-                lambda thread: (*shared, targets[thread], *plan, np.empty(room, np.int32)),
-            )
-
-        if threads == 1 or totals.sums.size * (threads - 1) <= min(_PRIVATE_SUMS, nanoseconds / 8):
-            # Each thread reads its own rows into its own copy of the totals.
-            copies = [self.no_totals(problems, k) for _ in range(1, threads)]
-            stretch = min(sums.ROWS_PER_LISTING, -(-count // threads))
-            move(_tasks(count, stretch, problems), nanoseconds, [totals, *copies], 1, stretch)
-            for copy in copies:
-                for field, addition in zip(totals, copy, strict=True):
-                    field += addition
-        else:
-            stretch, shares = _VALUES_PER_MOVE // (width + 16), min(k, -(-threads // problems))
-            each = problems * shares
-            for first in _tasks(count, stretch, each)[::each]:
-                work = nanoseconds * min(stretch / count, 1)
-                move(range(first, first + each), work, [totals] * threads, shares, stretch)
-        sums.settle_mass(totals.flow)
-
     def totals(self, labels: np.ndarray, k: int) -> Totals:
-        totals, everyone = self.no_totals(len(labels), k), np.ones(len(labels), bool)
-        self.move_rows(totals, np.full_like(labels, -1), labels, everyone, labels.size)
-        return totals
+        everyone = np.ones(len(labels), bool)
+        return RunningTotals(
+            self, np.full(labels.shape, -1, np.int32), labels, everyone, k
+        ).update()
 
     def means(self, totals: Totals, centers: np.ndarray, stale: np.ndarray) -> np.ndarray:
         out, each = np.empty(centers.shape), max(1, _VALUES_PER_MEANS_TASK // self.shape[1])
         shared = totals, frozen(centers), frozen(stale), self.setting.cosine, self.narrow, out, each
         self._run(sums.means, _tasks(stale.size, each), centers.size, lambda _: shared)
         return out
+
+    def churn(self, totals: Totals, tol: float) -> Churn:
+        problems, k = totals.counts.shape
+        fields = np.empty((problems, k), bool), np.empty(problems, bool), np.empty((problems, 2))
+        sums.measure_churn(totals.flow, tol, *fields)
+        return Churn(*fields)
 
     def lead(self, before: Leaders, limits: Limits) -> tuple[Leaders, np.ndarray]:
         from gpukmeans.backends.cpu.leading import lead
@@ -261,21 +214,11 @@ class CpuAssignment(ResidentAssignment):
 
     def __init__(self, rows: CpuRows, problems: int, k: int) -> None:
         self.rows = rows
-        self._search = Search(rows, problems, k, repeated=True)
-        self.owners = self._search.labels
+        self._search = search = Search(rows, problems, k, repeated=True)
+        self.owners = search.labels
         self.owners.fill(-1)
-        self._totals = rows.no_totals(problems, k)
-        self._passes = 0
+        self._totals = RunningTotals(rows, search.previous, self.owners, search.active, k)
 
     def assign(self, centers: np.ndarray, active: np.ndarray) -> Totals:
         self._search.relabel(centers, active)
-        self._passes += 1
-        # The share of rows that move falls about as one over the number of passes.
-        self.rows.move_rows(
-            self._totals,
-            self._search.previous,
-            self.owners,
-            active,
-            self.owners.size / self._passes,
-        )
-        return self._totals
+        return self._totals.update()

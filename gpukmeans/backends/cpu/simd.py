@@ -6,6 +6,7 @@ are addressed by flat offset, whatever their shape, and nothing checks their bou
 """
 
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -457,6 +458,38 @@ def prefetch(_: Any, array: Any, byte: Any) -> Any:
     return _typed(types.void, (array, byte), emit)
 
 
+# Threads. A *queue* is an int64 array that starts with these words:
+NEXT, STOP = 0, 1  # its unclaimed tasks
+LINK = 2  # the offset to the next thread's queue, in a ring
+VICTIM = 3  # the offset to the queue that this thread is draining
+ENTRY = 4  # zero asks the kernel to record its call: an address here, its arguments further on
+_ARGUMENTS, RECORD_WORDS = 16, 768
+
+_REPLAY = ir.FunctionType(ir.VoidType(), [_I64.as_pointer()])
+
+
+def _word(build: Any, words: Any, offset: Any) -> Any:
+    return build.gep(words, [_I64(offset) if isinstance(offset, int) else offset])
+
+
+def _record_call(build: Any, queue: Any) -> None:
+    """Save the arguments of the function being built, and an entry that calls it with them."""
+    kernel, module = build.function, build.module
+    results, arguments = kernel.args[:2], kernel.args[2:]  # Numba's calling convention
+    assert _ARGUMENTS + len(arguments) <= RECORD_WORDS
+    entry = ir.Function(module, _REPLAY, module.get_unique_name(f"replay.{kernel.name}"))
+    entry.linkage = "internal"
+    replay = ir.IRBuilder(entry.append_basic_block())
+    passed = [replay.alloca(result.type.pointee) for result in results]
+    for offset, argument in enumerate(arguments, _ARGUMENTS):
+        pointer = argument.type.as_pointer()
+        build.store(argument, build.bitcast(_word(build, queue, offset), pointer))
+        passed.append(replay.load(replay.bitcast(_word(replay, entry.args[0], offset), pointer)))
+    replay.call(kernel, passed, attrs=("noinline",))
+    replay.ret_void()
+    build.store(build.ptrtoint(entry, _I64), _word(build, queue, ENTRY))
+
+
 class _Claims(types.SimpleIteratorType):
     def __init__(self) -> None:
         super().__init__("Claims", types.int64)
@@ -467,19 +500,83 @@ register_model(_Claims)(models.OpaqueModel)
 
 @intrinsic
 def claimed(_: Any, queue: Any) -> Any:
-    """Iterate over tasks from an int64 array [next, stop] that threads share."""
-    return _typed(
-        _Claims(), (queue,), lambda e: e.build.bitcast(e.address(0, _I64(0)), _I8.as_pointer())
-    )
+    """Iterate over a queue's tasks, and then over those left in the other threads' queues."""
+
+    def emit(e: _Emitter) -> Any:
+        build, words = e.build, e.address(0, _I64(0))
+        with build.if_then(cgutils.is_null(build, build.load(_word(build, words, ENTRY)))):
+            _record_call(build, words)
+        return build.bitcast(words, _I8.as_pointer())
+
+    return _typed(_Claims(), (queue,), emit)
 
 
 @lower_builtin("iternext", _Claims)
 @iternext_impl(RefType.UNTRACKED)
 def _claim(context: Any, build: Any, signature: Any, values: Any, result: Any) -> None:
-    queue = build.bitcast(values[0], _I64.as_pointer())
-    task = build.atomic_rmw("add", queue, _I64(1), "monotonic")
-    result.set_valid(build.icmp_signed("<", task, build.load(build.gep(queue, [_I64(1)]))))
+    own = build.bitcast(values[0], _I64.as_pointer())
+    attempt, move_on, done = (build.append_basic_block() for _ in range(3))
+    build.branch(attempt)
+    build.position_at_end(attempt)
+    victim = build.load(_word(build, own, VICTIM))
+    queue = _word(build, own, victim)
+    task = build.atomic_rmw("add", _word(build, queue, NEXT), _I64(1), "monotonic")
+    found = build.icmp_signed("<", task, build.load(_word(build, queue, STOP)))
+    build.cbranch(found, done, move_on)
+    build.position_at_end(move_on)
+    following = build.add(victim, build.load(_word(build, queue, LINK)))
+    build.store(following, _word(build, own, VICTIM))
+    build.cbranch(cgutils.is_null(build, following), done, attempt)
+    build.position_at_end(done)
+    result.set_valid(found)
     result.yield_(task)
+
+
+@intrinsic
+def address_of(_: Any, array: Any, offset: Any) -> Any:
+    return _typed(
+        types.int64, (array, offset), lambda e: e.build.ptrtoint(e.address(0, e.number(1)), _I64)
+    )
+
+
+@intrinsic
+def replay(_: Any, address: Any) -> Any:
+    """Make the call that is recorded in the queue at this address."""
+
+    def emit(e: _Emitter) -> None:
+        queue = e.build.inttoptr(e.number(0), _I64.as_pointer())
+        entry = e.build.load(_word(e.build, queue, ENTRY))
+        e.build.call(e.build.inttoptr(entry, _REPLAY.as_pointer()), [queue])
+
+    return _typed(types.void, (address,), emit)
+
+
+@intrinsic
+def observe(_: Any, array: Any, offset: Any) -> Any:
+    """Read an int64 that other threads `exchange`, and see all that they wrote before."""
+    return _typed(
+        types.int64,
+        (array, offset),
+        lambda e: e.build.load_atomic(e.address(0, e.number(1)), "acquire", 8),
+    )
+
+
+@intrinsic
+def exchange(_: Any, array: Any, offset: Any, old: Any, new: Any) -> Any:
+    """Atomically replace an int64 if it is `old`. Returns whether it was."""
+
+    def emit(e: _Emitter) -> Any:
+        pair = e.build.cmpxchg(e.address(0, e.number(1)), e.number(2), e.number(3), "seq_cst")
+        return e.build.extract_value(pair, 1)
+
+    return _typed(types.boolean, (array, offset, old, new), emit)
+
+
+@intrinsic
+def give_way(_: Any) -> Any:
+    """Let any other thread that is ready have this core."""
+    name = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
+    return _typed(types.void, (), lambda e: e.call(name, _I32))
 
 
 # Squares: DOUBLES × DOUBLES float64 values in one vector, a register to each row.

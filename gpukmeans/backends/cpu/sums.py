@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from gpukmeans.backends.churn import share_of
 from gpukmeans.backends.cpu.host import DOUBLES, SINGLES
 from gpukmeans.backends.cpu.jit import helper, kernel
 from gpukmeans.backends.cpu.simd import (
@@ -28,6 +29,8 @@ from gpukmeans.backends.protocol import GAINED, LOST, MASS, Totals
 ROWS_PER_TALLY = 1 << 13
 ROWS_PER_LISTING = 1 << 12
 _STRIDE = 4 * DOUBLES
+
+helper(share_of)
 
 
 @helper
@@ -70,8 +73,15 @@ def _add_row(source: Source, row: int, totals: Totals, cluster: int, grids: Any,
     for column in range(whole, width, DOUBLES):
         few = load_part(values, row * width + column, width - column, DOUBLES)
         _add_columns(source, row, few, totals.sums, at + column, sum_grid, sign)
-    flow = (3 * cluster + (GAINED if sign > 0 else LOST)) * mass_grid.size
-    _add_number(totals.flow, flow, mass_grid, weight_of(source, row))
+    weight, limbs = weight_of(source, row), mass_grid.size
+    held, passed = (
+        (3 * cluster + MASS) * limbs,
+        (3 * cluster + (GAINED if sign > 0 else LOST)) * limbs,
+    )
+    for index in range(limbs):
+        limb, weight = split(weight, read(mass_grid, index))
+        write(totals.flow, held + index, read(totals.flow, held + index) + limb * sign)
+        write(totals.flow, passed + index, read(totals.flow, passed + index) + limb)
     write(totals.counts, cluster, read(totals.counts, cluster) + sign)
 
 
@@ -131,14 +141,56 @@ def move_rows(
                 _add_row(source, at - base, totals, problem * k + label, grids, 1 - 2 * leaves)
 
 
+@helper
+def _hand_over(numbers: Any, own: Any, first: int, count: int) -> None:
+    for at in range(first, first + count):
+        write(numbers, at, read(numbers, at) + read(own, at))
+        write(own, at, 0)
+
+
 @kernel
-def settle_mass(flow: Any) -> None:
-    """Add the gains and losses in (b, k, 3, limbs) `flow` to the mass."""
-    for problem in range(flow.shape[0]):
-        for j in range(flow.shape[1]):
-            for limb in range(flow.shape[3]):
-                change = flow[problem, j, GAINED, limb] - flow[problem, j, LOST, limb]
-                flow[problem, j, MASS, limb] += change
+def absorb(queue: Any, totals: Totals, own: Totals) -> None:
+    """Move all that a thread's `own` totals hold into `totals`. A task is a problem."""
+    k, flows = totals.counts.shape[1], 3 * totals.flow.shape[3]
+    size = totals.sums.shape[2] * totals.sums.shape[3]
+    for problem in claimed(queue):
+        _hand_over(totals.counts, own.counts, problem * k, k)
+        for cluster in range(problem * k, (problem + 1) * k):
+            is_touched = False
+            for at in range(cluster * flows, (cluster + 1) * flows):
+                is_touched |= read(own.flow, at) != 0
+            if is_touched:
+                _hand_over(totals.flow, own.flow, cluster * flows, flows)
+                _hand_over(totals.sums, own.sums, cluster * size, size)
+
+
+@helper
+def _collapsed(flow: Any, cluster: int, kind: int) -> tuple[float, float]:
+    high = low = 0.0
+    for limb in range(flow.shape[3]):
+        high, low = add_limb(high, low, read(flow, (3 * cluster + kind) * flow.shape[3] + limb))
+    return high, low
+
+
+@kernel
+def measure_churn(flow: Any, tol: float, stale: Any, active: Any, report: Any) -> None:
+    """Fill the fields of a `Churn`."""
+    problems, k = stale.shape
+    for problem in range(problems):
+        largest = moved = moved_low = 0.0
+        for cluster in range(problem * k, (problem + 1) * k):
+            gained = _collapsed(flow, cluster, GAINED)[0]
+            exchanged = max(gained, _collapsed(flow, cluster, LOST)[0])
+            largest = max(largest, share_of(exchanged, _collapsed(flow, cluster, MASS)[0]))
+            stale[problem, cluster - problem * k] = exchanged > 0
+        for limb in range(flow.shape[3]):
+            total = 0.0
+            for j in range(k):
+                total += flow[problem, j, GAINED, limb]
+            moved, moved_low = add_limb(moved, moved_low, total)
+        active[problem], report[problem, 0], report[problem, 1] = largest > tol, largest, moved
+        for j in range(0 if largest > tol else k):
+            stale[problem, j] = False
 
 
 @kernel
@@ -171,13 +223,10 @@ def means(
     per_task: int,
 ) -> None:
     """Fill (b, k, d) `out` as `Rows.means` says."""
-    limbs, width, mass_limbs = totals.sums.shape[2], centers.shape[2], totals.flow.shape[3]
+    limbs, width = totals.sums.shape[2], centers.shape[2]
     for task in claimed(queue):
         for cluster in range(task * per_task, min(stale.size, (task + 1) * per_task)):
-            mass = mass_low = 0.0
-            for limb in range(mass_limbs):
-                held = read(totals.flow, (3 * cluster + MASS) * mass_limbs + limb)
-                mass, mass_low = add_limb(mass, mass_low, held)
+            mass, mass_low = _collapsed(totals.flow, cluster, MASS)
             at, length = cluster * width, 1.0
             renewed = read(stale, cluster) != 0 and mass > 0
             if renewed:

@@ -72,7 +72,7 @@ class Job(NamedTuple):
     drift: Any  # (b, k) how far each centre has moved since the bounds held
     group_drift: Any  # (b, groups + SINGLES) the largest in each group, and so on round again
     frame: Frame
-    fresh: bool  # there are no bounds yet
+    fresh: Any  # (1,) whether there are no bounds yet
     block: int
 
 
@@ -200,7 +200,7 @@ def sweep_exactly(queue: Any, source: Source, job: Job, space: ExactSpace) -> No
 @helper
 def _find_unsure(job: Job, problem: int, first: int, count: int, ids: Any) -> int:
     """Age a block's bounds, and list the rows whose label they no longer prove."""
-    if job.fresh:
+    if job.fresh[0]:
         count_from(ids, first, count, count)
         return count
     listed = 0
@@ -265,15 +265,21 @@ def screen_narrow(
             slack = select(lengths < REACH, lengths * LENGTH_ERROR + frame.floor, np.inf)
             upper = raised(root(best) * (1 + error), slack)
             lower = lowered(minimum(root(second), FAR) * (1 - error), slack)
-            store(exact.labels, 0, labels)
-            store(exact.bounds, 0, upper)
-            store(exact.bounds, SCREEN_TILE, lower)
             lanes = min(SCREEN_TILE, count - at)
-            for lane in range(lanes):
-                row = base + read(space.ids, at + lane)
-                write(job.labels, row, read(exact.labels, lane))
-                write(job.upper, row, read(exact.bounds, lane))
-                write(job.lower, row, read(exact.bounds, SCREEN_TILE + lane))
+            if count == size:  # the rows are consecutive
+                store_part(job.labels, base + first + at, labels, lanes)
+                if job.upper.size:
+                    store_part(job.upper, base + first + at, upper, lanes)
+                    store_part(job.lower, base + first + at, lower, lanes)
+            else:
+                store(exact.labels, 0, labels)
+                store(exact.bounds, 0, upper)
+                store(exact.bounds, SCREEN_TILE, lower)
+                for lane in range(lanes):
+                    row = base + read(space.ids, at + lane)
+                    write(job.labels, row, read(exact.labels, lane))
+                    write(job.upper, row, read(exact.bounds, lane))
+                    write(job.lower, row, read(exact.bounds, SCREEN_TILE + lane))
             unsure = negated(beaten(lower, upper)) & (counting(np.int32(0), SCREEN_TILE) < lanes)
             undecided = append(exact.ids, undecided, load(space.ids, at, SCREEN_TILE), unsure)
         label_exactly(source, job, problem, undecided, exact)

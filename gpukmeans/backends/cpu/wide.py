@@ -136,7 +136,7 @@ def _forget_lower_bounds(job: Job, row: int) -> None:
 def _find_unsure(job: Job, problem: int, base: int, size: int, unsure: Any) -> int:
     """Age a block's bounds, and list the members whose label they no longer prove."""
     groups, listed = job.lower.shape[2], 0
-    if job.fresh:
+    if job.fresh[0]:
         for member in range(size):
             write(job.upper, base + member, np.inf)
             _forget_lower_bounds(job, base + member)
@@ -304,7 +304,7 @@ def _screen(
     for is_own_turn in (True, False):
         for i in range(count if is_own_turn or group_count > 1 else 0):
             member, own = read(space.chosen, i), 0
-            if group_count > 1 and not job.fresh:
+            if group_count > 1 and not job.fresh[0]:
                 own = read(
                     groups.of_center,
                     problem * job.centers.shape[1] + read(job.labels, base + member),
@@ -405,7 +405,7 @@ def screen_wide(
                     write(job.labels, row, read(space.candidates, member * _CANDIDATES))
                 elif not is_fine and left > groups.most_candidates:
                     # Starting centres say little about the later ones.
-                    write(groups.fine_passes, row, 1 if job.fresh else _FINE_PASSES)
+                    write(groups.fine_passes, row, 1 if job.fresh[0] else _FINE_PASSES)
                     _forget_lower_bounds(job, row)
                 elif left > PANEL:
                     write(exact.ids, hopeless, first + member)

@@ -17,7 +17,7 @@ import numpy as np
 
 from gpukmeans.backends.partitioned.devices import Device
 from gpukmeans.backends.partitioned.part import Covering, Labelling, Part, Visit
-from gpukmeans.backends.protocol import Array, Picks, Profile, Setting, Totals
+from gpukmeans.backends.protocol import Array, Churn, Picks, Profile, Setting, Totals
 from gpukmeans.backends.resident import Resident
 
 Merge = Callable[[Any, Any], Any]
@@ -95,6 +95,9 @@ class PartitionedRows(ABC):
 
     def means(self, totals: Totals, centers: Array, stale: Array) -> Array:
         return self._divider.means(totals, centers, stale)
+
+    def churn(self, totals: Totals, tol: float) -> Churn:
+        return self._divider.churn(totals, tol)
 
     def per_row(self, function: Callable[[Resident], Array]) -> Array:
         return self.join(self.applying(function))

@@ -1,0 +1,116 @@
+"""Centres in the forms that a route's kernels read, and how far they have moved."""
+
+from typing import Any
+
+import numpy as np
+
+from gpukmeans.backends.bounds import Frame, raised
+from gpukmeans.backends.cpu.encoding import Encoding
+from gpukmeans.backends.cpu.grouping import neighbourly_order
+from gpukmeans.backends.cpu.host import DOUBLES, SINGLES
+from gpukmeans.backends.cpu.jit import kernel
+from gpukmeans.backends.cpu.memory import frozen
+from gpukmeans.backends.cpu.panels import PANEL, Panels
+from gpukmeans.backends.cpu.routing import Route, Screen
+from gpukmeans.backends.cpu.simd import (
+    bits,
+    claimed,
+    lane_sum,
+    load_part,
+    read,
+    splat,
+    store_part,
+    write,
+)
+from gpukmeans.backends.cpu.sweep import framed
+from gpukmeans.backends.cpu.threads import Launch
+
+
+@kernel
+def _follow(
+    new: Any,
+    active: Any,
+    held: Any,
+    drift: Any,
+    group_drift: Any,
+    group_of: Any,
+    scale: float,
+    floor: float,
+) -> None:
+    """Copy the active problems' centres. Only one that has not changed has a drift of zero."""
+    (problems, k, width), groups = new.shape, group_drift.shape[1] - SINGLES
+    for problem in range(problems):
+        for group in range(groups):
+            group_drift[problem, group] = 0
+        for center in range(problem * k, (problem + 1) * k):
+            squares, changed = splat(0.0, DOUBLES), 0
+            for column in range(0, width if active[problem] else 0, DOUBLES):
+                at, count = center * width + column, width - column
+                moved = load_part(new, at, count, DOUBLES)
+                step = moved - load_part(held, at, count, DOUBLES)
+                if bits(step != 0):
+                    squares, changed = squares + step * step, 1
+                    store_part(held, at, moved, count)
+            length = np.float32(np.sqrt(lane_sum(squares)) * scale)
+            length = raised(length, np.float32(floor)) if changed else np.float32(0)
+            write(drift, center, length)
+            group = read(group_of, center)
+            group_drift[problem, group] = max(group_drift[problem, group], length)
+        for group in range(groups, groups + SINGLES):
+            group_drift[problem, group] = group_drift[problem, group - groups]
+
+
+@kernel
+def _put_in_frame(queue: Any, centers: Any, frame: Frame, singles: Any) -> None:
+    _, k, width = centers.shape
+    for problem in claimed(queue):
+        for start in range(problem * k * width, (problem + 1) * k * width, width):
+            for column in range(0, width, DOUBLES):
+                at, count = start + column, width - column
+                origin = load_part(frame.origin, column, count, DOUBLES)
+                own = framed(load_part(centers, at, count, DOUBLES), origin, frame)
+                store_part(singles, at, own, count)
+
+
+class Targets:
+    """The (b, k, d) centres of a search. Every array stays in place when they move."""
+
+    def __init__(
+        self, centers: np.ndarray, route: Route, frame: Frame, threads: int, movable: bool
+    ) -> None:
+        problems, k, width = centers.shape
+        self.screen, self.frame = route.screen, frame
+        self._held = centers.copy() if movable else centers
+        self.centers = frozen(self._held)
+        self.drift = np.empty((problems, k), np.float32)
+        self.group_drift = np.empty((problems, route.groups + SINGLES), np.float32)
+        if route.screen is Screen.NONE:
+            return
+        self.drift.fill(1)
+        self.group_of = np.zeros((problems, k), np.int32)
+        if route.screen is Screen.DIFFERENCES:
+            self.singles = np.empty(centers.shape, np.float32)
+            shared = self.centers, frame, self.singles
+            self._encoders = [(Launch(_put_in_frame, 1, lambda _: shared), range(problems))]
+        else:
+            group_size = route.panels_per_group * PANEL
+            order = np.array([neighbourly_order(own, group_size) for own in centers])
+            self.group_of[:] = np.argsort(order, axis=1) // (1 if route.groups == k else group_size)
+            codings = (True, False) if route.screen is Screen.BYTES else (False,)
+            self.panels = [Panels.of(order, Encoding.of(width, coded)) for coded in codings]
+            self._encoders = [
+                panels.packer(self.centers, self.drift, frame, threads) for panels in self.panels
+            ]
+        self._encode()
+
+    def move_to(self, centers: np.ndarray, active: np.ndarray) -> None:
+        if self.screen is Screen.NONE:
+            self._held[...] = centers
+            return
+        drifts = self.drift, self.group_drift, self.group_of
+        _follow(frozen(centers), active, self._held, *drifts, self.frame.scale, self.frame.floor)
+        self._encode()
+
+    def _encode(self) -> None:
+        for launch, tasks in self._encoders:
+            launch(tasks, self.centers.size)
