@@ -10,6 +10,7 @@ from numba import njit
 from numba.extending import register_jitable
 
 from gpukmeans.backends import bounds, exact
+from gpukmeans.backends.cpu.cache import KernelCache
 
 # Without the runtime a kernel cannot allocate, and threads do not contend for reference counts.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
@@ -31,7 +32,7 @@ def kernel(function: Callable[..., Any]) -> Any:
     function.__qualname__ += f"_{_DIGEST}"
     compiled = njit(**_KERNEL_OPTIONS)(function)
     with suppress(RuntimeError):  # no folder can be written to
-        compiled.enable_caching()
+        compiled._cache = KernelCache(function)
     return compiled
 
 
