@@ -30,7 +30,7 @@ def cluster(
     if plan.sample is not None and plan.sample < rows.shape[0]:
         sample = rows.take(uniform_ids(rows, plan.sample, rng))
         trained = cluster(sample, k, replace(plan, sample=None), rng, watch)
-        labelled = _finish(Lloyd(rows, trained.centers[None, ...]), plan)
+        labelled = _finish(Lloyd(rows, trained.centers[None, ...], once=True), plan)
         return replace(labelled, history=trained.history, converged=trained.converged)
 
     stopped = False

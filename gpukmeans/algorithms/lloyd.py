@@ -42,10 +42,11 @@ class Lloyd:
 
     totals: Totals
 
-    def __init__(self, rows: Rows, centers: Array) -> None:
+    def __init__(self, rows: Rows, centers: Array, once: bool = False) -> None:
+        """`once` is a hint that the centres are unlikely to move."""
         problems, k, _ = centers.shape
         self.rows = rows
-        self.assignment = rows.start(problems, k)
+        self.assignment = rows.start(problems, k, once)
         self._everyone = rows.xp.ones(problems, dtype=rows.xp.bool)
         self._every_cluster = rows.xp.ones((problems, k), dtype=rows.xp.bool)
         self.history: list[list[Iteration]] = [[] for _ in range(problems)]  # of the last descent

@@ -54,11 +54,7 @@ def update(
     rows: Rows, means: Means, narrow: bool, reassign: float, seed: int, label: bool
 ) -> Solution:
     """One step on all the rows. With `label`, they are then labelled against the new centres."""
-    centers, k = means.centers[None, ...], means.centers.shape[0]
-    if isinstance(rows, Resident):
-        totals = rows.totals(rows.nearest(centers), k)
-    else:
-        totals = Lloyd(rows, centers).totals
+    totals = Lloyd(rows, means.centers[None, ...], once=True).totals
     means, step = _absorb(rows, totals, means, narrow)
     if reassign:
         costly = partial(_costly_rows, rows, means.centers, np.random.default_rng(seed))
@@ -200,7 +196,7 @@ def _most_rows(sample: Resident) -> int:
 def _labelled(rows: Rows, means: Means) -> Solution:
     xp, centers, k = rows.xp, means.centers[None, ...], means.centers.shape[0]
     if not isinstance(rows, Resident):
-        lloyd = Lloyd(rows, centers)
+        lloyd = Lloyd(rows, centers, once=True)
         return lloyd.best(lloyd.scatter())
     # The same answer without the bounds and sums that only a next iteration would use.
     labels = rows.nearest(centers)

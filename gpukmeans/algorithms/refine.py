@@ -86,10 +86,7 @@ def _summary(rows: Rows, centers: Array, cells: int, rng: np.random.Generator) -
     if picks is None:
         return None
     seeds = xp.concat([centers, rows.take(picks.ids).as_centers()])[None, ...]
-    if isinstance(rows, Resident):  # one pass has no use for bounds
-        totals = rows.totals(rows.nearest(seeds), cells)
-    else:
-        totals = Lloyd(rows, seeds).totals
+    totals = Lloyd(rows, seeds, once=True).totals
     mass = collapse(totals.flow[0, :, MASS, :])
     means = rows.means(totals, seeds, mass[None, :] > 0)[0, ...]
     del totals, seeds  # each is as large as the summary

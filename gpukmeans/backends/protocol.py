@@ -5,6 +5,9 @@ to the namespace `Rows.xp`. Centres are always float64 arrays, holding values th
 to the result dtype. A *point* is a row in float64, divided by its length under the cosine metric.
 A *distance* is the exact one of docs/exactness.md, and is squared.
 
+Resident rows can be a *stack* of t tables of n rows each. Then b is a multiple of t, the first
+b / t problems read the first table, and so on. Row ids count on through the stack.
+
 No answer depends on the backend, the number of threads, the memory limit or the split into parts.
 """
 
@@ -139,7 +142,11 @@ class Rows(Protocol):
     def setting(self) -> Setting: ...
 
     @property
-    def shape(self) -> tuple[int, int]: ...
+    def shape(self) -> tuple[int, int]:
+        """That of one table."""
+
+    @property
+    def tables(self) -> int: ...
 
     @property
     def narrow(self) -> bool:
@@ -147,7 +154,7 @@ class Rows(Protocol):
 
     @property
     def weights(self) -> Array | None:
-        """(n,) float64, or None if all are 1."""
+        """(t × n,) float64, or None if all are 1."""
 
     @property
     def profile(self) -> Profile:
@@ -157,12 +164,16 @@ class Rows(Protocol):
         """Wait for an array and give it as NumPy."""
 
     def take(self, ids: Array) -> Resident:
-        """These rows, in this order, with their weights."""
+        """These rows, in this order, with their weights. (t, m) ids give a stack."""
 
-    def like(self, values: Array, weights: Array | None) -> Resident:
+    def table_of(self, problem: int, problems: int) -> Rows:
+        """The one table that a problem reads."""
+
+    def like(self, values: Array, weights: Array | None, tables: int = 1) -> Resident:
         """Other rows, on the same device and with the same setting."""
 
-    def start(self, problems: int, k: int) -> Assignment: ...
+    def start(self, problems: int, k: int, once: bool = False) -> Assignment:
+        """`once` is a hint that the centres are unlikely to move, so that bounds would not pay."""
 
     def cover(self) -> Coverage: ...
 

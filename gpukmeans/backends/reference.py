@@ -24,10 +24,10 @@ class ReferenceRows(Resident):
         return float(xp.min(xp.where(sizes > 0, sizes, xp.inf))), float(xp.max(sizes))
 
     def distances(self, centers: Array) -> Array:
-        return _squared_length(self.points()[:, None, :] - centers[..., None, :, :])
+        return self._all_distances(centers[None, ...])[0, ...]
 
     def nearest(self, centers: Array, excluded: Array | None = None) -> Array:
-        xp, distances = self.xp, self.distances(centers)
+        xp, distances = self.xp, self._all_distances(centers)
         if excluded is not None:
             distances = xp.where(
                 excluded[..., None] == xp.arange(centers.shape[1]), xp.inf, distances
@@ -38,23 +38,23 @@ class ReferenceRows(Resident):
         own = self.xp.take_along_axis(
             centers, self.xp.astype(labels, self.xp.int64)[..., None], axis=1
         )
-        return _squared_length(self.points() - own)
+        return _squared_length(self._points(own.shape[0]) - own)
 
     def gains(self, candidates: Array, distances: Array, constant: float) -> Array:
         xp = self.xp
         saved = xp.maximum(distances[:, None] - self.distances(candidates), 0.0)
-        return xp.sum(split(self._each_weight()[:, None] * saved, constant)[0], axis=0)
+        return xp.sum(split(self._weights(1)[0, :, None] * saved, constant)[0], axis=0)
 
     def tally(self, labels: Array, terms: Array, k: int, term_grid: list[float]) -> Array:
-        limbs = _limbs(self._each_weight() * terms, term_grid)
+        limbs = _limbs(self._weights(labels.shape[0]) * terms, term_grid)
         return self._members(labels, k) @ self.xp.stack(limbs, axis=-1)
 
     def totals(self, labels: Array, k: int) -> Totals:
         return self.totals_since(self.xp.full_like(labels, -1), labels, k)
 
     def totals_since(self, before: Array, labels: Array, k: int) -> Totals:
-        xp, members = self.xp, self._members(labels, k)
-        product, error = two_product(self._each_weight()[:, None], self.points())
+        xp, problems, members = self.xp, labels.shape[0], self._members(labels, k)
+        product, error = two_product(self._weights(problems)[..., None], self._points(problems))
         sum_grid = self.profile.sum_grid()
         pairs = zip(_limbs(product, sum_grid), _limbs(error, sum_grid), strict=True)
         sums = xp.stack([members @ (high + low) for high, low in pairs], axis=2)
@@ -75,12 +75,21 @@ class ReferenceRows(Resident):
             means = means / xp.where(renewed, length, 1.0)
         return rounded(xp, xp.where(renewed, means, centers), self.narrow)
 
-    def start(self, problems: int, k: int) -> "ReferenceAssignment":
+    def tracker(self, problems: int, k: int) -> "ReferenceAssignment":
         return ReferenceAssignment(self, problems)
 
-    def _each_weight(self) -> Array:
-        xp = self.xp
-        return xp.ones(self.shape[0], dtype=xp.float64) if self.weights is None else self.weights
+    def _points(self, problems: int) -> Array:
+        return self.by_problem(self.points(), problems)
+
+    def _weights(self, problems: int) -> Array:
+        ones = self.xp.ones(self.values.shape[0], dtype=self.xp.float64)
+        return self.by_problem(ones if self.weights is None else self.weights, problems)
+
+    def _all_distances(self, centers: Array) -> Array:
+        """(b, n, m)"""
+        return _squared_length(
+            self._points(centers.shape[0])[:, :, None, :] - centers[:, None, ...]
+        )
 
     def _members(self, labels: Array, k: int) -> Array:
         """(b, k, n) ones and zeros. Their products with limbs are exact in any order."""

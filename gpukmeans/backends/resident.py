@@ -18,13 +18,13 @@ import numpy as np
 from gpukmeans.backends import churn, leaders, pairs
 from gpukmeans.backends.coverage import ResidentCoverage
 from gpukmeans.backends.exact import ONES, ZEROS, Span
-from gpukmeans.backends.protocol import LARGEST_VALUE, Array, Churn, Profile, Setting, Totals
+from gpukmeans.backends.protocol import LARGEST_VALUE, MASS, Array, Churn, Profile, Setting, Totals
 
 _VALUES_PER_SEARCH = 1 << 20
 
 
 class Resident(ABC):
-    """`values` is (n, d), C-contiguous and of any real dtype. It is never written to.
+    """`values` is (t × n, d), C-contiguous and of any real dtype. It is never written to.
 
     A part of a larger whole knows its `first_row`, and is given the whole's `profile`.
     """
@@ -38,6 +38,7 @@ class Resident(ABC):
         weights: Array | None,
         setting: Setting,
         *,
+        tables: int = 1,
         first_row: int = 0,
         profile: Profile | None = None,
     ) -> None:
@@ -45,7 +46,8 @@ class Resident(ABC):
         self.weights = weights
         self.setting = setting
         self.first_row = first_row
-        self.shape: tuple[int, int] = values.shape
+        self.tables = tables
+        self.shape: tuple[int, int] = values.shape[0] // tables, values.shape[1]
         self._profile = profile
 
     # The kernels.
@@ -67,7 +69,7 @@ class Resident(ABC):
 
     @abstractmethod
     def distances(self, centers: Array) -> Array:
-        """(n, m) distances to all of (m, d) centres."""
+        """(n, m) distances from one table to all of (m, d) centres."""
 
     @abstractmethod
     def gains(self, candidates: Array, distances: Array, constant: float) -> Array:
@@ -88,7 +90,8 @@ class Resident(ABC):
     def means(self, totals: Totals, centers: Array, stale: Array) -> Array: ...
 
     @abstractmethod
-    def start(self, problems: int, k: int) -> ResidentAssignment: ...
+    def tracker(self, problems: int, k: int) -> ResidentAssignment:
+        """An assignment that keeps whatever speeds up its next pass."""
 
     def churn(self, totals: Totals, tol: float) -> Churn:
         return churn.churn(self.xp, totals, tol)
@@ -125,10 +128,10 @@ class Resident(ABC):
 
     @cached_property
     def lengths(self) -> Array | None:
-        """(n,) what the cosine metric divides each row by."""
+        """(t × n,) what the cosine metric divides each row by."""
         if not self.setting.cosine:
             return None
-        xp, (count, width) = self.xp, self.shape
+        xp, (count, width) = self.xp, self.values.shape
         plain = type(self)(self.values, None, Setting(threads=self.setting.threads))
         origin = xp.zeros((1, 1, width), dtype=xp.float64)
         return xp.sqrt(plain.own_distances(origin, xp.zeros((1, count), dtype=xp.int32))[0, :])
@@ -164,7 +167,7 @@ class Resident(ABC):
         return Span(0, span.high) if bool(xp.all(xp.floor(weights) == weights)) else span
 
     def _describe_bad_value(self) -> str:
-        xp, (count, width) = self.xp, self.shape
+        xp, (count, width) = self.xp, self.values.shape
         step = max(1, _VALUES_PER_SEARCH // width)
         for start in range(0, count, step):
             ids = xp.arange(start, min(start + step, count))
@@ -182,12 +185,12 @@ class Resident(ABC):
         return self.xp.astype(self.values, self.xp.float64)
 
     def points(self) -> Array:
-        """(n, d) float64: the rows as the metric sees them."""
+        """(t × n, d) float64: the rows as the metric sees them."""
         values = self.as_float64()
         return values if self.lengths is None else values / self.lengths[:, None]
 
     def as_centers(self) -> Array:
-        """(n, d) a centre on each row."""
+        """(t × n, d) a centre on each row."""
         points = self.points()
         return rounded(self.xp, points, self.narrow) if self.setting.cosine else points
 
@@ -200,13 +203,33 @@ class Resident(ABC):
         centers = centers[None, ...]
         return self.own_distances(centers, self.nearest(centers))[0, :]
 
-    def like(self, values: Array, weights: Array | None) -> Self:
-        return type(self)(values, weights, self.setting)
+    def like(self, values: Array, weights: Array | None, tables: int = 1) -> Self:
+        return type(self)(values, weights, self.setting, tables=tables)
 
     def take(self, ids: Array) -> Self:
-        xp = self.xp
+        xp, tables = self.xp, 1
+        if ids.ndim == 2:
+            tables, ids = ids.shape[0], xp.reshape(ids, (-1,))
         weights = None if self.weights is None else xp.take(self.weights, ids)
-        return self.like(xp.take(self.values, ids, axis=0), weights)
+        return self.like(xp.take(self.values, ids, axis=0), weights, tables)
+
+    def table_of(self, problem: int, problems: int) -> Self:
+        if self.tables == 1:
+            return self
+        first = problem * self.tables // problems * self.shape[0]
+        own = slice(first, first + self.shape[0])
+        weights = None if self.weights is None else self.weights[own]
+        return type(self)(self.values[own, :], weights, self.setting, profile=self._profile)
+
+    def by_problem(self, array: Array, problems: int) -> Array:
+        """A (t × n, ...) array with each problem's table on a first axis, which may broadcast."""
+        array = self.xp.reshape(array, (self.tables, self.shape[0], *array.shape[1:]))
+        if self.tables in (1, problems):
+            return array
+        return self.xp.repeat(array, problems // self.tables, axis=0)
+
+    def start(self, problems: int, k: int, once: bool = False) -> ResidentAssignment:
+        return UnboundedAssignment(self) if once else self.tracker(problems, k)
 
     def cover(self) -> ResidentCoverage:
         return ResidentCoverage(self)
@@ -233,6 +256,24 @@ class ResidentAssignment(ABC):
 
     def labels(self, problem: int) -> Array:
         return self.owners[problem, :]
+
+
+class UnboundedAssignment(ResidentAssignment):
+    """Keeps only the labels, so each pass labels and sums all rows afresh."""
+
+    def __init__(self, rows: Resident, owners: Array | None = None) -> None:
+        self.rows, self.owners = rows, owners
+
+    def assign(self, centers: Array, active: Array) -> Totals:
+        rows, xp, k, before = self.rows, self.rows.xp, centers.shape[1], self.owners
+        self.owners = rows.nearest(centers)
+        if before is None:
+            return rows.totals(self.owners, k)
+        self.owners = xp.where(active[:, None], self.owners, before)
+        sums, flow, counts = rows.totals(self.owners, k)
+        moved, grid = xp.astype(self.owners != before, xp.float64), rows.profile.mass_grid()
+        gained, lost = (rows.tally(labels, moved, k, grid) for labels in (self.owners, before))
+        return Totals(sums, xp.stack([flow[:, :, MASS, :], gained, lost], axis=2), counts)
 
 
 def rounded(xp: Any, centers: Array, narrow: bool) -> Array:

@@ -24,7 +24,7 @@ from gpukmeans.backends.cpu.simd import (
     store_part,
     write,
 )
-from gpukmeans.backends.cpu.source import Source, point_square, prefetch_rows
+from gpukmeans.backends.cpu.source import Source, point_square, prefetch_rows, table_of
 
 EXACT_TILE = 2 * DOUBLES  # rows that meet each centre together
 STRIP = max(4, DOUBLES)  # centres whose distances are written together
@@ -110,7 +110,7 @@ def measure_pairs(
 
 @kernel
 def own_distances(
-    queue: Any, source: Source, centers: Any, labels: Any, out: Any, pairs: Pairs
+    queue: Any, stack: Source, centers: Any, labels: Any, out: Any, pairs: Pairs
 ) -> None:
     """Fill (b, n) `out` for (b, k, d) centres and (b, n) labels."""
     count = labels.shape[1]
@@ -121,7 +121,7 @@ def own_distances(
         for i in range(size):
             write(pairs.rows, i, first + i)
             write(pairs.centers, i, problem * centers.shape[1] + read(labels, at + i))
-        measure_pairs(source, centers, pairs, size, out, at)
+        measure_pairs(table_of(stack, problem, labels.shape), centers, pairs, size, out, at)
 
 
 @helper

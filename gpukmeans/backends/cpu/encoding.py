@@ -90,6 +90,14 @@ class EncodedRows(NamedTuple):
         return cls(words, np.empty((count, 4), np.float32), spare, is_cache)
 
 
+@helper
+def encoded_from(rows: EncodedRows, first: int, encoding: Encoding) -> EncodedRows:
+    """A cache from row `first` on. Room for a block stays as it is."""
+    first = first if rows.is_cache else 0
+    words = rows.words[first * encoding.stride :]
+    return EncodedRows(words, rows.facts[first:], rows.spare, rows.is_cache)
+
+
 @subroutine
 def encode(
     source: Source,

@@ -50,16 +50,16 @@ class CpuRows(Resident):
 
     @cached_property
     def frame(self) -> Frame:
-        ids = np.arange(0, self.shape[0], max(1, self.shape[0] // _FRAME_ROWS))
+        ids = np.arange(0, len(self.values), max(1, len(self.values) // _FRAME_ROWS))
         return frame_of(self.take(ids).points(), self.setting.cosine)
 
     def encoded(self, form: Encoding, make: bool) -> EncodedRows | None:
         """All rows in an encoding, if they have been made or `make` asks for them."""
         if make and form not in self._encoded:
-            rows = EncodedRows.of(self.shape[0], form, is_cache=True)
+            rows = EncodedRows.of(len(self.values), form, is_cache=True)
             self._run(
                 encoding.encode_rows,
-                _tasks(self.shape[0], encoding.ROWS_PER_ENCODING),
+                _tasks(len(self.values), encoding.ROWS_PER_ENCODING),
                 self.values.size / 2,
                 lambda _: (
                     self.source,
@@ -205,7 +205,7 @@ class CpuRows(Resident):
 
         return group_distances(self, points, edges, wanted, reduction)
 
-    def start(self, problems: int, k: int) -> "CpuAssignment":
+    def tracker(self, problems: int, k: int) -> "CpuAssignment":
         return CpuAssignment(self, problems, k)
 
 

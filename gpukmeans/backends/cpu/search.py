@@ -42,7 +42,7 @@ class Search:
         count, width = rows.shape
         self.rows, self._repeated = rows, repeated
         self.route = route = routing.choose(
-            count, width, k, problems, repeated, rows.setting.memory_limit
+            len(rows.values), width, k, problems // rows.tables, repeated, rows.setting.memory_limit
         )
         self.labels = np.empty((problems, count), np.int32)
         self.previous = np.empty((problems, count * repeated), np.int32)

@@ -48,6 +48,20 @@ def source_of(values: np.ndarray, lengths: Any = None, weights: Any = None) -> S
 
 
 @helper
+def table_start(stack: Source, problem: int, shape: tuple[int, int]) -> int:
+    """The first row of the table that a problem reads, if its labels have this (b, n) shape."""
+    problems, count = shape
+    return problem * (len(stack.values) // count) // problems * count
+
+
+@helper
+def table_of(stack: Source, problem: int, shape: tuple[int, int]) -> Source:
+    first = table_start(stack, problem, shape)
+    stop = first + shape[1]
+    return Source(stack.values[first:stop], stack.lengths[first:stop], stack.weights[first:stop])
+
+
+@helper
 def weight_of(source: Source, row: int) -> float:
     return read(source.weights, row) if source.weights.size else 1.0
 

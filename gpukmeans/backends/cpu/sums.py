@@ -22,7 +22,7 @@ from gpukmeans.backends.cpu.simd import (
     store_part,
     write,
 )
-from gpukmeans.backends.cpu.source import Source, prefetch_run, weight_of
+from gpukmeans.backends.cpu.source import Source, prefetch_run, table_of, weight_of
 from gpukmeans.backends.exact import add_limb, divide, split, two_product
 from gpukmeans.backends.protocol import GAINED, LOST, MASS, Totals
 
@@ -99,7 +99,7 @@ def _find_moves(before: Any, after: Any, first: int, size: int, found: Any) -> i
 @kernel
 def move_rows(
     queue: Any,
-    source: Source,
+    stack: Source,
     before: Any,
     after: Any,
     active: Any,
@@ -114,13 +114,14 @@ def move_rows(
     A task is a `stretch` of rows, and one of the `shares` of one problem's clusters. Threads that
     write to the same totals must work on one stretch. Their width is a multiple of DOUBLES.
     """
-    (problems, k), (count, width) = totals.counts.shape, source.values.shape
+    (problems, count), k, width = after.shape, totals.counts.shape[1], stack.values.shape[1]
     for task in claimed(queue):
         start, problem, share = (
             task // (problems * shares) * stretch,
             task // shares % problems,
             task % shares,
         )
+        source = table_of(stack, problem, after.shape)
         base, low, high = problem * count, share * k // shares, (share + 1) * k // shares
         stop = base + min(start + stretch, count) if active[problem] else 0
         for first in range(base + start, stop, ROWS_PER_LISTING):
@@ -194,12 +195,13 @@ def measure_churn(flow: Any, tol: float, stale: Any, active: Any, report: Any) -
 
 
 @kernel
-def tally(queue: Any, source: Source, labels: Any, terms: Any, grid: Any, limbs: Any) -> None:
+def tally(queue: Any, stack: Source, labels: Any, terms: Any, grid: Any, limbs: Any) -> None:
     """Add weight × (b, n) `terms` to (b, k, limbs) `limbs`, by label."""
     count, k = labels.shape[1], limbs.shape[1]
     tasks = (count + ROWS_PER_TALLY - 1) // ROWS_PER_TALLY
     for task in claimed(queue):
         problem, first = task // tasks, task % tasks * ROWS_PER_TALLY
+        source = table_of(stack, problem, labels.shape)
         for row in range(first, min(first + ROWS_PER_TALLY, count)):
             at = problem * count + row
             cluster = problem * k + read(labels, at)

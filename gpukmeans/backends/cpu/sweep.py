@@ -54,7 +54,7 @@ from gpukmeans.backends.cpu.simd import (
     store_part,
     write,
 )
-from gpukmeans.backends.cpu.source import Source, point_square, prefetch_rows
+from gpukmeans.backends.cpu.source import Source, point_square, prefetch_rows, table_of
 
 SCREEN_TILE = 2 * SINGLES
 
@@ -190,11 +190,11 @@ def label_exactly(source: Source, job: Job, problem: int, count: int, space: Exa
 
 
 @kernel
-def sweep_exactly(queue: Any, source: Source, job: Job, space: ExactSpace) -> None:
+def sweep_exactly(queue: Any, stack: Source, job: Job, space: ExactSpace) -> None:
     for task in claimed(queue):
         problem, first, count = begin(job, task)
         count_from(space.ids, first, count, count)
-        label_exactly(source, job, problem, count, space)
+        label_exactly(table_of(stack, problem, job.labels.shape), job, problem, count, space)
 
 
 @helper
@@ -241,7 +241,7 @@ def _stage_framed(source: Source, frame: Frame, space: NarrowSpace, at: int, cou
 @kernel
 def screen_narrow(
     queue: Any,
-    source: Source,
+    stack: Source,
     job: Job,
     exact: ExactSpace,
     space: NarrowSpace,
@@ -252,6 +252,7 @@ def screen_narrow(
     frame = job.frame
     for task in claimed(queue):
         problem, first, size = begin(job, task)
+        source = table_of(stack, problem, job.labels.shape)
         count, undecided = _find_unsure(job, problem, first, size, space.ids), 0
         base = problem * job.labels.shape[1]
         pad(space.ids, count, SCREEN_TILE)

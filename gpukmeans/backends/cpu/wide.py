@@ -15,7 +15,7 @@ import numpy as np
 
 from gpukmeans.backends.bounds import FAR, beaten, lowered, raised
 from gpukmeans.backends.cpu.distances import Pairs, measure_pairs
-from gpukmeans.backends.cpu.encoding import EncodedRows, encode_row
+from gpukmeans.backends.cpu.encoding import EncodedRows, encode_row, encoded_from
 from gpukmeans.backends.cpu.host import SINGLES
 from gpukmeans.backends.cpu.jit import helper, kernel, subroutine
 from gpukmeans.backends.cpu.memory import aligned
@@ -51,7 +51,7 @@ from gpukmeans.backends.cpu.simd import (
     store_part,
     write,
 )
-from gpukmeans.backends.cpu.source import Source, prefetch_run
+from gpukmeans.backends.cpu.source import Source, prefetch_run, table_of, table_start
 from gpukmeans.backends.cpu.sweep import ExactSpace, Job, begin, exact_bounds, label_exactly
 
 _CANDIDATES = 2 * PANEL  # room for a row's; it is given up when over half of them stay
@@ -353,7 +353,7 @@ def _decide_pairs(job: Job, groups: Groups, problem: int, count: int, pairs: Pai
 @kernel
 def screen_wide(
     queue: Any,
-    source: Source,
+    stack: Source,
     job: Job,
     exact: ExactSpace,
     space: WideSpace,
@@ -366,10 +366,14 @@ def screen_wide(
     for task in claimed(queue):
         problem, first, size = begin(job, task)
         base = problem * job.labels.shape[1] + first
+        source = table_of(stack, problem, job.labels.shape)
         unsure = _find_unsure(job, problem, base, size, space.unsure)
         paired = hopeless = 0
         for screen in range(first_screen, 2):
             panels, rows = screens[screen]
+            rows = encoded_from(
+                rows, table_start(stack, problem, job.labels.shape), panels.encoding
+            )
             is_fine, chosen = screen == 1, 0
             for i in range(unsure):
                 member = read(space.unsure, i)

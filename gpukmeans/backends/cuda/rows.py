@@ -210,7 +210,7 @@ class CudaRows(Resident):
         )
         return out
 
-    def start(self, problems: int, k: int) -> "CudaAssignment":
+    def tracker(self, problems: int, k: int) -> "CudaAssignment":
         return CudaAssignment(self, problems, k)
 
 

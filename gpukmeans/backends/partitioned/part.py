@@ -15,8 +15,8 @@ import numpy as np
 
 from gpukmeans.backends.partitioned.budget import Keep, Share
 from gpukmeans.backends.partitioned.devices import Device
-from gpukmeans.backends.protocol import MASS, Array, Picks, Profile, Setting, Totals
-from gpukmeans.backends.resident import Resident, ResidentAssignment
+from gpukmeans.backends.protocol import Array, Picks, Profile, Setting, Totals
+from gpukmeans.backends.resident import Resident, ResidentAssignment, UnboundedAssignment
 
 _NO_ENTRY: tuple[int, Any] = -1, None
 
@@ -38,6 +38,7 @@ class Labelling(NamedTuple):
     shape: tuple[int, int]  # problems, k
     step: int = 0
     centers: Array | None = None
+    once: bool = False  # the hint of `Rows.start`
 
 
 class Covering(NamedTuple):
@@ -158,20 +159,19 @@ class Part:
         return self._assignment(labelling).labels(problem)
 
     def _assignment(self, labelling: Labelling) -> ResidentAssignment:
-        key, (problems, k), step, centers = labelling
+        key, (problems, k), step, centers, once = labelling
         version, assignment = self._cache.get(key, _NO_ENTRY)
         if version == step:
             return assignment
         rows, xp = self.rows, self.rows.xp
-        if self.keep is Keep.ROWS and problems * k <= self._most_centers:
+        if self.keep is Keep.ROWS and problems * k <= self._most_centers and not once:
             assignment = rows.start(problems, k)
             if step:
                 assignment.assign(xp.asarray(centers), xp.ones(problems, dtype=xp.bool))
         elif step:
             assignment = UnboundedAssignment(rows, rows.nearest(xp.asarray(centers)))
         else:
-            unlabelled = xp.full((problems, self.count), -1, dtype=xp.int32)
-            assignment = UnboundedAssignment(rows, unlabelled)
+            assignment = UnboundedAssignment(rows)
         if self.keep >= Keep.LABELS:
             self._cache[key] = step, assignment
         return assignment
@@ -207,22 +207,6 @@ class Part:
         if self.keep >= Keep.DISTANCES:
             self._cache[key] = seen, coverage
         return coverage
-
-
-class UnboundedAssignment(ResidentAssignment):
-    """Keeps only the labels, so each pass labels and sums all rows afresh."""
-
-    def __init__(self, rows: Resident, owners: Array) -> None:
-        self.rows, self.owners = rows, owners
-
-    def assign(self, centers: Array, active: Array) -> Totals:
-        rows, xp, k, before = self.rows, self.rows.xp, centers.shape[1], self.owners
-        self.owners = xp.where(active[:, None], rows.nearest(centers), before)
-        sums, flow, counts = rows.totals(self.owners, k)
-        moved, grid = xp.astype(self.owners != before, xp.float64), rows.profile.mass_grid()
-        gained = rows.tally(self.owners, moved, k, grid)
-        lost = rows.tally(xp.maximum(before, 0), moved * (before >= 0), k, grid)
-        return Totals(sums, xp.stack([flow[:, :, MASS, :], gained, lost], axis=2), counts)
 
 
 def wait_for(rows: Resident) -> None:

@@ -26,6 +26,8 @@ Merge = Callable[[Any, Any], Any]
 class PartitionedRows(ABC):
     """A subclass holds the parts. Centres, sums and samples are on the device `home`."""
 
+    tables = 1
+
     def __init__(
         self, values: Any, weights: np.ndarray | None, setting: Setting, home: Device
     ) -> None:
@@ -75,16 +77,20 @@ class PartitionedRows(ABC):
 
     def take(self, ids: Array) -> Resident:
         _ = self.profile  # a bad value is to be reported by its row in the whole
+        tables, ids = ids.shape[0] if ids.ndim == 2 else 1, self.xp.reshape(ids, (-1,))
         weights = None if self.weights is None else self.xp.take(self.weights, ids)
-        return self.like(self._values_of(self.to_host(ids)), weights)
+        return self.like(self._values_of(self.to_host(ids)), weights, tables)
 
     def _values_of(self, ids: np.ndarray) -> Array:
         distinct, places = np.unique(ids, return_inverse=True)
         found = self.gather(self.visit(Part.take, distinct, reads=False), operator.or_)
         return _arranged(self.xp, [self._model.values[:0, :], *_in_order(found)], places)
 
-    def start(self, problems: int, k: int) -> PartitionedAssignment:
-        return PartitionedAssignment(self, problems, k)
+    def table_of(self, problem: int, problems: int) -> PartitionedRows:
+        return self
+
+    def start(self, problems: int, k: int, once: bool = False) -> PartitionedAssignment:
+        return PartitionedAssignment(self, problems, k, once)
 
     def cover(self) -> PartitionedCoverage:
         return PartitionedCoverage(self)
@@ -108,9 +114,9 @@ class PartitionedRows(ABC):
 
 
 class PartitionedAssignment:
-    def __init__(self, rows: PartitionedRows, problems: int, k: int) -> None:
+    def __init__(self, rows: PartitionedRows, problems: int, k: int, once: bool) -> None:
         self._rows = rows
-        self._labelling = Labelling(rows.enrol(self), (problems, k))
+        self._labelling = Labelling(rows.enrol(self), (problems, k), once=once)
 
     def assign(self, centers: Array, active: Array) -> Totals:
         rows, before = self._rows, self._labelling

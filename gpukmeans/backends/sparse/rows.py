@@ -40,9 +40,9 @@ class SparseRows(Resident):
     def to_host(self, array: Any) -> np.ndarray:
         return array
 
-    def like(self, values: Any, weights: Any) -> Any:
+    def like(self, values: Any, weights: Any, tables: int = 1) -> Any:
         kind = CpuRows if isinstance(values, np.ndarray) else SparseRows
-        return kind(values, weights, self.setting)
+        return kind(values, weights, self.setting, tables=tables)
 
     def take(self, ids: np.ndarray) -> Any:
         return self.like(self.values[ids], None if self.weights is None else self.weights[ids])
@@ -210,7 +210,7 @@ class SparseRows(Resident):
             ]
         )
 
-    def start(self, problems: int, k: int) -> "SparseAssignment":
+    def tracker(self, problems: int, k: int) -> "SparseAssignment":
         return SparseAssignment(self, problems)
 
 
