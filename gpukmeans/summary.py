@@ -1,6 +1,7 @@
 """`Birch`, the settings of the leader phase, and `summarize`, which runs that phase alone."""
 
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -12,6 +13,7 @@ from gpukmeans.algorithms.birch_radius import Subclusters
 from gpukmeans.algorithms.seeding import Seeding
 from gpukmeans.backends.leaders import UNLABELLED
 from gpukmeans.backends.protocol import Rows
+from gpukmeans.clustering import nearest_labels
 from gpukmeans.inputs import as_table, as_weights
 
 _TYPICAL_SUBCLUSTERS = 2000
@@ -94,9 +96,8 @@ def summarize(
 
 def _labels(rows: Rows, found: Subclusters) -> np.ndarray:
     """Rows of weight zero joined nothing. They get the subcluster that ends nearest to them."""
-    labels = np.concatenate([rows.to_host(block) for block in found.labels])
+    labels = rows.to_host(found.labels)
     if rows.weights is not None and (labels == UNLABELLED).any():
-        centers = found.leaders.centers[None, ...]
-        nearest = [rows.to_host(part.nearest(centers)[0, :]) for part in rows.blocks()]
-        labels = np.where(labels == UNLABELLED, np.concatenate(nearest), labels)
+        nearest = rows.per_row(partial(nearest_labels, centers=rows.to_host(found.leaders.centers)))
+        labels = np.where(labels == UNLABELLED, rows.to_host(nearest), labels)
     return labels

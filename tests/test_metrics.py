@@ -8,12 +8,18 @@ from hypothesis import strategies as st
 from scipy import sparse
 from sklearn import metrics as peer
 
-from gpukmeans import metrics
-from gpukmeans.backends.cpu import pair_sums, pairs
+from gpukmeans import choose_k, metrics
+from gpukmeans.backends.cpu import pair_screen, pairs
+from gpukmeans.metrics import pairwise
 from tests import oracle
 
 INDICES = "silhouette", "davies_bouldin", "calinski_harabasz"
 BY_LABELS = (*INDICES, "dunn")
+
+
+@pytest.fixture(params=["bounds", "all pairs"])
+def either_route(request, monkeypatch):
+    monkeypatch.setattr(pairwise, "_LEAST_BOUNDED_WORK", 0 if request.param == "bounds" else np.inf)
 
 
 def labelled(count, k, width, spread=0.1, seed=0):
@@ -41,6 +47,7 @@ def brute_silhouette(X, labels):
 @pytest.mark.parametrize(
     ("k", "width", "dtype"), [(2, 2, float), (7, 3, np.float32), (40, 19, float)]
 )
+@pytest.mark.usefixtures("either_route")
 def test_every_backend_agrees_with_scikit_learn_and_brute_force(backend, k, width, dtype, metric):
     X, labels = labelled(71, k, width)
     X = X.astype(dtype)
@@ -72,22 +79,58 @@ def test_pruning_and_pieces_change_nothing(spread, offset, memory_limit):
     assert metrics.dunn(X, labels, memory_limit=memory_limit) == brute_dunn(X, labels)
 
 
-@pytest.mark.parametrize("symmetric", [True, False])
-def test_wide_rows_in_several_blocks(monkeypatch, symmetric):
-    for module in pairs, pair_sums:
-        monkeypatch.setattr(module, "BLOCK_ROWS", 70)
+def wide_rows(kind):
+    X, labels = labelled(499, 3, 70, spread=1)
+    labels[0] = 3
+    if kind == "far groups":
+        X[labels == 1] += 1e7
+    elif kind == "no-data value":
+        X[5, 3], X[0, 4] = 1e60, -1e60
+    elif kind == "one large column":
+        X[:, 0] *= 3000
+    elif kind == "ties":
+        X = np.round(X / 3) * 0.1
+    return X, labels
+
+
+@pytest.fixture
+def screens(monkeypatch):
+    """Sends small jobs through the float32 screen, and records whether it ran both ways."""
+    ways, measure = [], pair_screen._measure
+    monkeypatch.setattr(
+        pair_screen, "_measure", lambda *a: ways.append(a[3].both_ways) or measure(*a)
+    )
+    monkeypatch.setattr(pair_screen, "_LEAST_WORK", 0)
+    monkeypatch.setattr(pair_screen, "_PAIRS_PER_FRAMING", -np.inf)
+    monkeypatch.setattr(pair_screen, "_POINTS_AT_ONCE", 150)
+    monkeypatch.setattr(pairs, "_CACHED_POINTS", 70)
     monkeypatch.setattr(pairs, "_CACHED_VALUES", 0)
-    monkeypatch.setattr(pair_sums, "_VALUES_PER_CALL", 0 if symmetric else np.inf)
-    monkeypatch.delattr(pairs, "_reduce_groups" if symmetric else "symmetric_sums")
-    X, labels = labelled(499, 3, 35, spread=1)
-    X[0], labels[0] = 100, 3
-    found = metrics.silhouette(X, labels, threads=1)
-    assert found == pytest.approx(brute_silhouette(X, labels), 1e-11)
-    assert metrics.silhouette(X, labels, threads=3) == found
-    if not symmetric:
-        assert metrics.dunn(X, labels) == brute_dunn(X, labels)
+    return ways
 
 
+@pytest.mark.parametrize("memory_limit", [None, 1_000_000])
+@pytest.mark.parametrize(
+    "kind", ["plain", "far groups", "no-data value", "one large column", "ties"]
+)
+def test_wide_rows_through_the_float32_screen(screens, kind, memory_limit):
+    X, labels = wide_rows(kind)
+    found = metrics.silhouette(X, labels, threads=1, memory_limit=memory_limit)
+    assert found == pytest.approx(brute_silhouette(X, labels), abs=1e-7)
+    assert (memory_limit is None) in screens
+    assert metrics.silhouette(X, labels, threads=3, memory_limit=memory_limit) == found
+    assert metrics.dunn(X, labels, memory_limit=memory_limit) == brute_dunn(X, labels)
+
+
+def test_the_screen_weighs_rows(screens, monkeypatch):
+    X, weights = wide_rows("plain")[0], np.linspace(0.1, 9, 499)
+    found = choose_k(X, [3], sample_weight=weights, refine=0, seed=0).silhouette
+    assert screens == [True]
+    monkeypatch.setattr(pair_screen, "_LEAST_WORK", np.inf)
+    plain = choose_k(X, [3], sample_weight=weights, refine=0, seed=0).silhouette
+    assert found == pytest.approx(plain, abs=1e-8)
+
+
+@pytest.mark.usefixtures("either_route")
 @given(st.lists(st.tuples(*[st.integers(0, 4)] * 3), max_size=40))
 def test_ties_duplicates_and_lone_rows(rows):
     table = np.array([*rows, (0, 0, 0), (1, 4, 1), (1, 4, 1)])

@@ -28,7 +28,7 @@ _LARGEST_STEP = 30.0
 
 class Subclusters(NamedTuple):
     leaders: Leaders
-    labels: list[Array]  # for each block of rows, as far as the phase came
+    labels: Array  # as far as the phase came
     radius: float
 
     @property
@@ -37,20 +37,14 @@ class Subclusters(NamedTuple):
 
     @property
     def rows_seen(self) -> int:
-        return sum(labels.shape[0] for labels in self.labels)
+        return int(self.labels.shape[0])
 
 
 def leader_phase(
     rows: Rows, radius: float, nearest_only: bool, max_mass: float = math.inf, most: int = _NO_LIMIT
 ) -> Subclusters:
     limits = Limits(radius * radius, float(max_mass), nearest_only, most)
-    leaders, labels = Leaders.zeros(rows.xp, 0, rows.shape[1]), []
-    for part in rows.blocks():
-        leaders, found = part.lead(leaders, limits)
-        labels.append(found)
-        if found.shape[0] < part.shape[0]:
-            break
-    return Subclusters(leaders, labels, radius)
+    return Subclusters(*rows.lead(Leaders.zeros(rows.xp, 0, rows.shape[1]), limits), radius)
 
 
 def automatic_radius(rows: Rows, about: int, nearest_only: bool) -> Subclusters:

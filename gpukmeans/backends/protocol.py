@@ -13,7 +13,7 @@ No answer depends on the backend, the number of threads, the memory limit or the
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -22,9 +22,11 @@ import numpy as np
 from gpukmeans.backends.exact import Span, grid
 
 if TYPE_CHECKING:
+    from gpukmeans.backends.leaders import Leaders, Limits
     from gpukmeans.backends.resident import Resident
 
 Array = Any
+Merge = Callable[[Any, Any], Any]  # joins two parts' answers, which come in any order
 
 # Squares, weighted and summed over any data that can be stored, stay finite below these.
 LARGEST_VALUE = 1e120
@@ -185,8 +187,14 @@ class Rows(Protocol):
 
     def churn(self, totals: Totals, tol: float) -> Churn: ...
 
-    def blocks(self) -> Iterator[Resident]:
-        """The rows in order, a resident part at a time."""
+    def lead(self, before: Leaders, limits: Limits) -> tuple[Leaders, Array]:
+        """BIRCH's leader phase, going on from `before`: the subclusters, and (n,) int32 labels.
+
+        There are fewer labels if `limits.most` stopped it.
+        """
+
+    def merged(self, function: Callable[..., Any], merge: Merge, *columns: np.ndarray) -> Any:
+        """`function(part, *its share of the (n,) host columns)` for all parts, merged."""
 
     def per_row(self, function: Callable[[Resident], Array]) -> Array:
         """`function`'s answers for the parts, joined along the first axis."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from gpukmeans.backends.exact import divide, double_length, split, two_product
 from gpukmeans.backends.protocol import MASS, Array, Totals
-from gpukmeans.backends.resident import Resident, ResidentAssignment, rounded
+from gpukmeans.backends.resident import Resident, UnboundedAssignment, rounded
 
 
 class ReferenceRows(Resident):
@@ -50,18 +50,13 @@ class ReferenceRows(Resident):
         return self._members(labels, k) @ self.xp.stack(limbs, axis=-1)
 
     def totals(self, labels: Array, k: int) -> Totals:
-        return self.totals_since(self.xp.full_like(labels, -1), labels, k)
-
-    def totals_since(self, before: Array, labels: Array, k: int) -> Totals:
         xp, problems, members = self.xp, labels.shape[0], self._members(labels, k)
         product, error = two_product(self._weights(problems)[..., None], self._points(problems))
         sum_grid = self.profile.sum_grid()
         pairs = zip(_limbs(product, sum_grid), _limbs(error, sum_grid), strict=True)
         sums = xp.stack([members @ (high + low) for high, low in pairs], axis=2)
-        moved = xp.astype(labels != before, xp.float64)
-        held = (labels, xp.ones_like(moved)), (labels, moved), (before, moved)
-        flow = xp.stack([self.tally(*pair, k, self.profile.mass_grid()) for pair in held], axis=2)
-        return Totals(sums, flow, xp.astype(xp.sum(members, axis=-1), xp.int64))
+        counts = xp.astype(xp.sum(members, axis=-1), xp.int64)
+        return Totals(sums, self.first_flow(labels, k), counts)
 
     def means(self, totals: Totals, centers: Array, stale: Array) -> Array:
         xp = self.xp
@@ -75,8 +70,8 @@ class ReferenceRows(Resident):
             means = means / xp.where(renewed, length, 1.0)
         return rounded(xp, xp.where(renewed, means, centers), self.narrow)
 
-    def tracker(self, problems: int, k: int) -> "ReferenceAssignment":
-        return ReferenceAssignment(self, problems)
+    def tracker(self, problems: int, k: int) -> UnboundedAssignment:
+        return UnboundedAssignment(self)
 
     def _points(self, problems: int) -> Array:
         return self.by_problem(self.points(), problems)
@@ -94,19 +89,6 @@ class ReferenceRows(Resident):
     def _members(self, labels: Array, k: int) -> Array:
         """(b, k, n) ones and zeros. Their products with limbs are exact in any order."""
         return self.xp.astype(labels[:, None, :] == self.xp.arange(k)[:, None], self.xp.float64)
-
-
-class ReferenceAssignment(ResidentAssignment):
-    rows: ReferenceRows
-
-    def __init__(self, rows: ReferenceRows, problems: int) -> None:
-        self.rows = rows
-        self.owners = rows.xp.full((problems, rows.shape[0]), -1, dtype=rows.xp.int32)
-
-    def assign(self, centers: Array, active: Array) -> Totals:
-        before = self.owners
-        self.owners = self.rows.xp.where(active[:, None], self.rows.nearest(centers), before)
-        return self.rows.totals_since(before, self.owners, centers.shape[1])
 
 
 def _squared_length(vectors: Array) -> Array:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Self
 
@@ -18,7 +18,16 @@ import numpy as np
 from gpukmeans.backends import churn, leaders, pairs
 from gpukmeans.backends.coverage import ResidentCoverage
 from gpukmeans.backends.exact import ONES, ZEROS, Span
-from gpukmeans.backends.protocol import LARGEST_VALUE, MASS, Array, Churn, Profile, Setting, Totals
+from gpukmeans.backends.protocol import (
+    LARGEST_VALUE,
+    MASS,
+    Array,
+    Churn,
+    Merge,
+    Profile,
+    Setting,
+    Totals,
+)
 
 _VALUES_PER_SEARCH = 1 << 20
 
@@ -99,18 +108,14 @@ class Resident(ABC):
     def lead(
         self, before: leaders.Leaders, limits: leaders.Limits
     ) -> tuple[leaders.Leaders, Array]:
-        """BIRCH's leader phase, going on from `before`: the subclusters, and (n,) int32 labels.
-
-        There are fewer labels if `limits.most` stopped it. Parts chain in order.
-        """
         return leaders.lead(self, before, limits)
 
-    def group_distances(self, points: Array, edges: Array, wanted: Array, reduction: int) -> Array:
-        """(n, g) a `pairs` reduction over each row's distances to points[edges[j] : edges[j + 1]].
+    def group_distances(self, groups: pairs.Groups, wanted: Array, reduction: int) -> Array:
+        """(n, g) a `pairs` reduction over each row's distances to the rows of each group.
 
         Entries that (n, g) `wanted` does not mark are those of an empty group.
         """
-        return pairs.group_distances(self, points, edges, wanted, reduction)
+        return pairs.group_distances(self, groups, wanted, reduction)
 
     # What follows from them.
 
@@ -234,8 +239,15 @@ class Resident(ABC):
     def cover(self) -> ResidentCoverage:
         return ResidentCoverage(self)
 
-    def blocks(self) -> Iterator[Resident]:
-        yield self
+    def first_flow(self, labels: Array, k: int) -> Array:
+        """The `Totals.flow` of (b, n) labels, with all weight gained."""
+        xp = self.xp
+        ones = xp.ones(labels.shape, dtype=xp.float64)
+        mass = self.tally(labels, ones, k, self.profile.mass_grid())
+        return xp.stack([mass, mass, xp.zeros_like(mass)], axis=2)
+
+    def merged(self, function: Callable[..., Any], merge: Merge, *columns: np.ndarray) -> Any:
+        return function(self, *map(self.xp.asarray, columns))
 
     def per_row(self, function: Callable[[Resident], Array]) -> Array:
         return function(self)
@@ -266,14 +278,16 @@ class UnboundedAssignment(ResidentAssignment):
 
     def assign(self, centers: Array, active: Array) -> Totals:
         rows, xp, k, before = self.rows, self.rows.xp, centers.shape[1], self.owners
-        self.owners = rows.nearest(centers)
+        self.owners = rows.nearest(centers) if before is None else self._relabelled(centers, active)
         if before is None:
             return rows.totals(self.owners, k)
-        self.owners = xp.where(active[:, None], self.owners, before)
         sums, flow, counts = rows.totals(self.owners, k)
         moved, grid = xp.astype(self.owners != before, xp.float64), rows.profile.mass_grid()
         gained, lost = (rows.tally(labels, moved, k, grid) for labels in (self.owners, before))
         return Totals(sums, xp.stack([flow[:, :, MASS, :], gained, lost], axis=2), counts)
+
+    def _relabelled(self, centers: Array, active: Array) -> Array:
+        return self.rows.xp.where(active[:, None], self.rows.nearest(centers), self.owners)
 
 
 def rounded(xp: Any, centers: Array, narrow: bool) -> Array:

@@ -1,12 +1,14 @@
 """Labelled rows, their clusters' means and spreads, and the indices that need no more than those.
 
-Each figure takes one pass over the blocks of rows, and is summed exactly.
+Each figure is found when it is first asked for, in one pass that runs where the rows are, and is
+summed exactly.
 """
 
 import math
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from gpukmeans.backends.resident import Resident
 
 _BYTES_PER_ENTRY = 48  # of a table of distances, with all that is derived from it
 _MOST_ENTRIES = 1 << 19
+_ENTRIES_PER_COLUMN = 1 << 13  # beside wide rows a larger table costs little, and spares pairs
 
 
 def at_once(rows: Rows, most: int, bytes_each: int) -> int:
@@ -27,7 +30,8 @@ def at_once(rows: Rows, most: int, bytes_each: int) -> int:
 
 def table_rows(rows: Rows, k: int) -> int:
     """How many rows a table of distances to k centres may have."""
-    return max(1, at_once(rows, _MOST_ENTRIES, _BYTES_PER_ENTRY) // k)
+    most = min(max(_MOST_ENTRIES, _ENTRIES_PER_COLUMN * rows.shape[1]), 4 * _MOST_ENTRIES)
+    return max(1, at_once(rows, most, _BYTES_PER_ENTRY) // k)
 
 
 def weighted_count(rows: Rows) -> int:
@@ -41,49 +45,62 @@ class Partition:
     def __init__(self, rows: Rows, labels: np.ndarray) -> None:
         self.rows, self.labels = rows, labels
         self.k = int(labels.max()) + 1
-        sums = flow = 0.0
-        for part, own in self._labelled_blocks():
-            totals = part.totals(own, self.k)
-            sums = sums + part.xp.asarray(totals.sums)[0, ...]
-            flow = flow + totals.flow[0, :, MASS, :]
+
+    def _summed(self, function: Callable[[Resident, Array], Array]) -> np.ndarray:
+        return self.rows.to_host(self.rows.merged(function, operator.add, self.labels))
+
+    @cached_property
+    def _mass_and_means(self) -> tuple[np.ndarray, np.ndarray]:
+        totals = self.rows.merged(partial(_sums_and_mass, self.k), _add_pairs, self.labels)
+        sums, flow = map(self.rows.to_host, totals)
         # `Rows.means` would round these to the result dtype, and normalise them under cosine.
-        mass, mass_low = double_length(rows.to_host(flow)[:, None, :])
-        self.mass = mass[:, 0]
-        self.means = divide(*double_length(rows.to_host(sums).mT), mass, mass_low)
-        self.centers = rows.xp.asarray(self.means)
+        mass, mass_low = double_length(flow[:, None, :])
+        return mass[:, 0], divide(*double_length(sums.mT), mass, mass_low)
 
-    def _labelled_blocks(self) -> Iterator[tuple[Resident, Array]]:
-        for part in self.rows.blocks():
-            own = self.labels[None, part.first_row : part.first_row + part.shape[0]]
-            yield part, part.xp.asarray(own)
+    @property
+    def mass(self) -> np.ndarray:
+        return self._mass_and_means[0]
 
-    def _own_distances(self) -> Iterator[tuple[Resident, Array, Array]]:
-        for part, own in self._labelled_blocks():
-            yield part, own, part.own_distances(self.centers[None, ...], own)
+    @property
+    def means(self) -> np.ndarray:
+        return self._mass_and_means[1]
 
-    def _average(self, limbs: Array) -> np.ndarray:
-        return collapse(self.rows.to_host(limbs))[0] / self.mass
+    @cached_property
+    def centers(self) -> Array:
+        """`means` on the rows' device."""
+        return self.rows.xp.asarray(self.means)
+
+    @cached_property
+    def rounding(self) -> float:
+        """The farthest that rounding has moved a mean."""
+        return 2.0**-51 * math.sqrt(np.einsum("ij,ij->i", self.means, self.means).max())
 
     @cached_property
     def variances(self) -> np.ndarray:
         """(k,) each cluster's mean distance to its centre."""
         costs = cost_grid(self.rows, self.centers)
-        found = self._own_distances()
-        return self._average(sum(part.tally(own, d, self.k, costs) for part, own, d in found))
+        return collapse(self._summed(partial(_scatter, self.means, costs, False))) / self.mass
 
     def spreads(self) -> np.ndarray:
         """(k,) each cluster's mean unsquared distance to its centre."""
-        xp, profile = self.rows.xp, self.rows.profile
+        profile = self.rows.profile
         low, high = profile.points
         lengths = Span(low - 106, high + 1 + self.rows.shape[1].bit_length())
         costs = grid(lengths.times(profile.weights), profile.rows)
-        found = self._own_distances()
-        return self._average(sum(p.tally(own, xp.sqrt(d), self.k, costs) for p, own, d in found))
+        return collapse(self._summed(partial(_scatter, self.means, costs, True))) / self.mass
 
+    @cached_property
     def offsets(self) -> np.ndarray:
         """(n,) each row's unsquared distance to its centre."""
-        blocks = [self.rows.to_host(distances)[0] for _, _, distances in self._own_distances()]
-        return np.sqrt(np.concatenate(blocks))
+        parts = self.rows.merged(partial(_distances_by_part, self.means), operator.or_, self.labels)
+        return np.sqrt(np.concatenate([parts[first_row] for first_row in sorted(parts)]))
+
+    @cached_property
+    def radii(self) -> np.ndarray:
+        """(k,) each cluster's largest offset."""
+        radii = np.zeros(self.k)
+        np.maximum.at(radii, self.labels, self.offsets)
+        return radii
 
     def center_gaps(self) -> Iterator[tuple[slice, np.ndarray]]:
         """The (k, k) unsquared distances between centres, some rows at a time. From a centre to
@@ -114,3 +131,31 @@ class Partition:
         if within == 0:
             return 1.0  # scikit-learn's convention
         return between / within * (weighted_count(self.rows) - self.k) / (self.k - 1)
+
+
+# These travel to the parts, so they are given arrays and never the partition.
+
+
+def _sums_and_mass(k: int, part: Resident, labels: Array) -> tuple[Array, Array]:
+    totals = part.totals(labels[None, :], k)
+    return part.xp.asarray(totals.sums)[0, ...], totals.flow[0, :, MASS, :]
+
+
+def _add_pairs(one: tuple[Array, Array], other: tuple[Array, Array]) -> tuple[Array, Array]:
+    return one[0] + other[0], one[1] + other[1]
+
+
+def _distances(means: np.ndarray, part: Resident, labels: Array) -> Array:
+    return part.own_distances(part.xp.asarray(means[None]), labels[None, :])
+
+
+def _distances_by_part(means: np.ndarray, part: Resident, labels: Array) -> dict[int, np.ndarray]:
+    return {part.first_row: part.to_host(_distances(means, part, labels))[0]}
+
+
+def _scatter(
+    means: np.ndarray, costs: list[float], unsquared: bool, part: Resident, labels: Array
+) -> Array:
+    distances = _distances(means, part, labels)
+    terms = part.xp.sqrt(distances) if unsquared else distances
+    return part.tally(labels[None, :], terms, len(means), costs)[0, ...]

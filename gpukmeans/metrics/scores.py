@@ -4,8 +4,10 @@
 numbers or text, and must name from 2 to n − 1 clusters.
 """
 
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,8 @@ import numpy as np
 from gpukmeans import options, placement
 from gpukmeans.algorithms.costs import cost_grid, inertias
 from gpukmeans.algorithms.sampling import uniform_ids
-from gpukmeans.backends.protocol import Rows
+from gpukmeans.backends.protocol import Array, Rows
+from gpukmeans.backends.resident import Resident
 from gpukmeans.inputs import aligned, as_centers, as_table, as_weights
 from gpukmeans.metrics import pairwise
 from gpukmeans.metrics.labels import as_labels, renumbered
@@ -40,12 +43,14 @@ def inertia(
     with placement.place(
         table, as_weights(sample_weight, count), setting, device, len(given)
     ) as rows:
-        xp, placed = rows.xp, rows.xp.asarray(given)
-        costs, total = cost_grid(rows, placed), 0.0
-        for part in rows.blocks():
-            distances = part.least_distances(placed)[None, :]
-            total += part.tally(xp.zeros(distances.shape, dtype=xp.int32), distances, 1, costs)
-        return inertias(rows, total)[0]
+        costs = cost_grid(rows, rows.xp.asarray(given))
+        return inertias(rows, rows.merged(partial(_least_costs, given, costs), operator.add))[0]
+
+
+def _least_costs(centers: np.ndarray, costs: list[float], part: Resident) -> Array:
+    xp = part.xp
+    distances = part.least_distances(xp.asarray(centers))[None, :]
+    return part.tally(xp.zeros(distances.shape, dtype=xp.int32), distances, 1, costs)
 
 
 def silhouette(

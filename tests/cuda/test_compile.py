@@ -50,7 +50,7 @@ def binaries(capability):
         rows.means(totals, centers, yes[:1])
         assignment.scatter(centers, [1.0])
         rows.gains(centers[0], rows.distances(centers[0])[:, 0], 1.0)
-        rows.group_distances(centers[0], send([0, 1, 2]), yes, pairs.LEAST)
+        rows.group_distances(pairs.Groups(rows, np.arange(3)), yes, pairs.LEAST)
         rows.lead(Leaders.zeros(rows.xp, 0, 16), Limits(1.0, 1.0, True, 9))
     return [(*key, binary) for key, binary in found.items()]
 

@@ -85,11 +85,14 @@ def test_a_zero_sum_keeps_its_cosine_centre(cupy):
 def test_group_distances(cupy, reduction):
     rng = np.random.default_rng(0)
     rows, definition = both(blobs(rng, 200, 18).astype(np.float32))
-    points, edges = blobs(rng, 210, 18), np.array([0, 1, 1, 65, 200, 210])
+    members, edges = (blobs(rng, 210, 18), rng.random(210)), np.array([0, 1, 1, 65, 200, 210])
     wanted = rng.random((200, 5)) < 0.7
     wanted[64:128, 3], wanted[:127, 2] = False, False
-    found = rows.group_distances(send(points), send(edges), send(wanted), reduction).get()
-    expected = definition.group_distances(points, edges, wanted, reduction)
+    groups = pairs.Groups(rows.like(*map(send, members)), edges)
+    found = rows.group_distances(groups, send(wanted), reduction).get()
+    expected = definition.group_distances(
+        pairs.Groups(definition.like(*members), edges), wanted, reduction
+    )
     np.testing.assert_allclose(found, expected, rtol=1e-13 if reduction == pairs.ROOT_SUM else 0)
 
 

@@ -8,33 +8,45 @@ from gpukmeans.backends.cpu.distances import EXACT_TILE, column_space, four_dist
 from gpukmeans.backends.cpu.host import SINGLES
 from gpukmeans.backends.cpu.jit import helper, kernel
 from gpukmeans.backends.cpu.memory import frozen
-from gpukmeans.backends.cpu.pair_sums import BLOCK_ROWS, four_lengths, symmetric_sums, symmetry_pays
-from gpukmeans.backends.cpu.simd import claimed, load, maximum, minimum, read, splat, store
-from gpukmeans.backends.cpu.source import Source, source_of
+from gpukmeans.backends.cpu.pair_screen import screened
+from gpukmeans.backends.cpu.pair_tiles import combined, four_squares
+from gpukmeans.backends.cpu.simd import claimed, load, read, root, splat, store
+from gpukmeans.backends.cpu.source import Source, source_of, weight_of
 from gpukmeans.backends.cpu.threads import run
-from gpukmeans.backends.pairs import LEAST, OF_NO_POINTS, ROOT_SUM
+from gpukmeans.backends.pairs import LEAST, OF_NO_POINTS, ROOT_SUM, Groups
 from gpukmeans.backends.resident import Resident
 
-_CACHED_VALUES = 1 << 19  # of points: every tile meets them before the next are read
+# Every tile meets this many of the points before the next are read.
+_CACHED_VALUES, _CACHED_POINTS = 1 << 19, 1024
 
 
 def group_distances(
-    rows: Resident, points: np.ndarray, edges: np.ndarray, wanted: np.ndarray, reduction: int
+    rows: Resident, groups: Groups, wanted: np.ndarray, reduction: int
 ) -> np.ndarray:
-    own, threads = rows.points(), rows.setting.threads
-    if reduction == ROOT_SUM and symmetry_pays(own, points, edges, wanted):
-        return symmetric_sums(points, edges, wanted, threads)
-    (count, width), out = rows.shape, np.full(wanted.shape, OF_NO_POINTS[reduction])
-    shared = source_of(own), frozen(points), frozen(wanted), reduction, out
-    needed, step = wanted.any(axis=0), max(BLOCK_ROWS, _CACHED_VALUES // width)
-    for start in range(0, len(points), step):
-        some = edges.clip(start, start + step)
-        most_pairs = int(np.diff(some)[needed].sum()) * count
+    out, wanted = screened(rows, groups, wanted, reduction) or (
+        np.full(wanted.shape, OF_NO_POINTS[reduction]),
+        wanted,
+    )
+    (count, width), askers = rows.shape, wanted.sum(axis=0)
+    if not askers.any():
+        return out
+    own = source_of(groups.points if rows is groups.rows else rows.points())
+    shared = (
+        own,
+        source_of(groups.points, None, groups.rows.weights),
+        frozen(wanted),
+        reduction,
+        out,
+    )
+    step = max(_CACHED_POINTS, _CACHED_VALUES // width)
+    for start in range(0, len(groups.points), step):
+        some = np.minimum(np.maximum(groups.edges, start), start + step)
+        most_pairs = int((some[1:] - some[:-1]) @ np.minimum(askers * EXACT_TILE, count))
         run(
             _reduce_groups,
             range(-(-count // EXACT_TILE) if most_pairs else 0),
             most_pairs * (width + 4) * 0.4 / SINGLES,
-            threads,
+            rows.setting.threads,
             lambda _, some=some: (*shared, some, *_tile_space(width)),  # type: ignore[misc]
         )
     return out
@@ -45,22 +57,22 @@ def _tile_space(width: int) -> tuple[np.ndarray, ...]:
 
 
 @helper
-def _combined(total: Any, more: Any, reduction: int) -> Any:
-    if reduction == ROOT_SUM:
-        return total + more
-    return minimum(total, more) if reduction == LEAST else maximum(total, more)
+def _term(squares: Any, members: Source, point: int, stop: int) -> Any:
+    return root(squares) * (weight_of(members, point) if point < stop else 0.0)
 
 
 @helper
-def _reduced(columns: Any, points: Any, start: int, stop: int, reduction: int) -> Any:
-    total = splat(np.inf if reduction == LEAST else 0.0, EXACT_TILE)
+def _reduced(columns: Any, members: Source, start: int, stop: int, reduction: int) -> Any:
+    points, total = members.values, splat(np.inf if reduction == LEAST else 0.0, EXACT_TILE)
     for first in range(start, stop, 4):
         if reduction == ROOT_SUM:
-            a, b, c, d = four_lengths(columns, total, points, first, stop)
+            a, b, c, d = four_squares(columns, total, points, first, stop, range(points.shape[1]))
+            a, b = _term(a, members, first, stop), _term(b, members, first + 1, stop)
+            c, d = _term(c, members, first + 2, stop), _term(d, members, first + 3, stop)
         else:
             a, b, c, d = four_distances(columns, total, points, first, stop)
-        four = _combined(_combined(a, b, reduction), _combined(c, d, reduction), reduction)
-        total = _combined(total, four, reduction)
+        four = combined(combined(a, b, reduction), combined(c, d, reduction), reduction)
+        total = combined(total, four, reduction)
     return total
 
 
@@ -68,7 +80,7 @@ def _reduced(columns: Any, points: Any, start: int, stop: int, reduction: int) -
 def _reduce_groups(
     queue: Any,
     source: Source,
-    points: Any,
+    members: Source,
     wanted: Any,
     reduction: int,
     out: Any,
@@ -77,9 +89,10 @@ def _reduce_groups(
     columns: Any,
     lanes: Any,
 ) -> None:
-    groups = wanted.shape[1]
+    count, groups = wanted.shape
     for tile in claimed(queue):
-        first, size = stage_tile(source, tile, ids, columns)
+        first, is_staged = tile * EXACT_TILE, False
+        size = min(EXACT_TILE, count - first)
         for group in range(groups):
             start, stop = read(edges, group), read(edges, group + 1)
             at, is_wanted = first * groups + group, False
@@ -87,8 +100,11 @@ def _reduce_groups(
                 is_wanted |= read(wanted, at + row * groups) != 0
             if not is_wanted:
                 continue
-            store(lanes, 0, _reduced(columns, points, start, stop, reduction))
+            if not is_staged:
+                stage_tile(source, tile, ids, columns)
+                is_staged = True
+            store(lanes, 0, _reduced(columns, members, start, stop, reduction))
             for row in range(size):
                 cell = at + row * groups
                 if read(wanted, cell) != 0:
-                    store(out, cell, _combined(load(out, cell, 1), load(lanes, row, 1), reduction))
+                    store(out, cell, combined(load(out, cell, 1), load(lanes, row, 1), reduction))

@@ -200,10 +200,10 @@ class CpuRows(Resident):
 
         return lead(self, before, limits)
 
-    def group_distances(self, points: Any, edges: Any, wanted: Any, reduction: int) -> np.ndarray:
+    def group_distances(self, groups: Any, wanted: Any, reduction: int) -> np.ndarray:
         from gpukmeans.backends.cpu.pairs import group_distances
 
-        return group_distances(self, points, edges, wanted, reduction)
+        return group_distances(self, groups, wanted, reduction)
 
     def tracker(self, problems: int, k: int) -> "CpuAssignment":
         return CpuAssignment(self, problems, k)

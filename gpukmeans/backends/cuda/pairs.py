@@ -21,6 +21,7 @@ from gpukmeans.backends.cuda.ptx import (
     lane,
     lesser,
     my_tasks,
+    present,
     registers,
 )
 from gpukmeans.backends.cuda.source import THREADS, Source
@@ -38,6 +39,7 @@ def _combined(reduction: int, a: float, b: float) -> float:
 def reduce_groups(
     source: Source,
     points: Pointer,
+    weights: Pointer,
     edges: Pointer,
     groups: int,
     wanted: Pointer,
@@ -63,9 +65,10 @@ def reduce_groups(
             tile_distances(source, None, rows, points, source.width, first, stop, sums)
             for j in range(4):
                 if first + 4 * member() + j < stop:
+                    weight = weights[first + 4 * member() + j] if present(weights) else 1.0
                     for i in range(4):
                         distance = sums[4 * i + j]
-                        term = math.sqrt(distance) if reduction == ROOT_SUM else distance
+                        term = weight * math.sqrt(distance) if reduction == ROOT_SUM else distance
                         found[i] = _combined(reduction, found[i], term)
         for i in range(4):
             for step in range(4):

@@ -33,7 +33,7 @@ from gpukmeans.backends.cuda.source import (
     widen,
 )
 from gpukmeans.backends.leaders import Leaders, Limits
-from gpukmeans.backends.pairs import OF_NO_POINTS
+from gpukmeans.backends.pairs import OF_NO_POINTS, Groups
 from gpukmeans.backends.protocol import Array, Totals
 from gpukmeans.backends.resident import Resident, ResidentAssignment
 
@@ -201,12 +201,14 @@ class CudaRows(Resident):
     def lead(self, before: Leaders, limits: Limits) -> tuple[Leaders, Array]:
         return leaders.lead(self, before, limits)
 
-    def group_distances(self, points: Array, edges: Array, wanted: Array, reduction: int) -> Array:
-        points, edges, wanted = self.dense(points, edges, wanted)
-        count, groups = wanted.shape
+    def group_distances(self, groups: Groups, wanted: Array, reduction: int) -> Array:
+        points, weights, edges, wanted = self.dense(
+            groups.points, groups.rows.weights, self.xp.asarray(groups.edges), wanted
+        )
+        weights = NO_DOUBLES if weights is None else weights
         out = self.xp.full(wanted.shape, OF_NO_POINTS[reduction], dtype=self.xp.float64)
-        pairs.reduce_groups[1, pieces(count, TILE) * groups](
-            self.source, points, edges, groups, wanted, reduction, out
+        pairs.reduce_groups[1, pieces(len(wanted), TILE) * wanted.shape[1]](
+            self.source, points, weights, edges, wanted.shape[1], wanted, reduction, out
         )
         return out
 

@@ -8,10 +8,12 @@ after a worker dies. It then starts with an empty cache, which costs time and ch
 from __future__ import annotations
 
 import heapq
+import operator
 import threading
 import uuid
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial, reduce
 from typing import Any, NamedTuple
@@ -21,6 +23,7 @@ import dask
 import distributed
 import numpy as np
 
+from gpukmeans.backends.leaders import Leaders, Limits
 from gpukmeans.backends.partitioned import budget
 from gpukmeans.backends.partitioned.budget import Demand
 from gpukmeans.backends.partitioned.devices import Cpu, Device
@@ -32,10 +35,8 @@ from gpukmeans.backends.partitioned.lazy import (
     row_chunks,
 )
 from gpukmeans.backends.partitioned.part import Part, Visit
-from gpukmeans.backends.partitioned.rows import Merge
-from gpukmeans.backends.partitioned.streamed import answers, sliced
-from gpukmeans.backends.protocol import Array, Setting
-from gpukmeans.backends.resident import Resident
+from gpukmeans.backends.partitioned.streamed import answers, lead_through, sliced
+from gpukmeans.backends.protocol import Array, Merge, Setting
 
 _CREW_BYTES = 1 << 30  # Dask spills and moves a crew whole
 _PARTS_PER_WORKER = 8  # merging small chunks leaves about this many, to even out the load
@@ -71,15 +72,24 @@ class Crew:
     def __sizeof__(self) -> int:
         return sum(chunk.nbytes for chunk in self._chunks)
 
-    def chunk(self, index: int) -> np.ndarray:
-        return Cpu().send(self._chunks[index])
+    @contextmanager
+    def _at_work(self) -> Iterator[list[Part]]:
+        with self._lock, self._device.current() as self._device:
+            self._parts = self._parts or self._make_parts(self._device)
+            yield self._parts
 
     def gather(self, message: bytes) -> Any:
         visit, merge = cloudpickle.loads(message)
-        with self._lock, self._device.current() as device:
-            self._device = device
-            parts = self._parts = self._parts or self._make_parts(device)
-            return parts[0].to_host(reduce(merge, answers(parts, visit, device)))
+        with self._at_work() as parts:
+            return parts[0].to_host(reduce(merge, answers(parts, visit, self._device)))
+
+    def lead(
+        self, before: tuple[Leaders, Any], *, visit: Visit, rows: range, limits: Limits
+    ) -> Any:
+        """`Rows.lead` over one chunk, going on from the answer of the chunk before it."""
+        with self._at_work() as parts:
+            own = [part for part in parts if part.first_row in rows]
+            return parts[0].to_host(lead_through(own, visit, self._device, before[0], limits))
 
     def _make_parts(self, device: Device) -> list[Part]:
         ranges, weights, demand, crews, setting, _ = self._orders
@@ -167,19 +177,28 @@ class ClusterRows(DaskRows):
         return crews
 
     def gather(self, visit: Visit, merge: Merge) -> Any:
-        client, crews = self._client, [crew for crew, _ in self._crews]
         message: Any = cloudpickle.dumps((visit, merge))
         if len(message) > _SHARED_VISIT_BYTES:
             with _large_messages():
-                message = client.submit(bytes, message, key=_key("visit"))
-        found = self._map("answer", Crew.gather, crews, [message] * len(crews))
+                message = self._client.submit(bytes, message, key=_key("visit"))
+        return self._round([message] * len(self._crews), merge)
+
+    def merged(self, function: Callable[..., Any], merge: Merge, *columns: np.ndarray) -> Any:
+        def message(ranges: list[tuple[int, int]]) -> bytes:
+            own = ({start: column[start:stop] for start, stop in ranges} for column in columns)
+            return cloudpickle.dumps((self.visit(Part.apply, function, *own), merge))
+
+        return self._round([message(ranges) for _, ranges in self._crews], merge)
+
+    def _round(self, messages: list[Any], merge: Merge) -> Any:
+        found = self._map("answer", Crew.gather, [crew for crew, _ in self._crews], messages)
         while len(found) > _FAN_IN:
             batches = [found[start : start + _FAN_IN] for start in range(0, len(found), _FAN_IN)]
             found = self._map("merge", partial(reduce, merge), batches)
         # Dropping futures is a message too, and the client sends one batch in 10 ms. So those of
         # the last round go only now, behind this round's tasks.
         self._last_round = found
-        return reduce(merge, client.gather(found))
+        return reduce(merge, self._client.gather(found))
 
     def _map(self, purpose: str, function: Any, *columns: Sequence[Any]) -> list[Any]:
         # A group of its own for each round: Dask would run a large group of tasks with few inputs
@@ -192,21 +211,18 @@ class ClusterRows(DaskRows):
     def join(self, visit: Visit) -> Array:
         return self.lazily(visit)
 
-    def blocks(self) -> Iterator[Resident]:
-        """These rows do travel: to the client, a chunk at a time."""
-        profile = self.profile
-        places = sorted(
-            (rows, index, number)
-            for number, (_, ranges) in enumerate(self._crews)
-            for index, rows in enumerate(ranges)
-        )
-        for (start, stop), index, number in places:
-            crew = self._crews[number][0]
-            values = self._client.submit(Crew.chunk, crew, index, key=_key("chunk")).result()
-            weights = sliced(self.weights, slice(start, stop))
-            yield Cpu().rows(
-                Cpu().send(values), weights, self.setting, first_row=start, profile=profile
-            )
+    def lead(self, before: Leaders, limits: Limits) -> tuple[Leaders, Array]:
+        """The subclusters go from worker to worker, in the order of the chunks."""
+        visit, labels, step = self.visit(Part.apply), [], (before, None)
+        chunks = {rows: crew for crew, ranges in self._crews for rows in ranges}
+        for start, stop in sorted(chunks):
+            lead = partial(Crew.lead, visit=visit, rows=range(start, stop), limits=limits)
+            (step,) = self._map("lead", lead, [chunks[start, stop]], [step])
+            labels.append(self._map("labels", operator.itemgetter(1), [step])[0].result())
+            if len(labels[-1]) < stop - start:
+                break
+        leaders = self._map("leaders", operator.itemgetter(0), [step])[0].result()
+        return leaders, np.concatenate(labels)
 
 
 def deal(

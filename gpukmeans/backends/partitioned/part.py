@@ -111,7 +111,8 @@ class Part:
 
     def _let_go(self) -> None:
         if self._rows is not None:
-            wait_for(self._rows)
+            # The device must be done with these rows before others are copied into their memory.
+            self._rows.to_host(self._rows.values[:1, :1])
         self._sent = self._rows = None
         for _, held in self._cache.values():
             held.rows = self._rows_at_hand
@@ -132,9 +133,14 @@ class Part:
     def scan(self) -> Profile:
         return self.rows.profile
 
-    def apply(self, function: Callable[[Resident], Any]) -> Any:
+    def apply(self, function: Callable[..., Any], *columns: dict[int, np.ndarray]) -> Any:
+        """Each column is given as stretches, by their first rows. One of them covers this part."""
         self.scan()
-        return function(self.rows)
+        return function(self.rows, *map(self._own_share, columns))
+
+    def _own_share(self, stretches: dict[int, np.ndarray]) -> Array:
+        start = max(first for first in stretches if first <= self.first_row)
+        return self._on_device(stretches[start][self.first_row - start :][: self.count])
 
     def take(self, ids: np.ndarray) -> dict[int, Array]:
         """This part's values among the sorted rows `ids`."""
@@ -207,11 +213,6 @@ class Part:
         if self.keep >= Keep.DISTANCES:
             self._cache[key] = seen, coverage
         return coverage
-
-
-def wait_for(rows: Resident) -> None:
-    """The device must be done with these rows before the next ones are copied into their memory."""
-    rows.to_host(rows.values[:1, :1])
 
 
 def _within(numbers: np.ndarray, first: int, count: int) -> np.ndarray:

@@ -8,19 +8,18 @@ from __future__ import annotations
 import itertools
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 
+from gpukmeans.backends.leaders import Leaders, Limits
 from gpukmeans.backends.partitioned.devices import Device
 from gpukmeans.backends.partitioned.part import Covering, Labelling, Part, Visit
-from gpukmeans.backends.protocol import Array, Churn, Picks, Profile, Setting, Totals
+from gpukmeans.backends.protocol import Array, Churn, Merge, Picks, Profile, Setting, Totals
 from gpukmeans.backends.resident import Resident
-
-Merge = Callable[[Any, Any], Any]
 
 
 class PartitionedRows(ABC):
@@ -52,7 +51,7 @@ class PartitionedRows(ABC):
         """Answers with an entry for each row, in row order: NumPy, or lazy for Dask input."""
 
     @abstractmethod
-    def blocks(self) -> Iterator[Resident]: ...
+    def lead(self, before: Leaders, limits: Limits) -> tuple[Leaders, Array]: ...
 
     def visit(self, action: Callable[..., Any], *arguments: Any, reads: bool = True) -> Visit:
         return Visit(action, arguments, self.profile, frozenset(self._users), reads)
@@ -104,6 +103,9 @@ class PartitionedRows(ABC):
 
     def churn(self, totals: Totals, tol: float) -> Churn:
         return self._divider.churn(totals, tol)
+
+    def merged(self, function: Callable[..., Any], merge: Merge, *columns: np.ndarray) -> Any:
+        return self.gather(self.visit(Part.apply, function, *({0: own} for own in columns)), merge)
 
     def per_row(self, function: Callable[[Resident], Array]) -> Array:
         return self.join(self.applying(function))

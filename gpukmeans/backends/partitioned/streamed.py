@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from array_api_compat import is_cupy_array
 
+from gpukmeans.backends.leaders import Leaders, Limits
 from gpukmeans.backends.partitioned.budget import Share, require_free
 from gpukmeans.backends.partitioned.devices import Device
 from gpukmeans.backends.partitioned.mappings import mapping_of, read_ahead
-from gpukmeans.backends.partitioned.part import Part, Visit, wait_for
-from gpukmeans.backends.partitioned.rows import Merge, PartitionedRows
-from gpukmeans.backends.protocol import Array, Setting
+from gpukmeans.backends.partitioned.part import Part, Visit
+from gpukmeans.backends.partitioned.rows import PartitionedRows
+from gpukmeans.backends.protocol import Array, Merge, Setting
 from gpukmeans.backends.resident import Resident
 
 
@@ -52,10 +53,8 @@ class StreamedRows(PartitionedRows):
             joined[part.first_row : part.first_row + part.count] = answer
         return joined
 
-    def blocks(self) -> Iterator[Resident]:
-        for rows in answers(self._parts, self.visit(Part.apply, lambda rows: rows), self._home):
-            yield rows
-            wait_for(rows)
+    def lead(self, before: Leaders, limits: Limits) -> tuple[Leaders, Array]:
+        return lead_through(self._parts, self.visit(Part.apply), self._home, before, limits)
 
     def _values_of(self, ids: np.ndarray) -> Array:
         return self._home.send(self._values[ids])
@@ -73,6 +72,25 @@ def answers(parts: Sequence[Part], visit: Visit, device: Device) -> Iterator[Any
                 fetched, after = coming.result(), following[part]
                 coming = None if after is None else pool.submit(_fetch, after, device)
             yield part.answer(visit, fetched)
+
+
+def lead_through(
+    parts: Sequence[Part], visit: Visit, device: Device, leaders: Leaders, limits: Limits
+) -> tuple[Leaders, np.ndarray]:
+    """`Rows.lead` over neighbouring parts. `visit` is one of `Part.apply`, with no function yet."""
+
+    def lead(rows: Resident) -> np.ndarray:
+        nonlocal leaders
+        leaders, found = rows.lead(Leaders(*map(rows.xp.asarray, leaders)), limits)
+        return rows.to_host(found)
+
+    labels = []
+    in_turn = answers(parts, visit._replace(arguments=(lead,)), device)
+    for part, found in zip(parts, in_turn, strict=True):
+        labels.append(found)
+        if len(found) < part.count:
+            break
+    return leaders, np.concatenate(labels)
 
 
 def _is_slow_to_fetch(part: Part, device: Device) -> bool:

@@ -1,9 +1,11 @@
-"""Kernels on CSR rows, whose columns are in order. There are three ways to a distance.
+"""Kernels on CSR rows, whose columns are in order. There are four ways to a distance.
 
 The *screen* multiplies a row by all centres at once, in float32. Both are first divided by an upper
 bound L on their length, so nothing overflows, and a product of t terms is within `product_error(t)`
 of the truth. So ‖x‖² + ‖c‖² − 2 x·c is known within 2 L(x) L(c) times that, and `slack` × (‖x‖² +
 ‖c‖²) covers all float64 rounding, the definition's included.
+
+The *expansion* is the same in float64. It stands unless it has cancelled, or its error matters.
 
 The *estimate* adds (x − c)² over the row's columns to the rest of ‖c‖². That rest is a difference,
 taken in double length, so the estimate is within `slack` of the exact distance, relatively.
@@ -32,13 +34,17 @@ from gpukmeans.backends.cpu.simd import (
     load_part,
     load_square,
     lowest_bit,
+    maximum,
     minimum,
     multiply_add,
     read,
+    root,
+    select,
     splat,
     spread,
     store,
     store_columns,
+    store_part,
     write,
 )
 from gpukmeans.backends.exact import split, two_product, two_sum
@@ -48,6 +54,8 @@ COLUMNS_PER_TASK = 32 * DOUBLES
 _TWO_VECTORS, _FOUR_VECTORS = 2 * SINGLES, 4 * SINGLES
 _SHORTEST = 1e-140  # the least L: the screen's error then also covers float64 underflow
 _CANCELLED = 1e-12  # below this share of ‖c‖², a double-length difference is not precise enough
+LEAST_KEPT = 2.0**-6  # an expansion below this share of ‖x‖² + ‖c‖² has cancelled
+LEAST_SQUARE = _SHORTEST**2
 
 helper(product_error)
 
@@ -103,7 +111,7 @@ def describe(queue: Any, centers: Centers, lanes: Any) -> None:
 
 @kernel
 def transpose(queue: Any, centers: Centers, ids: Any, table: Any, square: Any) -> None:
-    """Fill the (d and more, slots) float32 `table` with the centres `ids`, divided by their L."""
+    """Fill the (d and more, slots) `table` with the centres `ids`, divided by their L."""
     width, slots = centers.values.shape[1], table.shape[1]
     for task in claimed(queue):
         first = task * COLUMNS_PER_TASK
@@ -113,8 +121,8 @@ def transpose(queue: Any, centers: Centers, ids: Any, table: Any, square: Any) -
                 scaled = load_square(centers.values, ids, slot, column) * scales
                 store_columns(square, 0, DOUBLES, scaled)
                 for i in range(DOUBLES):
-                    singles = convert(load(square, i * DOUBLES, DOUBLES), np.float32)
-                    store(table, (column + i) * slots + slot, singles)
+                    entries = convert(load(square, i * DOUBLES, DOUBLES), table.dtype)
+                    store(table, (column + i) * slots + slot, entries)
 
 
 @helper
@@ -133,26 +141,20 @@ def _rows_of(rows: Csr, block: int) -> range:
     return range(block * ROWS_PER_TASK, min(rows.starts.size - 1, (block + 1) * ROWS_PER_TASK))
 
 
-@helper
-def _add_squares_before(centers: Centers, center: int, column: int, at: int, total: float) -> Any:
-    """Add the centre's squares from place `at` of its list up to `column`, and move past it."""
-    base = center * centers.values.shape[1]
-    while read(centers.columns, at) < column:
-        value = read(centers.values, base + read(centers.columns, at))
-        total += value * value
-        at += 1
-    return at + (read(centers.columns, at) == column), total
-
-
 @subroutine
 def _exact(rows: Csr, row: int, centers: Centers, center: int) -> float:
     width, listed, total = centers.values.shape[1], read(centers.listed_at, center), 0.0
-    for at in _entries(rows, row):
-        column = read(rows.columns, at)
-        listed, total = _add_squares_before(centers, center, column, listed, total)
-        difference = _point(rows, row, at) - read(centers.values, center * width + column)
+    at, stop = np.int64(read(rows.starts, row)), np.int64(read(rows.starts, row + 1))
+    while at < stop:  # with no branch on whose column comes first, which none could predict
+        own, other = np.int64(read(rows.columns, at)), np.int64(read(centers.columns, listed))
+        value = read(centers.values, center * width + min(own, other))
+        difference = _point(rows, row, at) * (own <= other) - value
         total += difference * difference
-    return _add_squares_before(centers, center, width, listed, total)[1]
+        at, listed = at + (own <= other), listed + (other <= own)
+    while read(centers.columns, listed) < width:
+        value = read(centers.values, center * width + read(centers.columns, listed))
+        total, listed = total + value * value, listed + 1
+    return total
 
 
 @helper
@@ -251,17 +253,17 @@ def _decide(rows: Csr, row: int, centers: Centers, candidates: Any, count: int, 
 
 
 class Space(NamedTuple):
-    """One thread's room for `label`."""
+    """One thread's room for a row."""
 
-    units: Any  # the row over its L
+    units: Any  # the row, over its L for the screen
     products: Any
     candidates: Any
     distances: Any
 
     @classmethod
-    def of(cls, longest_row: int, slots: int) -> "Space":
-        singles = np.empty(longest_row, np.float32), np.empty(slots, np.float32)
-        return cls(*singles, np.empty(slots, np.int32), np.empty(slots))
+    def of(cls, longest_row: int, slots: int, dtype: type) -> "Space":
+        units, products = (np.empty(size, np.dtype(dtype)) for size in (longest_row, slots))
+        return cls(units, products, np.empty(slots, np.int32), np.zeros(slots))
 
 
 @kernel
@@ -312,16 +314,77 @@ def all_distances(queue: Any, rows: Csr, centers: Centers, blocks: int, out: Any
                 write(out, row * m + center, _measure(rows, row, centers, center))
 
 
+@helper
+def _expand(rows: Csr, row: int, table: Any, space: Space) -> float:
+    """Fill `space.products` from a float64 table. Returns the row's squared length."""
+    square, slot, first = 0.0, 0, read(rows.starts, row)
+    for at in _entries(rows, row):
+        value = _point(rows, row, at)
+        write(space.units, at - first, value)
+        square += value * value
+    while slot + 4 * DOUBLES <= table.shape[1]:
+        _multiply(rows, row, space.units, table, slot, splat(0.0, _TWO_VECTORS), space.products)
+        slot += 4 * DOUBLES
+    for rest in range(slot, table.shape[1], DOUBLES):
+        _multiply(rows, row, space.units, table, rest, splat(0.0, DOUBLES), space.products)
+    return square
+
+
+@helper
+def _expansion(centers: Centers, products: Any, slot: int, square: float) -> Any:
+    """The expansion for a vector of centres, and what its error is in proportion to."""
+    both = load(centers.squares, slot, DOUBLES) + square
+    twice = load(products, slot, DOUBLES) * load(centers.lengths, slot, DOUBLES) * 2
+    return both - twice, both + LEAST_SQUARE
+
+
+@helper
+def _lanes(centers: Centers, slot: int) -> int:
+    """As bits, those that hold a centre."""
+    return (1 << min(len(centers.values) - slot, DOUBLES)) - 1
+
+
 @kernel
-def gains(queue: Any, rows: Csr, centers: Centers, current: Any, constant: float, out: Any) -> None:
-    for center in claimed(queue):
-        total = 0.0
-        for row in range(current.size):
-            if _estimate(rows, row, centers, center) * (1 - centers.slack) < read(current, row):
-                saved = max(read(current, row) - _measure(rows, row, centers, center), 0.0)
-                weight = read(rows.weights, row) if rows.weights.size else 1.0
-                total += split(weight * saved, constant)[0]
-        write(out, center, total)
+def all_lengths(
+    queue: Any, rows: Csr, centers: Centers, table: Any, out: Any, space: Space
+) -> None:
+    """Fill (n, m) `out` with unsquared distances."""
+    m = len(centers.values)
+    for task in claimed(queue):
+        for row in _rows_of(rows, task):
+            square = _expand(rows, row, table, space)
+            for slot in range(0, m, DOUBLES):
+                distances, size = _expansion(centers, space.products, slot, square)
+                store_part(out, row * m + slot, convert(root(distances), out.dtype), m - slot)
+                pending = bits(distances < size * LEAST_KEPT) & _lanes(centers, slot)
+                while pending:
+                    center = slot + lowest_bit(pending)
+                    write(out, row * m + center, np.sqrt(_measure(rows, row, centers, center)))
+                    pending &= pending - 1
+
+
+@kernel
+def gains(
+    queue: Any, rows: Csr, centers: Centers, table: Any, current: Any, constant: float, space: Space
+) -> None:
+    """Add to `space.distances`. A share is measured only if the expansion leaves its limb open."""
+    error = (space.units.size + centers.room + 8) * 2.0**-51
+    for task in claimed(queue):
+        for row in _rows_of(rows, task):
+            square, before = _expand(rows, row, table, space), read(current, row)
+            weight = read(rows.weights, row) if rows.weights.size else 1.0
+            for slot in range(0, len(centers.values), DOUBLES):
+                distances, size = _expansion(centers, space.products, slot, square)
+                low = split(maximum(before - (distances + size * error), 0) * weight, constant)[0]
+                high = split(maximum(before - (distances - size * error), 0) * weight, constant)[0]
+                totals = load(space.distances, slot, DOUBLES)
+                store(space.distances, slot, totals + select(low != high, 0, low))
+                pending = bits(low != high) & _lanes(centers, slot)
+                while pending:
+                    center = slot + lowest_bit(pending)
+                    saved = max(before - _measure(rows, row, centers, center), 0.0)
+                    space.distances[center] += split(weight * saved, constant)[0]
+                    pending &= pending - 1
 
 
 @helper

@@ -1,8 +1,8 @@
 """The sparse kernels, behind the protocol.
 
-Labels, sums and the distances to a centre that sits on a row are those of the dense backends, bit
-for bit. The exact distance to a dense centre costs d steps, so it is taken only where a label
-depends on it; otherwise the kernels' estimate stands for it, and differs in the last digits.
+Labels, sums, gains and the squared distances to a centre that sits on a row are those of the dense
+backends, bit for bit. The exact distance to a dense centre costs d steps, so it is taken only where
+a label depends on it. Every other distance differs from it in the last digits.
 
 At large d one (k, d) array is as large as all the rows. So none is kept here between calls.
 """
@@ -14,20 +14,20 @@ from typing import Any
 import numpy as np
 
 from gpukmeans.backends.cpu.host import DOUBLES, SINGLES
-from gpukmeans.backends.cpu.memory import aligned, frozen
+from gpukmeans.backends.cpu.memory import CACHE_LINE, aligned, frozen
 from gpukmeans.backends.cpu.rows import CpuRows
 from gpukmeans.backends.cpu.source import NOTHING
 from gpukmeans.backends.cpu.threads import run
+from gpukmeans.backends.pairs import Groups, by_label
 from gpukmeans.backends.protocol import LARGEST_VALUE, Totals
-from gpukmeans.backends.resident import Resident, ResidentAssignment
+from gpukmeans.backends.resident import Resident, UnboundedAssignment
 from gpukmeans.backends.sparse import kernels
 from gpukmeans.backends.sparse.kernels import ROWS_PER_TASK, Centers, Csr, Space
 
 _CHEAP_NONZEROS = 64  # a centre with no more is always measured exactly
 _SUMS_PER_THREAD = 1 << 18
 _BLOCKS_PER_CENTER = 64  # of rows: enough to repay bringing a centre into the cache
-_DENSE_SPEEDUP = 32  # columns that a dense kernel covers in the time of one stored entry
-_DENSE_VALUES = 1 << 21
+_CANDIDATES_AT_ONCE = 32  # their table is one more dense copy
 _NO_EXCLUSIONS = np.empty(0, np.int32)
 
 
@@ -48,7 +48,7 @@ class SparseRows(Resident):
         return self.like(self.values[ids], None if self.weights is None else self.weights[ids])
 
     def as_float64(self) -> np.ndarray:
-        return self.values.astype(np.float64).toarray()
+        return self.values.toarray().astype(np.float64, copy=False)
 
     def magnitudes(self) -> tuple[float, float]:
         stored = self.values.data[:, None]
@@ -98,9 +98,10 @@ class SparseRows(Resident):
         self._run(kernels.describe, m, values.size / 2, lambda: (centers, np.empty(2 * DOUBLES)))
         return centers
 
-    def _table(self, centers: Centers) -> np.ndarray:
-        (m, width), slots = centers.values.shape, centers.lengths.size
-        table = aligned((width + DOUBLES, slots), np.float32)
+    def _table(self, centers: Centers, dtype: type) -> np.ndarray:
+        (m, width), lanes = centers.values.shape, SINGLES if dtype is np.float32 else DOUBLES
+        slots = -(-m // lanes) * lanes
+        table = aligned((width + DOUBLES, slots), dtype)
         # A spare slot repeats a centre; its infinite square keeps it from winning.
         ids = np.minimum(np.arange(slots), m - 1)
         centers.lengths[m:] = centers.lengths[m - 1]
@@ -112,27 +113,30 @@ class SparseRows(Resident):
         )
         return table
 
-    def _label(self, values: np.ndarray, excluded: np.ndarray, labels: np.ndarray) -> None:
-        centers = self._described(values, self._longest)
-        shared = self._csr, centers, self._table(centers), frozen(excluded), labels
-        slots = centers.lengths.size
-        self._run_blocks(
-            kernels.label, 1 + slots / 16, lambda: (*shared, Space.of(self._longest, slots))
-        )
+    def _multiply(self, kernel: Any, centers: Centers, dtype: type, *arguments: Any) -> list[Space]:
+        """Run a kernel that meets each row with a table of the centres. Gives the threads' room."""
+        table, spaces = self._table(centers, dtype), []
+
+        def all_arguments() -> tuple[Any, ...]:
+            spaces.append(Space.of(self._longest, table.shape[1], dtype))
+            return self._csr, centers, table, *arguments, spaces[-1]
+
+        self._run_blocks(kernel, 1 + table[0].nbytes / CACHE_LINE, all_arguments)
+        return spaces
 
     def nearest(self, centers: np.ndarray, excluded: np.ndarray | None = None) -> np.ndarray:
         labels = np.zeros((len(centers), self.shape[0]), np.int32)
         for problem, own in enumerate(centers if centers.shape[1] > 1 else ()):
-            self._label(
-                own, _NO_EXCLUSIONS if excluded is None else excluded[problem], labels[problem]
-            )
+            passed_over = frozen(_NO_EXCLUSIONS if excluded is None else excluded[problem])
+            described = self._described(own, self._longest)
+            self._multiply(kernels.label, described, np.float32, passed_over, labels[problem])
         return labels
 
     def own_distances(self, centers: np.ndarray, labels: np.ndarray) -> np.ndarray:
         out = np.empty(labels.shape)
         for own, owners, found in zip(centers, labels, out, strict=True):
             described = self._described(own, self._longest)
-            shared = self._csr, described, _by_label(owners), frozen(owners), found
+            shared = self._csr, described, by_label(owners), frozen(owners), found
             self._run_blocks(kernels.own_distances, 3, lambda shared=shared: shared)  # type: ignore[misc]
         return out
 
@@ -140,36 +144,33 @@ class SparseRows(Resident):
         out = np.empty((self.shape[0], len(centers)))
         shared = self._csr, self._described(centers, 0), _BLOCKS_PER_CENTER, out
         tasks = -(-self.shape[0] // (ROWS_PER_TASK * _BLOCKS_PER_CENTER)) * len(centers)
-        self._run(kernels.all_distances, tasks, self._pair_time(len(centers)), lambda: shared)
+        nanoseconds = 2.0 * len(centers) * (self.values.nnz + 8 * self.shape[0])
+        self._run(kernels.all_distances, tasks, nanoseconds, lambda: shared)
+        return out
+
+    def unsquared_distances(self, centers: np.ndarray, dtype: Any) -> np.ndarray:
+        out = np.empty((self.shape[0], len(centers)), dtype)
+        self._multiply(kernels.all_lengths, self._described(centers, 0), np.float64, out)
         return out
 
     def gains(self, candidates: np.ndarray, current: np.ndarray, constant: float) -> np.ndarray:
-        out, described = np.empty(len(candidates)), self._described(candidates, self._longest)
-        shared = self._csr, described, frozen(current), constant, out
-        self._run(kernels.gains, len(out), self._pair_time(len(out)), lambda: shared)
-        return out
+        if len(candidates) > _CANDIDATES_AT_ONCE:
+            panels = np.array_split(candidates, -(-len(candidates) // _CANDIDATES_AT_ONCE))
+            return np.concatenate([self.gains(some, current, constant) for some in panels])
+        described = self._described(candidates, self._longest)
+        spaces = self._multiply(kernels.gains, described, np.float64, frozen(current), constant)
+        return np.sum([space.distances[: len(candidates)] for space in spaces], axis=0)
 
-    def _pair_time(self, centers: int) -> float:
-        return 2.0 * centers * (self.values.nnz + 8 * self.shape[0])
+    @cached_property
+    def _weights_alone(self) -> CpuRows:
+        return self.like(np.empty((self.shape[0], 0), self.values.dtype), self.weights)
 
     def tally(self, labels: np.ndarray, terms: np.ndarray, k: int, term_grid: list[float]) -> Any:
-        no_columns = np.empty((self.shape[0], 0), self.values.dtype)
-        return self.like(no_columns, self.weights).tally(labels, terms, k, term_grid)
+        return self._weights_alone.tally(labels, terms, k, term_grid)
 
     def totals(self, labels: np.ndarray, k: int) -> Totals:
-        return self.totals_since(np.full_like(labels, -1), labels, k)
-
-    def totals_since(self, before: np.ndarray, labels: np.ndarray, k: int) -> Totals:
-        moved = labels != before
-        held = (
-            (labels, np.ones_like(moved)),
-            (labels, moved),
-            (before.clip(0), moved & (before >= 0)),
-        )
-        grid = self.profile.mass_grid()
-        flow = [self.tally(owners, marks.astype(np.float64), k, grid) for owners, marks in held]
         counts = np.stack([np.bincount(owners, minlength=k) for owners in labels])
-        return Totals(Sums(self, labels, counts), np.stack(flow, axis=2), counts)
+        return Totals(Sums(self, labels, counts), self.first_flow(labels, k), counts)
 
     def add_rows(self, order: np.ndarray, edges: np.ndarray, sums: np.ndarray) -> None:
         """Fill (m, limbs, d) `sums`, each for the rows between a pair of `edges` in `order`."""
@@ -195,28 +196,13 @@ class SparseRows(Resident):
 
     lead = CpuRows.lead  # it reads rows only through `take`, a batch at a time
 
-    def group_distances(self, points: Any, edges: Any, wanted: Any, reduction: int) -> np.ndarray:
-        count, width = self.shape
-        if count * width > _DENSE_SPEEDUP * (self.values.nnz + 8 * count):
-            return super().group_distances(points, edges, wanted, reduction)
-        step = max(1, _DENSE_VALUES // width)
-        blocks = (np.s_[first : first + step] for first in range(0, count, step))
-        return np.concatenate(
-            [
-                self.like(self.values[block].toarray(), None).group_distances(
-                    points, edges, wanted[block], reduction
-                )
-                for block in blocks
-            ]
-        )
+    def group_distances(self, groups: Groups, wanted: Any, reduction: int) -> np.ndarray:
+        from gpukmeans.backends.sparse.pairs import group_distances
 
-    def tracker(self, problems: int, k: int) -> "SparseAssignment":
-        return SparseAssignment(self, problems)
+        return group_distances(self, groups, wanted, reduction)
 
-
-def _by_label(labels: np.ndarray) -> np.ndarray:
-    """Row numbers, sorted by label. NumPy sorts 16-bit keys in linear time."""
-    return np.argsort(labels.astype(np.min_scalar_type(labels.max(initial=0))), kind="stable")
+    def tracker(self, problems: int, k: int) -> UnboundedAssignment:
+        return SparseAssignment(self)
 
 
 class Sums:
@@ -230,7 +216,7 @@ class Sums:
         """The rows in the order of their clusters, and (k, 2) where each starts and stops."""
         stops = np.cumsum(self._counts[problem])
         edges = np.stack([stops - self._counts[problem], stops], axis=1)
-        return _by_label(self._labels[problem]), edges
+        return by_label(self._labels[problem]), edges
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         sums = np.zeros(self.shape)
@@ -239,15 +225,9 @@ class Sums:
         return sums
 
 
-class SparseAssignment(ResidentAssignment):
-    rows: SparseRows
-
-    def __init__(self, rows: SparseRows, problems: int) -> None:
-        self.rows = rows
-        self.owners = np.full((problems, rows.shape[0]), -1, np.int32)
-
-    def assign(self, centers: np.ndarray, active: np.ndarray) -> Totals:
-        before, self.owners = self.owners, self.owners.copy()
+class SparseAssignment(UnboundedAssignment):
+    def _relabelled(self, centers: np.ndarray, active: np.ndarray) -> np.ndarray:
+        owners = self.owners.copy()
         for problem in np.flatnonzero(active):
-            self.owners[problem] = self.rows.nearest(centers[problem, None])[0]
-        return self.rows.totals_since(before, self.owners, centers.shape[1])
+            owners[problem] = self.rows.nearest(centers[problem, None])[0]
+        return owners
