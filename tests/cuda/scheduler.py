@@ -16,7 +16,7 @@ from numba import cfunc, njit, types
 from numba.extending import intrinsic
 
 # A thread's first registers. It leaves operands in the mailbox, and finds results there.
-RESUME, THREAD, BLOCK_X, BLOCK_Y, GRID_Y, MAILBOX = range(6)
+RESUME, THREAD, BLOCK_X, BLOCK_Y, GRID_X, GRID_Y, MAILBOX = range(7)
 RESERVED = MAILBOX + 10
 
 # Why a thread has stopped. It goes straight on after the first three.
@@ -252,7 +252,7 @@ def _run_grid(step, parameters, state, registers, grid, shared_bytes, seed, halv
         shadow[:], counts[:], state[_EPOCH] = 0, 0, 0
         for thread in range(threads):
             own = registers[thread]
-            own[RESUME], own[THREAD], own[GRID_Y] = 0, thread, grid[1]
+            own[RESUME], own[THREAD], own[GRID_X], own[GRID_Y] = 0, thread, grid[0], grid[1]
             own[BLOCK_Y], own[BLOCK_X] = divmod(block, grid[0])
         reason = BARRIER
         while reason == BARRIER:

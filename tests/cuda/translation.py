@@ -16,6 +16,7 @@ _SPECIAL = {
     "%tid.x": scheduler.THREAD,
     "%ctaid.x": scheduler.BLOCK_X,
     "%ctaid.y": scheduler.BLOCK_Y,
+    "%nctaid.x": scheduler.GRID_X,
     "%nctaid.y": scheduler.GRID_Y,
 }
 _FLOATS = {"f16": "half", "f32": "float", "f64": "double"}

@@ -26,7 +26,7 @@ from gpukmeans.backends.cuda.ptx import (
     thread,
     warp_barrier,
 )
-from gpukmeans.backends.cuda.source import THREADS, Framing, Source, coordinate, point
+from gpukmeans.backends.cuda.source import THREADS, Framing, Source, coordinate, own_rows, point
 
 # A block takes TILE rows and TILE centres. A *team* of neighbouring lanes shares four of the rows,
 # and each of its members has four of the centres.
@@ -149,8 +149,9 @@ def pair_distance(source: Source, row: int, centers: Pointer, center: Any) -> fl
 
 
 @kernel(THREADS, PAIR_BYTES, resident=2)
-def own_distances(source: Source, centers: Pointer, k: int, labels: Pointer, out: Pointer) -> None:
+def own_distances(stack: Source, centers: Pointer, k: int, labels: Pointer, out: Pointer) -> None:
     """Fill (b, n) `out` for (b, k, d) centres and (b, n) labels."""
+    source = own_rows(stack)
     base, centers = my_problem() * source.size, shifted(centers, my_problem() * k * source.width)
     for task in my_tasks(pieces(source.size, THREADS)):
         wanted = task * THREADS + thread()

@@ -49,6 +49,7 @@ from gpukmeans.backends.cuda.ptx import (
     lane,
     lesser,
     my_problem,
+    my_table,
     my_tasks,
     read_four,
     registers,
@@ -77,10 +78,11 @@ DIFFUSE, TIGHT, _RESIDUES = range(PLANES)
 class Halves(NamedTuple):
     codes: Pointer  # (size, stride) float16, padded with zeros
     facts: Pointer  # float32: (size, ROW_FACTS), or (b, PLANES, size, 2)
-    size: int  # vectors in a problem; centres are padded to whole tiles
+    size: int  # rows in a table, or centres in a problem, padded to whole tiles
     stride: int
     error: np.float32  # γ
     largest_residue: Pointer  # (b,) the bits of the centres' largest e(c); zero before encoding
+    tables: int = 1
 
 
 def tensor_error(stride: int) -> np.float32:
@@ -122,14 +124,25 @@ def _size(square: float, residue: float) -> float:
 
 @kernel(THREADS, resident=3)
 def encode_rows(source: Source, framing: Framing, halves: Halves) -> None:
-    for task in my_tasks(pieces(source.size, ROWS_PER_ENCODING)):
+    count = source.tables * source.size
+    for task in my_tasks(pieces(count, ROWS_PER_ENCODING)):
         # Lanes past the last row write it again, with the same bits.
-        row = min(task * ROWS_PER_ENCODING + thread() // _ROW_LANES, source.size - 1)
+        row = min(task * ROWS_PER_ENCODING + thread() // _ROW_LANES, count - 1)
         square, coded_square, residue = encode(source, row, framing, halves, row, _ROW_LANES)
         if thread() & (_ROW_LANES - 1) == 0:
             facts = shifted(halves.facts, ROW_FACTS * row)
             facts[0], facts[1] = square, coded_square
             facts[2], facts[3] = np.float32(residue) * UP, np.float32(_size(square, residue)) * UP
+
+
+@helper
+def own_codes(rows: Halves) -> Halves:
+    """Those of the table that this block's problem reads."""
+    first = my_table(rows.tables) * rows.size
+    codes, facts = shifted(rows.codes, first * rows.stride), shifted(rows.facts, first * ROW_FACTS)
+    return Halves(
+        codes, facts, rows.size, rows.stride, rows.error, rows.largest_residue, rows.tables
+    )
 
 
 @helper

@@ -89,6 +89,13 @@ def my_problem() -> int:
 
 
 @helper
+def my_table(tables: int) -> int:
+    """Which of a stack of tables this block's problem reads. Neighbouring problems share one."""
+    each = types.uint32(types.uint32(cuda.gridDim.x) // types.uint32(tables))
+    return types.int64(types.uint32(types.uint32(cuda.blockIdx.x) // each))
+
+
+@helper
 def my_block() -> int:
     """This block's number among those of its problem."""
     return types.int64(types.uint32(cuda.blockIdx.y))

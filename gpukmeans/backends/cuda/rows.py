@@ -72,27 +72,34 @@ class CudaRows(Resident):
         if self.shape[0] > MOST_ROWS:
             raise ValueError(f"X has {self.shape[0]:,} rows; one GPU holds {MOST_ROWS:,} at most")
         values, lengths, weights = self.dense(self.values, self.lengths, self.weights)
-        return Source(values, lengths, NO_DOUBLES if weights is None else weights, *self.shape)
+        weights, tables = (
+            NO_DOUBLES if weights is None else weights,
+            len(values) // max(self.shape[0], 1),
+        )
+        return Source(values, lengths, weights, *self.shape, max(tables, 1))
 
     @cached_property
     def framing(self) -> Framing:
         xp, cosine = self.xp, self.setting.cosine
-        sample = self.take(xp.arange(0, self.shape[0], max(1, self.shape[0] // _FRAME_ROWS)))
+        count = len(self.values)
+        ids = xp.arange(0, count, max(1, count // _FRAME_ROWS))
+        sample = CudaRows(xp.take(self.values, ids, axis=0), None, self.setting)
         frame = frame_of(self.to_host(sample.points()), cosine)
         return Framing.of(frame, self.narrow and not cosine, xp)
 
     def codes(self, stride: int) -> halves.Halves:
         """The rows in float16."""
         if self._codes is None or self._codes.stride != stride:
-            xp, count = self.xp, self.shape[0]
+            xp, count = self.xp, len(self.values)
             self._codes = None  # so that the pool can reuse its memory
             codes = halves.Halves(
                 xp.empty((count, stride), dtype=xp.float16),
                 xp.empty((count, halves.ROW_FACTS), dtype=xp.float32),
-                count,
+                self.shape[0],
                 stride,
                 halves.tensor_error(stride),
                 NO_IDS,
+                self.source.tables,
             )
             halves.encode_rows[1, pieces(count, halves.ROWS_PER_ENCODING)](
                 self.source, self.framing, codes
@@ -104,7 +111,7 @@ class CudaRows(Resident):
         if self._codes is not None and self._codes.stride == stride:
             return True
         state = (BYTES_PER_ROW + _SPARE_BYTES_PER_ROW) * problems
-        needed = self.shape[0] * (2 * stride + 4 * halves.ROW_FACTS + state)
+        needed = len(self.values) * (2 * stride + 4 * halves.ROW_FACTS) + self.shape[0] * state
         limit = self.setting.memory_limit
         if limit is not None and needed > limit:
             return False
@@ -120,7 +127,7 @@ class CudaRows(Resident):
 
     def as_float64(self) -> Array:
         """CuPy's own conversion would flush float32's subnormals to zero."""
-        out = self.xp.empty(self.shape, dtype=self.xp.float64)
+        out = self.xp.empty(self.values.shape, dtype=self.xp.float64)
         widen[1, pieces(out.size, THREADS)](*self.dense(self.values), out.size, out)
         return out
 

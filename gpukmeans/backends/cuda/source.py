@@ -16,9 +16,11 @@ from gpukmeans.backends.cuda.ptx import (
     greater,
     lane,
     lesser,
+    my_table,
     my_tasks,
     present,
     read_as,
+    shifted,
     thread,
 )
 
@@ -35,6 +37,7 @@ class Source(NamedTuple):
     weights: Pointer  # (n,), or null
     size: int
     width: int
+    tables: int = 1  # of n rows each, one after another
 
 
 class Framing(NamedTuple):
@@ -56,6 +59,22 @@ class Framing(NamedTuple):
             real, scale = np.float32, min(scale, _SINGLE_RANGE)  # type: ignore[assignment]
             shift = np.clip(frame.origin * scale, -_SINGLE_RANGE, _SINGLE_RANGE)
         return cls(xp.asarray(shift.astype(real)), real(scale), np.float32(frame.floor))
+
+
+@helper
+def _from_row(lengths: Pointer, row: int) -> Pointer:
+    if lengths is None:
+        return None
+    return shifted(lengths, row)
+
+
+@helper
+def own_rows(source: Source) -> Source:
+    """The table that this block's problem reads."""
+    first = my_table(source.tables) * source.size
+    values, lengths = shifted(source.values, first * source.width), _from_row(source.lengths, first)
+    weights = shifted(source.weights, first if present(source.weights) else 0)
+    return Source(values, lengths, weights, source.size, source.width, source.tables)
 
 
 @helper

@@ -28,7 +28,7 @@ from gpukmeans.backends.cuda.ptx import (
     thread,
     warp_barrier,
 )
-from gpukmeans.backends.cuda.source import THREADS, WARPS, Source, point, weight_of
+from gpukmeans.backends.cuda.source import THREADS, WARPS, Source, own_rows, point, weight_of
 from gpukmeans.backends.exact import add_limb, divide, split, two_product
 from gpukmeans.backends.protocol import GAINED, LOST, MASS, Totals
 
@@ -99,9 +99,9 @@ def _move_weight(changes: Pointer, ledger: Ledger, cluster: int, weight: float, 
 
 
 @kernel(THREADS)
-def move_rows(source: Source, before: Pointer, after: Pointer, ledger: Ledger) -> None:
+def move_rows(stack: Source, before: Pointer, after: Pointer, ledger: Ledger) -> None:
     """Note the change from the (b, n) labels `before`, where -1 is none, and overwrite them."""
-    base = my_problem() * source.size
+    source, base = own_rows(stack), my_problem() * stack.size
     changes = _my_replica(ledger.changes, ledger.replicas, ledger.k * ledger.entries)
     for task in my_tasks(pieces(source.size, THREADS)):
         row = task * THREADS + thread()
@@ -168,10 +168,11 @@ def book_changes(ledger: Ledger, totals: Totals) -> None:
 
 @kernel(THREADS)
 def tally(
-    source: Source, labels: Pointer, terms: Pointer, grid: Grid, k: int, replicas: int, out: Pointer
+    stack: Source, labels: Pointer, terms: Pointer, grid: Grid, k: int, replicas: int, out: Pointer
 ) -> None:
     """Add weight × (b, n) `terms` to (b, replicas, k, limbs) `out`, by label."""
-    base, sums = my_problem() * source.size, _my_replica(out, replicas, k * grid.limbs)
+    source, base = own_rows(stack), my_problem() * stack.size
+    sums = _my_replica(out, replicas, k * grid.limbs)
     for task in my_tasks(pieces(source.size, THREADS)):
         row = task * THREADS + thread()
         if row < source.size:

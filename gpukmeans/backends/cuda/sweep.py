@@ -51,7 +51,7 @@ from gpukmeans.backends.cuda.ptx import (
     shifted,
     thread,
 )
-from gpukmeans.backends.cuda.source import THREADS, Framing, Source, coordinate
+from gpukmeans.backends.cuda.source import THREADS, Framing, Source, coordinate, own_rows
 
 _MOST_PARTS = 32
 
@@ -159,7 +159,7 @@ def _my_centers(centers: Pointer, job: Job, stride: int) -> Pointer:
 
 @kernel(THREADS, TILE_BYTES, resident=2)
 def sweep_tiles(
-    source: Source,
+    stack: Source,
     framing: Framing | None,
     singles: Singles | None,
     all_centers: Pointer,
@@ -170,7 +170,7 @@ def sweep_tiles(
     relay: Relay,
 ) -> None:
     """Exact if `framing` and `singles` are None. `all_centers` is (b, k, stride)."""
-    centers = _my_centers(all_centers, job, stride)
+    source, centers = own_rows(stack), _my_centers(all_centers, job, stride)
     count, infinity = waiting(job, queue), like(centers, np.inf)
     tiles = pieces(count, TILE)
     parts = max(1, min(relay.tasks // max(tiles, 1), pieces(job.k, TILE), _MOST_PARTS))
@@ -214,8 +214,9 @@ def narrow_screen(stride: int) -> Kernel:
 
     @kernel(THREADS, resident=2, variant=stride)
     def screen_narrow(
-        source: Source, framing: Framing, singles: Singles, job: Job, queue: Queue, undecided: Queue
+        stack: Source, framing: Framing, singles: Singles, job: Job, queue: Queue, undecided: Queue
     ) -> None:
+        source = own_rows(stack)
         centers, count = _my_centers(singles.coordinates, job, stride), waiting(job, queue)
         zero, infinity = np.float32(0), np.float32(np.inf)
         rows, x = registers(0, each), registers(zero, room)
@@ -252,11 +253,12 @@ def narrow_screen(stride: int) -> Kernel:
 
 
 @kernel(THREADS, PAIR_BYTES, resident=2)
-def settle_duels(source: Source, job: Job, duels: Queue, rivals: Pointer) -> None:
+def settle_duels(stack: Source, job: Job, duels: Queue, rivals: Pointer) -> None:
     """Choose exactly between each row's label and its (b, n) rival. `job.lower` bounds the rest.
 
     A row takes two neighbouring lanes.
     """
+    source = own_rows(stack)
     centers, count = _my_centers(job.centers, job, source.width), waiting(job, duels)
     for task in my_tasks(pieces(2 * count, THREADS)):
         place, for_rival = (task * THREADS + thread()) >> 1, thread() & 1

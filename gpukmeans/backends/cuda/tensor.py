@@ -23,6 +23,7 @@ from gpukmeans.backends.cuda.halves import (
     distance_below,
     doubt_of,
     fitting_bound,
+    own_codes,
     plane_of,
 )
 from gpukmeans.backends.cuda.jobs import (
@@ -315,9 +316,9 @@ def tensor_screen(tiling: Tiling, asynchronous: bool) -> Kernel:
 
     @kernel(threads, tiling.shared_bytes, resident, variant=f"{tiling},{asynchronous}")
     def screen_tensor(
-        rows: Halves, centers: Halves, job: Job, queue: Queue, verdicts: Verdicts
+        stack: Halves, centers: Halves, job: Job, queue: Queue, verdicts: Verdicts
     ) -> None:
-        count, zero = waiting(job, queue), np.int32(0)
+        rows, count, zero = own_codes(stack), waiting(job, queue), np.int32(0)
         ids, doubts = shared(np.uint32(0), ids_at), shared(NEVER, ids_at + 4 * tile_rows)
         passed_over = shared(zero, ids_at + 8 * tile_rows)
         sums = registers(NEVER, held_sums)
