@@ -6,7 +6,6 @@ import numpy as np
 
 from gpukmeans.backends.bounds import Frame, raised
 from gpukmeans.backends.cpu.encoding import Encoding
-from gpukmeans.backends.cpu.grouping import neighbourly_order
 from gpukmeans.backends.cpu.host import DOUBLES, SINGLES
 from gpukmeans.backends.cpu.jit import kernel
 from gpukmeans.backends.cpu.memory import frozen
@@ -24,6 +23,7 @@ from gpukmeans.backends.cpu.simd import (
 )
 from gpukmeans.backends.cpu.sweep import framed
 from gpukmeans.backends.cpu.threads import Launch
+from gpukmeans.backends.grouping import neighbourly_order
 
 
 @kernel
