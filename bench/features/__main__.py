@@ -10,7 +10,7 @@ from typing import Any
 from bench.features.cases import INPUTS, Feature, Input, mixture
 from bench.timing import Timed, describe_machine, print_header, print_row, race
 
-AREAS = "fitting", "models", "estimators", "libraries"
+AREAS = "fitting", "models", "estimators", "libraries", "measures", "sparse", "parts", "commands"
 _SCALING_ROWS, _SCALING_COLUMNS, _SCALING_K = 50_000, 16, 32
 
 
