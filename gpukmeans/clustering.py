@@ -210,7 +210,11 @@ class Clustering:
         reassign, seed = options.share(reassign, "reassign"), options.seed_number(seed)
         k, narrow = len(model.centers), model.centers.dtype == np.float32
         with placement.place(table, weights, setting, device, 2 * k, k=k) as rows:
-            if narrow and not rows.narrow and rows.profile.points.high >= np.finfo(np.float32).maxexp:
+            if (
+                narrow
+                and not rows.narrow
+                and rows.profile.points.high >= np.finfo(np.float32).maxexp
+            ):
                 raise ValueError("batch holds values too large for the model's float32 centres")
             state = model.centers.astype(np.float64), model.mass, model.counts
             means = minibatch.Means(*map(rows.xp.asarray, state))

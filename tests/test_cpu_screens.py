@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 import gpukmeans
 from gpukmeans.backends.bounds import REACH
 from gpukmeans.backends.cpu import routing
-from gpukmeans.backends.cpu.host import BYTE_PRODUCTS
+from gpukmeans.backends.cpu.host import BYTE_PRODUCTS, PAIR_PRODUCTS
 from gpukmeans.backends.cpu.routing import Screen
 from gpukmeans.backends.cpu.rows import CpuRows
 from gpukmeans.backends.cpu.search import Search
@@ -19,12 +19,15 @@ from gpukmeans.backends.reference import ReferenceRows
 from tests import oracle
 from tests.data import HARD_KINDS, blobs, hard, noise
 
+_HAS_INSTRUCTIONS = {Screen.BYTES: BYTE_PRODUCTS, Screen.SHORTS: PAIR_PRODUCTS}
 
-@pytest.fixture(
-    params=[s for s in Screen if BYTE_PRODUCTS or s is not Screen.BYTES], ids=lambda s: s.name
-)
+
+@pytest.fixture(params=[s for s in Screen if _HAS_INSTRUCTIONS.get(s, True)], ids=lambda s: s.name)
 def screen(request, monkeypatch):
-    monkeypatch.setattr(routing, "choose_screen", lambda *_, **__: request.param)
+    def choose_screen(count, width, k, repeated, lattice):
+        return request.param if lattice or request.param is not Screen.SHORTS else Screen.SINGLES
+
+    monkeypatch.setattr(routing, "choose_screen", choose_screen)
     return request.param
 
 
@@ -32,6 +35,8 @@ def assert_bounds_hold(search, distances, problem):
     upper, lower, frame = search.upper, search.lower, search.targets.frame
     if not upper.size:
         return
+    if search.route.screen is Screen.SHORTS:
+        lower = lower.mT
     lengths, labels = np.sqrt(distances) * frame.scale, search.labels[problem]
     own = lengths[np.arange(len(labels)), labels]
     assert ((own <= upper[problem]) | ~(upper[problem] < REACH)).all()

@@ -31,6 +31,7 @@ REACH = np.float32(2.0**38)
 FAR = np.float32(4 * CLAMP)  # a lower bound is never larger, so it stays finite as drift wears it
 
 _UNDERFLOW = 2.0**-50  # above the root of all that d float32 squares can lose to underflow
+_UNSEEN = 1.6  # how much longer than any in a sample a point is allowed to be
 _LARGEST_SCALE_EXPONENT = 450  # keeps the float64 distance's own underflow below that too
 
 
@@ -40,6 +41,7 @@ class Frame(NamedTuple):
     origin: Any  # (d,) float64
     scale: float  # a power of two
     floor: float  # an error that every distance in the frame may have, however short
+    radius: float  # a length, in the frame, that few points exceed
 
 
 def frame_of(sample: np.ndarray, cosine: bool) -> Frame:
@@ -51,8 +53,11 @@ def frame_of(sample: np.ndarray, cosine: bool) -> Frame:
     # The mean makes rows shortest, which narrows every error bound; far rows must not drag it.
     origin = sample[reaches <= 4 * typical].mean(axis=0)
     scale = math.ldexp(1.0, min(-math.frexp(typical)[1], _LARGEST_SCALE_EXPONENT))
+    offsets = (sample[reaches <= 16 * typical] - origin) * scale
+    longest = math.sqrt(np.einsum("ij,ij->i", offsets, offsets).max())
     # Kernels may multiply by 1 / length where the definition divides.
-    return Frame(origin, scale, _UNDERFLOW + (scale * 2.0**-50 if cosine else 0.0))
+    floor = _UNDERFLOW + (scale * 2.0**-50 if cosine else 0.0)
+    return Frame(origin, scale, floor, max(_UNSEEN * longest, 2.0**-10))
 
 
 def difference_error(width: int) -> float:

@@ -20,3 +20,4 @@ elif "dotprod" in FEATURES:
     BYTE_PRODUCTS = "dotprod"
 else:
     BYTE_PRODUCTS = None
+PAIR_PRODUCTS = BYTE_PRODUCTS in ("vnni", "pairs")  # whether it multiplies pairs of int16

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from gpukmeans.backends.cpu.encoding import MOST_CODED_COLUMNS
 from gpukmeans.backends.cpu.host import BYTE_PRODUCTS, SINGLES
+from gpukmeans.backends.cpu.lattice import QUAD
 from gpukmeans.backends.cpu.panels import PANEL
 
 # *Work* is k × (d + 2) a row. The limits are where `python -m bench.routes` sees two routes cross.
@@ -24,6 +25,7 @@ _CODE_BYTES = SINGLES + 16  # beside one a column: padding and facts
 class Screen(Enum):
     NONE = "the float64 sweep"
     DIFFERENCES = "float32 differences"
+    SHORTS = "int16 dot products"
     SINGLES = "float32 dot products"
     BYTES = "int8 dot products"
 
@@ -33,25 +35,34 @@ class Route(NamedTuple):
     block: int  # rows in a task
     nanoseconds: float  # roughly, for a row to meet all centres
     groups: int = 1  # lower bounds a row
-    panels_per_group: int = 0
+    group_size: int = 0  # centres
     keeps_codes: bool = False
     most_candidates: int = 0  # that int8 may leave
 
 
 def choose(
-    count: int, width: int, k: int, problems: int, repeated: bool, memory_limit: int | None
+    count: int,
+    width: int,
+    k: int,
+    problems: int,
+    repeated: bool,
+    memory_limit: int | None,
+    lattice: bool,
 ) -> Route:
     """The route for one pass, or for `repeated` passes with moving centres."""
-    screen, work = choose_screen(count * problems, width, k, repeated), k * (width + 2)
+    screen, work = choose_screen(count * problems, width, k, repeated, lattice), k * (width + 2)
     if screen in (Screen.NONE, Screen.DIFFERENCES):
         nanoseconds = (work / SINGLES + 2 * width + 8) * (0.6 if screen is Screen.NONE else 0.2)
         return Route(screen, 64 * min(max(int(300 / nanoseconds), 1), 32), nanoseconds)
 
-    coded, panels = screen is Screen.BYTES, -(-k // PANEL)
     spare = 3 * width + 40 if repeated else 0
     if memory_limit is not None:
         spare = min(spare, memory_limit // count)
     spare -= _BYTES_PER_ROW * problems
+    if screen is Screen.SHORTS:
+        return _grouped(count, width, k, problems, repeated, spare)
+
+    coded, panels = screen is Screen.BYTES, -(-k // PANEL)
     keeps_codes = coded and spare >= width + _CODE_BYTES + 4 * problems
     spare -= keeps_codes * (width + _CODE_BYTES)
     most_groups = min(max(spare // (4 * problems), 1), _MOST_GROUPS)
@@ -67,13 +78,36 @@ def choose(
         ),
         nanoseconds=(k + 2 * PANEL) * (width + 16) * (0.05 if coded else 0.15) / SINGLES,
         groups=k if are_single else -(-panels // panels_per_group),
-        panels_per_group=panels_per_group,
+        group_size=panels_per_group * PANEL,
         keeps_codes=keeps_codes,
         most_candidates=min(4 + k // 64, PANEL),
     )
 
 
-def choose_screen(count: int, width: int, k: int, repeated: bool) -> Screen:
+T = {"size": 32, "block": 2048, "most": 64}
+
+
+def _grouped(count: int, width: int, k: int, problems: int, repeated: bool, spare: int) -> Route:
+    keeps_codes = spare >= 2 * width + 2 + 4 * problems
+    spare -= keeps_codes * (2 * width + 2)
+    groups = (
+        min(max(spare // (4 * problems), 1), -(-k // T["size"]), T["most"])
+        if repeated
+        else -(-k // 256)
+    )
+    group_size = -(-k // (groups * QUAD)) * QUAD
+    return Route(
+        Screen.SHORTS,
+        block=64
+        * (1 + min(_BLOCK_BYTES // (2 * width), T["block"] - 1, count // _LEAST_BLOCKS) // 64),
+        nanoseconds=(k + 8) * (width + 8) * 0.07 / SINGLES + 3,
+        groups=-(-k // group_size),
+        group_size=group_size,
+        keeps_codes=keeps_codes,
+    )
+
+
+def choose_screen(count: int, width: int, k: int, repeated: bool, lattice: bool) -> Screen:
     work = k * (width + 2)
     if count * work < (_SMALL_PASS if repeated else _SMALL_SINGLE_PASS) or k < 2:
         return Screen.NONE
@@ -88,5 +122,5 @@ def screen_for_gains(count: int, width: int, candidates: int) -> Screen:
     """Early on, when candidates are few, each wins so many rows that a screen rules out little."""
     if width <= _NARROW_COLUMNS[0] or candidates < PANEL // 2:
         return Screen.NONE
-    screen = choose_screen(count, width, candidates, repeated=False)
+    screen = choose_screen(count, width, candidates, repeated=False, lattice=False)
     return Screen.SINGLES if screen is Screen.DIFFERENCES else screen

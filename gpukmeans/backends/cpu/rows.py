@@ -16,6 +16,7 @@ from gpukmeans.backends.cpu.distances import (
 )
 from gpukmeans.backends.cpu.encoding import EncodedRows, Encoding
 from gpukmeans.backends.cpu.host import SINGLES
+from gpukmeans.backends.cpu.lattice import ROWS_PER_ENCODING, Lattice, encode_all_rows
 from gpukmeans.backends.cpu.memory import aligned, frozen
 from gpukmeans.backends.cpu.panels import PANEL, Panels, TileSpace
 from gpukmeans.backends.cpu.routing import Screen
@@ -40,6 +41,8 @@ class CpuRows(Resident):
 
     xp = np
     device = "cpu"
+    suits_lattice = True  # until a search finds too many rows that int16 cannot decide
+    _on_lattice: np.ndarray | None = None
 
     def to_host(self, array: Any) -> np.ndarray:
         return array
@@ -70,6 +73,16 @@ class CpuRows(Resident):
             )
             self._encoded[form] = rows
         return self._encoded.get(form)
+
+    def on_lattice(self, lattice: Lattice, make: bool) -> np.ndarray | None:
+        """The int16 codes of all rows, if they have been made or `make` asks for them."""
+        if make and self._on_lattice is None:
+            words, count = lattice.room(len(self.values)), ROWS_PER_ENCODING
+            shared = self.source, lattice, np.arange(count, dtype=np.int32), words
+            tasks = _tasks(len(self.values), count)
+            self._run(encode_all_rows, tasks, self.values.size / 4, lambda _: shared)
+            self._on_lattice = words
+        return self._on_lattice if self.suits_lattice else None
 
     @cached_property
     def _encoded(self) -> dict[Encoding, EncodedRows]:

@@ -10,7 +10,9 @@ import numpy as np
 from gpukmeans.backends.bounds import Frame, difference_error
 from gpukmeans.backends.cpu import routing
 from gpukmeans.backends.cpu.encoding import EncodedRows
+from gpukmeans.backends.cpu.grouped import GroupedSpace, screen_grouped
 from gpukmeans.backends.cpu.memory import frozen
+from gpukmeans.backends.cpu.panels import PANEL
 from gpukmeans.backends.cpu.routing import Screen
 from gpukmeans.backends.cpu.sweep import ExactSpace, Job, NarrowSpace, screen_narrow, sweep_exactly
 from gpukmeans.backends.cpu.targets import Targets
@@ -20,7 +22,7 @@ from gpukmeans.backends.cpu.wide import Groups, WideSpace, screen_wide
 if TYPE_CHECKING:
     from gpukmeans.backends.cpu.rows import CpuRows
 
-_NO_FRAME = Frame(np.empty(0), 1.0, 0.0)
+_NO_FRAME = Frame(np.empty(0), 1.0, 0.0, 1.0)
 _NO_EXCLUSIONS = frozen(np.empty((0, 0), np.int32))
 
 Extras = Callable[[], tuple[Any, ...]]  # a screen's own arguments, with room for one more thread
@@ -29,6 +31,7 @@ Extras = Callable[[], tuple[Any, ...]]  # a screen's own arguments, with room fo
 class Search:
     """Holds the (b, n) labels and their bounds. If `repeated`, also the labels before."""
 
+    route: routing.Route
     targets: Targets
 
     def __init__(
@@ -39,36 +42,54 @@ class Search:
         repeated: bool,
         excluded: np.ndarray | None = None,
     ) -> None:
-        count, width = rows.shape
-        self.rows, self._repeated = rows, repeated
-        self.route = route = routing.choose(
-            len(rows.values), width, k, problems // rows.tables, repeated, rows.setting.memory_limit
-        )
-        self.labels = np.empty((problems, count), np.int32)
-        self.previous = np.empty((problems, count * repeated), np.int32)
+        self.rows, self._k, self._repeated = rows, k, repeated
+        self.labels = np.empty((problems, rows.shape[0]), np.int32)
+        self.previous = np.empty((problems, rows.shape[0] * repeated), np.int32)
         self.active = np.empty(problems, bool)
-        keeps_bounds = route.panels_per_group or (repeated and route.screen is not Screen.NONE)
-        self.upper = np.empty((problems, count if keeps_bounds else 0), np.float32)
-        self.lower = np.empty((*self.upper.shape, route.groups), np.float32)
         self._excluded = _NO_EXCLUSIONS if excluded is None else frozen(excluded)
         self._fresh = np.empty(1, bool)
         self._launch: Launch | None = None
-        self._work = (
-            range(problems * -(-count // route.block)),
-            self.labels.size * route.nanoseconds,
-        )
 
     def relabel(self, centers: np.ndarray, active: np.ndarray | bool) -> None:
         """Label the active problems. The first pass must include all of them."""
         self.active[...], self._fresh[0] = active, self._launch is None
         if self._launch is None:
-            frame = _NO_FRAME if self.route.screen is Screen.NONE else self.rows.frame
-            threads = self.rows.setting.threads
-            self.targets = Targets(centers, self.route, frame, threads, self._repeated)
-            self._launch = self._prepare()
+            self._launch = self._start(centers)
         else:
             self.targets.move_to(centers, self.active)
         self._launch(*self._work)
+        if self.route.screen is Screen.SHORTS and self.targets.coded.failed[0]:
+            self._leave_lattice()
+
+    def _leave_lattice(self) -> None:
+        """Repeat the pass along another route. All problems need its bounds."""
+        self.rows.suits_lattice, active = False, self.active.copy()
+        if self._repeated:
+            self.labels[active] = self.previous[active]
+        self._launch = None
+        self.relabel(self.targets.centers, True)
+        self.active[...] = active
+
+    def _start(self, centers: np.ndarray) -> Launch:
+        rows, (problems, count), repeated = self.rows, self.labels.shape, self._repeated
+        shape = len(rows.values), rows.shape[1], self._k, problems // rows.tables
+        self.route = route = routing.choose(
+            *shape, repeated, rows.setting.memory_limit, rows.suits_lattice
+        )
+        keeps_bounds = route.screen in (Screen.SINGLES, Screen.BYTES) or (
+            repeated and route.screen is not Screen.NONE
+        )
+        bounded, by_group = count if keeps_bounds else 0, route.screen is Screen.SHORTS
+        self.upper = np.empty((problems, bounded), np.float32)
+        sizes = (route.groups, bounded) if by_group else (bounded, route.groups)
+        self.lower = np.empty((problems, *sizes), np.float32)
+        frame = _NO_FRAME if route.screen is Screen.NONE else rows.frame
+        self.targets = Targets(centers, route, frame, rows.setting.threads, repeated)
+        self._work = (
+            range(problems * -(-count // route.block)),
+            self.labels.size * route.nanoseconds,
+        )
+        return self._prepare()
 
     def _prepare(self) -> Launch:
         targets, block, source = self.targets, self.route.block, self.rows.source
@@ -80,6 +101,7 @@ class Search:
             self.previous,
             self.upper,
             self.lower,
+            self.route.screen is Screen.SHORTS,
             targets.drift,
             targets.group_drift,
             targets.frame,
@@ -92,6 +114,8 @@ class Search:
             kernel = sweep_exactly
         elif self.route.screen is Screen.DIFFERENCES:
             kernel, extras = screen_narrow, self._narrow_extras()
+        elif self.route.screen is Screen.SHORTS:
+            kernel, extras = screen_grouped, self._grouped_extras()
         else:
             kernel, extras = screen_wide, self._wide_extras()
         return Launch(
@@ -104,12 +128,23 @@ class Search:
         block, width, singles = self.route.block, self.rows.shape[1], self.targets.singles
         return lambda: (NarrowSpace.of(block, width), singles, difference_error(width))
 
+    def _grouped_extras(self) -> Extras:
+        block, lattice = self.route.block, self.targets.lattice
+        shared = lattice, self.targets.coded, self.targets.group_of
+        codes = self.rows.on_lattice(lattice, make=self.route.keeps_codes)
+        return lambda: (
+            GroupedSpace.of(block, lattice),
+            *shared,
+            lattice.room(block) if codes is None else codes,
+            codes is not None,
+        )
+
     def _wide_extras(self) -> Extras:
         route, group_of, panels = self.route, self.targets.group_of, self.targets.panels
         coded = route.screen is Screen.BYTES
         groups = Groups(
             group_of,
-            route.panels_per_group,
+            route.group_size // PANEL,
             route.groups == group_of.shape[1],
             np.zeros((len(group_of), self.rows.shape[0] * coded), np.uint8),
             route.most_candidates,

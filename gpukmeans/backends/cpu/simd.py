@@ -207,12 +207,15 @@ _define((operator.sub, operator.isub), "fsub", "sub")
 _define((operator.mul, operator.imul), "fmul", "mul")
 _define((operator.truediv,), "fdiv", "sdiv")
 _define((operator.and_,), "and_", "and_")
+_define((operator.or_,), "or_", "or_")
+_define((operator.rshift,), "ashr", "ashr")
 for _symbol, _test in {"lt": "<", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}.items():
     _define((getattr(operator, _symbol),), "fcmp_ordered", "icmp_signed", _test)
 
 
 def _extreme(e: _Emitter, test: str, a: Any, b: Any) -> Any:
-    return e.build.select(e.build.fcmp_ordered(test, a, b), a, b)
+    compare = e.build.icmp_signed if a.type.element == _I32 else e.build.fcmp_ordered
+    return e.build.select(compare(test, a, b), a, b)
 
 
 @intrinsic
@@ -619,11 +622,27 @@ def stacked(_: Any, vector: Any) -> Any:
     return _typed(_SQUARE, (vector,), lambda e: e.shuffle(e.values[0], None, lanes))
 
 
-def _columns(e: _Emitter, square: Any) -> list[Any]:
-    rows, step = e.split(square, DOUBLES), 1
+@intrinsic
+def load_words(_: Any, words: Any, ids: Any, at: Any, stride: Any, first: Any) -> Any:
+    """Two int32 squares side by side: DOUBLES words from `first` on, of SINGLES listed rows."""
+
+    def emit(e: _Emitter) -> Any:
+        build, rows = e.build, []
+        for lane in range(2 * DOUBLES):
+            row = build.load(e.address(1, build.add(e.number(2), _I64(lane))))
+            start = build.add(build.mul(build.sext(row, _I64), e.number(3)), e.number(4))
+            rows.append(e.load(0, start, DOUBLES))
+        return e.join([row for i in range(DOUBLES) for row in rows[i::DOUBLES]])
+
+    return _typed(Vector(types.int32, 2 * _SQUARE.lanes), (words, ids, at, stride, first), emit)
+
+
+def _columns(e: _Emitter, squares: Any) -> list[Any]:
+    lanes = squares.type.count // DOUBLES
+    rows, step = e.split(squares, lanes), 1
     while step < DOUBLES:
-        low = [i - step + DOUBLES if i & step else i for i in range(DOUBLES)]
-        high = [i + DOUBLES if i & step else i + step for i in range(DOUBLES)]
+        low = [i - step + lanes if i & step else i for i in range(lanes)]
+        high = [i + lanes if i & step else i + step for i in range(lanes)]
         for i in (i for i in range(DOUBLES) if not i & step):
             pair = rows[i], rows[i + step]
             rows[i], rows[i + step] = e.shuffle(*pair, low), e.shuffle(*pair, high)
@@ -651,12 +670,32 @@ def store_columns(_: Any, array: Any, offset: Any, stride: Any, square: Any) -> 
     def emit(e: _Emitter) -> Any:
         for index, column in enumerate(_columns(e, e.values[3])):
             start = e.build.add(e.number(1), e.build.mul(e.number(2), _I64(index)))
-            e.build.store(column, e.address(0, start, DOUBLES), align=1)
+            e.build.store(column, e.address(0, start, column.type.count), align=1)
 
     return _typed(types.void, (array, offset, stride, square), emit)
 
 
-# Dot products. A *word* is 32 bits: one float32, or four bytes.
+# Dot products. A *word* is 32 bits: one float32, two int16 or four bytes.
+
+
+def _add_pair_products(e: _Emitter, total: Any, a: Any, b: Any) -> Any:
+    lanes = total.type.count
+    if BYTE_PRODUCTS == "vnni":
+        return e.call(f"llvm.x86.avx512.vpdpwssd.{32 * lanes}", total.type, total, a, b)
+    name = {8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lanes]
+    shorts = (e.build.bitcast(words, ir.VectorType(_I16, 2 * lanes)) for words in (a, b))
+    return e.build.add(total, e.call(f"llvm.x86.{name}", total.type, *shorts))
+
+
+@intrinsic
+def add_pair_products(_: Any, total: Any, a: Any, b: Any) -> Any:
+    """Add to each int32 lane the two products of the int16 in the words of `a` and `b`."""
+
+    def emit(e: _Emitter) -> Any:
+        pieces = (e.split(e.vector(i, total), 2 * DOUBLES) for i in range(3))
+        return e.join([_add_pair_products(e, *piece) for piece in zip(*pieces, strict=True)])
+
+    return _typed(total, (total, a, b), emit)
 
 
 def _add_byte_products(e: _Emitter, total: Any, centers: Any, row: Any) -> Any:
@@ -712,10 +751,14 @@ def dot_tile(rows: int, lanes: int, of_bytes: bool, halves: int = 2) -> Any:
     return tile
 
 
-@intrinsic
-def as_singles(_: Any, words: Any) -> Any:
-    """The same bits, as float32."""
-    kind = Vector(types.float32, words.lanes)
-    return _typed(
-        kind, (words,), lambda e: e.build.bitcast(e.values[0], e.context.get_value_type(kind))
-    )
+def _reinterpreted(element: Any) -> Any:
+    def typed(_: Any, vector: Any) -> Any:
+        kind = Vector(element, vector.lanes * vector.element.bitwidth // element.bitwidth)
+        return _typed(
+            kind, (vector,), lambda e: e.build.bitcast(e.values[0], e.context.get_value_type(kind))
+        )
+
+    return intrinsic(typed)
+
+
+as_singles, as_words = _reinterpreted(types.float32), _reinterpreted(types.int32)  # the same bits

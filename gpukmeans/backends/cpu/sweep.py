@@ -69,6 +69,7 @@ class Job(NamedTuple):
     previous: Any  # (b, n) receives the labels from before the pass, or empty
     upper: Any  # (b, n) bounds on the distance to the row's centre, or empty
     lower: Any  # (b, n, groups) bounds on the distance to the other centres of each group
+    by_group: bool  # `lower` is (b, groups, n) instead
     drift: Any  # (b, k) how far each centre has moved since the bounds held
     group_drift: Any  # (b, groups + SINGLES) the largest in each group, and so on round again
     frame: Frame
@@ -168,7 +169,8 @@ def exact_bounds(distances: Any, frame: Frame) -> Any:
 @subroutine
 def label_exactly(source: Source, job: Job, problem: int, count: int, space: ExactSpace) -> None:
     """Label the rows space.ids[:count], and renew their bounds."""
-    base, groups = problem * job.labels.shape[1], job.lower.shape[2]
+    base, groups = problem * job.labels.shape[1], job.lower.shape[1 if job.by_group else 2]
+    row_step, group_step = (1, job.labels.shape[1]) if job.by_group else (groups, 1)
     pad(space.ids, count, EXACT_TILE)
     for at in range(0, count, EXACT_TILE):
         stage_columns(source, space.ids, at, space.columns)
@@ -185,8 +187,12 @@ def label_exactly(source: Source, job: Job, problem: int, count: int, space: Exa
             write(job.labels, row, read(space.labels, lane))
             if job.upper.size:
                 write(job.upper, row, read(space.bounds, lane))
+                start, lower = (
+                    base * groups + (row - base) * row_step,
+                    read(space.bounds, EXACT_TILE + lane),
+                )
                 for group in range(groups):
-                    write(job.lower, row * groups + group, read(space.bounds, EXACT_TILE + lane))
+                    write(job.lower, start + group * group_step, lower)
 
 
 @kernel

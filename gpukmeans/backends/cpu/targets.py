@@ -8,8 +8,9 @@ from gpukmeans.backends.bounds import Frame, raised
 from gpukmeans.backends.cpu.encoding import Encoding
 from gpukmeans.backends.cpu.host import DOUBLES, SINGLES
 from gpukmeans.backends.cpu.jit import kernel
+from gpukmeans.backends.cpu.lattice import CodedCenters, Lattice, encode_centers
 from gpukmeans.backends.cpu.memory import frozen
-from gpukmeans.backends.cpu.panels import PANEL, Panels
+from gpukmeans.backends.cpu.panels import Panels
 from gpukmeans.backends.cpu.routing import Route, Screen
 from gpukmeans.backends.cpu.simd import (
     bits,
@@ -92,16 +93,32 @@ class Targets:
             self.singles = np.empty(centers.shape, np.float32)
             shared = self.centers, frame, self.singles
             self._encoders = [(Launch(_put_in_frame, 1, lambda _: shared), range(problems))]
+        elif route.screen is Screen.SHORTS:
+            self._encoders = [self._for_lattice(route, reorders=movable)]
         else:
-            group_size = route.panels_per_group * PANEL
-            order = np.array([neighbourly_order(own, group_size) for own in centers])
-            self.group_of[:] = np.argsort(order, axis=1) // (1 if route.groups == k else group_size)
+            order = self._order(route, reorders=movable)[0]
             codings = (True, False) if route.screen is Screen.BYTES else (False,)
             self.panels = [Panels.of(order, Encoding.of(width, coded)) for coded in codings]
             self._encoders = [
                 panels.packer(self.centers, self.drift, frame, threads) for panels in self.panels
             ]
         self._encode()
+
+    def _order(self, route: Route, reorders: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Fill `group_of`. Returns the (b, k) centres in each place, and the place of each."""
+        problems, k, _ = self.centers.shape
+        order = places = np.arange(k, dtype=np.int32)[None].repeat(problems, axis=0)
+        if reorders and k > route.group_size:
+            order = np.array([neighbourly_order(own, route.group_size) for own in self.centers])
+            places = np.argsort(order, axis=1).astype(np.int32)
+        self.group_of[:] = places // (1 if route.groups == k else route.group_size)
+        return order, places
+
+    def _for_lattice(self, route: Route, reorders: bool) -> tuple[Launch, range]:
+        self.lattice = lattice = Lattice.of(self.frame)
+        self.coded = CodedCenters.of(self._order(route, reorders)[1], route.group_size, lattice)
+        shared = self.centers, self.drift, lattice, self.coded, lattice.room(1)
+        return Launch(encode_centers, 1, lambda _: shared), range(len(self.centers))
 
     def move_to(self, centers: np.ndarray, active: np.ndarray) -> None:
         if self.screen is Screen.NONE:
