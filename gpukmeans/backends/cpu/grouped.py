@@ -1,8 +1,8 @@
 """The screen on a `lattice`: groups of centres sweep past tiles of rows, a row to each lane.
 
 Each row keeps a lower bound for each group (Yinyang: Ding et al. 2015), and meets its own group and
-those that might hold a nearer centre. Its three least keys then either prove its label, or leave
-a *duel* of two exact distances, or send it to the float64 sweep.
+those that might hold a nearer centre. Its two least keys mostly prove its label. If they do not, it
+meets the groups again, and exact distances decide among the centres that the keys cannot rule out.
 
 A *member* is a row's position in its block. Everything but the sweep runs over whole blocks.
 """
@@ -16,12 +16,14 @@ from gpukmeans.backends.cpu.distances import Pairs, measure_pairs, pad
 from gpukmeans.backends.cpu.host import DOUBLES, SINGLES
 from gpukmeans.backends.cpu.jit import helper, kernel, subroutine
 from gpukmeans.backends.cpu.lattice import (
+    ABSENT,
     LIMIT,
     NO_KEY,
     QUAD,
     CodedCenters,
     Lattice,
     encode_rows,
+    keys_of,
     lower_bounds,
     upper_bounds,
 )
@@ -33,11 +35,13 @@ from gpukmeans.backends.cpu.simd import (
     as_words,
     bits,
     claimed,
+    convert,
     counting,
     gather,
     load,
     load_part,
     load_words,
+    lowest_bit,
     maximum,
     minimum,
     negated,
@@ -53,12 +57,13 @@ from gpukmeans.backends.cpu.source import Source, prefetch_run, table_of, table_
 from gpukmeans.backends.cpu.sweep import ExactSpace, Job, begin, label_exactly
 
 TILE = 2 * SINGLES
-_TOLERATED_SHARE = 16  # one row in so many may need the float64 sweep
+_PAIRS = 512  # measured at a time
+_OUTSIDE = -1  # the key of a row that is beyond the lattice
 
 # The planes of `GroupedSpace.state`, each with a number for every member.
-_FOUND = 0  # three planes: the least keys in the group just met
-_LEAST = 3  # three planes: the least keys of all groups met
-_WINNING_GROUP, _SECOND_GROUP, _OWN_GROUP, _UNSURE, _UPPER = range(6, 11)
+_FOUND, _FOUND_SECOND = 0, 1  # the least keys in the group just met
+_LEAST, _SECOND = 2, 3  # and in all groups met
+_OWN_GROUP, _UNSURE, _UPPER = range(4, 7)
 
 
 class GroupedSpace(NamedTuple):
@@ -67,9 +72,10 @@ class GroupedSpace(NamedTuple):
     state: Any  # (planes, block)
     members: Any  # a list of them
     columns: Any  # a tile's words, transposed
-    keys: Any  # (3, TILE)
+    keys: Any  # (2, TILE)
     pairs: Pairs
-    debt: Any  # (1,) rows sent to the float64 sweep, beyond the tolerated share
+    nearest: Any  # (block,) the least exact distance so far
+    debt: Any  # (1,) exact distances measured, beyond the number that is tolerated
 
     @classmethod
     def of(cls, block: int, lattice: Lattice) -> "GroupedSpace":
@@ -78,8 +84,9 @@ class GroupedSpace(NamedTuple):
             aligned((_UPPER + 1, size), np.int32),
             np.zeros(size, np.int32),
             aligned((lattice.words + DOUBLES, TILE), np.int32),
-            aligned((3, TILE), np.int32),
-            Pairs.of(2 * block),
+            aligned((2, TILE), np.int32),
+            Pairs.of(_PAIRS + QUAD * TILE),
+            np.empty(block),
             np.zeros(1, np.int64),
         )
 
@@ -128,7 +135,7 @@ def _find_unsure(job: Job, block: Block, group_of: Any, space: GroupedSpace) -> 
         _put(space, _UPPER, at, upper)
         _put(space, _OWN_GROUP, at, own)
         _put(space, _UNSURE, at, zeros + int(fresh))
-        for plane in (_FOUND, _LEAST, _LEAST + 1, _LEAST + 2):
+        for plane in (_FOUND, _LEAST, _SECOND):
             _put(space, plane, at, zeros + NO_KEY)
     for group in range(0 if fresh else groups):
         start, drift = _lower_start(job, block, group), job.group_drift[block.problem, group]
@@ -158,198 +165,218 @@ def _list_meeting(job: Job, block: Block, group: int, space: GroupedSpace) -> in
 
 
 @helper
-def _stage(words: Any, lattice: Lattice, at: int, space: GroupedSpace) -> Any:
-    """Transpose a tile of the listed rows. Returns their squared lengths, up to LIMIT²."""
+def _stage(job: Job, block: Block, screen: Any, at: int, listed: int, space: GroupedSpace) -> Any:
+    """Transpose a tile of the listed rows.
+
+    Returns their squared lengths, up to LIMIT², and the places that they pass over.
+    """
+    lattice, coded, words = screen
     for lane in range(0, TILE, SINGLES):
         for word in range(0, lattice.words, DOUBLES):
             squares = load_words(words, space.members, at + lane, lattice.words, word)
             store_columns(space.columns, word * TILE + lane, TILE, squares)
+    if lattice.words >= 2 * SINGLES:
+        for ahead in range(at + TILE, min(at + 2 * TILE, listed)):
+            prefetch_run(words, read(space.members, ahead) * lattice.words, lattice.words)
     zeros = total = splat(np.int32(0), TILE)
     for word in range(lattice.words):
         pairs = load(space.columns, word * TILE, TILE)
         total = minimum(total + add_pair_products(zeros, pairs, pairs), LIMIT**2)
-    return total
+    if not job.excluded.size:
+        return total, zeros - 1
+    centers = gather(job.excluded, block.base, load(space.members, at, TILE))
+    return total, gather(coded.place_of, block.problem * coded.place_of.shape[1], centers)
 
 
 @helper
-def _ranked(least: Any, key: Any) -> Any:
-    first, second, third = least
-    displaced = maximum(key, first)
-    return (
-        minimum(key, first),
-        minimum(displaced, second),
-        minimum(maximum(displaced, second), third),
-    )
+def _places(coded: CodedCenters, group: int) -> range:
+    first = group * coded.group_size
+    return range(first, min(first + coded.group_size, coded.halves.shape[1]), QUAD)
 
 
 @helper
-def _sweep(
-    coded: CodedCenters, start: int, count: int, halves: Any, excluded: Any, columns: Any
+def _quad_keys(
+    job: Job, coded: CodedCenters, problem: int, place: int, staged: Any, columns: Any
 ) -> Any:
-    """The staged rows' three least keys, among `count` places from `start`."""
-    words, is_excluding = coded.words.shape[2], bits(excluded >= 0) != 0
-    nothing = splat(NO_KEY, TILE)
-    least = nothing, nothing, nothing
-    for place in range(0, count, QUAD):
-        sum0 = halves + read(coded.halves, start + place)
-        sum1 = halves + read(coded.halves, start + place + 1)
-        sum2 = halves + read(coded.halves, start + place + 2)
-        sum3 = halves + read(coded.halves, start + place + 3)
-        for word in range(words):
-            x, at = load(columns, word * TILE, TILE), (start + place) * words + word * QUAD
-            sum0 = add_pair_products(sum0, x, read(coded.words, at))
-            sum1 = add_pair_products(sum1, x, read(coded.words, at + 1))
-            sum2 = add_pair_products(sum2, x, read(coded.words, at + 2))
-            sum3 = add_pair_products(sum3, x, read(coded.words, at + 3))
-        if is_excluding:
-            sum0 = select(excluded == place, nothing, sum0)
-            sum1 = select(excluded == place + 1, nothing, sum1)
-            sum2 = select(excluded == place + 2, nothing, sum2)
-            sum3 = select(excluded == place + 3, nothing, sum3)
-        least = _ranked(least, sum0 & ~coded.place_mask | place)
-        least = _ranked(least, sum1 & ~coded.place_mask | (place + 1))
-        least = _ranked(least, sum2 & ~coded.place_mask | (place + 2))
-        least = _ranked(least, sum3 & ~coded.place_mask | (place + 3))
-    return least
-
-
-@subroutine
-def _meet(
-    job: Job,
-    block: Block,
-    group: int,
-    listed: int,
-    words: Any,
-    lattice: Lattice,
-    coded: CodedCenters,
-    space: GroupedSpace,
-) -> None:
-    """Fill the `_FOUND` planes for the listed members."""
-    places, first_place, stride = (
-        coded.halves.shape[1],
-        group * coded.group_size,
-        space.state.shape[1],
+    """Those of the staged rows, for the centres from `place` on."""
+    (squares, excluded), words = staged, coded.words.shape[2]
+    start, halves = problem * coded.halves.shape[1] + place, (squares + 1) >> 1
+    sum0, sum1 = halves + read(coded.halves, start), halves + read(coded.halves, start + 1)
+    sum2, sum3 = halves + read(coded.halves, start + 2), halves + read(coded.halves, start + 3)
+    for word in range(words):
+        x, at = load(columns, word * TILE, TILE), start * words + word * QUAD
+        sum0 = add_pair_products(sum0, x, read(coded.words, at))
+        sum1 = add_pair_products(sum1, x, read(coded.words, at + 1))
+        sum2 = add_pair_products(sum2, x, read(coded.words, at + 2))
+        sum3 = add_pair_products(sum3, x, read(coded.words, at + 3))
+    if job.excluded.size:
+        sum0 = select(excluded == place, ABSENT, sum0)
+        sum1 = select(excluded == place + 1, ABSENT, sum1)
+        sum2 = select(excluded == place + 2, ABSENT, sum2)
+        sum3 = select(excluded == place + 3, ABSENT, sum3)
+    return (
+        keys_of(sum0, place, coded),
+        keys_of(sum1, place + 1, coded),
+        keys_of(sum2, place + 2, coded),
+        keys_of(sum3, place + 3, coded),
     )
-    start, count = block.problem * places + first_place, min(coded.group_size, places - first_place)
+
+
+@helper
+def _meet(
+    job: Job, block: Block, screen: Any, group: int, listed: int, space: GroupedSpace
+) -> None:
+    """Find the listed members' two least keys in a group."""
+    coded, stride = screen[1], space.state.shape[1]
     pad(space.members, listed, TILE)
     for at in range(0, listed, TILE):
-        if lattice.words >= SINGLES:
-            for ahead in range(at + TILE, min(at + 2 * TILE, listed)):
-                prefetch_run(words, read(space.members, ahead) * lattice.words, lattice.words)
-        squares, excluded = _stage(words, lattice, at, space), splat(np.int32(-1), TILE)
-        if job.excluded.size:
-            centers = gather(job.excluded, block.base, load(space.members, at, TILE))
-            excluded = gather(coded.place_of, block.problem * coded.place_of.shape[1], centers)
-        least = _sweep(
-            coded, start, count, (squares + 1) >> 1, excluded - first_place, space.columns
-        )
-        # Keys of zero prove nothing, so a row beyond the lattice goes on to the float64 sweep.
-        is_inside = squares < LIMIT**2
-        target, offset, spacing = space.keys, 0, TILE
+        staged = _stage(job, block, screen, at, listed, space)
+        least = second = splat(NO_KEY, TILE)
+        for place in _places(coded, group):
+            found = _quad_keys(job, coded, block.problem, place, staged, space.columns)
+            for i in range(QUAD):
+                least, second = minimum(found[i], least), minimum(maximum(found[i], least), second)
+        least = select(staged[0] < LIMIT**2, least, _OUTSIDE)
         if listed == block.size:
-            target, offset, spacing = space.state, at, stride
-        store(target, offset, select(is_inside, least[0], 0))
-        store(target, offset + spacing, select(is_inside, least[1], 0))
-        store(target, offset + 2 * spacing, select(is_inside, least[2], 0))
-        for lane in range(TILE if listed < block.size else 0):
+            _put(space, _FOUND, at, least)
+            _put(space, _FOUND_SECOND, at, second)
+            continue
+        store(space.keys, 0, least)
+        store(space.keys, TILE, second)
+        for lane in range(TILE):
             member = read(space.members, at + lane)
-            for rank in range(3):
-                write(space.state, rank * stride + member, read(space.keys, rank * TILE + lane))
+            write(space.state, _FOUND * stride + member, read(space.keys, lane))
+            write(space.state, _FOUND_SECOND * stride + member, read(space.keys, TILE + lane))
 
 
 @helper
-def _merge(
-    job: Job, block: Block, group: int, lattice: Lattice, coded: CodedCenters, space: GroupedSpace
-) -> None:
-    """Take the `_FOUND` keys into the `_LEAST`, and into the group's lower bounds."""
-    start = _lower_start(job, block, group)
+def _merge(job: Job, block: Block, screen: Any, group: int, space: GroupedSpace) -> None:
+    """Take the keys that were found into the least of all, and into the group's lower bounds."""
+    (lattice, coded, _), start = screen, _lower_start(job, block, group)
     for at in range(0, block.size, SINGLES):
-        new1 = _get(space, _FOUND, at)
-        has_met = new1 < NO_KEY
-        new2 = select(has_met, _get(space, _FOUND + 1, at), NO_KEY)
-        new3 = select(has_met, _get(space, _FOUND + 2, at), NO_KEY)
+        found, least = _get(space, _FOUND, at), _get(space, _LEAST, at)
+        has_met = found < NO_KEY
+        second = select(has_met, _get(space, _FOUND_SECOND, at), NO_KEY)
+        second = minimum(minimum(_get(space, _SECOND, at), second), maximum(least, found))
         _put(space, _FOUND, at, splat(NO_KEY, SINGLES))
-        old1, old2 = _get(space, _LEAST, at), _get(space, _LEAST + 1, at)
-        third = minimum(minimum(_get(space, _LEAST + 2, at), new3), maximum(old1, new2))
-        _put(space, _LEAST, at, minimum(old1, new1))
-        _put(space, _LEAST + 1, at, minimum(minimum(old2, new2), maximum(old1, new1)))
-        _put(space, _LEAST + 2, at, minimum(third, maximum(old2, new1)))
-        wins, winning = new1 < old1, _get(space, _WINNING_GROUP, at)
-        second = select(new1 < old2, group, _get(space, _SECOND_GROUP, at))
-        _put(space, _SECOND_GROUP, at, select(wins, select(new2 < old1, group, winning), second))
-        _put(space, _WINNING_GROUP, at, select(wins, group, winning))
+        _put(space, _LEAST, at, minimum(least, found))
+        _put(space, _SECOND, at, second)
         if job.upper.size:
             lower = load_part(job.lower, start + at, block.size - at, SINGLES)
-            lower = select(has_met, lower_bounds(new1, coded, lattice), lower)
+            lower = select(has_met, lower_bounds(found, coded, lattice), lower)
             store_part(job.lower, start + at, lower, block.size - at)
 
 
 @helper
-def _decide(
-    job: Job,
-    block: Block,
-    lattice: Lattice,
-    coded: CodedCenters,
-    space: GroupedSpace,
-    exact: ExactSpace,
-) -> tuple[int, int]:
-    """Label the members by their least keys. Lists and counts the duels and the hopeless rows."""
-    places, stride = block.problem * coded.halves.shape[1], space.state.shape[1]
-    duels = hopeless = proven = 0
+def _decide(job: Job, block: Block, screen: Any, space: GroupedSpace, outside: Any) -> Any:
+    """Label the members by their keys. Lists and counts those still unsure, and the `outside`."""
+    (lattice, coded, _), stride = screen, space.state.shape[1]
+    places, zeros = block.problem * coded.halves.shape[1], splat(np.int32(0), SINGLES)
+    listed = beyond = proven = 0
     for at in range(0, block.size, SINGLES):
         unsure, size = _get(space, _UNSURE, at) > 0, block.size - at
-        best, group = _get(space, _LEAST, at), _get(space, _WINNING_GROUP, at)
-        place = select(unsure, group * coded.group_size + (best & coded.place_mask), 0)
-        winner, aged = gather(coded.center_in, places, place), as_singles(_get(space, _UPPER, at))
-        # Whichever centre is nearest, it is no farther than the old one.
-        upper = select(winner < 0, np.inf, minimum(upper_bounds(best, coded, lattice), aged))
-        second = lower_bounds(_get(space, _LEAST + 1, at), coded, lattice)
-        third = lower_bounds(_get(space, _LEAST + 2, at), coded, lattice)
-        is_proven, has_two = unsure & beaten(second, upper), beaten(third, upper)
+        least, aged = _get(space, _LEAST, at), as_singles(_get(space, _UPPER, at))
+        place = maximum(least, 0) & coded.place_mask
+        winner = gather(coded.center_in, places, place)
+        is_outside = unsure & ((least | winner) < 0)
+        if bits(is_outside):
+            beyond = append(outside, beyond, counting(block.first + at, SINGLES), is_outside)
         labels = load_part(job.labels, block.base + at, size, SINGLES)
         store_part(job.labels, block.base + at, select(unsure, winner, labels), size)
-        members = counting(np.int32(at), SINGLES)
-        duels = append(space.members, duels, members, unsure & has_two & negated(is_proven))
-        is_hopeless = unsure & negated(has_two)
-        if bits(is_hopeless):
-            hopeless = append(exact.ids, hopeless, counting(block.first + at, SINGLES), is_hopeless)
+        # Whichever centre is nearest, it is no farther than the old one.
+        upper = minimum(upper_bounds(least, coded, lattice), aged)
+        second = lower_bounds(_get(space, _SECOND, at), coded, lattice)
+        is_inside, members = unsure & negated(is_outside), counting(np.int32(at), SINGLES)
+        is_proven = is_inside & beaten(second, upper)
+        listed = append(space.members, listed, members, is_inside & negated(is_proven))
+        _put(space, _UNSURE, at, select(is_inside & negated(is_proven), zeros + 1, 0))
+        _put(space, _OWN_GROUP, at, zeros - 1)
+        _put(space, _UPPER, at, upper)
         if not job.upper.size:
             continue
-        store_part(job.upper, block.base + at, select(unsure, upper, aged), size)
-        # The winner's group is bounded by the second key. `_FOUND` has room to list them.
+        store_part(job.upper, block.base + at, upper, size)
+        # The second key bounds the rest of the winner's group.
         if job.lower.shape[1] == 1:
             lower = load_part(job.lower, block.base + at, size, SINGLES)
             store_part(job.lower, block.base + at, select(is_proven, second, lower), size)
-        else:
-            append(space.state, stride + proven, group, is_proven)
-            append(space.state, 2 * stride + proven, as_words(second), is_proven)
+        else:  # three planes that are spent up to here list where it goes
+            group = convert((convert(place, np.float32) + 0.5) / coded.group_size, np.int32)
+            append(space.state, _FOUND_SECOND * stride + proven, group, is_proven)
+            append(space.state, _SECOND * stride + proven, as_words(second), is_proven)
             proven = append(space.state, proven, members, is_proven)
     for i in range(proven):
-        at = _lower_start(job, block, _one(space, 1, i)) + _one(space, 0, i)
-        store(job.lower, at, load(space.state, 2 * stride + i, 1))
-    return duels, hopeless
+        at = _lower_start(job, block, _one(space, _FOUND_SECOND, i)) + _one(space, _FOUND, i)
+        store(job.lower, at, load(space.state, _SECOND * stride + i, 1))
+    return listed, beyond
+
+
+@subroutine
+def _keep_nearest(source: Source, job: Job, block: Block, paired: int, space: GroupedSpace) -> None:
+    pairs, centers = space.pairs, block.problem * job.centers.shape[1]
+    measure_pairs(source, job.centers, pairs, paired, pairs.distances, 0)
+    for pair in range(paired):
+        member, label = read(pairs.rows, pair) - block.first, read(pairs.centers, pair) - centers
+        distance, least = read(pairs.distances, pair), read(space.nearest, member)
+        holder = read(job.labels, block.base + member)
+        wins = (distance < least) | ((distance == least) & (label < holder))
+        write(job.labels, block.base + member, label if wins else holder)
+        write(space.nearest, member, min(distance, least))
 
 
 @helper
-def _settle_duels(
-    source: Source, job: Job, block: Block, duels: int, coded: CodedCenters, space: GroupedSpace
+def _is_affordable(job: Job, coded: CodedCenters, distances: int, space: GroupedSpace) -> bool:
+    """Book exact distances. Too many, and another route would be faster."""
+    space.debt[0] += distances
+    if space.debt[0] > _tolerated(job, job.labels.size // 4 + 256):
+        coded.failed[0] = True
+    return not coded.failed[0]
+
+
+@helper
+def _tolerated(job: Job, rows: int) -> int:
+    """Exact distances for so many rows: they cost about as much as screening them again."""
+    return rows * (job.centers.shape[1] + 32) // 48
+
+
+@helper
+def _recheck(
+    source: Source, job: Job, block: Block, screen: Any, listed: int, space: GroupedSpace
 ) -> None:
-    pairs, centers = space.pairs, block.problem * job.centers.shape[1]
-    for duel in range(duels):
-        member = read(space.members, duel)
-        place = _one(space, _SECOND_GROUP, member) * coded.group_size
-        place += _one(space, _LEAST + 1, member) & coded.place_mask
-        rival = read(coded.center_in, block.problem * coded.halves.shape[1] + place)
-        rival, own = max(rival, ~rival), read(job.labels, block.base + member)
-        for side in range(2):
-            write(pairs.rows, 2 * duel + side, block.first + member)
-        write(pairs.centers, 2 * duel, centers + min(own, rival))
-        write(pairs.centers, 2 * duel + 1, centers + max(own, rival))
-    measure_pairs(source, job.centers, pairs, 2 * duels, pairs.distances, 0)
-    for duel in range(duels):
-        side = read(pairs.distances, 2 * duel + 1) < read(pairs.distances, 2 * duel)
-        label = read(pairs.centers, 2 * duel + side) - centers
-        write(job.labels, block.base + read(space.members, duel), label)
+    """Label the listed members by exact distances to the centres that their keys leave in."""
+    (lattice, coded, _), pairs, paired = screen, space.pairs, 0
+    groups, places = job.lower.shape[1], block.problem * coded.halves.shape[1]
+    for i in range(listed):
+        write(space.nearest, read(space.members, i), np.inf)
+    for group in range(groups if listed else 0):
+        if groups > 1:
+            listed = _list_meeting(job, block, group, space)
+        pad(space.members, listed, TILE)
+        for at in range(0, listed, TILE):
+            staged = _stage(job, block, screen, at, listed, space)
+            members = load(space.members, at, TILE)
+            upper = as_singles(gather(space.state, _UPPER * space.state.shape[1], members))
+            present = (1 << min(TILE, listed - at)) - 1
+            for place in _places(coded, group):
+                found = _quad_keys(job, coded, block.problem, place, staged, space.columns)
+                least = minimum(minimum(found[0], found[1]), minimum(found[2], found[3]))
+                if not present & ~bits(beaten(lower_bounds(least, coded, lattice), upper)):
+                    continue
+                for i in range(QUAD):
+                    pending = present & ~bits(beaten(lower_bounds(found[i], coded, lattice), upper))
+                    center = read(coded.center_in, places + place + i)
+                    center = block.problem * job.centers.shape[1] + max(center, ~center)
+                    while pending:
+                        member = read(space.members, at + lowest_bit(pending))
+                        write(pairs.rows, paired, block.first + member)
+                        write(pairs.centers, paired, center)
+                        pending, paired = pending & (pending - 1), paired + 1
+                if paired >= _PAIRS:
+                    if not _is_affordable(job, coded, paired, space):
+                        return
+                    _keep_nearest(source, job, block, paired, space)
+                    paired = 0
+    space.debt[0] += paired
+    _keep_nearest(source, job, block, paired, space)
 
 
 @kernel
@@ -366,29 +393,27 @@ def screen_grouped(
     is_cache: bool,
 ) -> None:
     """`words` holds the codes of all rows if it `is_cache`, and is room for a block otherwise."""
-    count = job.labels.shape[1]
     for task in claimed(queue):
         problem, first, size = begin(job, task)
         if coded.failed[0]:
             continue
-        block = Block(problem, first, size, problem * count + first)
+        block = Block(problem, first, size, problem * job.labels.shape[1] + first)
         source = table_of(stack, problem, job.labels.shape)
         listed = _find_unsure(job, block, group_of, space)
         slot = table_start(stack, problem, job.labels.shape) + first if is_cache else 0
-        own_words = words[slot * lattice.words :]
+        screen = lattice, coded, words[slot * lattice.words :]
         if not is_cache:
-            encode_rows(source, first, space.members, listed, lattice, own_words)
+            encode_rows(source, first, space.members, listed, lattice, words)
         groups = job.lower.shape[1] if listed else 0
         for group in range(groups):
             if groups > 1 and not job.fresh[0]:
                 listed = _list_meeting(job, block, group, space)
             if listed:
-                _meet(job, block, group, listed, own_words, lattice, coded, space)
-                _merge(job, block, group, lattice, coded, space)
-        duels, hopeless = _decide(job, block, lattice, coded, space, exact)
-        _settle_duels(source, job, block, duels, coded, space)
-        space.debt[0] = max(0, space.debt[0] + hopeless - size // _TOLERATED_SHARE)
-        if space.debt[0] > 2 * TILE + job.labels.size // (4 * _TOLERATED_SHARE):
-            coded.failed[0] = True
-        else:
-            label_exactly(source, job, problem, hopeless, exact)
+                _meet(job, block, screen, group, listed, space)
+                _merge(job, block, screen, group, space)
+        listed, outside = _decide(job, block, screen, space, exact.ids)
+        space.debt[0] = max(0, space.debt[0] - _tolerated(job, size))
+        _recheck(source, job, block, screen, listed, space)
+        # The float64 sweep shares each row's reading among the centres.
+        if _is_affordable(job, coded, outside * job.centers.shape[1] // 3, space):
+            label_exactly(source, job, problem, outside, exact)

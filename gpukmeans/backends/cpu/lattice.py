@@ -10,7 +10,8 @@ Only a row whose codes are shorter than `LIMIT` is screened, so it lies in the b
 such row, so lower bounds on its distance hold, and only upper bounds do not.
 
 A *score* is ⌈‖x'‖² / 2⌉ + ⌈‖c'‖² / 2⌉ − x'·c', which is ‖x' − c'‖² / 2 and at most 1 more. It is
-below 1.1 × 2³⁰. A *key* is a score whose low bits are replaced by the centre's place in its group.
+below 1.1 × 2³⁰. A *key* is a score as a float32, with the centre's place in its lowest bits. Keys
+are compared as int32.
 """
 
 import math
@@ -24,6 +25,7 @@ from gpukmeans.backends.cpu.jit import helper, kernel, subroutine
 from gpukmeans.backends.cpu.memory import aligned
 from gpukmeans.backends.cpu.simd import (
     add_pair_products,
+    as_singles,
     as_words,
     claimed,
     convert,
@@ -41,13 +43,14 @@ from gpukmeans.backends.cpu.source import Source, prefetch_run
 
 LIMIT = 23170  # two squares of codes, and a sum up to LIMIT², fit in an int32
 MOST_COLUMNS = 1024  # keeps 2 e small beside LIMIT
-NO_KEY = np.int32(2**31 - 1)
+MOST_CENTERS = 1 << 16  # leaves a key seven bits of its score
+NO_KEY = np.float32(2.0**40).view(np.int32)
+ABSENT = 3 << 29  # in place of a score, or of a half square, where there is no centre
 QUAD = 4  # centres that meet a tile of rows together
 ROWS_PER_ENCODING = 512
 
 _ROUNDING = 0.51  # half a step, and the float32 that a coordinate passes through
 _WHOLE = np.float32(1.5 * 2**23)  # adding it leaves a rounded number in the low bits
-_ABSENT = 3 << 29  # the half square of a place without a centre: beyond every score
 
 
 class Lattice(NamedTuple):
@@ -90,12 +93,12 @@ class CodedCenters(NamedTuple):
         places = -(-k // QUAD) * QUAD
         return cls(
             np.zeros((problems, places // QUAD, lattice.words, QUAD), np.int32),
-            np.full((problems, places), _ABSENT, np.int32),
+            np.full((problems, places), ABSENT, np.int32),
             np.zeros((problems, places), np.int32),
             place_of,
             np.zeros(1, bool),
             group_size,
-            np.int32((1 << (group_size - 1).bit_length()) - 1),
+            np.int32((1 << (places - 1).bit_length()) - 1),
         )
 
 
@@ -184,17 +187,18 @@ def encode_centers(
 
 
 @helper
-def _length(halves: Any, lattice: Lattice) -> Any:
-    return root(convert(halves, np.float32) * 2) * lattice.step
+def keys_of(scores: Any, place: int, coded: CodedCenters) -> Any:
+    return as_words(convert(scores, np.float32)) & ~coded.place_mask | place
 
 
 @helper
 def lower_bounds(keys: Any, coded: CodedCenters, lattice: Lattice) -> Any:
     """In the frame, on the distance to a key's centre and to any centre with a larger key."""
-    return lowered(_length(maximum(keys - (coded.place_mask + 1), 0), lattice), lattice.error)
+    halves = maximum(as_singles(keys & ~coded.place_mask) - 1, 0)
+    return lowered(root(halves * 2) * lattice.step, lattice.error)
 
 
 @helper
 def upper_bounds(keys: Any, coded: CodedCenters, lattice: Lattice) -> Any:
     """In the frame, on the distance to a key's centre, unless that is pulled in."""
-    return raised(_length(keys | coded.place_mask, lattice), lattice.error)
+    return raised(root(as_singles(keys | coded.place_mask) * 2) * lattice.step, lattice.error)

@@ -84,17 +84,13 @@ def choose(
     )
 
 
-T = {"size": 32, "block": 2048, "most": 64}
+T = {"size": 64, "block": 2048, "most": 64}
 
 
 def _grouped(count: int, width: int, k: int, problems: int, repeated: bool, spare: int) -> Route:
     keeps_codes = spare >= 2 * width + 2 + 4 * problems
     spare -= keeps_codes * (2 * width + 2)
-    groups = (
-        min(max(spare // (4 * problems), 1), -(-k // T["size"]), T["most"])
-        if repeated
-        else -(-k // 256)
-    )
+    groups = min(max(spare // (4 * problems), 1), -(-k // T["size"]), T["most"]) if repeated else 1
     group_size = -(-k // (groups * QUAD)) * QUAD
     return Route(
         Screen.SHORTS,

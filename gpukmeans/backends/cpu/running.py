@@ -60,7 +60,7 @@ class RunningTotals:
             self._rounds = [range(i * each, (i + 1) * each) for i in range(-(-count // stretch))]
             copies = []
         shared = rows.source, frozen(before), frozen(after), active
-        room = 3 * min(count, sums.ROWS_PER_LISTING) + SINGLES
+        room = min(count, sums.ROWS_PER_LISTING) + SINGLES
 
         def arguments(thread: int) -> tuple[Any, ...]:
             target = copies[thread - 1] if copies and thread else totals

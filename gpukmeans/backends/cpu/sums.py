@@ -29,6 +29,7 @@ from gpukmeans.backends.protocol import GAINED, LOST, MASS, Totals
 ROWS_PER_TALLY = 1 << 13
 ROWS_PER_LISTING = 1 << 12
 _STRIDE = 4 * DOUBLES
+_PREFETCHED_WIDTH = 8
 
 helper(share_of)
 
@@ -41,48 +42,56 @@ def _add_number(limbs: Any, at: int, grid: Any, value: float) -> None:
 
 
 @helper
-def _add_vector(sums: Any, at: int, grid: Any, values: Any, sign: float) -> None:
-    for index in range(grid.size):
-        limb, values = split(values, read(grid, index))
-        store(sums, at, load_like(sums, at, limb) + limb * sign)
-        at += sums.shape[3]
+def _transfer(numbers: Any, target: int, origin: int, amount: Any) -> None:
+    """Add a vector at one offset and take it from another. A negative offset is passed over."""
+    if target >= 0:
+        store(numbers, target, load_like(numbers, target, amount) + amount)
+    if origin >= 0:
+        store(numbers, origin, load_like(numbers, origin, amount) - amount)
 
 
 @helper
-def _add_columns(
-    source: Source, row: int, stored: Any, sums: Any, at: int, grid: Any, sign: float
+def _move_columns(
+    source: Source, row: int, stored: Any, sums: Any, target: int, origin: int, grid: Any
 ) -> None:
-    point = convert(stored, np.float64)
+    point, last, stride = convert(stored, np.float64), grid.size - 1, sums.shape[3]
     if source.lengths.size:
         point = point / read(source.lengths, row)
     if source.weights.size:
         point, error = two_product(read(source.weights, row), point)
-        _add_vector(sums, at, grid, error, sign)
-    _add_vector(sums, at, grid, point, sign)
+        for index in range(last):
+            high, point = split(point, read(grid, index))
+            low, error = split(error, read(grid, index))
+            _transfer(sums, target + index * stride, origin + index * stride, high + low)
+        point = point + error
+    else:
+        for index in range(last):
+            limb, point = split(point, read(grid, index))
+            _transfer(sums, target + index * stride, origin + index * stride, limb)
+    _transfer(sums, target + last * stride, origin + last * stride, point)  # the rest is a limb
 
 
 @helper
-def _add_row(source: Source, row: int, totals: Totals, cluster: int, grids: Any, sign: int) -> None:
-    """Put a row into a cluster, or with a sign of -1 take it out."""
+def _move_row(source: Source, row: int, totals: Totals, new: int, old: int, grids: Any) -> None:
+    """Put a row into one cluster and take it out of another. Either may be -1."""
     sum_grid, mass_grid = grids
-    values, width = source.values, source.values.shape[1]
-    whole, at = width - width % _STRIDE, cluster * sum_grid.size * totals.sums.shape[3]
+    values, width, sums = source.values, source.values.shape[1], totals.sums
+    target, origin = new * sum_grid.size * sums.shape[3], old * sum_grid.size * sums.shape[3]
+    whole = width - width % _STRIDE
     for column in range(0, whole, _STRIDE):
         many = load(values, row * width + column, _STRIDE)
-        _add_columns(source, row, many, totals.sums, at + column, sum_grid, sign)
+        _move_columns(source, row, many, sums, target + column, origin + column, sum_grid)
     for column in range(whole, width, DOUBLES):
         few = load_part(values, row * width + column, width - column, DOUBLES)
-        _add_columns(source, row, few, totals.sums, at + column, sum_grid, sign)
+        _move_columns(source, row, few, sums, target + column, origin + column, sum_grid)
     weight, limbs = weight_of(source, row), mass_grid.size
-    held, passed = (
-        (3 * cluster + MASS) * limbs,
-        (3 * cluster + (GAINED if sign > 0 else LOST)) * limbs,
-    )
     for index in range(limbs):
         limb, weight = split(weight, read(mass_grid, index))
-        write(totals.flow, held + index, read(totals.flow, held + index) + limb * sign)
-        write(totals.flow, passed + index, read(totals.flow, passed + index) + limb)
-    write(totals.counts, cluster, read(totals.counts, cluster) + sign)
+        gainer, loser, amount = 3 * new * limbs + index, 3 * old * limbs + index, splat(limb, 1)
+        _transfer(totals.flow, gainer + MASS * limbs, loser + MASS * limbs, amount)
+        _transfer(totals.flow, gainer + GAINED * limbs, -1, amount)
+        _transfer(totals.flow, loser + LOST * limbs, -1, amount)
+    _transfer(totals.counts, new, old, splat(1, 1))
 
 
 @helper
@@ -126,20 +135,21 @@ def move_rows(
         stop = base + min(start + stretch, count) if active[problem] else 0
         for first in range(base + start, stop, ROWS_PER_LISTING):
             moves = _find_moves(before, after, first, min(ROWS_PER_LISTING, stop - first), found)
-            # An entry is twice the offset, plus one if the row leaves. They follow the moves.
-            end = moves
+            if shares > 1:
+                listed, moves = moves, 0
+                for move in range(listed):
+                    at = first + read(found, move)
+                    write(found, moves, at - first)
+                    moves += (low <= read(before, at) < high) | (low <= read(after, at) < high)
             for move in range(moves):
-                offset = read(found, move)
-                for leaves in range(2):
-                    label = read(before, first + offset) if leaves else read(after, first + offset)
-                    write(found, end, 2 * offset + leaves)
-                    end += (label >= low) & (label < high)
-            for i in range(moves, end):
-                ahead = first - base + (read(found, min(i + 2, end - 1)) >> 1)
-                prefetch_run(source.values, ahead * width, width)
-                at, leaves = first + (read(found, i) >> 1), read(found, i) & 1
-                label = read(before, at) if leaves else read(after, at)
-                _add_row(source, at - base, totals, problem * k + label, grids, 1 - 2 * leaves)
+                if width >= _PREFETCHED_WIDTH:
+                    ahead = first - base + read(found, min(move + 4, moves - 1))
+                    prefetch_run(source.values, ahead * width, width)
+                at = first + read(found, move)
+                new, old = read(after, at), read(before, at)
+                new = problem * k + new if low <= new < high else -1
+                old = problem * k + old if low <= old < high else -1
+                _move_row(source, at - base, totals, new, old, grids)
 
 
 @helper
