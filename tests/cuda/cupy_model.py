@@ -39,6 +39,8 @@ _METHODS = "all any argmax argmin astype copy fill max min ravel reshape sum tra
 _OPERATORS = "add sub mul truediv floordiv mod pow and or xor lshift rshift"
 _COMPARISONS = "lt le eq ne ge gt neg abs invert"
 _SIZED_BY_VALUES = {"nonzero", "unique"}
+_NEED_NO_KERNEL = """broadcast_to empty empty_like expand_dims moveaxis ravel reshape result_type
+    squeeze swapaxes transpose view""".split()  # noqa: SIM905
 
 
 class OutOfMemoryError(MemoryError):
@@ -56,6 +58,7 @@ class Machine:
     memory: int = 1 << 33
     used: int = 0
     waits: int = 0
+    calls: int = 0  # of CuPy's own kernels
     pinned: list = field(default_factory=list)  # the size of each pinned buffer
     launches: list = field(default_factory=list)  # (kernel, gpu, stream)
 
@@ -208,6 +211,7 @@ class ndarray:
     def __setitem__(self, index, values):
         _held(self)[_index(index)] = _held(values)
         note_write(self.held)
+        machine.calls += 1
 
 
 def _method(self, name, *arguments, **options):
@@ -236,6 +240,7 @@ def _index(index):
         for part in (index if isinstance(index, tuple) else (index,))
     ]
     machine.waits += any(getattr(part, "dtype", None) == np.bool_ for part in parts)
+    machine.calls += any(isinstance(part, np.ndarray) for part in parts)
     return (*parts, ...) if all(part is not ... for part in parts) else tuple(parts)
 
 
@@ -279,6 +284,8 @@ def _call(function, *arguments, **options):
     with np.errstate(all="ignore"):
         result = function(*_held(arguments), **{k: _held(v) for k, v in options.items()})
     is_unchanged = arguments and result is getattr(arguments[0], "held", ...)
+    name = getattr(function, "__name__", "")
+    machine.calls += name.startswith("__i") if is_unchanged else name not in _NEED_NO_KERNEL
     return arguments[0] if is_unchanged else _adopted(result)
 
 

@@ -47,6 +47,7 @@ def binaries(capability):
                     rows.gains(centers[0], centers[0, 0], 1.0)
         rows.magnitudes()
         rows.points()
+        rows.churn(totals, 0.0)
         rows.means(totals, centers, yes[:1])
         assignment.scatter(centers, [1.0])
         rows.gains(centers[0], rows.distances(centers[0])[:, 0], 1.0)

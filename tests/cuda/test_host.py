@@ -33,6 +33,17 @@ def test_a_fit_has_the_bits_of_the_cpus(cupy, route, init):
     assert (result.inertia, result.history) == (expected.inertia, expected.history)
 
 
+@pytest.mark.parametrize("init", ["k-means++", "birch"])
+def test_float32_subnormals_are_kept(cupy, init):
+    tiny = X * np.float32(1e-41)
+    result, expected = (fit(tiny, init=init, refine=2, device=each) for each in ("cuda", "cpu"))
+    np.testing.assert_array_equal(result.centers, expected.centers)
+    distances = expected.transform(tiny, device="cpu")
+    assert 0 < distances.max() < np.finfo(np.float32).tiny
+    np.testing.assert_array_equal(result.transform(tiny, device="cuda"), distances)
+    np.testing.assert_array_equal(result.predict(tiny, True, device="cuda")[1], distances.min(1))
+
+
 def test_cupy_input_stays_where_it_is(cupy):
     on_gpu = cupy.asarray(X)
     assert cuda.send(on_gpu, cuda.current_gpu()) is on_gpu
@@ -57,13 +68,13 @@ def test_work_goes_to_the_callers_gpu_and_stream(machine):
     assert (moved.device, moved.labels.device.id, moved.inertia) == ("cuda:0", 1, result.inertia)
 
 
-@pytest.mark.parametrize(("route", "launches"), [(EXACT, 4), (NARROW, 7), (TENSOR, 9)], ids=str)
+@pytest.mark.parametrize(("route", "launches"), [(EXACT, 5), (NARROW, 9), (TENSOR, 11)], ids=str)
 def test_an_iteration_waits_once(machine, route, launches):
     def cost(iterations):
-        machine.waits, machine.launches = 0, []
+        machine.waits, machine.calls, machine.launches = 0, 0, []
         with routing.forced(route):
             assert fit(noise, init=noise[:6], tol=0, max_iter=iterations).n_iter == iterations
-        return np.array([machine.waits, len(machine.launches)])
+        return np.array([machine.waits, len(machine.launches) + machine.calls])
 
     noise = np.random.default_rng(0).normal(size=X.shape).astype(np.float32)
     cost(1)  # the self-check

@@ -9,6 +9,7 @@ from gpukmeans.backends.cuda import leaders as cuda_leaders
 from gpukmeans.backends.cuda import routing
 from gpukmeans.backends.exact import Span, grid
 from gpukmeans.backends.leaders import Leaders, Limits
+from gpukmeans.backends.protocol import Totals
 from tests.cuda.cases import HARD, TILES, assert_same, blobs, both, send
 
 
@@ -60,6 +61,20 @@ def test_distances_and_sums(cupy, count, width, k, weighted, cosine):
         assert_same(getattr(rows, name)(*sent), getattr(definition, name)(*arguments))
     means = rows.means(rows.totals(send(labels), k), send(centers), send(stale))
     assert_same(means, definition.means(totals, centers, stale))
+
+
+@pytest.mark.parametrize("k", [2, 300])
+def test_churn(cupy, k):
+    rng = np.random.default_rng(0)
+    rows, definition = both(blobs(rng, 600, 2), rng.lognormal(0, 9, 600))
+    assignment, everyone = definition.start(4, k), np.ones(4, bool)
+    centers = np.stack([definition.points()[:k]] * 4)
+    assignment.assign(centers, everyone)
+    centers += np.array([0, 0.05, 1, 0])[:, None, None] * rng.normal(size=centers.shape)
+    centers[3, 1] = 1e9  # it loses all its rows
+    totals = assignment.assign(centers, everyone)
+    for tol in (0, definition.churn(totals, 0).report[2, 0]):
+        assert_same(rows.churn(Totals(*map(send, totals)), tol), definition.churn(totals, tol))
 
 
 @pytest.mark.parametrize("kind", HARD)

@@ -1,7 +1,6 @@
 """The CUDA kernels, behind the protocol."""
 
 from functools import cached_property
-from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -17,10 +16,12 @@ from gpukmeans.backends.cuda import (
     routing,
     selfcheck,
     sums,
+    updates,
 )
 from gpukmeans.backends.cuda.distances import TILE
 from gpukmeans.backends.cuda.launch import NO_DOUBLES, NO_IDS, Card, current_card, pieces
 from gpukmeans.backends.cuda.memory import free_bytes
+from gpukmeans.backends.cuda.namespace import namespace
 from gpukmeans.backends.cuda.routing import Route, Screen
 from gpukmeans.backends.cuda.search import BYTES_PER_ROW, Search
 from gpukmeans.backends.cuda.source import (
@@ -30,11 +31,10 @@ from gpukmeans.backends.cuda.source import (
     Framing,
     Source,
     scan,
-    widen,
 )
 from gpukmeans.backends.leaders import Leaders, Limits
 from gpukmeans.backends.pairs import OF_NO_POINTS, Groups
-from gpukmeans.backends.protocol import Array, Totals
+from gpukmeans.backends.protocol import Array, Churn, Totals
 from gpukmeans.backends.resident import Resident, ResidentAssignment
 
 MOST_ROWS = 2**32 - 1  # queues number the rows in 32 bits
@@ -50,7 +50,7 @@ class CudaRows(Resident):
 
     @cached_property
     def xp(self) -> Any:  # type: ignore[override]
-        return import_module("array_api_compat.cupy")
+        return namespace()
 
     @cached_property
     def card(self) -> Card:
@@ -72,11 +72,8 @@ class CudaRows(Resident):
         if self.shape[0] > MOST_ROWS:
             raise ValueError(f"X has {self.shape[0]:,} rows; one GPU holds {MOST_ROWS:,} at most")
         values, lengths, weights = self.dense(self.values, self.lengths, self.weights)
-        weights, tables = (
-            NO_DOUBLES if weights is None else weights,
-            len(values) // max(self.shape[0], 1),
-        )
-        return Source(values, lengths, weights, *self.shape, max(tables, 1))
+        weights = NO_DOUBLES if weights is None else weights
+        return Source(values, lengths, weights, *self.shape, self.tables)
 
     @cached_property
     def framing(self) -> Framing:
@@ -99,7 +96,7 @@ class CudaRows(Resident):
                 stride,
                 halves.tensor_error(stride),
                 NO_IDS,
-                self.source.tables,
+                self.tables,
             )
             halves.encode_rows[1, pieces(count, halves.ROWS_PER_ENCODING)](
                 self.source, self.framing, codes
@@ -124,12 +121,6 @@ class CudaRows(Resident):
             route = Route(Screen.TILES)
         selfcheck.verify(self, route)
         return Search(self, problems, k, route, repeated)
-
-    def as_float64(self) -> Array:
-        """CuPy's own conversion would flush float32's subnormals to zero."""
-        out = self.xp.empty(self.values.shape, dtype=self.xp.float64)
-        widen[1, pieces(out.size, THREADS)](*self.dense(self.values), out.size, out)
-        return out
 
     def magnitudes(self) -> tuple[float, float]:
         found, size = self.xp.zeros(2, dtype=self.xp.uint64), self.values.size
@@ -192,7 +183,7 @@ class CudaRows(Resident):
 
     def means(self, totals: Totals, centers: Array, stale: Array) -> Array:
         out = self.xp.empty(centers.shape, dtype=self.xp.float64)
-        shape = sums.MeansShape(
+        shape = updates.MeansShape(
             stale.size,
             self.shape[1],
             totals.sums.shape[2],
@@ -200,9 +191,19 @@ class CudaRows(Resident):
             self.setting.cosine,
             self.narrow,
         )
-        sums.means[1, pieces(stale.size, WARPS)](
+        updates.means[1, pieces(stale.size, WARPS)](
             Totals(*self.dense(*totals)), *self.dense(centers, stale), shape, out
         )
+        return out
+
+    def churn(self, totals: Totals, tol: float) -> Churn:
+        xp, (problems, k, _, limbs) = self.xp, totals.flow.shape
+        out = Churn(
+            xp.empty((problems, k), dtype=xp.bool),
+            xp.empty(problems, dtype=xp.bool),
+            xp.empty((problems, 2), dtype=xp.float64),
+        )
+        updates.measure_churn[problems, 1](*self.dense(totals.flow), k, limbs, float(tol), out)
         return out
 
     def lead(self, before: Leaders, limits: Limits) -> tuple[Leaders, Array]:

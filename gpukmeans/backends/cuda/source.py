@@ -124,14 +124,6 @@ def lane_sum(value: Any, lanes: int) -> Any:
 
 
 @kernel(THREADS)
-def widen(values: Pointer, size: int, out: Pointer) -> None:
-    for task in my_tasks(pieces(size, THREADS)):
-        at = task * THREADS + thread()
-        if at < size:
-            out[at] = read_as(0.0, values, at)
-
-
-@kernel(THREADS)
 def scan(values: Pointer, size: int, found: Pointer) -> None:
     """Raise found[0] to the negated bits of each nonzero |value|, and found[1] to its bits.
 

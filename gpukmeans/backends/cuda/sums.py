@@ -1,10 +1,9 @@
-"""Exact sums by cluster, and the means that follow from them.
+"""Exact sums by cluster.
 
 Limbs add without rounding, so atomics give the same bits in any order. Blocks add to several
 *replicas* of the sums, so that few clusters do not mean a queue at each address.
 """
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +13,6 @@ from gpukmeans.backends.cuda.launch import kernel, pieces
 from gpukmeans.backends.cuda.ptx import (
     WARP,
     Pointer,
-    add_square,
     atomic_add,
     ballot,
     from_lane,
@@ -26,10 +24,9 @@ from gpukmeans.backends.cuda.ptx import (
     present,
     shifted,
     thread,
-    warp_barrier,
 )
-from gpukmeans.backends.cuda.source import THREADS, WARPS, Source, own_rows, point, weight_of
-from gpukmeans.backends.exact import add_limb, divide, split, two_product
+from gpukmeans.backends.cuda.source import THREADS, Source, own_rows, point, weight_of
+from gpukmeans.backends.exact import split, two_product
 from gpukmeans.backends.protocol import GAINED, LOST, MASS, Totals
 
 _FEW_COLUMNS = 8  # up to here a lane moves a row; beyond, a warp does
@@ -178,52 +175,3 @@ def tally(
         if row < source.size:
             term = weight_of(source, row) * terms[base + row]
             _add(sums, labels[base + row] * grid.limbs, 1, grid, term, 1.0)
-
-
-@helper
-def _double_length(limbs: Pointer, at: int, stride: int, count: int) -> tuple[float, float]:
-    high, low = limbs[at], 0.0
-    for index in range(1, count):
-        high, low = add_limb(high, low, limbs[at + index * stride])
-    return high, low
-
-
-class MeansShape(NamedTuple):
-    clusters: int  # of all problems together
-    width: int
-    sum_limbs: int
-    mass_limbs: int
-    cosine: bool
-    narrow: bool
-
-
-@kernel(THREADS, resident=2)
-def means(
-    totals: Totals, centers: Pointer, stale: Pointer, shape: MeansShape, out: Pointer
-) -> None:
-    """Fill (b, k, d) `out` as `Rows.means` says, a warp to a cluster."""
-    clusters, width, sum_limbs, mass_limbs, cosine, narrow = shape
-    for task in my_tasks(pieces(clusters, WARPS)):
-        cluster = task * WARPS + (thread() >> 5)
-        if cluster >= clusters:
-            break
-        mass, mass_low = _double_length(
-            totals.flow, (3 * cluster + MASS) * mass_limbs, 1, mass_limbs
-        )
-        renewed, length = stale[cluster] != 0 and mass > 0, 1.0
-        mean = shifted(out, cluster * width)
-        if renewed:
-            for column in range(lane(), width, WARP):
-                at = cluster * sum_limbs * width + column
-                high, low = _double_length(totals.sums, at, width, sum_limbs)
-                mean[column] = divide(high, low, mass, mass_low)
-        warp_barrier()
-        if renewed and cosine:
-            length = 0.0
-            for column in range(width):
-                length = add_square(length, mean[column])
-            renewed, length = length > 0, math.sqrt(length)
-        warp_barrier()
-        for column in range(lane(), width, WARP):
-            center = mean[column] / length if renewed else centers[cluster * width + column]
-            mean[column] = np.float64(np.float32(center)) if narrow else center
