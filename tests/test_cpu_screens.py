@@ -24,8 +24,10 @@ _HAS_INSTRUCTIONS = {Screen.BYTES: BYTE_PRODUCTS, Screen.SHORTS: PAIR_PRODUCTS}
 
 @pytest.fixture(params=[s for s in Screen if _HAS_INSTRUCTIONS.get(s, True)], ids=lambda s: s.name)
 def screen(request, monkeypatch):
-    def choose_screen(count, width, k, repeated, lattice):
-        return request.param if lattice or request.param is not Screen.SHORTS else Screen.SINGLES
+    def choose_screen(count, width, k, repeated, suits_lattice):
+        return (
+            request.param if suits_lattice or request.param is not Screen.SHORTS else Screen.SINGLES
+        )
 
     monkeypatch.setattr(routing, "choose_screen", choose_screen)
     return request.param

@@ -284,7 +284,7 @@ def _decide(job: Job, block: Block, screen: Any, space: GroupedSpace, outside: A
         labels = load_part(job.labels, block.base + at, size, SINGLES)
         store_part(job.labels, block.base + at, select(unsure, winner, labels), size)
         # Whichever centre is nearest, it is no farther than the old one.
-        upper = minimum(upper_bounds(least, coded, lattice), aged)
+        upper = select(unsure, minimum(upper_bounds(least, coded, lattice), aged), aged)
         second = lower_bounds(_get(space, _SECOND, at), coded, lattice)
         is_inside, members = unsure & negated(is_outside), counting(np.int32(at), SINGLES)
         is_proven = is_inside & beaten(second, upper)
@@ -334,8 +334,8 @@ def _is_affordable(job: Job, coded: CodedCenters, distances: int, space: Grouped
 
 @helper
 def _tolerated(job: Job, rows: int) -> int:
-    """Exact distances for so many rows: they cost about as much as screening them again."""
-    return rows * (job.centers.shape[1] + 32) // 48
+    """Exact distances for so many rows: they cost about what a float32 screen would."""
+    return rows * (job.centers.shape[1] + 96) // 48
 
 
 @helper

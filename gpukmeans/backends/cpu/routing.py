@@ -3,21 +3,32 @@
 from enum import Enum
 from typing import NamedTuple
 
+import numpy as np
+
+from gpukmeans.backends.cpu import lattice
 from gpukmeans.backends.cpu.encoding import MOST_CODED_COLUMNS
-from gpukmeans.backends.cpu.host import BYTE_PRODUCTS, SINGLES
-from gpukmeans.backends.cpu.lattice import QUAD
+from gpukmeans.backends.cpu.host import BYTE_PRODUCTS, PAIR_PRODUCTS, SINGLES
 from gpukmeans.backends.cpu.panels import PANEL
 
 # *Work* is k × (d + 2) a row. The limits are where `python -m bench.routes` sees two routes cross.
 _SMALL_PASS = 3e5
-_SMALL_SINGLE_PASS = 4e6
-_NARROW_COLUMNS = 12, 128  # differences always win up to the first, and never past the second
+_SMALL_SINGLE_PASS = 1.5e6
+_FEW_ROWS = 48  # encoding a centre takes as long as measuring it against so many
+_NARROW_COLUMNS = 12, 128  # without int16, differences win up to the first, never past the second
 _NARROW_WORK = 6000
+_LATTICE_WORK = 700  # int16 wins beyond this, and a single pass beyond twice as much
+# Up to so many columns and centres it also beats int8, whose products are twice as fast with VNNI.
+_LATTICE_SHAPES = (
+    ((80, np.inf), (200, 256), (512, 16)) if BYTE_PRODUCTS == "vnni" else ((512, np.inf),)
+)
+_LATTICE_SINGLE_WORK = 60_000
 _CODED_COLUMNS = 96 if BYTE_PRODUCTS == "pairs" else 32
 _BLOCK_BYTES = 1 << 18  # a block's encoded rows stay in the L2 cache
 _BLOCK_ROWS = 64, 512
+_LATTICE_BLOCK_ROWS = 2048
 _LEAST_BLOCKS = 4
 _MOST_GROUPS = 256
+_LATTICE_GROUPS = 64
 _BYTES_PER_ROW = 29  # two labels, the upper bound, the int8 screen's verdict and final distances
 _CODE_BYTES = SINGLES + 16  # beside one a column: padding and facts
 
@@ -47,10 +58,13 @@ def choose(
     problems: int,
     repeated: bool,
     memory_limit: int | None,
-    lattice: bool,
+    suits_lattice: bool,
 ) -> Route:
     """The route for one pass, or for `repeated` passes with moving centres."""
-    screen, work = choose_screen(count * problems, width, k, repeated, lattice), k * (width + 2)
+    screen, work = (
+        choose_screen(count * problems, width, k, repeated, suits_lattice),
+        k * (width + 2),
+    )
     if screen in (Screen.NONE, Screen.DIFFERENCES):
         nanoseconds = (work / SINGLES + 2 * width + 8) * (0.6 if screen is Screen.NONE else 0.2)
         return Route(screen, 64 * min(max(int(300 / nanoseconds), 1), 32), nanoseconds)
@@ -84,29 +98,41 @@ def choose(
     )
 
 
-T = {"size": 64, "block": 2048, "most": 64}
-
-
 def _grouped(count: int, width: int, k: int, problems: int, repeated: bool, spare: int) -> Route:
     keeps_codes = spare >= 2 * width + 2 + 4 * problems
     spare -= keeps_codes * (2 * width + 2)
-    groups = min(max(spare // (4 * problems), 1), -(-k // T["size"]), T["most"]) if repeated else 1
-    group_size = -(-k // (groups * QUAD)) * QUAD
+    # A group is worth a bound once meeting it takes far longer than ageing that.
+    worthwhile = -(-k // (32 if width >= 32 else 64)) if repeated else 1
+    groups = min(max(spare // (4 * problems), 1), worthwhile, _LATTICE_GROUPS)
+    group_size = -(-k // (groups * lattice.QUAD)) * lattice.QUAD
+    block = min(_BLOCK_BYTES // (2 * width), _LATTICE_BLOCK_ROWS, count // _LEAST_BLOCKS + 1)
     return Route(
         Screen.SHORTS,
-        block=64
-        * (1 + min(_BLOCK_BYTES // (2 * width), T["block"] - 1, count // _LEAST_BLOCKS) // 64),
-        nanoseconds=(k + 8) * (width + 8) * 0.07 / SINGLES + 3,
+        block=-(-block // 64) * 64,
+        nanoseconds=(k + 16) * (width + 8) * 0.07 / SINGLES + 3,
         groups=-(-k // group_size),
         group_size=group_size,
         keeps_codes=keeps_codes,
     )
 
 
-def choose_screen(count: int, width: int, k: int, repeated: bool, lattice: bool) -> Screen:
+def _lattice_wins(width: int, k: int, repeated: bool) -> bool:
     work = k * (width + 2)
-    if count * work < (_SMALL_PASS if repeated else _SMALL_SINGLE_PASS) or k < 2:
+    if not PAIR_PRODUCTS or width > lattice.MOST_COLUMNS or k > lattice.MOST_CENTERS:
+        return False
+    if work < _LATTICE_WORK * (1 if repeated else 2):
+        return False
+    is_short = not repeated and work <= _LATTICE_SINGLE_WORK
+    return is_short or any(width <= most_d and k <= most_k for most_d, most_k in _LATTICE_SHAPES)
+
+
+def choose_screen(count: int, width: int, k: int, repeated: bool, suits_lattice: bool) -> Screen:
+    work = k * (width + 2)
+    is_small = count * work < (_SMALL_PASS if repeated else _SMALL_SINGLE_PASS)
+    if is_small or count <= _FEW_ROWS or k < 2:
         return Screen.NONE
+    if suits_lattice and _lattice_wins(width, k, repeated):
+        return Screen.SHORTS
     if width <= _NARROW_COLUMNS[0] or (width <= _NARROW_COLUMNS[1] and work <= _NARROW_WORK):
         return Screen.DIFFERENCES
     if BYTE_PRODUCTS and _CODED_COLUMNS <= width <= MOST_CODED_COLUMNS:
@@ -118,5 +144,5 @@ def screen_for_gains(count: int, width: int, candidates: int) -> Screen:
     """Early on, when candidates are few, each wins so many rows that a screen rules out little."""
     if width <= _NARROW_COLUMNS[0] or candidates < PANEL // 2:
         return Screen.NONE
-    screen = choose_screen(count, width, candidates, repeated=False, lattice=False)
+    screen = choose_screen(count, width, candidates, repeated=False, suits_lattice=False)
     return Screen.SINGLES if screen is Screen.DIFFERENCES else screen
