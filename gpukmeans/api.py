@@ -8,6 +8,7 @@ import numpy as np
 
 from gpukmeans import options, placement
 from gpukmeans.algorithms.kmeans import DEFAULT_TOL, Plan, cluster
+from gpukmeans.algorithms.sampling import Generators
 from gpukmeans.algorithms.seeding import SEEDINGS, Seeding
 from gpukmeans.backends.protocol import Array, Rows
 from gpukmeans.clustering import Clustering, warn_of_empty_clusters
@@ -106,7 +107,7 @@ def seed_centers(
     seeding = seeding_of(aligned(init, table))
     rng = np.random.default_rng(options.seed_number(seed))
     with placement.place(table, weights, setting, device, k, k=k) as rows:
-        centers = rows.to_host(seeding(rows, k, rng))
+        centers = rows.to_host(seeding(rows, k, [rng]))[0]
         return table.origin.restore(centers.astype(np.float32 if rows.narrow else np.float64))
 
 
@@ -142,10 +143,10 @@ def seeding_of(init: Any) -> Seeding:
             f"init must be a name such as 'k-means++', a Birch(), or (k, d) centres, not {init!r}"
         )
 
-    def given(rows: Rows, k: int, rng: np.random.Generator) -> Array:
+    def given(rows: Rows, k: int, rngs: Generators) -> Array:
         centers = as_centers(init, "init", rows.setting.cosine, rows.narrow)
         if centers.shape != (k, rows.shape[1]):
             raise ValueError(f"init must have shape {(k, rows.shape[1])}, not {centers.shape}")
-        return rows.xp.asarray(centers.astype(np.float64))
+        return rows.xp.asarray(centers[None].astype(np.float64))
 
     return given

@@ -13,7 +13,6 @@ from gpukmeans.backends.cpu.host import BYTE_PRODUCTS, PAIR_PRODUCTS
 from gpukmeans.backends.cpu.routing import Screen
 from gpukmeans.backends.cpu.rows import CpuRows
 from gpukmeans.backends.cpu.search import Search
-from gpukmeans.backends.exact import Span, grid
 from gpukmeans.backends.protocol import Setting
 from gpukmeans.backends.reference import ReferenceRows
 from tests import oracle
@@ -104,12 +103,11 @@ def test_rounding_errors_that_all_point_one_way(screen):
 def test_gains_equal_the_references(screen, kind):
     X, weights = hard(kind, 150, 30), np.arange(150) % 7 * 0.3
     fast, plain = (rows(X, weights, Setting()) for rows in (CpuRows, ReferenceRows))
-    centers = X[:50].astype(np.float64)
-    distances = plain.least_distances(centers[:5])
-    (constant,) = grid(Span.of(cost := weights @ distances, cost, 46), 1)
-    assert_array_equal(
-        fast.gains(centers, distances, constant), plain.gains(centers, distances, constant)
-    )
+    centers = X[None, :50].astype(np.float64)
+    distances = plain.lowered(None, centers[:, :5])
+    arguments = centers, distances, 2 * distances @ weights
+    assert_array_equal(fast.gains(*arguments), plain.gains(*arguments))
+    assert_array_equal(fast.lowered(distances, centers), plain.lowered(None, centers))
 
 
 @pytest.mark.parametrize("count", [300, 63_000, 70_000])

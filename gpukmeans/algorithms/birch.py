@@ -11,7 +11,7 @@ import numpy as np
 from gpukmeans.algorithms.birch_radius import Subclusters, automatic_radius, leader_phase
 from gpukmeans.algorithms.kmeans import Plan, cluster
 from gpukmeans.algorithms.lloyd import Lloyd
-from gpukmeans.algorithms.seeding import Seeding
+from gpukmeans.algorithms.seeding import Seeding, one_by_one
 from gpukmeans.backends.leaders import Leaders
 from gpukmeans.backends.protocol import Array, Rows
 from gpukmeans.backends.resident import Resident
@@ -49,7 +49,7 @@ def birch_seeding(radius: float | None, max_size: float | None, rule: str) -> Se
             known = latest = rows, k, _as_rows(rows, leaders)
         return _phase_two(rows, known[2], k, rng)
 
-    return seeding
+    return one_by_one(seeding)
 
 
 def _phase_two(rows: Rows, summary: Resident, k: int, rng: np.random.Generator) -> Array:

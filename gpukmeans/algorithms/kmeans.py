@@ -1,4 +1,4 @@
-"""A whole fit: sample, seed, Lloyd, refine."""
+"""A whole fit: sample, seed, Lloyd, refine. The tables of a stack go through each step together."""
 
 from dataclasses import dataclass, replace
 
@@ -6,12 +6,13 @@ import numpy as np
 
 from gpukmeans.algorithms.lloyd import Iteration, Lloyd, Solution, Watcher
 from gpukmeans.algorithms.refine import refined
-from gpukmeans.algorithms.sampling import uniform_ids
+from gpukmeans.algorithms.sampling import Generators, uniform_ids
 from gpukmeans.algorithms.seeding import Seeding, greedy_d2
 from gpukmeans.backends.protocol import Array, Rows
+from gpukmeans.backends.resident import Resident
 
 DEFAULT_TOL = 0.02
-_LABELS_AT_ONCE = 1 << 18  # restarts run side by side while their labels stay in cache
+_LABELS_AT_ONCE = 1 << 18  # a table's restarts run side by side while their labels stay in cache
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,15 @@ class Plan:
 def cluster(
     rows: Rows, k: int, plan: Plan, rng: np.random.Generator, watch: Watcher | None = None
 ) -> Solution:
+    return cluster_each(rows, k, plan, [rng], watch)[0]
+
+
+def cluster_each(
+    rows: Rows, k: int, plan: Plan, rngs: Generators, watch: Watcher | None = None
+) -> list[Solution]:
+    """For each table and its generator, the solution that it would get alone."""
     if plan.sample is not None and plan.sample < rows.shape[0]:
-        sample = rows.take(uniform_ids(rows, plan.sample, rng))
-        trained = cluster(sample, k, replace(plan, sample=None), rng, watch)
-        labelled = _finish(Lloyd(rows, trained.centers[None, ...], once=True), plan)
-        return replace(labelled, history=trained.history, converged=trained.converged)
+        return _from_samples(rows, k, plan, plan.sample, rngs, watch)
 
     stopped = False
 
@@ -40,23 +45,57 @@ def cluster(
         stopped = stopped or (watch is not None and watch(iteration, centers))
         return stopped
 
-    best, watcher = None, watch and watch_for_stop
-    width = max(1, _LABELS_AT_ONCE // rows.shape[0])
+    bests: list[Solution] = []
+    watcher, width = watch and watch_for_stop, restarts_at_once(rows.shape[0], plan)
     for done in range(0, plan.n_init, width):
-        restarts = range(min(width, plan.n_init - done))
-        lloyd = Lloyd(rows, rows.xp.stack([plan.seeding(rows, k, rng) for _ in restarts]))
+        count = min(width, plan.n_init - done)
+        restarts = [own for rng in rngs for own in _for_restarts(rng, count, done == 0)]
+        lloyd = Lloyd(rows, _seeded(rows, k, plan.seeding, restarts), once=plan.max_iter == 0)
         lloyd.descend(plan.max_iter, plan.tol, watcher)
-        solution = _finish(lloyd, plan)
+        found = _finish(lloyd, plan)
         del lloyd  # frees its bounds
-        if best is None or solution.inertia < best.inertia:
-            best = solution
+        pairs = zip(bests or found, found, strict=True)
+        bests = [new if new.inertia < old.inertia else old for old, new in pairs]
         if stopped:
-            return best
-    assert best is not None
+            return bests
     if plan.refine == 0 or plan.max_iter == 0:
-        return best
-    return refined(rows, best, plan.refine, plan.max_iter, plan.tol, rng, watcher)
+        return bests
+    return refined(rows, bests, plan.refine, plan.max_iter, plan.tol, rngs, watcher)
 
 
-def _finish(lloyd: Lloyd, plan: Plan) -> Solution:
-    return lloyd.best(lloyd.repair() if plan.max_iter else lloyd.scatter())
+def restarts_at_once(count: int, plan: Plan) -> int:
+    return max(1, min(_LABELS_AT_ONCE // count, plan.n_init))
+
+
+def _for_restarts(rng: np.random.Generator, count: int, includes_first: bool) -> Generators:
+    """The very first start is that of a fit without restarts."""
+    if not includes_first:
+        return rng.spawn(count)
+    return [rng, *rng.spawn(count - 1)] if count > 1 else [rng]
+
+
+def _seeded(rows: Rows, k: int, seeding: Seeding, rngs: Generators) -> Array:
+    if isinstance(rows, Resident):
+        return seeding(rows, k, rngs)
+    return rows.xp.concat([seeding(rows, k, [rng]) for rng in rngs])  # parts cover one at a time
+
+
+def _from_samples(
+    rows: Rows, k: int, plan: Plan, size: int, rngs: Generators, watch: Watcher | None
+) -> list[Solution]:
+    """The tables must have equally many rows of positive weight, or at least `size`."""
+    xp, count = rows.xp, rows.shape[0]
+    ids = [
+        uniform_ids(rows.table_of(table, rows.tables), size, rng) + table * count
+        for table, rng in enumerate(rngs)
+    ]
+    trained = cluster_each(rows.take(xp.stack(ids)), k, replace(plan, sample=None), rngs, watch)
+    lloyd = Lloyd(rows, xp.stack([solution.centers for solution in trained]), once=True)
+    return [
+        replace(labelled, history=own.history, converged=own.converged)
+        for labelled, own in zip(_finish(lloyd, plan), trained, strict=True)
+    ]
+
+
+def _finish(lloyd: Lloyd, plan: Plan) -> list[Solution]:
+    return lloyd.bests(lloyd.repair() if plan.max_iter else lloyd.scatter())

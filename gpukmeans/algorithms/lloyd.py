@@ -68,7 +68,7 @@ class Lloyd:
         running = list(range(len(self.history)))
         self.history = [[] for _ in running]
         mass = rows.to_host(self.mass())
-        weight, has_empty = math.fsum(mass[0]), not mass.all()
+        weights, has_empty = [*map(math.fsum, mass.tolist())], not mass.all()
         for _ in range(max_iter):
             if has_empty and self._refill(active):
                 stale = self._every_cluster & active[:, None]
@@ -79,7 +79,7 @@ class Lloyd:
             first, ran, running, has_empty = running[0], running, [], False
             for problem in ran:
                 churn, moved = status[problem]
-                self.history[problem].append(Iteration(churn, moved / weight))
+                self.history[problem].append(Iteration(churn, moved / weights[problem]))
                 if churn > tol:
                     running.append(problem)
                     has_empty |= churn > EMPTIED / 2
@@ -119,28 +119,35 @@ class Lloyd:
             self.move_to(rows.means(self.totals, self.centers, pure))
         return self.scatter()
 
-    def best(self, scatter: Array) -> Solution:
-        """The first problem of least inertia. Its labels are valid until the centres next move."""
-        totals = inertias(self.rows, scatter)
-        best = totals.index(min(totals))
-        return Solution(
-            centers=self.centers[best, ...],
-            labels=self.assignment.labels(best),
-            counts=self.rows.xp.asarray(self.totals.counts[best, :], copy=True),
-            mass=self.rows.xp.asarray(self.mass()[best, :], copy=True),
-            scatter=collapse(scatter[best, ...]),
-            inertia=totals[best],
-            history=list(self.history[best]),
-            converged=self.converged[best],
-        )
+    def bests(self, scatter: Array) -> list[Solution]:
+        """Each table's first problem of least inertia. Labels are valid until the centres move."""
+        xp, totals = self.rows.xp, inertias(self.rows, scatter)
+        counts, mass = (xp.asarray(own, copy=True) for own in (self.totals.counts, self.mass()))
+        each, scatter = len(totals) // self.rows.tables, collapse(scatter)
+        tables = (range(first, first + each) for first in range(0, len(totals), each))
+        return [
+            Solution(
+                centers=self.centers[best, ...],
+                labels=self.assignment.labels(best),
+                counts=counts[best, :],
+                mass=mass[best, :],
+                scatter=scatter[best, :],
+                inertia=totals[best],
+                history=list(self.history[best]),
+                converged=self.converged[best],
+            )
+            for best in (min(problems, key=totals.__getitem__) for problems in tables)
+        ]
 
     def _refill(self, active: Array) -> bool:
         """Move the centres of empty clusters to the farthest rows. Returns whether any moved."""
         xp, start = self.rows.xp, self.centers
         # A new centre can take all rows from another, but each one lowers the inertia.
-        while bool(xp.any(empty := (self.mass() == 0) & active[:, None])):
-            problems = zip(xp.unstack(self.centers), xp.unstack(empty), strict=True)
-            centers = xp.stack([_refilled(self.rows, *problem) for problem in problems])
+        while (needy := self.rows.to_host(xp.any(self.mass() == 0, axis=1) & active)).any():
+            centers, empty = xp.asarray(self.centers, copy=True), self.mass() == 0
+            for problem in needy.nonzero()[0].tolist():
+                table = self.rows.table_of(problem, len(needy))
+                centers[problem, ...] = _refilled(table, centers[problem, ...], empty[problem, :])
             if bool(xp.all(centers == self.centers)):
                 break
             self.move_to(centers, active)

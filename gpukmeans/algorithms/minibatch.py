@@ -16,7 +16,7 @@ import numpy as np
 from gpukmeans.algorithms.costs import cost_grid, inertias
 from gpukmeans.algorithms.kmeans import Plan, cluster
 from gpukmeans.algorithms.lloyd import Iteration, Lloyd, Solution, Watcher
-from gpukmeans.algorithms.sampling import draw, uniform_ids, weighted_ids
+from gpukmeans.algorithms.sampling import independent_shares, uniform_ids, weighted_ids
 from gpukmeans.backends.exact import ONES, TINIEST, collapse, grid
 from gpukmeans.backends.protocol import MASS, Array, Rows, Totals
 from gpukmeans.backends.resident import Resident, rounded
@@ -133,19 +133,19 @@ def _absorb(rows: Rows, totals: Totals, means: Means, narrow: bool) -> tuple[Mea
 def _costly_rows(rows: Rows, centers: Array, rng: np.random.Generator, count: int) -> Array | None:
     """Up to `count` different rows, drawn by cost where they lie. None if no row has a cost."""
     coverage = rows.cover()
-    coverage.extend(centers)
-    picks = draw(rows, coverage, _DRAWS_PER_ROW * count, rng)
-    if picks is None:
+    coverage.extend(centers[None, ...])
+    draws = coverage.draw(rows.xp.asarray(independent_shares([rng], [_DRAWS_PER_ROW * count])))
+    if float(draws.costs[0]) == 0:
         return None
-    return rows.xp.asarray(list(dict.fromkeys(rows.to_host(picks.ids).tolist()))[:count])
+    return rows.xp.asarray(list(dict.fromkeys(rows.to_host(draws.ids)[0].tolist()))[:count])
 
 
 def _costly_batch_rows(
     batch: Resident, distances: Array, rng: np.random.Generator, count: int
 ) -> Array | None:
     """The same without a pass, for unweighted rows whose distances are at hand."""
-    has_cost = bool(batch.xp.any(distances > 0))
-    return weighted_ids(batch.like(batch.values, distances), count, rng) if has_cost else None
+    (ids,) = weighted_ids(batch.like(batch.values, distances), count, [rng])
+    return batch.xp.asarray(ids) if len(ids) else None
 
 
 def _reassigned(
@@ -197,7 +197,7 @@ def _labelled(rows: Rows, means: Means) -> Solution:
     xp, centers, k = rows.xp, means.centers[None, ...], means.centers.shape[0]
     if not isinstance(rows, Resident):
         lloyd = Lloyd(rows, centers, once=True)
-        return lloyd.best(lloyd.scatter())
+        return lloyd.bests(lloyd.scatter())[0]
     # The same answer without the bounds and sums that only a next iteration would use.
     labels = rows.nearest(centers)
     scatter = rows.tally(labels, rows.own_distances(centers, labels), k, cost_grid(rows, centers))

@@ -9,7 +9,13 @@ from dataclasses import replace
 import numpy as np
 
 from gpukmeans.algorithms.lloyd import Lloyd, Solution, Watcher
-from gpukmeans.algorithms.sampling import draw, importance_sample, resident
+from gpukmeans.algorithms.sampling import (
+    Generators,
+    centers_on,
+    importance_sample,
+    resident,
+    spread_shares,
+)
 from gpukmeans.algorithms.swap_search import Budget, search
 from gpukmeans.algorithms.transfers import transfer_rows
 from gpukmeans.backends.exact import collapse
@@ -29,6 +35,21 @@ _FINAL_TRANSFER_ROUNDS = 8
 
 
 def refined(
+    rows: Rows,
+    starts: list[Solution],
+    rounds: int | None,
+    max_iter: int,
+    tol: float,
+    rngs: Generators,
+    watch: Watcher | None,
+) -> list[Solution]:
+    return [
+        _refined(rows.table_of(table, rows.tables), start, rounds, max_iter, tol, rng, watch)
+        for table, (start, rng) in enumerate(zip(starts, rngs, strict=True))
+    ]
+
+
+def _refined(
     rows: Rows,
     start: Solution,
     rounds: int | None,
@@ -67,7 +88,7 @@ def refined(
     goes_on = is_few and not is_stopped(lloyd.centers[0, ...])
     if goes_on and transfer_rows(lloyd, _FINAL_TRANSFER_ROUNDS, rng):
         lloyd.descend(*final, watch)
-    result = lloyd.best(lloyd.repair())
+    (result,) = lloyd.bests(lloyd.repair())
     if not result.inertia < start.inertia:
         return start
     return replace(result, history=start.history, converged=start.converged)
@@ -76,16 +97,13 @@ def refined(
 def _summary(rows: Rows, centers: Array, cells: int, rng: np.random.Generator) -> Resident | None:
     """Cells round the centres and round rows drawn by cost, so that no far row is averaged away."""
     xp, coverage = rows.xp, rows.cover()
-    coverage.extend(centers)
+    coverage.extend(centers[None, ...])
     if isinstance(rows, Resident) and 4 * cells * rows.shape[1] > rows.values.size:
         # The rows are sparse, and means are not: a sample is far smaller.
-        sample = importance_sample(rows, coverage, _SAMPLED_ROWS_PER_CELL * cells, rng)
-        return sample and sample[0]
-    picks = draw(rows, coverage, cells - centers.shape[0], rng)
+        return importance_sample(rows, coverage, [rng], [_SAMPLED_ROWS_PER_CELL * cells]).rows
+    ids = coverage.draw(xp.asarray(spread_shares([rng], [cells - centers.shape[0]]))).ids
     del coverage
-    if picks is None:
-        return None
-    seeds = xp.concat([centers, rows.take(picks.ids).as_centers()])[None, ...]
+    seeds = xp.concat([centers[None, ...], centers_on(rows.take(ids))], axis=1)
     totals = Lloyd(rows, seeds, once=True).totals
     mass = collapse(totals.flow[0, :, MASS, :])
     means = rows.means(totals, seeds, mass[None, :] > 0)[0, ...]

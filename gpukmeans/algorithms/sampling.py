@@ -1,59 +1,70 @@
-"""Random rows. The draws come from a host generator, so they are the same on every backend."""
+"""Random rows. The draws come from host generators, so they are the same on every backend.
+
+Each problem has a generator of its own, and takes from it only what it would take alone.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from gpukmeans.backends.exact import TINIEST
-from gpukmeans.backends.protocol import Array, Coverage, Picks, Rows
+from gpukmeans.backends.protocol import Array, Coverage, Rows
 from gpukmeans.backends.resident import Resident
+
+Generators = Sequence[np.random.Generator]
 
 _ROWS_AT_ONCE = 1 << 16
 
 
-def _lottery(rows: Rows, coverage: Coverage) -> tuple[float, int]:
-    """The price and the number of tickets, which add up alike however the rows are split."""
-    price = max(coverage.peak() * 2.0 ** (rows.shape[0].bit_length() - 61), TINIEST)
-    return price, coverage.tickets(price)
+def independent_shares(rngs: Generators, counts: Sequence[int]) -> np.ndarray:
+    """(b, m) shares for `Coverage.draw`, of which the first counts[i] in row i draw something."""
+    shares = np.ones((len(rngs), max(counts)))
+    for own, rng, count in zip(shares, rngs, counts, strict=True):
+        rng.random(out=own[:count])
+    return shares
 
 
-def _below(limit: int, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Unlike those of `rng.integers`, these draws barely move when rounding nudges `limit`."""
-    return np.minimum((rng.random(count) * limit).astype(np.int64), limit - 1)
+def spread_shares(rngs: Generators, counts: Sequence[int]) -> np.ndarray:
+    """The same with one share in each equal stretch, so that only a heavy row comes twice."""
+    shares = independent_shares(rngs, counts)
+    shares += np.arange(shares.shape[1])
+    shares /= np.maximum(counts, 1)[:, None]
+    return shares
 
 
-def draw(rows: Rows, coverage: Coverage, count: int, rng: np.random.Generator) -> Picks | None:
-    """Independent draws in proportion to weight × distance, or None if that is zero everywhere."""
-    price, tickets = _lottery(rows, coverage)
-    if tickets == 0:
-        return None
-    return coverage.holders(price, rows.xp.asarray(_below(tickets, count, rng)))
+class Sample(NamedTuple):
+    """A stack of rows, weighted so that each table estimates sums over all of its problem's."""
+
+    rows: Resident
+    distances: Array  # (b, m)
+    borrowed: Array | None  # (b × m,) the weight that each has from the rows left out
+    costs: Array | None  # (b,) of all the rows
 
 
 def importance_sample(
-    rows: Rows, coverage: Coverage, count: int, rng: np.random.Generator
-) -> tuple[Resident, Array] | None:
-    """Up to `count` rows, drawn in proportion to weight × distance and weighted against those odds,
-    so that they estimate sums over all rows. Also gives the weight that each borrows from the rest.
-    """
-    xp, (price, tickets) = rows.xp, _lottery(rows, coverage)
-    if tickets == 0:
-        return None
-    # One draw from each equal stretch of tickets: a row comes twice only if it is heavy.
-    stretch = max(1, tickets // count)
-    numbers = np.arange(0, tickets - stretch + 1, stretch)
-    numbers += _below(stretch, len(numbers), rng)
-    ids, distances = coverage.holders(price, xp.asarray(numbers))
-    firsts = xp.nonzero(xp.diff(ids, prepend=xp.asarray([-1])))[0]
-    repeats = xp.astype(xp.diff(firsts, append=xp.asarray([len(numbers)])), xp.float64)
-    drawn = rows.take(xp.take(ids, firsts))
-    weights = repeats * (stretch * price) / xp.take(distances, firsts)
-    return rows.like(drawn.values, weights), weights - (
-        1.0 if drawn.weights is None else drawn.weights
-    )
+    rows: Rows, coverage: Coverage, rngs: Generators, counts: Sequence[int]
+) -> Sample:
+    """Rows drawn in proportion to their cost, and weighted against those odds."""
+    xp = rows.xp
+    ids, distances, costs = coverage.draw(xp.asarray(spread_shares(rngs, counts)))
+    drawn = rows.take(ids)
+    each = costs[:, None] / max(counts)
+    weights = xp.reshape(each / xp.where(distances > 0, distances, xp.inf), (-1,))
+    borrowed = xp.maximum(weights - (1.0 if drawn.weights is None else drawn.weights), 0.0)
+    return Sample(rows.like(drawn.values, weights, drawn.tables), distances, borrowed, costs)
 
 
 def resident(rows: Rows) -> Resident:
     """All rows in one piece. Only for rows that are few."""
     return rows if isinstance(rows, Resident) else rows.take(rows.xp.arange(rows.shape[0]))
+
+
+def _tables(rows: Rows, problems: int) -> list[tuple[int, np.ndarray | None]]:
+    """For each problem, the first id of its table and that table's weights on the host."""
+    count = rows.shape[0]
+    weights = None if rows.weights is None else rows.to_host(rows.weights)
+    firsts = (problem * rows.tables // problems * count for problem in range(problems))
+    return [(first, None if weights is None else weights[first:][:count]) for first in firsts]
 
 
 def usable_ids(rows: Rows) -> np.ndarray | None:
@@ -69,17 +80,50 @@ def uniform_ids(rows: Rows, count: int, rng: np.random.Generator) -> Array:
     return rows.xp.asarray(chosen if usable is None else usable[chosen])
 
 
-def weighted_ids(rows: Rows, count: int, rng: np.random.Generator) -> Array:
-    """Up to `count` different rows, each next one in proportion to its weight."""
-    if rows.weights is None:
-        return rows.xp.asarray(rng.choice(rows.shape[0], count, replace=False))
-    weights, ids, keys = rows.to_host(rows.weights), np.empty(0, np.int64), np.empty(0)
-    step = max(_ROWS_AT_ONCE, count)
-    for start in range(0, len(weights), step):
+def first_ids(rows: Rows, count: int, problems: int) -> list[np.ndarray]:
+    """For each problem, up to `count` rows of positive weight from the start."""
+    return [
+        first + (np.arange(count) if weights is None else np.flatnonzero(weights)[:count])
+        for first, weights in _tables(rows, problems)
+    ]
+
+
+def weighted_ids(rows: Rows, count: int, rngs: Generators) -> list[np.ndarray]:
+    """For each problem, up to `count` different rows, each next one in proportion to its weight."""
+    return [
+        first + _weighted_order(weights, rows.shape[0], count, rng)
+        for (first, weights), rng in zip(_tables(rows, len(rngs)), rngs, strict=True)
+    ]
+
+
+def _weighted_order(
+    weights: np.ndarray | None, size: int, count: int, rng: np.random.Generator
+) -> np.ndarray:
+    if weights is None and count == 1:
+        return np.array([int(rng.random() * size)])
+    if weights is None:
+        return rng.choice(size, count, replace=False)
+    ids, keys, step = np.empty(0, np.int64), np.empty(0), max(_ROWS_AT_ONCE, count)
+    for start in range(0, size, step):
         usable = start + np.flatnonzero(weights[start : start + step])
         ids = np.concatenate([ids, usable])
         keys = np.concatenate([keys, np.log(weights[usable]) + rng.gumbel(size=len(usable))])
         if len(ids) > count:
             best = np.argpartition(-keys, count - 1)[:count]
             ids, keys = ids[best], keys[best]
-    return rows.xp.asarray(ids[np.argsort(-keys)])
+    return ids[np.argsort(-keys)]
+
+
+def centers_on(drawn: Resident) -> Array:
+    """(t, m, d) a centre on each row of a stack."""
+    return drawn.xp.reshape(drawn.as_centers(), (drawn.tables, *drawn.shape))
+
+
+def padded(rows: Rows, centers: Array, k: int) -> Array:
+    """(b, k, d) from fewer centres, by repeating each problem's first."""
+    problems, count, width = centers.shape
+    full = rows.xp.empty((problems, k, width), dtype=centers.dtype)
+    full[:, :count, :] = centers
+    if count < k:
+        full[:, count:, :] = centers[:, :1, :]
+    return full

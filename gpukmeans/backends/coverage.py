@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from gpukmeans.backends.protocol import Array, Picks
+from gpukmeans.backends.protocol import Array, Draws, Picks
 
 if TYPE_CHECKING:
     from gpukmeans.backends.resident import Resident
@@ -13,29 +13,35 @@ _SAMPLED_PER_FAR_SET = 32  # distances sorted, on average, above the threshold t
 
 
 class ResidentCoverage:
-    def __init__(self, rows: Resident) -> None:
-        self.rows = rows
-        self.distances = rows.xp.ones(rows.shape[0], dtype=rows.xp.float64)
-        self._has_centers = False
+    """Holds the (b, n) `distances`. With a single problem it is also a `Lottery`."""
+
+    def __init__(self, rows: Resident, distances: Array | None = None) -> None:
+        self.rows, self.distances = rows, distances
         self._lottery: tuple[float, Array] | None = None
 
     def extend(self, centers: Array) -> None:
         self._lottery = None
-        fresh = self.rows.least_distances(centers)
-        self.distances = self.rows.xp.minimum(self.distances, fresh) if self._has_centers else fresh
-        self._has_centers = True
+        self.distances = self.rows.lowered(self.distances, centers)
 
-    def costs(self) -> Array:
+    def draw(self, shares: Array) -> Draws:
+        return self.rows.draw(self.distances, shares)
+
+    @property
+    def _own(self) -> Array:
+        assert self.distances is not None and self.distances.shape[0] == 1
+        return self.distances[0, :]
+
+    def _costs(self) -> Array:
         weights = self.rows.weights
-        return self.distances if weights is None else weights * self.distances
+        return self._own if weights is None else weights * self._own
 
     def peak(self) -> float:
-        return float(self.rows.xp.max(self.costs()))
+        return float(self.rows.xp.max(self._costs()))
 
     def _ticket_ends(self, price: float) -> Array:
         if self._lottery is None or self._lottery[0] != price:
             xp = self.rows.xp
-            held = xp.astype(xp.ceil(self.costs() / price), xp.int64)
+            held = xp.astype(xp.ceil(self._costs() / price), xp.int64)
             self._lottery = price, xp.cumulative_sum(held)
         return self._lottery[1]
 
@@ -45,13 +51,11 @@ class ResidentCoverage:
     def holders(self, price: float, tickets: Array) -> Picks:
         xp = self.rows.xp
         ids = xp.searchsorted(self._ticket_ends(price), tickets, side="right")
-        return Picks(ids, xp.take(self.distances, ids))
+        return Picks(ids, xp.take(self._own, ids))
 
     def farthest(self, about: int) -> tuple[Picks, float]:
         xp, weights, count = self.rows.xp, self.rows.weights, self.rows.shape[0]
-        distances = self.distances
-        if weights is not None:
-            distances = xp.where(weights > 0, distances, 0.0)
+        distances = self._own if weights is None else xp.where(weights > 0, self._own, 0.0)
         floor = 0.0
         if about < count:
             stride = max(1, about // _SAMPLED_PER_FAR_SET)

@@ -91,6 +91,12 @@ class Picks(NamedTuple):
     distances: Array  # (m,) to the nearest centre so far
 
 
+class Draws(NamedTuple):
+    ids: Array  # (b, m) int64
+    distances: Array  # (b, m) to the nearest centre so far; 0 where nothing was drawn
+    costs: Array  # (b,) of all rows, rounded up
+
+
 class Assignment(Protocol):
     """The labels of b problems, and whatever speeds up the next ones: a cache of the centres."""
 
@@ -108,26 +114,23 @@ class Assignment(Protocol):
 
 
 class Coverage(Protocol):
-    """Each row's distance to a growing set of centres. It is 1 before the first of them.
+    """Each row's distance to a growing set of centres, in each of b problems.
 
-    A row's *cost* is its weight × distance.
+    A row's *cost* is its weight × distance. Rows that are not resident cover one problem.
     """
 
     def extend(self, centers: Array) -> None:
-        """Add (m, d) centres."""
+        """Add (b, m, d) centres. This is the first call."""
 
-    def peak(self) -> float:
-        """The largest cost."""
+    def draw(self, shares: Array) -> Draws:
+        """The rows that lie these (b, m) shares of the way through the costs, in row order.
 
-    def tickets(self, price: float) -> int:
-        """Give each row ceil(cost / price) lottery tickets, numbered in row order. How many?"""
-
-    def holders(self, price: float, tickets: Array) -> Picks:
-        """The rows that hold these (m,) ticket numbers."""
+        Nothing is drawn by a share of 1 or more, or where no row has a cost.
+        """
 
     def farthest(self, about: int) -> tuple[Picks, float]:
-        """Roughly that many far rows of positive weight, in row order, and a distance that no
-        other such row exceeds. The first of the very farthest rows is always among them.
+        """For one problem: roughly that many far rows of positive weight, in row order, and a
+        distance that no other such row exceeds. The first of the very farthest is among them.
         """
 
 

@@ -40,10 +40,10 @@ class ReferenceRows(Resident):
         )
         return _squared_length(self._points(own.shape[0]) - own)
 
-    def gains(self, candidates: Array, distances: Array, constant: float) -> Array:
-        xp = self.xp
-        saved = xp.maximum(distances[:, None] - self.distances(candidates), 0.0)
-        return xp.sum(split(self._weights(1)[0, :, None] * saved, constant)[0], axis=0)
+    def gains(self, candidates: Array, distances: Array, constants: Array) -> Array:
+        xp, weights = self.xp, self._weights(candidates.shape[0])
+        saved = xp.maximum(distances[..., None] - self._all_distances(candidates), 0.0)
+        return xp.sum(split(weights[..., None] * saved, constants[:, None, None])[0], axis=1)
 
     def tally(self, labels: Array, terms: Array, k: int, term_grid: list[float]) -> Array:
         limbs = _limbs(self._weights(labels.shape[0]) * terms, term_grid)

@@ -15,7 +15,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from gpukmeans.backends import churn, leaders, pairs
+from gpukmeans.backends import admission, churn, leaders, lottery, pairs
 from gpukmeans.backends.coverage import ResidentCoverage
 from gpukmeans.backends.exact import ONES, ZEROS, Span
 from gpukmeans.backends.protocol import (
@@ -23,6 +23,7 @@ from gpukmeans.backends.protocol import (
     MASS,
     Array,
     Churn,
+    Draws,
     Merge,
     Profile,
     Setting,
@@ -81,10 +82,11 @@ class Resident(ABC):
         """(n, m) distances from one table to all of (m, d) centres."""
 
     @abstractmethod
-    def gains(self, candidates: Array, distances: Array, constant: float) -> Array:
-        """(m,) how much each of (m, d) candidates would lower the sum of weight × `distances`.
+    def gains(self, candidates: Array, distances: Array, constants: Array) -> Array:
+        """(b, m) how much each of (b, m, d) candidates would lower the cost of (b, n) `distances`.
 
-        Each row's share is first cut to one limb, by `split(share, constant)`.
+        Each row's share is first cut to one limb, by `split` with its problem's of the (b,)
+        `constants`. These are above the cost, so the shares add exactly.
         """
 
     @abstractmethod
@@ -101,6 +103,29 @@ class Resident(ABC):
     @abstractmethod
     def tracker(self, problems: int, k: int) -> ResidentAssignment:
         """An assignment that keeps whatever speeds up its next pass."""
+
+    # Kernels that a device may supply. Without them, the array API and the host do the work.
+
+    def lowered(self, distances: Array | None, centers: Array) -> Array:
+        """(b, n) `distances`, which it may overwrite, once (b, m, d) centres have been added."""
+        fresh = self.own_distances(centers, self.nearest(centers))
+        return fresh if distances is None else self.xp.minimum(distances, fresh)
+
+    def draw(self, distances: Array, shares: Array) -> Draws:
+        """`Coverage.draw`, for (b, n) `distances`."""
+        problems, found = shares.shape[0], []
+        for problem in range(problems):
+            own, table = slice(problem, problem + 1), self.table_of(problem, problems)
+            draws = lottery.draw(table, ResidentCoverage(table, distances[own, :]), shares[own, :])
+            found.append(draws._replace(ids=draws.ids + self.first_id(problem, problems)))
+        return Draws(*(self.xp.concat(list(field)) for field in zip(*found, strict=True)))
+
+    def admit(self, candidates: admission.Candidates, seeds: admission.Seeds) -> Array:
+        """Add centres on some of each table's rows to its `seeds`, in place.
+
+        Returns the new centres as (t, most_places, d), where the first seed fills any free place.
+        """
+        return admission.admit(self, candidates, seeds)
 
     def churn(self, totals: Totals, tol: float) -> Churn:
         return churn.churn(self.xp, totals, tol)
@@ -205,8 +230,7 @@ class Resident(ABC):
 
     def least_distances(self, centers: Array) -> Array:
         """(n,) distances to the nearest of (m, d) centres."""
-        centers = centers[None, ...]
-        return self.own_distances(centers, self.nearest(centers))[0, :]
+        return self.lowered(None, centers[None, ...])[0, :]
 
     def like(self, values: Array, weights: Array | None, tables: int = 1) -> Self:
         return type(self)(values, weights, self.setting, tables=tables)
@@ -216,12 +240,19 @@ class Resident(ABC):
         if ids.ndim == 2:
             tables, ids = ids.shape[0], xp.reshape(ids, (-1,))
         weights = None if self.weights is None else xp.take(self.weights, ids)
-        return self.like(xp.take(self.values, ids, axis=0), weights, tables)
+        taken = self.like(xp.take(self.values, ids, axis=0), weights, tables)
+        if (lengths := vars(self).get("lengths")) is not None:
+            taken.lengths = xp.take(lengths, ids)
+        return taken
+
+    def first_id(self, problem: Any, problems: int) -> Any:
+        """That of the table that a problem reads, or each of an array of problems."""
+        return problem * self.tables // problems * self.shape[0]
 
     def table_of(self, problem: int, problems: int) -> Self:
         if self.tables == 1:
             return self
-        first = problem * self.tables // problems * self.shape[0]
+        first = self.first_id(problem, problems)
         own = slice(first, first + self.shape[0])
         weights = None if self.weights is None else self.weights[own]
         return type(self)(self.values[own, :], weights, self.setting, profile=self._profile)

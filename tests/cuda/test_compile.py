@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from gpukmeans.backends import cuda, pairs
+from gpukmeans.backends.admission import Candidates, Seeds
 from gpukmeans.backends.cuda import launch, routing, selfcheck
 from gpukmeans.backends.leaders import Leaders, Limits
 from tests.cuda import ON_HARDWARE, emulate
@@ -44,13 +45,16 @@ def binaries(capability):
                 totals = [assignment.assign(centers, yes[0]) for _ in range(2)][-1]
                 if route in (TILES, TENSOR):
                     rows.nearest(centers, assignment.owners)
-                    rows.gains(centers[0], centers[0, 0], 1.0)
+                    rows.gains(centers, centers[0], centers[0, 0])
         rows.magnitudes()
         rows.points()
         rows.churn(totals, 0.0)
         rows.means(totals, centers, yes[:1])
         assignment.scatter(centers, [1.0])
-        rows.gains(centers[0], rows.distances(centers[0])[:, 0], 1.0)
+        distances = rows.lowered(rows.distances(centers[0])[None, :, 0], centers)
+        ids, _, costs = rows.draw(distances, distances)
+        rows.gains(centers, distances, costs)
+        rows.admit(Candidates(*[distances] * 3, ids[0], 1), Seeds(centers, ids[0]))
         rows.group_distances(pairs.Groups(rows, np.arange(3)), yes, pairs.LEAST)
         rows.lead(Leaders.zeros(rows.xp, 0, 16), Limits(1.0, 1.0, True, 9))
     return [(*key, binary) for key, binary in found.items()]

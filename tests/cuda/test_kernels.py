@@ -7,7 +7,6 @@ from gpukmeans.algorithms.costs import cost_grid
 from gpukmeans.backends import leaders, pairs
 from gpukmeans.backends.cuda import leaders as cuda_leaders
 from gpukmeans.backends.cuda import routing
-from gpukmeans.backends.exact import Span, grid
 from gpukmeans.backends.leaders import Leaders, Limits
 from gpukmeans.backends.protocol import Totals
 from tests.cuda.cases import HARD, TILES, assert_same, blobs, both, send
@@ -83,11 +82,11 @@ def test_screened_gains(cupy, kind):
     rows, definition = both(HARD[kind](rng, 150, 19).astype(np.float32), rng.random(150))
     points = definition.points()
     assert_same(rows.points(), points)
-    current = definition.least_distances(points[100:110])
-    (constant,) = grid(Span.of(current.sum(), current.sum(), 46), 1)
+    current = definition.lowered(None, points[None, 100:110])
+    arguments = points[None, :110], current, 2 * current.sum(axis=1)
     with routing.forced(TILES):
-        gains = rows.gains(send(points[:110]), send(current), constant)
-    assert_same(gains, definition.gains(points[:110], current, constant))
+        gains = rows.gains(*map(send, arguments))
+    assert_same(gains, definition.gains(*arguments))
 
 
 def test_a_zero_sum_keeps_its_cosine_centre(cupy):

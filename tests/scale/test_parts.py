@@ -69,20 +69,17 @@ def test_totals_keep_their_gains_and_losses_through_lost_caches(rows):
 def test_draws_are_those_of_one_piece(rows):
     rng, parted, expected = np.random.default_rng(0), rows.cover(), whole_rows().cover()
     for _ in range(3):
-        assert parted.peak() == expected.peak()
-        price = expected.peak() / 1000
-        assert parted.tickets(price) == expected.tickets(price)
-        tickets = rng.integers(expected.tickets(price), size=50)
-        assert_same_fields(parted.holders(price, tickets), expected.holders(price, tickets))
-        for centers in X[rng.integers(COUNT, size=(2, 2))].astype(float):
+        for centers in X[rng.integers(COUNT, size=(2, 1, 2))].astype(float):
             parted.extend(centers)
             expected.extend(centers)
+        shares = rng.random((1, 50)) * 1.1
+        assert_same_fields(parted.draw(shares), expected.draw(shares))
 
 
 @given(parted_rows(), st.integers(1, 500))
 def test_no_row_beyond_the_floor_is_left_out_of_the_far_rows(rows, about):
     coverage, centers = rows.cover(), X[:3].astype(float)
-    coverage.extend(centers)
+    coverage.extend(centers[None])
     (ids, distances), floor = coverage.farthest(about)
     expected = np.where(WEIGHTS > 0, whole_rows().least_distances(centers), 0)
     assert ids.tolist() == (np.flatnonzero(expected > floor).tolist() or [expected.argmax()])

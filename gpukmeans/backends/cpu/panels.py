@@ -75,10 +75,6 @@ class Panels(NamedTuple):
         )
         return launch, range(self.center_in.size // PANEL)
 
-    def pack(self, centers: np.ndarray, changed: np.ndarray, frame: Frame, threads: int) -> None:
-        launch, tasks = self.packer(centers, changed, frame, threads)
-        launch(tasks, centers.size)
-
 
 class TileSpace(NamedTuple):
     starts: Any  # where the tile's rows are in `EncodedRows.words`

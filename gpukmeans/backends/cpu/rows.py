@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from gpukmeans.backends.admission import Candidates, Seeds
 from gpukmeans.backends.bounds import Frame, frame_of
-from gpukmeans.backends.cpu import distances, encoding, gains, routing, sums
+from gpukmeans.backends.cpu import admission, distances, encoding, gains, lottery, sums
 from gpukmeans.backends.cpu.distances import (
     EXACT_TILE,
     PAIRS_PER_TASK,
@@ -18,14 +19,12 @@ from gpukmeans.backends.cpu.encoding import EncodedRows, Encoding
 from gpukmeans.backends.cpu.host import SINGLES
 from gpukmeans.backends.cpu.lattice import ROWS_PER_ENCODING, Lattice, encode_all_rows
 from gpukmeans.backends.cpu.memory import aligned, frozen
-from gpukmeans.backends.cpu.panels import PANEL, Panels, TileSpace
-from gpukmeans.backends.cpu.routing import Screen
 from gpukmeans.backends.cpu.running import RunningTotals
 from gpukmeans.backends.cpu.search import Search
 from gpukmeans.backends.cpu.source import VALUES_PER_SCAN, Source, scan, source_of
 from gpukmeans.backends.cpu.threads import run
 from gpukmeans.backends.leaders import Leaders, Limits
-from gpukmeans.backends.protocol import Churn, Totals
+from gpukmeans.backends.protocol import Churn, Draws, Totals
 from gpukmeans.backends.resident import Resident, ResidentAssignment
 
 _FRAME_ROWS = 64
@@ -138,39 +137,18 @@ class CpuRows(Resident):
     def unsquared_distances(self, centers: np.ndarray, dtype: Any) -> np.ndarray:
         return self._all_distances(centers, dtype, unsquared=True)
 
-    def gains(self, candidates: np.ndarray, current: np.ndarray, constant: float) -> np.ndarray:
-        by_thread: list[np.ndarray] = []
+    def gains(self, candidates: np.ndarray, distances: Any, constants: Any) -> np.ndarray:
+        return gains.gains(self, candidates, distances, constants)
 
-        def arguments() -> tuple[Any, ...]:
-            by_thread.append(np.zeros((len(candidates) + 3, EXACT_TILE)))
-            return frozen(current), constant, by_thread[-1]
+    def lowered(self, distances: np.ndarray | None, centers: np.ndarray) -> np.ndarray:
+        lowered = gains.lowered(self, distances, centers)
+        return super().lowered(distances, centers) if lowered is None else lowered
 
-        screen = routing.screen_for_gains(*self.shape, len(candidates))
-        if screen is Screen.NONE:
-            self._run_tiles(gains.sweep_gains, candidates, arguments)
-        else:
-            form = Encoding.of(self.shape[1], coded=screen is Screen.BYTES)
-            panels = Panels.of(np.arange(len(candidates))[None], form)
-            panels.pack(candidates[None], np.ones((1, len(candidates)), np.float32), self.frame, 1)
-            shared = (
-                self.source,
-                frozen(candidates),
-                self.frame,
-                panels,
-                self.encoded(form, make=True),
-            )
-            self._run(
-                gains.screen_gains,
-                _tasks(self.shape[0], gains.ROWS_PER_TASK),
-                self.values.size * len(candidates) * 0.15 / SINGLES,
-                lambda _: (
-                    *shared,
-                    TileSpace.of(),
-                    Pairs.of(gains.ROWS_PER_TASK * PANEL),
-                    *arguments(),
-                ),
-            )
-        return sum(by_thread[1:], by_thread[0])[: len(candidates)].sum(axis=1)
+    def draw(self, distances: np.ndarray, shares: np.ndarray) -> Draws:
+        return lottery.draw(self, distances, shares)
+
+    def admit(self, candidates: Candidates, seeds: Seeds) -> np.ndarray:
+        return admission.admit(self, candidates, seeds)
 
     def tally(
         self, labels: np.ndarray, terms: np.ndarray, k: int, term_grid: list[float]

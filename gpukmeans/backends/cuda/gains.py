@@ -1,5 +1,6 @@
-"""The kernels behind `Resident.gains`. Each tile of candidates is a problem."""
+"""The kernels behind `Resident.gains` and `Resident.lowered`."""
 
+import math
 from typing import NamedTuple
 
 from gpukmeans.backends.bounds import beaten
@@ -21,60 +22,77 @@ from gpukmeans.backends.cuda.ptx import (
     atomic_add,
     ballot,
     barrier,
+    from_partner,
     greater,
+    lesser,
     lowest_bit,
     my_problem,
     my_tasks,
     registers,
+    shifted,
 )
-from gpukmeans.backends.cuda.source import THREADS, Framing, Source, weight_of
+from gpukmeans.backends.cuda.source import THREADS, Framing, Source, own_rows, weight_of
 from gpukmeans.backends.cuda.sweep import Singles, screened_bounds
 from gpukmeans.backends.exact import split
 
 
 class Contest(NamedTuple):
-    candidates: Pointer  # (m, d)
+    """Each tile of a problem's candidates is a problem of the launch."""
+
+    candidates: Pointer  # (b, m, d)
     m: int
-    current: Pointer  # (n,) distances
-    constant: float
-    gains: Pointer  # (m,), zero before the launch
+    current: Pointer  # (b, n) distances
+    constants: Pointer  # (b,)
+    gains: Pointer  # (b, m), zero before the launch
+
+
+@helper
+def _own_part(contest: Contest, count: int) -> tuple[Contest, int, int]:
+    """With this block's distances and constant; its first candidate, and its problem's end."""
+    candidates, m, current, constants, gains = contest
+    problem, tile = my_problem() // pieces(m, TILE), my_problem() % pieces(m, TILE)
+    own = Contest(
+        candidates, m, shifted(current, problem * count), shifted(constants, problem), gains
+    )
+    return own, problem * m + tile * TILE, (problem + 1) * m
 
 
 @helper
 def _share(source: Source, contest: Contest, row: int, distance: float) -> float:
     saved = greater(contest.current[row] - distance, 0)
-    return split(weight_of(source, row) * saved, contest.constant)[0]
+    return split(weight_of(source, row) * saved, contest.constants[0])[0]
 
 
 @kernel(THREADS, TILE_BYTES, resident=2)
-def add_gains(source: Source, contest: Contest) -> None:
+def add_gains(stack: Source, contests: Contest) -> None:
     rows, sums, saved = registers(0, 4), registers(0.0, 16), registers(0.0, 4)
-    first = my_problem() * TILE
+    source, (contest, first, stop) = own_rows(stack), _own_part(contests, stack.size)
     for j in range(4):
         saved[j] = 0.0
     for task in my_tasks(pieces(source.size, TILE)):
         consecutive_rows(task * TILE, source.size, rows)
-        tile_distances(source, None, rows, contest.candidates, source.width, first, contest.m, sums)
+        tile_distances(source, None, rows, contest.candidates, source.width, first, stop, sums)
         for i in range(4):
             if task * TILE + team_rows() + i < source.size:
                 for j in range(4):
                     saved[j] += _share(source, contest, rows[i], sums[4 * i + j])
     for j in range(4):
-        if first + 4 * member() + j < contest.m and saved[j] != 0:
+        if first + 4 * member() + j < stop and saved[j] != 0:
             atomic_add(contest.gains, first + 4 * member() + j, saved[j])
 
 
 @kernel(THREADS, max(TILE_BYTES, PAIR_BYTES), resident=1)
 def add_screened_gains(
-    source: Source, framing: Framing, singles: Singles, contest: Contest
+    stack: Source, framing: Framing, singles: Singles, contests: Contest
 ) -> None:
     """Measures only the pairs in which the candidate may be nearer than the row's centre."""
     rows, sums = registers(0, 4), registers(singles.coordinates, 16)
-    first, last = my_problem() * TILE, contest.m - 1
+    source, (contest, first, stop) = own_rows(stack), _own_part(contests, stack.size)
+    last = stop - 1
     for task in my_tasks(pieces(source.size, TILE)):
         consecutive_rows(task * TILE, source.size, rows)
         tile_distances(
-            source, framing, rows, singles.coordinates, singles.stride, first, contest.m, sums
+            source, framing, rows, singles.coordinates, singles.stride, first, stop, sums
         )
         my_row, my_candidate, pending = task * TILE + team_rows(), first + 4 * member(), 0
         for i in range(4):
@@ -97,3 +115,24 @@ def add_screened_gains(
             if pending:
                 atomic_add(contest.gains, candidate, _share(source, contest, row, distance))
             pending &= pending - 1
+
+
+@kernel(THREADS, TILE_BYTES, resident=2)
+def lower_distances(stack: Source, centers: Pointer, m: int, distances: Pointer) -> None:
+    """Lower (b, n) `distances` to those from (b, m, d) centres."""
+    rows, sums, least = registers(0, 4), registers(0.0, 16), registers(0.0, 4)
+    source, stop = own_rows(stack), (my_problem() + 1) * m
+    for task in my_tasks(pieces(source.size, TILE)):
+        consecutive_rows(task * TILE, source.size, rows)
+        for i in range(4):
+            least[i] = math.inf
+        for first in range(stop - m, stop, TILE):
+            tile_distances(source, None, rows, centers, source.width, first, stop, sums)
+            for pair in range(16):
+                least[pair >> 2] = lesser(least[pair >> 2], sums[pair])
+        for i in range(4):
+            for step in range(4):
+                least[i] = lesser(least[i], from_partner(least[i], 1 << step))
+            if member() == i and task * TILE + team_rows() + i < source.size:
+                at = my_problem() * source.size + rows[i]
+                distances[at] = lesser(distances[at], least[i])

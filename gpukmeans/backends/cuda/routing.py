@@ -18,6 +18,7 @@ NARROW_COLUMNS = 16
 _SMALL_PASS = (
     3e6  # float32 operations for each processor, about as long as a screen's launches take
 )
+_SEARCH_SET_UP = 10 * _SMALL_PASS  # its allocations and launches
 _GAINS_CANDIDATES = 128
 _TENSOR_CENTERS = 32  # with fewer, a single pass does not repay the encoding of the rows
 
@@ -104,6 +105,12 @@ def screens_gains(card: Card, count: int, width: int, m: int) -> bool:
     route = choose(card, count, width, m, 1, repeated=False)
     is_worth_it = m > _GAINS_CANDIDATES or card.double_cost > 2 or _forced.get() is not None
     return route.screen is not Screen.NONE and is_worth_it
+
+
+def lowers_exactly(card: Card, count: int, width: int, m: int) -> bool:
+    """Whether one launch in float64 is done before a search could be set up."""
+    work = count * pieces(m, 64) * 64 * (width + 2) * 3 * card.double_cost
+    return work < _SEARCH_SET_UP * card.processors
 
 
 def _tiling(card: Card, width: int, k: int) -> Tiling:

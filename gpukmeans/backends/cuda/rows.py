@@ -5,19 +5,22 @@ from typing import Any
 
 import numpy as np
 
+from gpukmeans.backends.admission import Candidates, Seeds
 from gpukmeans.backends.bounds import frame_of
-from gpukmeans.backends.cuda import centers as preparation
 from gpukmeans.backends.cuda import (
+    admission,
     distances,
     gains,
     halves,
     leaders,
+    lottery,
     pairs,
     routing,
     selfcheck,
     sums,
     updates,
 )
+from gpukmeans.backends.cuda import centers as preparation
 from gpukmeans.backends.cuda.distances import TILE
 from gpukmeans.backends.cuda.launch import NO_DOUBLES, NO_IDS, Card, current_card, pieces
 from gpukmeans.backends.cuda.memory import free_bytes
@@ -34,7 +37,7 @@ from gpukmeans.backends.cuda.source import (
 )
 from gpukmeans.backends.leaders import Leaders, Limits
 from gpukmeans.backends.pairs import OF_NO_POINTS, Groups
-from gpukmeans.backends.protocol import Array, Churn, Totals
+from gpukmeans.backends.protocol import Array, Churn, Draws, Totals
 from gpukmeans.backends.resident import Resident, ResidentAssignment
 
 MOST_ROWS = 2**32 - 1  # queues number the rows in 32 bits
@@ -153,18 +156,33 @@ class CudaRows(Resident):
         )
         return out
 
-    def gains(self, candidates: Array, current: Array, constant: float) -> Array:
-        candidates, current = self.dense(candidates, current)
-        xp, (count, width), m = self.xp, self.shape, len(candidates)
-        contest = gains.Contest(candidates, m, current, constant, xp.zeros(m, dtype=xp.float64))
-        work = pieces(m, TILE), pieces(count, TILE)
-        if routing.screens_gains(self.card, count, width, m):
-            singles = preparation.room_for_singles(xp, 1, m, width)
-            preparation.prepare(candidates[None], xp.ones(1, dtype=xp.bool), self.framing, singles)
+    def gains(self, candidates: Array, distances: Array, constants: Array) -> Array:
+        candidates, distances, constants = self.dense(candidates, distances, constants)
+        xp, count, (problems, m, width) = self.xp, self.shape[0], candidates.shape
+        found = xp.zeros((problems, m), dtype=xp.float64)
+        contest = gains.Contest(candidates, m, distances, constants, found)
+        work = problems * pieces(m, TILE), pieces(count, TILE)
+        if routing.screens_gains(self.card, problems * count, width, m):
+            singles = preparation.room_for_singles(xp, problems, m, width)
+            preparation.prepare(candidates, xp.ones(problems, dtype=xp.bool), self.framing, singles)
             gains.add_screened_gains[work](self.source, self.framing, singles, contest)
         else:
             gains.add_gains[work](self.source, contest)
-        return contest.gains
+        return found
+
+    def lowered(self, distances: Array | None, centers: Array) -> Array:
+        count, (problems, m, width) = self.shape[0], centers.shape
+        if distances is None or not routing.lowers_exactly(self.card, problems * count, width, m):
+            return super().lowered(distances, centers)
+        centers, distances = self.dense(centers, distances)
+        gains.lower_distances[problems, pieces(count, TILE)](self.source, centers, m, distances)
+        return distances
+
+    def draw(self, distances: Array, shares: Array) -> Draws:
+        return lottery.draw(self, *self.dense(distances, shares))
+
+    def admit(self, candidates: Candidates, seeds: Seeds) -> Array:
+        return admission.admit(self, candidates, seeds)
 
     def grid(self, constants: list[float]) -> sums.Grid:
         return sums.Grid(self.xp.asarray(np.array(constants)), len(constants))

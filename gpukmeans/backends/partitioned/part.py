@@ -208,7 +208,7 @@ class Part:
         seen, coverage = self._cache.pop(key, None) or (0, self._rows_at_hand.cover())
         if centers is not None and seen < centers.shape[0]:
             coverage.rows = self.rows
-            coverage.extend(self._on_device(centers[seen:, :]))
+            coverage.extend(self._on_device(centers[None, seen:, :]))
             seen = centers.shape[0]
         if self.keep >= Keep.DISTANCES:
             self._cache[key] = seen, coverage

@@ -15,10 +15,11 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from gpukmeans.backends import lottery
 from gpukmeans.backends.leaders import Leaders, Limits
 from gpukmeans.backends.partitioned.devices import Device
 from gpukmeans.backends.partitioned.part import Covering, Labelling, Part, Visit
-from gpukmeans.backends.protocol import Array, Churn, Merge, Picks, Profile, Setting, Totals
+from gpukmeans.backends.protocol import Array, Churn, Draws, Merge, Picks, Profile, Setting, Totals
 from gpukmeans.backends.resident import Resident
 
 
@@ -147,7 +148,7 @@ class PartitionedCoverage:
         self._lottery: tuple[float, dict[int, range]] | None = None
 
     def extend(self, centers: Array) -> None:
-        key, known = self._covering
+        (key, known), (centers,) = self._covering, self._rows.xp.unstack(centers)
         known = centers if known is None else self._rows.xp.concat([known, centers])
         self._covering, self._has_news, self._lottery = Covering(key, known), True, None
 
@@ -155,6 +156,9 @@ class PartitionedCoverage:
         visit = self._rows.visit(action, self._covering, *arguments, reads=self._has_news)
         self._has_news = False
         return self._rows.gather(visit, merge)
+
+    def draw(self, shares: Array) -> Draws:
+        return lottery.draw(self._rows, self, shares)
 
     def peak(self) -> float:
         return self._ask(max, Part.peak)

@@ -45,7 +45,9 @@ class SparseRows(Resident):
         return kind(values, weights, self.setting, tables=tables)
 
     def take(self, ids: np.ndarray) -> Any:
-        return self.like(self.values[ids], None if self.weights is None else self.weights[ids])
+        tables, ids = len(np.atleast_2d(ids)), ids.ravel()
+        weights = None if self.weights is None else self.weights[ids]
+        return self.like(self.values[ids], weights, tables)
 
     def as_float64(self) -> np.ndarray:
         return self.values.toarray().astype(np.float64, copy=False)
@@ -153,10 +155,24 @@ class SparseRows(Resident):
         self._multiply(kernels.all_lengths, self._described(centers, 0), np.float64, out)
         return out
 
-    def gains(self, candidates: np.ndarray, current: np.ndarray, constant: float) -> np.ndarray:
+    def gains(self, candidates: np.ndarray, distances: Any, constants: Any) -> np.ndarray:
+        each = enumerate(zip(candidates, distances, constants, strict=True))
+        return np.stack([self.table_of(i, len(constants))._gains(*own) for i, own in each])
+
+    def lowered(self, distances: np.ndarray | None, centers: np.ndarray) -> np.ndarray:
+        tables = (self.table_of(problem, len(centers)) for problem in range(len(centers)))
+        fresh = np.concatenate(
+            [
+                Resident.lowered(own, None, its[None])
+                for own, its in zip(tables, centers, strict=True)
+            ]
+        )
+        return fresh if distances is None else np.minimum(distances, fresh)
+
+    def _gains(self, candidates: np.ndarray, current: np.ndarray, constant: float) -> np.ndarray:
         if len(candidates) > _CANDIDATES_AT_ONCE:
             panels = np.array_split(candidates, -(-len(candidates) // _CANDIDATES_AT_ONCE))
-            return np.concatenate([self.gains(some, current, constant) for some in panels])
+            return np.concatenate([self._gains(some, current, constant) for some in panels])
         described = self._described(candidates, self._longest)
         spaces = self._multiply(kernels.gains, described, np.float64, frozen(current), constant)
         return np.sum([space.distances[: len(candidates)] for space in spaces], axis=0)

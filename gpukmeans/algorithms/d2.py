@@ -1,0 +1,122 @@
+"""D² sampling (Arthur and Vassilvitskii 2007), many centres a round.
+
+Distances only fall, so a row drawn from stale distances and kept with probability fresh / stale is
+an exact draw from the fresh ones. The greedy kind keeps the draws that lower the inertia most.
+
+The host plans a round as if every place in the rounds before had been filled, so it need not wait
+for them. A problem's draws depend on its own counts only, never on the problems beside it.
+"""
+
+import math
+from collections.abc import Iterator
+from itertools import compress
+
+from gpukmeans.algorithms.sampling import (
+    Generators,
+    Sample,
+    centers_on,
+    importance_sample,
+    independent_shares,
+    padded,
+    resident,
+    spread_shares,
+)
+from gpukmeans.backends.admission import MOST_PLACES, SHORTLIST, Candidates, Seeds
+from gpukmeans.backends.protocol import Array, Coverage, Rows
+
+_GROWTH = 3  # a greedy round adds one centre for this many that there are
+_TRIES = 5  # and ln k more, for each place
+_POOL_ROWS = 4096
+_POOL_ROWS_PER_CENTER = 16
+_SPENT_POOL = 0.2  # the share of its first cost at which a sample no longer stands for the rows
+_ROUNDS_BETWEEN_WAITS = 3, 64  # on a sample, which gets spent, and on all rows
+
+
+class _Growth:
+    """b sets of centres on their way to k. `counts` are their sizes at the last `look`."""
+
+    def __init__(self, rows: Rows, starts: Array, k: int) -> None:
+        xp, (problems, count, _) = rows.xp, starts.shape
+        self.rows, self.k, self.counts = rows, k, [count] * problems
+        self.seeds = Seeds(padded(rows, starts, k), xp.asarray(self.counts, dtype=xp.int64))
+
+    def look(self) -> list[bool]:
+        """Wait for the device. Which problems have grown, and have room for more?"""
+        before, self.counts = self.counts, self.rows.to_host(self.seeds.counts).tolist()
+        return self._grown_since(before)
+
+    def _grown_since(self, before: list[int]) -> list[bool]:
+        return [old < new < self.k for old, new in zip(before, self.counts, strict=True)]
+
+    def passes(self) -> Iterator[tuple[Coverage, list[bool]]]:
+        """Cover all rows with the centres so far, for as long as some problems go on growing."""
+        coverage, covered = self.rows.cover(), [0] * len(self.counts)
+        while any(growing := self._grown_since(covered)):
+            first, stop = min(compress(covered, growing)), max(compress(self.counts, growing))
+            coverage.extend(self.seeds.centers[:, first:stop, :])
+            covered = self.counts
+            yield coverage, growing
+
+
+def plain_growth(rows: Rows, starts: Array, k: int, rngs: Generators) -> Array:
+    """(b, k, d) centres that begin with (b, m, d) `starts`. Each round is a pass over the rows."""
+    xp, growth = rows.xp, _Growth(rows, starts, k)
+    for coverage, growing in growth.passes():
+        sizes = [
+            grows * min(4 * count + 12, SHORTLIST * (k - count), MOST_PLACES)
+            for count, grows in zip(growth.counts, growing, strict=True)
+        ]
+        places = [min(size, k - count) for size, count in zip(sizes, growth.counts, strict=True)]
+        ids, distances, _ = coverage.draw(xp.asarray(independent_shares(rngs, sizes)))
+        limits = xp.asarray(independent_shares(rngs, sizes)) * distances
+        in_turn = xp.zeros_like(distances)
+        candidates = Candidates(in_turn, distances, limits, xp.asarray(places), max(places))
+        rows.take(ids).admit(candidates, growth.seeds)
+        growth.look()
+    return growth.seeds.centers
+
+
+def greedy_growth(rows: Rows, starts: Array, k: int, rngs: Generators) -> Array:
+    """The same, greedily. Large data is judged by samples, each of which takes a pass."""
+    growth, pool_size = _Growth(rows, starts, k), max(_POOL_ROWS, _POOL_ROWS_PER_CENTER * k)
+    if rows.shape[0] > 1.5 * pool_size:
+        for coverage, growing in growth.passes():
+            sizes = [grows * pool_size for grows in growing]
+            _grow_on(importance_sample(rows, coverage, rngs, sizes), growth, growing, rngs)
+    elif starts.shape[1] < k:
+        pool = resident(rows)
+        whole = Sample(pool, pool.lowered(None, starts), None, None)
+        _grow_on(whole, growth, [True] * len(rngs), rngs)
+    return growth.seeds.centers
+
+
+def _grow_on(sample: Sample, growth: _Growth, growing: list[bool], rngs: Generators) -> None:
+    """Greedy rounds, until each problem has k centres or has spent its sample."""
+    pool, distances, borrowed, first_costs = sample
+    xp, k = pool.xp, growth.k
+    tries, added = _TRIES + int(math.log(k)), None
+    while any(growing):
+        planned = [c if grows else k for c, grows in zip(growth.counts, growing, strict=True)]
+        for _ in range(_ROUNDS_BETWEEN_WAITS[borrowed is None]):
+            places = [min(count // _GROWTH or 1, k - count, MOST_PLACES) for count in planned]
+            if not any(places):
+                break
+            planned = [count + more for count, more in zip(planned, places, strict=True)]
+            if added is not None:
+                distances = pool.lowered(distances, added)
+            shares = spread_shares(rngs, [tries * count for count in places])
+            ids, near, costs = pool.draw(distances, xp.asarray(shares))
+            drawn = pool.take(ids)
+            gains = pool.gains(centers_on(drawn), distances, 2 * costs)
+            if borrowed is not None:
+                # The rows that a candidate stands for are not really at distance 0 from it.
+                gains -= xp.reshape(xp.take(borrowed, xp.reshape(ids, (-1,))), ids.shape) * near
+            # A candidate that an admitted one would win was credited with the same gain.
+            candidates = Candidates(gains, near, near, xp.asarray(places), max(places))
+            added = drawn.admit(candidates, growth.seeds)
+        growing = growth.look()
+        if first_costs is not None and any(growing):
+            distances, added = pool.lowered(distances, added), None
+            costs = pool.draw(distances, xp.ones((len(rngs), 1), dtype=xp.float64)).costs
+            are_fresh = pool.to_host(costs > _SPENT_POOL * first_costs).tolist()
+            growing = [grows and fresh for grows, fresh in zip(growing, are_fresh, strict=True)]
