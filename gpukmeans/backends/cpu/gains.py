@@ -242,7 +242,9 @@ def lowered(rows: CpuRows, distances: np.ndarray | None, centers: np.ndarray) ->
     # Where greedy seeding has had the rows encoded, few of them are near a new centre.
     form = Encoding.of(width, coded=screen is Screen.BYTES)
     if screen is Screen.NONE or distances is None or rows.encoded(form, make=False) is None:
-        screen = routing.choose_screen(problems * count, width, m, repeated=False, lattice=False)
+        screen = routing.choose_screen(
+            problems * count, width, m, repeated=False, suits_lattice=False
+        )
         if screen is not Screen.NONE:
             return None
     if distances is None:
