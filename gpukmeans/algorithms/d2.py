@@ -24,12 +24,12 @@ from gpukmeans.algorithms.sampling import (
 from gpukmeans.backends.admission import MOST_PLACES, SHORTLIST, Candidates, Seeds
 from gpukmeans.backends.protocol import Array, Coverage, Rows
 
-_GROWTH = 3  # a greedy round adds one centre for this many that there are
+_GROWTH = 4  # a greedy round adds one centre for this many that there are
 _TRIES = 5  # and ln k more, for each place
 _POOL_ROWS = 4096
 _POOL_ROWS_PER_CENTER = 16
-_SPENT_POOL = 0.2  # the share of its first cost at which a sample no longer stands for the rows
-_ROUNDS_BETWEEN_WAITS = 3, 64  # on a sample, which gets spent, and on all rows
+_SPENT_POOL = 0.3  # the share of its first cost at which a sample no longer stands for the rows
+_ROUNDS_BETWEEN_WAITS = 4, 64  # on a sample, which gets spent, and on all rows
 
 
 class _Growth:
