@@ -10,7 +10,7 @@ import numpy as np
 from array_api_compat import is_cupy_array, is_dask_array
 
 from gpukmeans.backends.partitioned import budget
-from gpukmeans.backends.partitioned.budget import Demand
+from gpukmeans.backends.partitioned.budget import Demand, SparseDemand
 from gpukmeans.backends.partitioned.devices import Cpu, Device, Gpu
 from gpukmeans.backends.partitioned.mappings import mapping_of
 from gpukmeans.backends.protocol import Rows, Setting
@@ -33,26 +33,25 @@ def place(
     *,
     k: int = 0,
     answer_bytes: int = 0,
+    searches: bool = False,
 ) -> Iterator[Rows]:
     """The table's rows, with their device current. Rows in parts are checked on first use.
 
     `passes` estimates the job, as how many centres each row will meet. The memory budget allows
-    for sums of `k` clusters, and for `answer_bytes` a row in a function given to `per_row`.
+    for sums of `k` clusters, for local search if the job `searches`, and for `answer_bytes` a row
+    in a function given to `per_row`.
     """
     values, named = table.values, _named_device(device)
+    demand = _demand(table, k, answer_bytes, weights is not None, searches)
     if table.is_sparse:
         if isinstance(named, Gpu):
             raise DeviceError(
                 f"sparse input runs on the CPU only, not on {device!r}; "
                 "pass device='cpu', or a dense array"
             )
-        from gpukmeans.backends.sparse.rows import SparseRows
-
-        yield _checked(SparseRows(values, weights, setting))
+        yield _sparse_rows(values, weights, setting, demand)
         return
 
-    count, width = values.shape
-    demand = Demand(count, width, values.dtype.itemsize, k, answer_bytes, weights is not None)
     is_lazy = is_dask_array(values)
     if is_lazy and (client := _client_for(values)):
         from gpukmeans.backends.partitioned.cluster import ClusterRows
@@ -72,10 +71,13 @@ def place(
 
 def least_host_bytes(table: Table, k: int, weighted: bool) -> int:
     """The smallest `memory_limit` that a fit on the CPU accepts."""
-    if table.is_sparse:
-        return 1
-    values, (count, width) = table.values, table.values.shape
-    return Demand(count, width, values.dtype.itemsize, k, 0, weighted).on(_CPU, values).least_bytes
+    return _demand(table, k, 0, weighted, True).on(_CPU, table.values).least_bytes
+
+
+def _demand(table: Table, k: int, answer_bytes: int, weighted: bool, searches: bool) -> Demand:
+    kind, values = SparseDemand if table.is_sparse else Demand, table.values
+    count, width = values.shape
+    return kind(count, width, values.dtype.itemsize, k, answer_bytes, weighted, searches)
 
 
 def host_rows(values: np.ndarray, weights: np.ndarray | None, setting: Setting) -> Rows:
@@ -89,9 +91,7 @@ def _local_rows(
     if setting.memory_limit is not None or not demand.is_small:
         demand = demand.on(device, values)
         allowed = budget.available(demand, device, setting.memory_limit)
-        # Each step of a pass would read such a file anew, where a part stays in the page cache.
-        outgrows_cache = mapping_of(values) and demand.rows * demand.row_bytes > allowed
-        if demand.whole_bytes > allowed or outgrows_cache:
+        if demand.whole_bytes > allowed or _outgrows_page_cache(values, demand):
             from gpukmeans.backends.partitioned.streamed import StreamedRows
 
             ranges = budget.cut(0, demand.rows, budget.part_rows(demand, allowed))
@@ -105,6 +105,22 @@ def _local_rows(
         return _checked(host_rows(device.send(values), weights, setting))
     weights = None if weights is None else device.send(weights)
     return _checked(device.rows(device.send(values, setting.threads), weights, setting))
+
+
+def _outgrows_page_cache(values: Any, demand: Demand) -> bool:
+    """Each step of a pass would read such a file anew, where a part stays in the cache."""
+    if demand.is_small or not mapping_of(values):
+        return False
+    return demand.rows * demand.row_bytes > budget.usable(_CPU.free_bytes())
+
+
+def _sparse_rows(values: Any, weights: np.ndarray | None, setting: Setting, demand: Demand) -> Rows:
+    from gpukmeans.backends.sparse.rows import SparseRows
+
+    if setting.memory_limit is not None or not demand.is_small:
+        allowed = budget.available(demand, _CPU, setting.memory_limit)
+        setting = replace(setting, memory_limit=allowed - demand.standing_bytes)
+    return _checked(SparseRows(values, weights, setting))
 
 
 def _checked(rows: Rows) -> Rows:

@@ -1,4 +1,6 @@
+import re
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -6,6 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gpukmeans
+from gpukmeans.backends import leaders
+from gpukmeans.backends.protocol import Setting
+from gpukmeans.backends.sparse.rows import SparseRows
 from tests import oracle
 
 sparse = pytest.importorskip("scipy.sparse")
@@ -162,3 +167,65 @@ def test_the_matrix_is_never_dense(options):
     finally:
         tracemalloc.stop()
     assert peak < 8 * np.prod(X.shape) / 50
+
+
+@pytest.mark.parametrize("rule", ["nearest", "admissible"])
+@pytest.mark.parametrize(("radius", "max_size"), [(0, None), (0.6, None), (0.8, 5), (None, None)])
+@pytest.mark.parametrize("metric", METRICS)
+def test_subclusters_are_the_dense_ones(rule, radius, max_size, metric):
+    X, weights = documents(260, 130, 3), np.arange(260) % 4 / 3
+    X[200:] = X[:60]
+    X[::2] = X[::2] > 0  # ties
+    birch, options = gpukmeans.Birch(radius, max_size, rule), {"metric": metric}
+    dense, found = (
+        gpukmeans.summarize(rows, birch, sample_weight=weights, **options)
+        for rows in (X, sparse.csr_array(X))
+    )
+    assert found.radius == pytest.approx(dense.radius)
+    for field in "labels", "mass", "scatter", "centers":
+        np.testing.assert_array_equal(getattr(found, field), getattr(dense, field))
+
+
+def test_the_leader_phase_goes_on_from_earlier_subclusters():
+    X, limits = documents(200, 70, 3), leaders.Limits(0.4, np.inf, True, 1000)
+    first, rest, whole = (
+        SparseRows(sparse.csr_array(rows), None, Setting()) for rows in (X[:90], X[90:], X)
+    )
+    none = leaders.Leaders.zeros(np, 0, 70)
+    chained = rest.lead(first.lead(none, limits)[0], limits)[0]
+    np.testing.assert_equal(tuple(chained), tuple(whole.lead(none, limits)[0]))
+
+
+def test_subclusters_that_outgrow_the_memory_are_refused(monkeypatch):
+    monkeypatch.setattr("gpukmeans.backends.partitioned.memory.free_bytes", lambda: 10**8)
+    X = sparse.random_array((2000, 50_000), density=1e-4, format="csr", rng=0)
+    with pytest.raises(MemoryError, match="a larger radius gives fewer"):
+        gpukmeans.summarize(X, gpukmeans.Birch(0))
+
+
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("offset", [0, 1e9])
+def test_pairs_of_sparse_rows_in_pieces_with_duplicates(metric, offset):
+    X, labels = documents(300, 90, 4), np.arange(300) % 5
+    X[250:], X[:, 7] = X[:50], offset
+    for score in gpukmeans.metrics.silhouette, gpukmeans.metrics.dunn:
+        found = score(sparse.csr_array(X), labels, metric=metric, memory_limit=80_000)
+        assert found == pytest.approx(score(X, labels, metric=metric), rel=1e-9)
+
+
+@pytest.mark.parametrize("shape", [(600, 20_000), (40_000, 300)])
+@pytest.mark.parametrize("refine", [0, "auto"])
+def test_a_fit_keeps_to_the_least_limit_that_it_accepts(shape, refine):
+    X = sparse.random_array(shape, density=5 / shape[1], format="csr", rng=0)
+    fit = partial(gpukmeans.fit, X, 12, seed=0, max_iter=3, refine=refine)
+    expected = fit()
+    with pytest.raises(MemoryError, match="needs at least") as refusal:
+        fit(memory_limit=1000)
+    least = int(re.search(r"least ([\d,]+)", str(refusal.value))[1].replace(",", ""))
+    tracemalloc.start()
+    try:
+        found, peak = fit(memory_limit=least), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    np.testing.assert_array_equal(found.centers, expected.centers)
+    assert peak <= least + found.centers.nbytes + found.labels.nbytes

@@ -8,9 +8,9 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
+from sklearn.cluster import MiniBatchKMeans
 
 import gpukmeans
-from bench import peers
 from bench.contests import random_rows
 from bench.features.cases import Contenders, Feature
 
@@ -22,15 +22,24 @@ _BYTES_PER_PART = 1 << 18
 
 
 def _streamed(X: np.ndarray, k: int) -> Contenders:
-    """The peer has no limit, and copies all rows into memory."""
+    """The peer's way to stay within a limit is to take the file in batches."""
     with tempfile.TemporaryFile() as file:
         X.tofile(file)
         rows = np.memmap(file, X.dtype, "r", shape=X.shape)
     limit = _BYTES_PER_ROW * len(X) + _BYTES_PER_CENTER_VALUE * k * X.shape[1] + _BYTES_PER_PART
-    same: dict[str, Any] = {"init": random_rows(X, k), "max_iter": _ITERATIONS, "tol": 0}
+    start = random_rows(X, k)
+    same: dict[str, Any] = {"init": start, "max_iter": _ITERATIONS, "tol": 0}
+
+    def peer(_: int) -> list[np.ndarray]:
+        model = MiniBatchKMeans(k, init=start, n_init=1, compute_labels=False)
+        batches = np.array_split(rows, -(-rows.nbytes // limit))
+        for batch in batches * _ITERATIONS:
+            model.partial_fit(batch)
+        return [model.predict(batch) for batch in batches]
+
     return {
         "ours": lambda _: gpukmeans.fit(rows, k, memory_limit=limit, **same),
-        "scikit-learn": lambda _: peers.sklearn_model(rows, k, **same),
+        "scikit-learn's partial_fit": peer,
     }
 
 

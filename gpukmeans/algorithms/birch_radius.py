@@ -21,8 +21,10 @@ _PILOT_ROWS_PER_SUBCLUSTER = 32
 _SPACING_ROWS = 256
 # The first guess. Rows on a grid would tie with round numbers.
 _RADIUS_PER_SPACING, _MORE_IN_ONE_DIMENSION = 0.6837, 0.6
-_NARROWEST_BRACKET = 1.01
-_LEAST_STEP = 0.02  # in the logarithm of the radius
+_LEAST_GAP = 1e-250  # rows that differ by less may be at distance 0 from each other
+_NARROWEST_BRACKET = 1.002
+# In many dimensions the radius must grow by more than the spacing suggests. Overshooting is cheap.
+_MORE_EXPONENT = 0.22
 _LARGEST_STEP = 30.0
 
 
@@ -49,18 +51,28 @@ def leader_phase(
 
 def automatic_radius(rows: Rows, about: int, nearest_only: bool) -> Subclusters:
     """A whole leader phase with about that many subclusters, and never more than twice as many."""
-    distinct = leader_phase(rows, 0.0, nearest_only, most=_TOLERANCE * about)
-    if distinct.rows_seen == rows.shape[0]:
-        return distinct
     rng = np.random.default_rng(0)  # the rows alone decide the summary
+    distinct = None
+    if not _plainly_more_than(_TOLERANCE * about, rows):
+        distinct = leader_phase(rows, 0.0, nearest_only, most=_TOLERANCE * about)
+        if distinct.rows_seen == rows.shape[0]:
+            return distinct
     spacing, exponent = _spacing(rows.take(uniform_ids(rows, about + _SPACING_ROWS, rng)), rng)
-    if spacing == 0:  # the sample held nothing but duplicates
+    if spacing == 0 and distinct:  # the sample held nothing but duplicates
         spacing, exponent = _spacing(rows.like(distinct.leaders.centers, None), rng)
     radius = spacing * (_RADIUS_PER_SPACING + _MORE_IN_ONE_DIMENSION * exponent)
     if rows.shape[0] > 4 * _PILOT_ROWS_PER_SUBCLUSTER * about:  # a wrong guess would be dear
         pilot = rows.take(uniform_ids(rows, _PILOT_ROWS_PER_SUBCLUSTER * about, rng))
         radius = automatic_radius(pilot, about, nearest_only).radius or radius
     return _search(rows, radius or math.sqrt(TINIEST), exponent, about, nearest_only)
+
+
+def _plainly_more_than(count: int, rows: Rows) -> bool:
+    """Whether a sample shows so many distinct rows, by their distances to one of them."""
+    sample = rows.take(uniform_ids(rows, 2 * count, np.random.default_rng(0)))
+    distances = sample.least_distances(sample.take(rows.xp.arange(1)).points())
+    gaps = np.diff(np.sort(sample.to_host(distances)))
+    return np.count_nonzero(gaps > _LEAST_GAP) >= count
 
 
 def _spacing(sample: Resident, rng: np.random.Generator) -> tuple[float, float]:
@@ -101,6 +113,6 @@ def _search(
             radius = math.sqrt(too_small) * math.sqrt(too_large.radius)
         else:
             # New subclusters get rarer as a pass goes on. Each miss doubles the step.
-            step = exponent * abs(math.log(found.size / math.sqrt(seen) / about))
-            step = min(max(step, _LEAST_STEP) * 2 ** min(passes - 1, 16), _LARGEST_STEP)
+            step = (exponent + _MORE_EXPONENT) * abs(math.log(found.size / math.sqrt(seen) / about))
+            step = min(step * 2 ** min(passes - 1, 16), _LARGEST_STEP)
             radius *= math.exp(step if seen < 1 else -step)

@@ -86,7 +86,9 @@ def choose_k(
     weights = as_weights(sample_weight, count)
     setting, seed = options.setting(metric, threads, memory_limit), options.seed_number(seed)
     passes = sum(tried) * _TYPICAL_ITERATIONS
-    with placement.place(table, weights, setting, device, passes, k=tried[-1]) as rows:
+    with placement.place(
+        table, weights, setting, device, passes, k=tried[-1], searches=rounds != 0
+    ) as rows:
         rungs = climb(rows, tried, rounds, sample, np.random.default_rng(seed))
         index = best_rung(rungs)
         solution = rungs[index].solution

@@ -18,6 +18,7 @@ from gpukmeans.backends.protocol import MASS, Array, Rows
 from gpukmeans.backends.resident import Resident
 
 _BYTES_PER_ENTRY = 48  # of a table of distances, with all that is derived from it
+_VALUES_PER_DIVISION = 1 << 14  # it makes a dozen arrays along the way
 _MOST_ENTRIES = 1 << 19
 _ENTRIES_PER_COLUMN = 1 << 13  # beside wide rows a larger table costs little, and spares pairs
 
@@ -55,7 +56,12 @@ class Partition:
         sums, flow = map(self.rows.to_host, totals)
         # `Rows.means` would round these to the result dtype, and normalise them under cosine.
         mass, mass_low = double_length(flow[:, None, :])
-        return mass[:, 0], divide(*double_length(sums.mT), mass, mass_low)
+        means = np.empty((self.k, self.rows.shape[1]))
+        step = max(1, _VALUES_PER_DIVISION // means.shape[1])
+        for some in (slice(start, start + step) for start in range(0, self.k, step)):
+            high, low = double_length(sums[some, :, : means.shape[1]].mT)
+            means[some] = divide(high, low, mass[some], mass_low[some])
+        return mass[:, 0], means
 
     @property
     def mass(self) -> np.ndarray:

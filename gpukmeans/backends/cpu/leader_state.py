@@ -8,7 +8,9 @@ from gpukmeans.backends.cpu.jit import helper
 from gpukmeans.backends.cpu.memory import aligned
 from gpukmeans.backends.cpu.simd import read, write
 from gpukmeans.backends.leaders import SCALAR_RULES, Limits, admits, joined, pulled
+from gpukmeans.backends.partitioned.budget import require_free
 
+_BYTES_PER_VALUE = 16  # in the ledger, and in the result that is copied from it
 NOBODY = -1
 BEYOND_ANY = float(np.finfo(np.float64).max)  # above every distance, and below an empty slot's
 
@@ -29,6 +31,12 @@ class Batch(NamedTuple):
     points: Any  # (m, d)
     weights: Any  # (m,)
     labels: Any  # (m,) to be filled
+
+
+def require_room(capacity: int, width: int) -> None:
+    """Centres are dense, and a small radius can make them far larger than rows that are not."""
+    needed = capacity * width * _BYTES_PER_VALUE
+    require_free(needed, f"room for {capacity:,} subclusters (a larger radius gives fewer)")
 
 
 def enlarged(array: np.ndarray, length: int, filler: float = 0) -> np.ndarray:

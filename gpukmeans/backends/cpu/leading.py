@@ -4,7 +4,7 @@ import numpy as np
 
 from gpukmeans.backends.bounds import frame_of
 from gpukmeans.backends.cpu.leader_screen import ScreenSearch
-from gpukmeans.backends.cpu.leader_state import Batch, Ledger, enlarged
+from gpukmeans.backends.cpu.leader_state import Batch, Ledger, enlarged, require_room
 from gpukmeans.backends.cpu.leader_tree import TreeSearch
 from gpukmeans.backends.leaders import UNLABELLED, Leaders, Limits
 from gpukmeans.backends.resident import Resident
@@ -22,6 +22,7 @@ def lead(rows: Resident, before: Leaders, limits: Limits) -> tuple[Leaders, np.n
         needed = int(ledger.count[0]) + stop - done
         if needed > len(ledger.mass):  # always so at first, which leaves `before` unchanged
             capacity = needed + min(needed, count - stop)
+            require_room(capacity, rows.shape[1])
             ledger = Ledger._make([*(enlarged(f, capacity) for f in ledger[:3]), ledger.count])
             search.adopt(ledger)
         some = rows.take(np.arange(done, stop))

@@ -26,6 +26,8 @@ _WORK_BYTES_PER_ROW = 56  # the most that an operation takes while it lasts
 _WEIGHT_BYTES_PER_ROW = 8
 _TABLE_BYTES_PER_VALUE = 128  # of the k × d centres: their copies, and a few sets of exact sums
 _PART_BYTES_PER_VALUE = 32  # a part that keeps its rows has sums and packed centres of its own
+_SPARSE_TABLE_BYTES_PER_VALUE = 40, 112  # without local search, and with it
+_SPARSE_WORK_BYTES_PER_ROW = 12, 44  # to label a row, and to sum it too
 _SCRATCH_BYTES_PER_PART = 1 << 16
 
 _LABEL_BYTES = 4  # of the result
@@ -53,12 +55,17 @@ class Demand(NamedTuple):
     k: int
     answer_bytes: int  # for each row of the part at work, beyond what a fit takes
     weighted: bool
+    searches: bool = False  # local search follows Lloyd
     copied: bool = False  # the device cannot read the rows where they lie
     screen_bytes: int = 0  # for each row of a part that passes through the device
 
     def on(self, device: Device, *chunks: Any) -> "Demand":
         copied = not all(map(device.reads_in_place, chunks))
         return self._replace(copied=copied, screen_bytes=device.screen_bytes(self.width))
+
+    @property
+    def name(self) -> str:
+        return "this job"
 
     @property
     def row_bytes(self) -> int:
@@ -107,6 +114,31 @@ class Demand(NamedTuple):
     def least_bytes(self) -> int:
         streamed = self.standing_bytes + self.least_part_rows * self.passing_bytes
         return min(streamed, self.whole_bytes)
+
+
+class SparseDemand(Demand):
+    """Sparse rows are read in place and in one piece. Their sums are never held whole."""
+
+    @property
+    def name(self) -> str:
+        return "this job, unless refine=0," if self.searches else "this job"
+
+    @property
+    def standing_bytes(self) -> int:
+        tables = self.k * self.width * _SPARSE_TABLE_BYTES_PER_VALUE[self.searches]
+        return tables + self.rows * self.weighted * _WEIGHT_BYTES_PER_ROW
+
+    @property
+    def work_bytes(self) -> int:
+        return _SPARSE_WORK_BYTES_PER_ROW[self.k > 0]
+
+    @property
+    def is_small(self) -> bool:
+        return self.whole_bytes <= _SMALL_JOB_BYTES
+
+    @property
+    def least_bytes(self) -> int:
+        return self.whole_bytes
 
 
 class Share(NamedTuple):
@@ -174,25 +206,29 @@ def available(demand: Demand, device: Device, memory_limit: int | None) -> int:
         return _SMALL_JOB_BYTES if memory_limit is None else memory_limit
     free = device.free_bytes()
     labels = demand.rows * _LABEL_BYTES if isinstance(device, Cpu) else 0
-    _require(demand.least_bytes + labels, free, f"the free memory of {device.name} is")
-    allowed = max(int((free - labels) * _FREE_SHARE), demand.least_bytes)
+    _require(demand.least_bytes + labels, free, f"the free memory of {device.name} is", demand.name)
+    allowed = max(usable(free - labels), demand.least_bytes)
     return allowed if memory_limit is None else min(allowed, memory_limit)
+
+
+def usable(free: int) -> int:
+    return int(free * _FREE_SHARE)
 
 
 def respect(demand: Demand, memory_limit: int | None) -> None:
     if memory_limit is not None:
-        _require(demand.least_bytes, memory_limit, "memory_limit is")
+        _require(demand.least_bytes, memory_limit, "memory_limit is", demand.name)
 
 
-def require_free(needed: int) -> None:
+def require_free(needed: int, purpose: str = "this job") -> None:
     """Refuse a result that the host cannot hold. The system might grant it, and kill us later."""
     if needed > _SMALL_JOB_BYTES:
-        _require(needed, Cpu().free_bytes(), "the free memory of cpu is")
+        _require(needed, Cpu().free_bytes(), "the free memory of cpu is", purpose)
 
 
-def _require(needed: int, there: int, source: str) -> None:
+def _require(needed: int, there: int, source: str, purpose: str) -> None:
     if needed > there:
-        raise MemoryError(f"this job needs at least {_size(needed)}, but {source} {_size(there)}")
+        raise MemoryError(f"{purpose} needs at least {_size(needed)}, but {source} {_size(there)}")
 
 
 def _size(count: int) -> str:

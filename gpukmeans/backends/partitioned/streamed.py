@@ -17,6 +17,8 @@ from gpukmeans.backends.partitioned.rows import PartitionedRows
 from gpukmeans.backends.protocol import Array, Merge, Setting
 from gpukmeans.backends.resident import Resident
 
+_LEAST_READ_AHEAD = 1 << 22  # bytes; the system itself reads that far ahead
+
 
 class StreamedRows(PartitionedRows):
     def __init__(
@@ -97,7 +99,7 @@ def _is_slow_to_fetch(part: Part, device: Device) -> bool:
     if is_cupy_array(part.values):  # only the caller's stream is ordered with what produced them
         return False
     if device.reads_in_place(part.values):
-        return mapping_of(part.values) is not None
+        return part.values.nbytes >= _LEAST_READ_AHEAD and mapping_of(part.values) is not None
     return not part.is_loaded
 
 

@@ -23,6 +23,7 @@ import numpy as np
 from gpukmeans.backends.bounds import product_error
 from gpukmeans.backends.cpu.host import DOUBLES, SINGLES
 from gpukmeans.backends.cpu.jit import helper, kernel, subroutine
+from gpukmeans.backends.cpu.memory import aligned
 from gpukmeans.backends.cpu.simd import (
     bits,
     claimed,
@@ -126,12 +127,12 @@ def transpose(queue: Any, centers: Centers, ids: Any, table: Any, square: Any) -
 
 
 @helper
-def _entries(rows: Csr, row: int) -> range:
+def entries_of(rows: Csr, row: int) -> range:
     return range(np.int64(read(rows.starts, row)), np.int64(read(rows.starts, row + 1)))
 
 
 @helper
-def _point(rows: Csr, row: int, at: int) -> float:
+def point_at(rows: Csr, row: int, at: int) -> float:
     value = np.float64(read(rows.values, at))
     return value / read(rows.lengths, row) if rows.lengths.size else value
 
@@ -148,7 +149,7 @@ def _exact(rows: Csr, row: int, centers: Centers, center: int) -> float:
     while at < stop:  # with no branch on whose column comes first, which none could predict
         own, other = np.int64(read(rows.columns, at)), np.int64(read(centers.columns, listed))
         value = read(centers.values, center * width + min(own, other))
-        difference = _point(rows, row, at) * (own <= other) - value
+        difference = point_at(rows, row, at) * (own <= other) - value
         total += difference * difference
         at, listed = at + (own <= other), listed + (other <= own)
     while read(centers.columns, listed) < width:
@@ -161,9 +162,9 @@ def _exact(rows: Csr, row: int, centers: Centers, center: int) -> float:
 def _estimate(rows: Csr, row: int, centers: Centers, center: int) -> float:
     base, square = center * centers.values.shape[1], centers.squares[0, center]
     rest, rest_low, total = square, centers.squares[1, center], 0.0
-    for at in _entries(rows, row):
+    for at in entries_of(rows, row):
         value = read(centers.values, base + read(rows.columns, at))
-        difference = _point(rows, row, at) - value
+        difference = point_at(rows, row, at) - value
         total += difference * difference
         rest, error = two_sum(rest, -(value * value))
         rest_low += error
@@ -185,10 +186,10 @@ def _measure(rows: Csr, row: int, centers: Centers, center: int) -> float:
 
 
 @helper
-def _multiply(rows: Csr, row: int, units: Any, table: Any, slot: int, model: Any, out: Any) -> None:
+def multiply(rows: Csr, row: int, units: Any, table: Any, slot: int, model: Any, out: Any) -> None:
     """The row's products with the centres from `slot` on, as many as `model` has lanes."""
     total, first = filled(model, 0), read(rows.starts, row)
-    for at in _entries(rows, row):
+    for at in entries_of(rows, row):
         entries = load_like(table, np.int64(read(rows.columns, at)) * table.shape[1] + slot, model)
         total = multiply_add(entries, read(units, at - first), total)
     store(out, slot, total)
@@ -198,24 +199,24 @@ def _multiply(rows: Csr, row: int, units: Any, table: Any, slot: int, model: Any
 def _screen(rows: Csr, row: int, table: Any, units: Any, products: Any) -> tuple[float, float]:
     """Fill `products`. Returns the row's L and their error."""
     square, count = 0.0, 0
-    for at in _entries(rows, row):
+    for at in entries_of(rows, row):
         value = np.float64(read(rows.values, at))
         square += value * value
     length = max(np.sqrt(square), _SHORTEST)
     scale = 1 / length
-    for at in _entries(rows, row):
+    for at in entries_of(rows, row):
         write(units, count, np.float64(read(rows.values, at)) * scale)
         count += 1
 
     slot, slots, zero = 0, table.shape[1], np.float32(0)
     while slot + 4 * SINGLES <= slots:
-        _multiply(rows, row, units, table, slot, splat(zero, _FOUR_VECTORS), products)
+        multiply(rows, row, units, table, slot, splat(zero, _FOUR_VECTORS), products)
         slot += 4 * SINGLES
     if slot + 2 * SINGLES <= slots:
-        _multiply(rows, row, units, table, slot, splat(zero, _TWO_VECTORS), products)
+        multiply(rows, row, units, table, slot, splat(zero, _TWO_VECTORS), products)
         slot += 2 * SINGLES
     if slot < slots:
-        _multiply(rows, row, units, table, slot, splat(zero, SINGLES), products)
+        multiply(rows, row, units, table, slot, splat(zero, SINGLES), products)
     return length / read(rows.lengths, row) if rows.lengths.size else length, product_error(count)
 
 
@@ -262,8 +263,9 @@ class Space(NamedTuple):
 
     @classmethod
     def of(cls, longest_row: int, slots: int, dtype: type) -> "Space":
-        units, products = (np.empty(size, np.dtype(dtype)) for size in (longest_row, slots))
-        return cls(units, products, np.empty(slots, np.int32), np.zeros(slots))
+        """Each array has cache lines of its own."""
+        sizes, dtypes = (longest_row, slots, slots, slots), (dtype, dtype, np.int32, np.float64)
+        return cls(*map(aligned, ((size + SINGLES,) for size in sizes), dtypes))
 
 
 @kernel
@@ -318,15 +320,15 @@ def all_distances(queue: Any, rows: Csr, centers: Centers, blocks: int, out: Any
 def _expand(rows: Csr, row: int, table: Any, space: Space) -> float:
     """Fill `space.products` from a float64 table. Returns the row's squared length."""
     square, slot, first = 0.0, 0, read(rows.starts, row)
-    for at in _entries(rows, row):
-        value = _point(rows, row, at)
+    for at in entries_of(rows, row):
+        value = point_at(rows, row, at)
         write(space.units, at - first, value)
         square += value * value
     while slot + 4 * DOUBLES <= table.shape[1]:
-        _multiply(rows, row, space.units, table, slot, splat(0.0, _TWO_VECTORS), space.products)
+        multiply(rows, row, space.units, table, slot, splat(0.0, _TWO_VECTORS), space.products)
         slot += 4 * DOUBLES
     for rest in range(slot, table.shape[1], DOUBLES):
-        _multiply(rows, row, space.units, table, rest, splat(0.0, DOUBLES), space.products)
+        multiply(rows, row, space.units, table, rest, splat(0.0, DOUBLES), space.products)
     return square
 
 
@@ -406,8 +408,8 @@ def add_rows(queue: Any, rows: Csr, order: Any, edges: Any, grid: Any, sums: Any
             write(sums, at, 0.0)
         for place in range(edges[cluster, 0], edges[cluster, 1]):
             row = read(order, place)
-            for at in _entries(rows, row):
-                value, target = _point(rows, row, at), cluster * size + read(rows.columns, at)
+            for at in entries_of(rows, row):
+                value, target = point_at(rows, row, at), cluster * size + read(rows.columns, at)
                 if rows.weights.size:
                     value, error = two_product(read(rows.weights, row), value)
                     _add_limbs(sums, target, grid, error)

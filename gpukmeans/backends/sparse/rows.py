@@ -18,6 +18,7 @@ from gpukmeans.backends.cpu.memory import CACHE_LINE, aligned, frozen
 from gpukmeans.backends.cpu.rows import CpuRows
 from gpukmeans.backends.cpu.source import NOTHING
 from gpukmeans.backends.cpu.threads import run
+from gpukmeans.backends.leaders import Leaders, Limits
 from gpukmeans.backends.pairs import Groups, by_label
 from gpukmeans.backends.protocol import LARGEST_VALUE, Totals
 from gpukmeans.backends.resident import Resident, UnboundedAssignment
@@ -210,7 +211,10 @@ class SparseRows(Resident):
                 out[some] = dense.means(own, centers[some], stale[some])
         return out
 
-    lead = CpuRows.lead  # it reads rows only through `take`, a batch at a time
+    def lead(self, before: Leaders, limits: Limits) -> tuple[Leaders, np.ndarray]:
+        from gpukmeans.backends.sparse.leading import lead
+
+        return lead(self._csr, self.shape[1], before, limits)
 
     def group_distances(self, groups: Groups, wanted: Any, reduction: int) -> np.ndarray:
         from gpukmeans.backends.sparse.pairs import group_distances
