@@ -80,7 +80,9 @@ def fit(
     seed = options.seed_number(seed)
     passes = k * plan.n_init * (1 + min(plan.max_iter, _TYPICAL_ITERATIONS))
     with (
-        placement.place(table, weights, setting, device, passes, k=k) as rows,
+        placement.place(
+            table, weights, setting, device, passes, k=k, searches=plan.refine != 0
+        ) as rows,
         watching(progress, rows, plan) as watch,
     ):
         solution = cluster(rows, k, plan, np.random.default_rng(seed), watch)
