@@ -81,7 +81,13 @@ def fit(
     passes = k * plan.n_init * (1 + min(plan.max_iter, _TYPICAL_ITERATIONS))
     with (
         placement.place(
-            table, weights, setting, device, passes, k=k, searches=plan.refine != 0
+            table,
+            weights,
+            setting,
+            device,
+            passes,
+            k=k,
+            training=placement.Training(searches=plan.refine != 0),
         ) as rows,
         watching(progress, rows, plan) as watch,
     ):

@@ -10,7 +10,7 @@ import numpy as np
 from array_api_compat import is_cupy_array, is_dask_array
 
 from gpukmeans.backends.partitioned import budget
-from gpukmeans.backends.partitioned.budget import Demand, SparseDemand
+from gpukmeans.backends.partitioned.budget import Demand, SparseDemand, Training
 from gpukmeans.backends.partitioned.devices import Cpu, Device, Gpu
 from gpukmeans.backends.partitioned.mappings import mapping_of
 from gpukmeans.backends.protocol import Rows, Setting
@@ -21,6 +21,7 @@ from gpukmeans.inputs import Table
 _WORK_THAT_REPAYS_A_GPU = 2e11
 
 _CPU = Cpu()
+_NO_TRAINING = Training()
 
 
 @contextmanager
@@ -33,16 +34,16 @@ def place(
     *,
     k: int = 0,
     answer_bytes: int = 0,
-    searches: bool = False,
+    training: Training = _NO_TRAINING,
 ) -> Iterator[Rows]:
     """The table's rows, with their device current. Rows in parts are checked on first use.
 
     `passes` estimates the job, as how many centres each row will meet. The memory budget allows
-    for sums of `k` clusters, for local search if the job `searches`, and for `answer_bytes` a row
-    in a function given to `per_row`.
+    for sums of `k` clusters, for `answer_bytes` a row in a function given to `per_row`, and for the
+    samples of `training`.
     """
     values, named = table.values, _named_device(device)
-    demand = _demand(table, k, answer_bytes, weights is not None, searches)
+    demand = _demand(table, k, answer_bytes, weights is not None, training)
     if table.is_sparse:
         if isinstance(named, Gpu):
             raise DeviceError(
@@ -57,6 +58,7 @@ def place(
         from gpukmeans.backends.partitioned.cluster import ClusterRows
 
         workers = named or (Gpu() if is_cupy_array(values._meta) else _CPU)
+        demand = demand._replace(training=_NO_TRAINING)  # the client holds the samples
         yield ClusterRows(client, values, weights, setting, workers, demand)
         return
 
@@ -71,13 +73,14 @@ def place(
 
 def least_host_bytes(table: Table, k: int, weighted: bool) -> int:
     """The smallest `memory_limit` that a fit on the CPU accepts."""
-    return _demand(table, k, 0, weighted, True).on(_CPU, table.values).least_bytes
+    training = Training(searches=table.is_sparse)
+    return _demand(table, k, 0, weighted, training).on(_CPU, table.values).least_bytes
 
 
-def _demand(table: Table, k: int, answer_bytes: int, weighted: bool, searches: bool) -> Demand:
-    kind, values = SparseDemand if table.is_sparse else Demand, table.values
-    count, width = values.shape
-    return kind(count, width, values.dtype.itemsize, k, answer_bytes, weighted, searches)
+def _demand(table: Table, k: int, answer_bytes: int, weighted: bool, training: Training) -> Demand:
+    kind, (count, width) = SparseDemand if table.is_sparse else Demand, table.values.shape
+    itemsize = table.values.dtype.itemsize
+    return kind(count, width, itemsize, k, answer_bytes, weighted, training=training)
 
 
 def host_rows(values: np.ndarray, weights: np.ndarray | None, setting: Setting) -> Rows:
@@ -99,7 +102,7 @@ def _local_rows(
             return StreamedRows(
                 values, weights, replace(setting, memory_limit=allowed), device, shares
             )
-        spare = allowed - demand.standing_bytes - demand.rows * demand.copy_bytes
+        spare = allowed - demand.standing_bytes(False) - demand.rows * demand.copy_bytes
         setting = replace(setting, memory_limit=spare)
     if isinstance(device, Cpu):
         return _checked(host_rows(device.send(values), weights, setting))
@@ -109,7 +112,7 @@ def _local_rows(
 
 def _outgrows_page_cache(values: Any, demand: Demand) -> bool:
     """Each step of a pass would read such a file anew, where a part stays in the cache."""
-    if demand.is_small or not mapping_of(values):
+    if demand.is_small or demand.gathers or not mapping_of(values):
         return False
     return demand.rows * demand.row_bytes > budget.usable(_CPU.free_bytes())
 
@@ -119,7 +122,7 @@ def _sparse_rows(values: Any, weights: np.ndarray | None, setting: Setting, dema
 
     if setting.memory_limit is not None or not demand.is_small:
         allowed = budget.available(demand, _CPU, setting.memory_limit)
-        setting = replace(setting, memory_limit=allowed - demand.standing_bytes)
+        setting = replace(setting, memory_limit=allowed - demand.standing_bytes(False))
     return _checked(SparseRows(values, weights, setting))
 
 

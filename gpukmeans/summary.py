@@ -12,6 +12,7 @@ from gpukmeans.algorithms.birch import birch_seeding, subclusters
 from gpukmeans.algorithms.birch_radius import Subclusters
 from gpukmeans.algorithms.seeding import Seeding
 from gpukmeans.backends.leaders import UNLABELLED
+from gpukmeans.backends.partitioned.budget import Training
 from gpukmeans.backends.protocol import Rows
 from gpukmeans.clustering import nearest_labels
 from gpukmeans.inputs import as_table, as_weights
@@ -86,7 +87,14 @@ def summarize(
     table = as_table(X)
     weights = as_weights(sample_weight, table.values.shape[0])
     setting = options.setting(metric, threads, memory_limit)
-    with placement.place(table, weights, setting, device, _TYPICAL_SUBCLUSTERS) as rows:
+    with placement.place(
+        table,
+        weights,
+        setting,
+        device,
+        _TYPICAL_SUBCLUSTERS,
+        training=Training(summarizes=birch.radius is None),
+    ) as rows:
         found = subclusters(rows, birch.radius, birch.max_size, birch.rule)
         labels = _labels(rows, found)
         arrays = np.bincount(labels), *map(rows.to_host, found.leaders), labels

@@ -209,7 +209,7 @@ def test_pairs_of_sparse_rows_in_pieces_with_duplicates(metric, offset):
     X, labels = documents(300, 90, 4), np.arange(300) % 5
     X[250:], X[:, 7] = X[:50], offset
     for score in gpukmeans.metrics.silhouette, gpukmeans.metrics.dunn:
-        found = score(sparse.csr_array(X), labels, metric=metric, memory_limit=80_000)
+        found = score(sparse.csr_array(X), labels, metric=metric, memory_limit=50_000)
         assert found == pytest.approx(score(X, labels, metric=metric), rel=1e-9)
 
 

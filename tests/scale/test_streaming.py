@@ -133,7 +133,7 @@ def test_a_refusal_names_a_limit_that_is_enough():
 def test_a_job_beyond_the_machine_is_refused_before_a_row_is_read(limit):
     endless = np.broadcast_to(X[0], (10**14, X.shape[1]))
     with pytest.raises(MemoryError, match=r"needs at least .* \(40\d TB\), but the free memory"):
-        gpukmeans.fit(endless, K, device="cpu", memory_limit=limit)
+        gpukmeans.fit(endless, K, refine=0, device="cpu", memory_limit=limit)
 
 
 def test_a_result_that_memory_cannot_hold_is_refused(monkeypatch):

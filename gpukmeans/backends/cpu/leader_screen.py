@@ -88,7 +88,7 @@ class ScreenSearch:
         _pack_all(self._screen, ledger)
 
     def advance(self, ledger: Ledger, batch: Batch) -> int:
-        screen, (origin, scale, floor), done = self._screen, self._screen.frame, 0
+        screen, (origin, scale, floor, _), done = self._screen, self._screen.frame, 0
         rows = ((batch.points - origin) * scale).clip(-CLAMP, CLAMP).astype(np.float32)
         lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows))
         slacks = np.where(lengths < REACH, lengths * LENGTH_ERROR + floor, np.float32(np.inf))

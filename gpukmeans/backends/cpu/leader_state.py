@@ -36,7 +36,7 @@ class Batch(NamedTuple):
 def require_room(capacity: int, width: int) -> None:
     """Centres are dense, and a small radius can make them far larger than rows that are not."""
     needed = capacity * width * _BYTES_PER_VALUE
-    require_free(needed, f"room for {capacity:,} subclusters (a larger radius gives fewer)")
+    require_free(needed, f"that is for {capacity:,} subclusters, and a larger radius gives fewer")
 
 
 def enlarged(array: np.ndarray, length: int, filler: float = 0) -> np.ndarray:

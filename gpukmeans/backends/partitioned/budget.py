@@ -1,6 +1,7 @@
 """Cut rows into parts, and choose what each part keeps between visits, within a number of bytes.
 
-The budget is working memory: it covers neither the caller's data nor the arrays that are returned.
+The budget is working memory: it covers neither the caller's data nor the arrays that are returned,
+nor up to `UNCOUNTED_BYTES` of samples, which are small beside the loaded code.
 """
 
 import math
@@ -27,14 +28,21 @@ _WEIGHT_BYTES_PER_ROW = 8
 _TABLE_BYTES_PER_VALUE = 128  # of the k × d centres: their copies, and a few sets of exact sums
 _PART_BYTES_PER_VALUE = 32  # a part that keeps its rows has sums and packed centres of its own
 _SPARSE_TABLE_BYTES_PER_VALUE = 40, 112  # without local search, and with it
-_SPARSE_WORK_BYTES_PER_ROW = 12, 44  # to label a row, and to sum it too
+_SPARSE_WORK_BYTES_PER_ROW = 12, 56  # to label a row, and to sum it too
 _SCRATCH_BYTES_PER_PART = 1 << 16
 
 _LABEL_BYTES = 4  # of the result
 
-# Local search holds the best labels so far, and sums a summary of some 16 rows for each centre.
-_SEARCH_BYTES_PER_VALUE = 16 * 96
-_MOST_SEARCH_BYTES = 1 << 31
+# Samples and summaries cannot shrink with the budget, since that would change the result.
+UNCOUNTED_BYTES = 1 << 26
+_COUNTED_BEYOND = UNCOUNTED_BYTES // 4  # the rest is for those that do not grow with k × d
+_POOL_ROWS = 6144, 24  # of seeding: whatever k is, and for each centre
+_LEADER_ROWS = 4000, 20  # of BIRCH
+_CELL_ROWS = 1024, 16  # of local search
+_SEARCHED_ROWS_PER_CENTER = 128  # local search takes all rows if there are no more than this
+_SUMMARY_BYTES_PER_VALUE = 48  # with its exact sums
+_STREAMED_SUMMARY_BYTES_PER_VALUE = 120  # and those of the part at work, and their total
+_MOST_SEARCHED_VALUES = 1 << 24
 
 _SMALL_JOB_BYTES = 1 << 26  # asking what is free takes longer than many a smaller job
 _FREE_SHARE = 0.75  # the rest is for compiling kernels, for threads' stacks and for the page cache
@@ -46,6 +54,15 @@ _PART_ROWS_PER_CENTER = 64  # so that the work on the centres, which each part r
 _WORK_SHARE = 4  # of the budget, one in this many bytes is for the part at work
 
 
+class Training(NamedTuple):
+    """The steps of a fit that work on rows of their own."""
+
+    seeds: bool = False
+    summarizes: bool = False  # BIRCH
+    searches: bool = False
+    sample: int | None = None
+
+
 class Demand(NamedTuple):
     """What a job asks of one device's memory."""
 
@@ -55,17 +72,13 @@ class Demand(NamedTuple):
     k: int
     answer_bytes: int  # for each row of the part at work, beyond what a fit takes
     weighted: bool
-    searches: bool = False  # local search follows Lloyd
     copied: bool = False  # the device cannot read the rows where they lie
     screen_bytes: int = 0  # for each row of a part that passes through the device
+    training: Training = Training()
 
     def on(self, device: Device, *chunks: Any) -> "Demand":
         copied = not all(map(device.reads_in_place, chunks))
         return self._replace(copied=copied, screen_bytes=device.screen_bytes(self.width))
-
-    @property
-    def name(self) -> str:
-        return "this job"
 
     @property
     def row_bytes(self) -> int:
@@ -75,16 +88,33 @@ class Demand(NamedTuple):
     def copy_bytes(self) -> int:
         return self.row_bytes * self.copied
 
-    @property
-    def standing_bytes(self) -> int:
+    def standing_bytes(self, streamed: bool) -> int:
         tables = self.k * self.width * _TABLE_BYTES_PER_VALUE
-        return tables + self.rows * self.weighted * _WEIGHT_BYTES_PER_ROW
+        samples = max(self._sample_bytes(streamed) - _COUNTED_BEYOND, 0)
+        return tables + samples + self.rows * self.weighted * _WEIGHT_BYTES_PER_ROW
+
+    def _sample_bytes(self, streamed: bool) -> int:
+        seeds, summarizes, searches, sample = self.training
+        count = min(sample or self.rows, self.rows)
+        pool, leaders, cells = (
+            min(max(least, each * self.k), count)
+            for least, each in (_POOL_ROWS, _LEADER_ROWS, _CELL_ROWS)
+        )
+        searched = min(min(cells, count // 8) * self.width, _MOST_SEARCHED_VALUES)
+        each = _STREAMED_SUMMARY_BYTES_PER_VALUE if streamed else _SUMMARY_BYTES_PER_VALUE
+        steps = (  # one after another
+            seeds * pool * self.row_bytes,
+            summarizes
+            * (leaders * self.width * _SUMMARY_BYTES_PER_VALUE + 2 * count * _LABEL_BYTES),
+            searches * (searched * each + count * _LABEL_BYTES),
+        )
+        return max(steps) + (count < self.rows) * count * (self.row_bytes + self.work_bytes)
 
     @property
-    def search_bytes(self) -> int:
-        """Wanted, but not worth a refusal: not every fit searches."""
-        summary = min(self.k * self.width * _SEARCH_BYTES_PER_VALUE, _MOST_SEARCH_BYTES)
-        return summary + self.rows * _LABEL_BYTES if self.k else 0
+    def gathers(self) -> bool:
+        """Whether local search would put all rows in one piece, so that streaming saves nothing."""
+        is_few = self.rows <= _SEARCHED_ROWS_PER_CENTER * self.k and not self.training.sample
+        return self.training.searches and is_few and self.rows * self.row_bytes > _COUNTED_BEYOND
 
     @property
     def work_bytes(self) -> int:
@@ -93,13 +123,13 @@ class Demand(NamedTuple):
     @property
     def whole_bytes(self) -> int:
         """The least with which the rows can be worked on in one piece."""
-        return self.standing_bytes + self.rows * (self.copy_bytes + self.work_bytes)
+        return self.standing_bytes(False) + self.rows * (self.copy_bytes + self.work_bytes)
 
     @property
     def is_small(self) -> bool:
         """On any device, with a copy of the rows, and caches as large as they are in float32."""
         per_row = self.row_bytes + 4 * self.width + self.work_bytes
-        return self.standing_bytes + self.rows * per_row <= _SMALL_JOB_BYTES
+        return self.standing_bytes(False) + self.rows * per_row <= _SMALL_JOB_BYTES
 
     @property
     def passing_bytes(self) -> int:
@@ -112,20 +142,15 @@ class Demand(NamedTuple):
 
     @property
     def least_bytes(self) -> int:
-        streamed = self.standing_bytes + self.least_part_rows * self.passing_bytes
-        return min(streamed, self.whole_bytes)
+        streamed = self.standing_bytes(True) + self.least_part_rows * self.passing_bytes
+        return self.whole_bytes if self.gathers else min(streamed, self.whole_bytes)
 
 
 class SparseDemand(Demand):
     """Sparse rows are read in place and in one piece. Their sums are never held whole."""
 
-    @property
-    def name(self) -> str:
-        return "this job, unless refine=0," if self.searches else "this job"
-
-    @property
-    def standing_bytes(self) -> int:
-        tables = self.k * self.width * _SPARSE_TABLE_BYTES_PER_VALUE[self.searches]
+    def standing_bytes(self, streamed: bool) -> int:
+        tables = self.k * self.width * _SPARSE_TABLE_BYTES_PER_VALUE[self.training.searches]
         return tables + self.rows * self.weighted * _WEIGHT_BYTES_PER_ROW
 
     @property
@@ -154,7 +179,7 @@ class Share(NamedTuple):
 def part_rows(demand: Demand, budget: int) -> int:
     """The most rows that a part should have."""
     wanted = max(_PART_BYTES // demand.row_bytes, _PART_ROWS_PER_CENTER * demand.k)
-    affordable = (budget - demand.standing_bytes) // (_WORK_SHARE * demand.passing_bytes)
+    affordable = (budget - demand.standing_bytes(True)) // (_WORK_SHARE * demand.passing_bytes)
     return max(min(wanted, affordable), demand.least_part_rows)
 
 
@@ -172,8 +197,8 @@ def allot(
     These parts get their `portion` of what is left beside the part at work.
     """
     sizes = [stop - start for start, stop in ranges]
-    spare = budget - demand.standing_bytes - max(sizes) * demand.passing_bytes
-    spare = int(portion * (spare - min(demand.search_bytes, spare // 2)))
+    spare = budget - demand.standing_bytes(True) - max(sizes) * demand.passing_bytes
+    spare = int(portion * spare)
     if demand.answer_bytes:  # one pass, whose result needs the room
         spare = 0
     keeps = [Keep.NOTHING] * len(sizes)
@@ -206,7 +231,7 @@ def available(demand: Demand, device: Device, memory_limit: int | None) -> int:
         return _SMALL_JOB_BYTES if memory_limit is None else memory_limit
     free = device.free_bytes()
     labels = demand.rows * _LABEL_BYTES if isinstance(device, Cpu) else 0
-    _require(demand.least_bytes + labels, free, f"the free memory of {device.name} is", demand.name)
+    _require(demand.least_bytes + labels, free, f"the free memory of {device.name} is", demand)
     allowed = max(usable(free - labels), demand.least_bytes)
     return allowed if memory_limit is None else min(allowed, memory_limit)
 
@@ -217,18 +242,26 @@ def usable(free: int) -> int:
 
 def respect(demand: Demand, memory_limit: int | None) -> None:
     if memory_limit is not None:
-        _require(demand.least_bytes, memory_limit, "memory_limit is", demand.name)
+        _require(demand.least_bytes, memory_limit, "memory_limit is", demand)
 
 
-def require_free(needed: int, purpose: str = "this job") -> None:
+def require_free(needed: int, advice: str = "") -> None:
     """Refuse a result that the host cannot hold. The system might grant it, and kill us later."""
     if needed > _SMALL_JOB_BYTES:
-        _require(needed, Cpu().free_bytes(), "the free memory of cpu is", purpose)
+        _require(needed, Cpu().free_bytes(), "the free memory of cpu is", advice=advice)
 
 
-def _require(needed: int, there: int, source: str, purpose: str) -> None:
-    if needed > there:
-        raise MemoryError(f"{purpose} needs at least {_size(needed)}, but {source} {_size(there)}")
+def _require(
+    needed: int, there: int, source: str, demand: Demand | None = None, advice: str = ""
+) -> None:
+    if needed <= there:
+        return
+    message = f"this job needs at least {_size(needed)}, but {source} {_size(there)}"
+    if demand is not None:
+        plain = demand._replace(training=demand.training._replace(searches=False))
+        if saved := demand.least_bytes - plain.least_bytes:
+            advice = f"with refine=0 it needs {_size(needed - saved)}"
+    raise MemoryError(f"{message}; {advice}" if advice else message)
 
 
 def _size(count: int) -> str:
