@@ -55,13 +55,12 @@ class Partition:
         totals = self.rows.merged(partial(_sums_and_mass, self.k), _add_pairs, self.labels)
         sums, flow = map(self.rows.to_host, totals)
         # `Rows.means` would round these to the result dtype, and normalise them under cosine.
-        mass, mass_low = double_length(flow[:, None, :])
         means = np.empty((self.k, self.rows.shape[1]))
         step = max(1, _VALUES_PER_DIVISION // means.shape[1])
         for some in (slice(start, start + step) for start in range(0, self.k, step)):
             high, low = double_length(sums[some, :, : means.shape[1]].mT)
-            means[some] = divide(high, low, mass[some], mass_low[some])
-        return mass[:, 0], means
+            means[some] = divide(high, low, *double_length(flow[some, None, :]))
+        return collapse(flow), means
 
     @property
     def mass(self) -> np.ndarray:
