@@ -6,7 +6,7 @@ import os
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,9 @@ from gpukmeans.inputs import (
 from gpukmeans.storage import Model
 
 _BYTES_PER_DISTANCE = 20  # in `transform`: the square, its root, and that in float32
+_BYTES_PER_PAIR = (
+    48  # in `predict`: a label and a distance, their root, both side by side, and apart
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -54,9 +57,11 @@ class Clustering:
 
     @classmethod
     def _from_solution(
-        cls, solution: Solution, rows: Rows, table: Table, seed: int, narrow: bool | None = None
+        cls, solution: Solution, rows: Rows, table: Table, seed: int, before: Model | None = None
     ) -> Clustering:
-        narrow, labels = rows.narrow if narrow is None else narrow, solution.labels
+        """A model that is updated from one `before` keeps its dtype and its columns."""
+        narrow = rows.narrow if before is None else before.centers.itemsize == 4
+        labels = solution.labels
         model = Model(
             centers=rows.to_host(solution.centers).astype(np.float32 if narrow else np.float64),
             metric="cosine" if rows.setting.cosine else "euclidean",
@@ -68,7 +73,9 @@ class Clustering:
             converged=solution.converged,
             device=rows.device,
             seed=seed,
-            columns=table.columns,
+            columns=(before and before.columns) or table.columns,
+            scaling=before and before.scaling,
+            missing=before.missing if before else (),
         )
         return cls(model, table.origin)
 
@@ -169,11 +176,10 @@ class Clustering:
         memory_limit: int | None = None,
     ) -> Any:
         """(n,) labels of the nearest centres and, if asked for, the unsquared distances to them."""
-        if return_distance:
-            return tuple(
-                self._per_row(X, [nearest_labels, _least_distances], device, threads, memory_limit)
-            )
-        return self._per_row(X, [nearest_labels], device, threads, memory_limit)[0]
+        if not return_distance:
+            return self._per_row(X, nearest_labels, 0, device, threads, memory_limit)[0]
+        both = _labels_and_distances
+        return tuple(self._per_row(X, both, _BYTES_PER_PAIR, device, threads, memory_limit))
 
     def transform(
         self,
@@ -184,7 +190,8 @@ class Clustering:
         memory_limit: int | None = None,
     ) -> Any:
         """(n, k) unsquared distances from each row to every centre."""
-        return self._per_row(X, [_distances], device, threads, memory_limit)[0]
+        size = _BYTES_PER_DISTANCE * len(self._model.centers)
+        return self._per_row(X, _distances, size, device, threads, memory_limit)[0]
 
     def update(
         self,
@@ -216,15 +223,16 @@ class Clustering:
                 and rows.profile.points.high >= np.finfo(np.float32).maxexp
             ):
                 raise ValueError("batch holds values too large for the model's float32 centres")
-            state = model.centers.astype(np.float64), model.mass, model.counts
+            state = self._exact_centers, model.mass, model.counts
             means = minibatch.Means(*map(rows.xp.asarray, state))
             solution = minibatch.update(rows, means, narrow, reassign, seed, compute_labels)
-            updated = self._from_solution(solution, rows, table, seed, narrow)
-        return updated.with_columns(model.columns or table.columns, model.scaling, model.missing)
+            return self._from_solution(solution, rows, table, seed, model)
 
     def to_numpy(self) -> Clustering:
         """This model, giving NumPy arrays whatever it was fitted on."""
         labels = self._model.labels
+        if self._origin is NUMPY and isinstance(labels, np.ndarray | None):
+            return self
         return Clustering(replace(self._model, labels=None if labels is None else to_numpy(labels)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -261,42 +269,51 @@ class Clustering:
     def _per_row(
         self,
         X: Any,
-        functions: list[Callable[..., Array]],
+        function: Callable[..., Array],
+        answer_bytes: int,
         device: str,
         threads: int | None,
         memory_limit: int | None,
     ) -> list[Any]:
-        table, centers = self._matching_table(X), self._model.centers
-        setting = options.setting(self.metric, threads, memory_limit)
-        results = []
-        k, size = len(centers), _BYTES_PER_DISTANCE * len(centers) * (_distances in functions)
-        with placement.place(table, None, setting, device, k, answer_bytes=size) as rows:
-            for function in functions:
-                # This travels to Dask workers, so it holds the centres and not the model.
-                answer = rows.per_row(partial(function, centers=centers))
-                results.append(rows.to_host(answer) if table.origin.on_host else answer)
+        table, centers = self._matching_table(X), self._exact_centers
+        setting = options.setting(self._model.metric, threads, memory_limit)
+        # This travels to Dask workers, so it holds the centres and not the model.
+        ask = partial(function, centers=centers, narrow=self._model.centers.itemsize == 4)
+        with placement.place(
+            table, None, setting, device, len(centers), answer_bytes=answer_bytes, checks=False
+        ) as rows:
+            answer = rows.per_row(ask)
+            results = [rows.to_host(answer) if table.origin.on_host else answer]
+            if function is _labels_and_distances:
+                results = [results[0][:, 0].astype(np.int32), results[0][:, 1].copy()]
         return results if table.origin is NUMPY else [*map(table.origin.restore_rows, results)]
 
-
-def _placed(part: Resident, centers: np.ndarray) -> Array:
-    return part.xp.asarray(centers.astype(np.float64))
-
-
-def nearest_labels(part: Resident, centers: np.ndarray) -> Array:
-    return part.nearest(_placed(part, centers)[None, ...])[0, :]
+    @cached_property
+    def _exact_centers(self) -> np.ndarray:
+        return self._model.centers.astype(np.float64, copy=False)
 
 
-def _least_distances(part: Resident, centers: np.ndarray) -> Array:
-    roots = part.xp.sqrt(part.least_distances(_placed(part, centers)))
-    return part.xp.astype(roots, _distance_dtype(part, centers), copy=False)
+def nearest_labels(part: Resident, centers: np.ndarray, narrow: bool = False) -> Array:
+    """For float64 `centers`, which are `narrow` if the model keeps them in float32."""
+    return part.checked_labels(part.xp.asarray(centers))
 
 
-def _distances(part: Resident, centers: np.ndarray) -> Array:
-    return part.unsquared_distances(_placed(part, centers), _distance_dtype(part, centers))
+def _labels_and_distances(part: Resident, centers: np.ndarray, narrow: bool) -> Array:
+    """(n, 2), in the distances' dtype. Even float32 holds every label."""
+    xp, dtype, labels = part.xp, _distance_dtype(part, narrow), nearest_labels(part, centers)
+    roots = xp.sqrt(part.own_distances(xp.asarray(centers)[None, ...], labels[None, :])[0, :])
+    both = xp.empty((part.shape[0], 2), dtype=dtype)
+    both[:, 0], both[:, 1] = xp.astype(labels, dtype), xp.astype(roots, dtype, copy=False)
+    return both
 
 
-def _distance_dtype(part: Resident, centers: np.ndarray) -> Any:
-    return part.xp.float32 if part.narrow and centers.dtype == np.float32 else part.xp.float64
+def _distances(part: Resident, centers: np.ndarray, narrow: bool) -> Array:
+    part.check()
+    return part.unsquared_distances(part.xp.asarray(centers), _distance_dtype(part, narrow))
+
+
+def _distance_dtype(part: Resident, narrow: bool) -> Any:
+    return part.xp.float32 if part.narrow and narrow else part.xp.float64
 
 
 def warn_of_empty_clusters(result: Clustering) -> None:

@@ -14,6 +14,7 @@ from gpukmeans.backends.partitioned.budget import Demand, SparseDemand, Training
 from gpukmeans.backends.partitioned.devices import Cpu, Device, Gpu
 from gpukmeans.backends.partitioned.mappings import mapping_of
 from gpukmeans.backends.protocol import Rows, Setting
+from gpukmeans.backends.resident import Resident
 from gpukmeans.errors import DeviceError
 from gpukmeans.inputs import Table
 
@@ -35,8 +36,11 @@ def place(
     k: int = 0,
     answer_bytes: int = 0,
     training: Training = _NO_TRAINING,
+    checks: bool = True,
 ) -> Iterator[Rows]:
     """The table's rows, with their device current. Rows in parts are checked on first use.
+
+    Others are checked here, unless `checks` leaves that to the caller.
 
     `passes` estimates the job, as how many centres each row will meet. The memory budget allows
     for sums of `k` clusters, for `answer_bytes` a row in a function given to `per_row`, and for the
@@ -68,7 +72,8 @@ def place(
 
             yield LocalDaskRows(values, weights, setting, chosen, demand)
         else:
-            yield _local_rows(values, weights, setting, chosen, demand)
+            rows = _local_rows(values, weights, setting, chosen, demand)
+            yield _checked(rows) if checks and isinstance(rows, Resident) else rows
 
 
 def least_host_bytes(table: Table, k: int, weighted: bool) -> int:
@@ -105,9 +110,9 @@ def _local_rows(
         spare = allowed - demand.standing_bytes(False) - demand.rows * demand.copy_bytes
         setting = replace(setting, memory_limit=spare)
     if isinstance(device, Cpu):
-        return _checked(host_rows(device.send(values), weights, setting))
+        return host_rows(device.send(values), weights, setting)
     weights = None if weights is None else device.send(weights)
-    return _checked(device.rows(device.send(values, setting.threads), weights, setting))
+    return device.rows(device.send(values, setting.threads), weights, setting)
 
 
 def _outgrows_page_cache(values: Any, demand: Demand) -> bool:

@@ -39,6 +39,7 @@ class Bar:
             raise ValueError(
                 f"progress must be 'auto', True, False or a callback, not {progress!r}"
             )
+        self.may_show = self._delay < np.inf
         self._unit, self._total = unit, total
         self._start, self._done = time.monotonic(), 0
         self._tqdm: Any = None
@@ -86,7 +87,7 @@ def watching(progress: Any, rows: Rows, plan: Plan) -> Iterator[Watcher | None]:
             bar.advance(f"churn {step.churn:.3f}, tol {plan.tol:g}")
             return False
 
-        yield show
+        yield show if bar.may_show else None
 
 
 def _calling(callback: Callable[[Progress], Any], rows: Rows) -> Watcher:

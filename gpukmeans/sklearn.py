@@ -111,6 +111,8 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
         return len(self.cluster_centers_)
 
     def _checked(self, X: Any, reset: bool) -> Any:
+        if not reset and self._is_plain_match(X):
+            return X  # scikit-learn's check takes longer than labelling a thousand rows
         refuse_lazy_frame(X, "X")
         if reset:
             self._columns = list(getattr(X, "columns", ()))
@@ -119,6 +121,11 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
             X = validate_data(self, X, reset=reset, skip_check_array=True)
             return _in_order(X, getattr(self, "_columns", []))
         return validate_data(self, X, reset=reset, accept_sparse="csr", ensure_all_finite=False)
+
+    def _is_plain_match(self, X: Any) -> bool:
+        is_plain = type(X) is np.ndarray and X.dtype.kind == "f" and X.size > 0
+        has_names = hasattr(self, "feature_names_in_")
+        return is_plain and not has_names and X.shape[1:] == (getattr(self, "n_features_in_", 0),)
 
     def _call(self, function: Callable[..., Any], X: Any, *arguments: Any, **options: Any) -> Any:
         try:

@@ -1,5 +1,7 @@
 """Every CPU route gives the oracle's labels, pass after pass, and its bounds are true."""
 
+from fractions import Fraction
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -13,7 +15,7 @@ from gpukmeans.backends.cpu.host import BYTE_PRODUCTS, PAIR_PRODUCTS
 from gpukmeans.backends.cpu.routing import Screen
 from gpukmeans.backends.cpu.rows import CpuRows
 from gpukmeans.backends.cpu.search import Search
-from gpukmeans.backends.protocol import Setting
+from gpukmeans.backends.protocol import LARGEST_VALUE, Setting
 from gpukmeans.backends.reference import ReferenceRows
 from tests import oracle
 from tests.data import HARD_KINDS, blobs, hard, noise
@@ -108,6 +110,49 @@ def test_gains_equal_the_references(screen, kind):
     arguments = centers, distances, 2 * distances @ weights
     assert_array_equal(fast.gains(*arguments), plain.gains(*arguments))
     assert_array_equal(fast.lowered(distances, centers), plain.lowered(None, centers))
+
+
+@pytest.mark.parametrize("k", [3, 70])
+@pytest.mark.parametrize("row", [0, 499])  # in the frame's sample, and not
+@pytest.mark.parametrize("bad", [np.nan, -np.inf, np.nextafter(LARGEST_VALUE, np.inf)])
+@pytest.mark.parametrize("offset", [0, LARGEST_VALUE], ids=["near zero", "at the limit"])
+def test_predict_finds_a_bad_value_without_a_scan(screen, k, row, bad, offset):
+    X = noise(500, 40, np.float64)
+    X[:, 7] += offset
+    model = gpukmeans.Clustering.from_centers(X[1 : 1 + k])
+    assert_array_equal(model.predict(X), oracle.labels(X, model.centers))
+    X[row, 7] = bad
+    with pytest.raises(ValueError, match=f"row {row}, column 7"):
+        model.predict(X)
+    with pytest.raises(ValueError, match="row 0, column 7"):
+        model.predict(X[row : row + 1])
+
+
+def test_transform_rounds_as_the_definition_beside_float32_ties():
+    """The last column falls just short of a tie, and the first makes up for that within an ulp."""
+    rng = np.random.default_rng(0)
+    X, centers = np.zeros((400, 16), np.float32), np.zeros((1, 16), np.float32)
+    X[:, -1], centers[0, -1] = 1 + rng.random(len(X)), 2.0**-47 - 2.0**-24
+    X[:, 0] = np.sqrt(X[:, -1] * 2.0**-46 * (1 + rng.normal(0, 0.02, len(X))))
+    expected = np.sqrt(oracle.distances(X, centers, "euclidean")).astype(np.float32)
+    fused = [float(sum(Fraction(step) ** 2 for step in row)) for row in np.float64(X) - centers]
+    assert (np.sqrt(fused).astype(np.float32) != expected[:, 0]).any()
+    assert_array_equal(gpukmeans.Clustering.from_centers(centers).transform(X), expected)
+
+
+@pytest.mark.skipif(not PAIR_PRODUCTS, reason="this CPU has no int16 screen")
+def test_a_search_leaves_the_lattice_midway_without_losing_its_sums():
+    X, _ = blobs(6000, 24, 40, spread=1e-5)
+    rows, both = CpuRows(X, None, Setting(threads=2)), np.ones(2, bool)
+    assignment, centers = rows.start(2, 40), np.float64([noise(40, 24)] * 2) * X.std()
+    assignment.assign(centers, both)
+    assert rows.suits_lattice
+    centers[1] = X[np.argsort(X[:, 0])[:40]]  # too close together for int16
+    totals = assignment.assign(centers, np.array([False, True]))
+    assert not rows.suits_lattice
+    labels = np.int32([oracle.labels(X, own) for own in centers])
+    assert_array_equal(assignment.owners, labels)
+    assert_array_equal(totals.sums, rows.totals(labels, 40).sums)
 
 
 @pytest.mark.parametrize("count", [300, 63_000, 70_000])

@@ -5,18 +5,11 @@ import math
 from gpukmeans.backends.exact import Span, grid
 from gpukmeans.backends.protocol import Array, Rows
 
-_VALUES_AT_ONCE = 1 << 20
-
 
 def cost_grid(rows: Rows, centers: Array) -> list[float]:
     """A grid that holds weight × distance from any row to any of these centres."""
-    xp, profile = rows.xp, rows.profile
-    span = profile.points
-    flat = xp.reshape(centers, (-1,))
-    for start in range(0, flat.shape[0], _VALUES_AT_ONCE):
-        sizes = xp.abs(flat[start : min(start + _VALUES_AT_ONCE, flat.shape[0])])
-        smallest = float(xp.min(xp.where(sizes > 0, sizes, xp.inf)))
-        span = span.union(Span.of(smallest, float(xp.max(sizes)), 53))
+    profile, flat = rows.profile, rows.xp.reshape(centers, (-1, centers.shape[-1]))
+    span = profile.points.union(Span.of(*rows.like(flat, None).magnitudes(), 53))
     low, high = span
     distances = Span(2 * low, 2 * (high + 1) + rows.shape[1].bit_length())
     return grid(distances.times(profile.weights), profile.rows)

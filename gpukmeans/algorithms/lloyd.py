@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from gpukmeans.algorithms.costs import cost_grid, inertias
 from gpukmeans.algorithms.farthest import farthest_centers
-from gpukmeans.backends.exact import collapse
+from gpukmeans.backends.exact import collapse, roughly
 from gpukmeans.backends.protocol import EMPTIED, MASS, Array, Rows, Totals
 
 _PURE = 1 + 1e-6  # scatter over (mass × the centre's offset²) of a cluster of equal rows, at most
@@ -31,7 +31,6 @@ class Solution:
     labels: Array  # (n,)
     counts: Array  # (k,)
     mass: Array  # (k,)
-    scatter: Array  # (k,)
     inertia: float
     history: list[Iteration]
     converged: bool
@@ -113,7 +112,7 @@ class Lloyd:
             scatter = self.scatter()
             means = rows.means(self.totals, self.centers, self._every_cluster)
             offsets = _squared_offsets(xp, means, self.centers)
-            pure = (offsets > 0) & (collapse(scatter) <= _PURE * self.mass() * offsets)
+            pure = (offsets > 0) & (roughly(scatter) <= _PURE * self.mass() * offsets)
             if not bool(xp.any(pure)):
                 return scatter
             self.move_to(rows.means(self.totals, self.centers, pure))
@@ -123,7 +122,7 @@ class Lloyd:
         """Each table's first problem of least inertia. Labels are valid until the centres move."""
         xp, totals = self.rows.xp, inertias(self.rows, scatter)
         counts, mass = (xp.asarray(own, copy=True) for own in (self.totals.counts, self.mass()))
-        each, scatter = len(totals) // self.rows.tables, collapse(scatter)
+        each = len(totals) // self.rows.tables
         tables = (range(first, first + each) for first in range(0, len(totals), each))
         return [
             Solution(
@@ -131,7 +130,6 @@ class Lloyd:
                 labels=self.assignment.labels(best),
                 counts=counts[best, :],
                 mass=mass[best, :],
-                scatter=scatter[best, :],
                 inertia=totals[best],
                 history=list(self.history[best]),
                 converged=self.converged[best],

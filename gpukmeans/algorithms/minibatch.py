@@ -54,14 +54,16 @@ def update(
     rows: Rows, means: Means, narrow: bool, reassign: float, seed: int, label: bool
 ) -> Solution:
     """One step on all the rows. With `label`, they are then labelled against the new centres."""
-    totals = Lloyd(rows, means.centers[None, ...], once=True).totals
-    means, step = _absorb(rows, totals, means, narrow)
+    lloyd = Lloyd(rows, means.centers[None, ...], once=not label)
+    means, step = _absorb(rows, lloyd.totals, means, narrow)
     if reassign:
-        costly = partial(_costly_rows, rows, means.centers, np.random.default_rng(seed))
+        costly = partial(_costly_rows, rows, means.centers, seed)
         means = _reassigned(rows, costly, means, narrow, reassign)
     if not label:
         return _unlabelled(means, None, [step], False)
-    return replace(_labelled(rows, means), counts=means.counts, mass=means.mass, history=[step])
+    lloyd.move_to(means.centers[None, ...])
+    labels, (inertia,) = lloyd.assignment.labels(0), inertias(rows, lloyd.scatter())
+    return Solution(means.centers, labels, means.counts, means.mass, inertia, [step], False)
 
 
 def cluster_in_batches(
@@ -130,9 +132,9 @@ def _absorb(rows: Rows, totals: Totals, means: Means, narrow: bool) -> tuple[Mea
     return means, Iteration(*rows.to_host(shares).tolist())
 
 
-def _costly_rows(rows: Rows, centers: Array, rng: np.random.Generator, count: int) -> Array | None:
+def _costly_rows(rows: Rows, centers: Array, seed: int, count: int) -> Array | None:
     """Up to `count` different rows, drawn by cost where they lie. None if no row has a cost."""
-    coverage = rows.cover()
+    coverage, rng = rows.cover(), np.random.default_rng(seed)
     coverage.extend(centers[None, ...])
     draws = coverage.draw(rows.xp.asarray(independent_shares([rng], [_DRAWS_PER_ROW * count])))
     if float(draws.costs[0]) == 0:
@@ -183,9 +185,7 @@ def _lengths(xp: Any, vectors: Array) -> Array:
 
 
 def _unlabelled(means: Means, inertia: Any, history: list[Iteration], converged: bool) -> Solution:
-    return Solution(
-        means.centers, None, means.counts, means.mass, None, inertia, history, converged
-    )
+    return Solution(means.centers, None, means.counts, means.mass, inertia, history, converged)
 
 
 def _most_rows(sample: Resident) -> int:
@@ -209,7 +209,6 @@ def _labelled(rows: Rows, means: Means) -> Solution:
         labels[0, :],
         xp.astype(counts[0, :, 0], xp.int64),
         means.mass,
-        collapse(scatter[0, ...]),
         inertias(rows, scatter)[0],
         [],
         False,

@@ -31,6 +31,7 @@ REACH = np.float32(2.0**38)
 FAR = np.float32(4 * CLAMP)  # a lower bound is never larger, so it stays finite as drift wears it
 
 _UNDERFLOW = 2.0**-50  # above the root of all that d float32 squares can lose to underflow
+_MEDIAN_ROWS = 11
 _UNSEEN = 1.6  # how much longer than any in a sample a point is allowed to be
 _LARGEST_SCALE_EXPONENT = 450  # keeps the float64 distance's own underflow below that too
 
@@ -46,18 +47,21 @@ class Frame(NamedTuple):
 
 def frame_of(sample: np.ndarray, cosine: bool) -> Frame:
     """A frame that suits most of an (m, d) sample of points. Any frame gives the same labels."""
-    middle = len(sample) // 2
-    median = np.sort(few := sample[::4], axis=0)[len(few) // 2]
-    reaches = np.abs(sample - median).max(axis=1)
-    typical = np.partition(reaches, middle)[middle] or reaches.max() or 1.0
+    middle, few = len(sample) // 2, sample[:: -(-len(sample) // _MEDIAN_ROWS)]
+    median = np.sort(few, axis=0)[len(few) // 2]
+    offsets = sample - median
+    squares = np.einsum("ij,ij->i", offsets, offsets)
+    typical = float(np.sort(squares)[middle] or squares.max() or 1.0)
     # The mean makes rows shortest, which narrows every error bound; far rows must not drag it.
-    origin = sample[reaches <= 4 * typical].mean(axis=0)
-    scale = math.ldexp(1.0, min(-math.frexp(typical)[1], _LARGEST_SCALE_EXPONENT))
-    offsets = (sample[reaches <= 16 * typical] - origin) * scale
-    longest = math.sqrt(np.einsum("ij,ij->i", offsets, offsets).max())
+    is_near = squares <= 4**2 * typical
+    shift = np.einsum("ij,i->j", offsets, is_near / np.count_nonzero(is_near))
+    about_mean = squares + np.einsum("ij,j->i", offsets, -2 * shift)
+    longest = about_mean.max(where=squares <= 16**2 * typical, initial=-np.inf)
+    longest = math.sqrt(max(longest + np.einsum("j,j", shift, shift), 0))
+    scale = math.ldexp(1.0, min(-math.frexp(math.sqrt(typical))[1], _LARGEST_SCALE_EXPONENT))
     # Kernels may multiply by 1 / length where the definition divides.
     floor = _UNDERFLOW + (scale * 2.0**-50 if cosine else 0.0)
-    return Frame(origin, scale, floor, max(_UNSEEN * longest, 2.0**-10))
+    return Frame(median + shift, scale, floor, max(_UNSEEN * longest * scale, 2.0**-10))
 
 
 def difference_error(width: int) -> float:

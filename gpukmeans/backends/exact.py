@@ -101,7 +101,15 @@ def double_length(limbs: Any) -> tuple[Any, Any]:
 
 def collapse(limbs: Any) -> Any:
     """The sum over the last axis of an array of limbs, rounded to float64."""
+    count = limbs.shape[-1]
+    if count <= 2:
+        return limbs[..., 0] if count == 1 else limbs[..., 0] + limbs[..., 1]
     return double_length(limbs)[0]
+
+
+def roughly(limbs: Any) -> Any:
+    """`collapse` to within a few roundoffs, for sums of terms that have one sign."""
+    return sum((limbs[..., index] for index in range(1, limbs.shape[-1])), limbs[..., 0])
 
 
 SCALAR_RULES = split, two_sum, halves, two_product, add_limb, divide  # what kernels compile

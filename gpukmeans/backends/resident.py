@@ -172,6 +172,15 @@ class Resident(ABC):
             self._profile = Profile(self.shape[0], self._point_span(), self._weight_span())
         return self._profile
 
+    def check(self) -> None:
+        """Raise `ValueError` if a row is bad."""
+        _ = self.profile
+
+    def checked_labels(self, centers: Array) -> Array:
+        """(n,) labels against (k, d) centres, of rows that may not have been checked."""
+        self.check()
+        return self.nearest(centers[None, ...])[0, :]
+
     def _point_span(self) -> Span:
         xp = self.xp
         smallest, largest = self.magnitudes()

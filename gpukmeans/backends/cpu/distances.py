@@ -10,12 +10,14 @@ from gpukmeans.backends.cpu.memory import aligned
 from gpukmeans.backends.cpu.simd import (
     add_columns,
     add_square,
+    bits,
     claimed,
     convert,
     filled,
     load,
     load_like,
     load_square,
+    multiply_add,
     read,
     root,
     splat,
@@ -30,6 +32,7 @@ EXACT_TILE = 2 * DOUBLES  # rows that meet each centre together
 STRIP = max(4, DOUBLES)  # centres whose distances are written together
 TILES_PER_TASK = 8
 PAIRS_PER_TASK = 256
+_FUSED_COLUMNS = 16  # with fewer, checking a fused sum costs what it saved
 
 
 class Pairs(NamedTuple):
@@ -47,7 +50,7 @@ class Pairs(NamedTuple):
 
 def column_space(width: int, rows: int = EXACT_TILE) -> np.ndarray:
     """Room for `stage_columns`."""
-    return aligned((width + DOUBLES, rows), np.float64)
+    return aligned((width + DOUBLES, rows), np.float64, np.empty)
 
 
 @helper
@@ -74,20 +77,39 @@ def stage_columns(source: Source, ids: Any, at: int, columns: Any) -> None:
             store_columns(columns, column * rows + lane, rows, square)
 
 
+def _four_sums(add: Any) -> Any:
+    @helper
+    def four_sums(
+        columns: Any, model: Any, centers: Any, first: int, stop: int, stretch: range
+    ) -> Any:
+        width, last = centers.shape[-1], stop - 1
+        at0, at1 = first * width, min(first + 1, last) * width
+        at2, at3 = min(first + 2, last) * width, min(first + 3, last) * width
+        sum0 = sum1 = sum2 = sum3 = filled(model, 0)
+        for column in stretch:
+            x = load_like(columns, column * columns.shape[1], model)
+            sum0 = add(sum0, x - read(centers, at0 + column))
+            sum1 = add(sum1, x - read(centers, at1 + column))
+            sum2 = add(sum2, x - read(centers, at2 + column))
+            sum3 = add(sum3, x - read(centers, at3 + column))
+        return sum0, sum1, sum2, sum3
+
+    return four_sums
+
+
+@helper
+def _add_fused(total: Any, difference: Any) -> Any:
+    return multiply_add(difference, difference, total)
+
+
+_four_exact = _four_sums(add_square)
+four_squares = _four_sums(_add_fused)  # over a `stretch` of the columns; up to twice as fast
+
+
 @helper
 def four_distances(columns: Any, model: Any, centers: Any, first: int, stop: int) -> Any:
     """From the staged rows to four centres from `first` on. Past `stop` the last one repeats."""
-    width, last = centers.shape[-1], stop - 1
-    at0, at1 = first * width, min(first + 1, last) * width
-    at2, at3 = min(first + 2, last) * width, min(first + 3, last) * width
-    sum0 = sum1 = sum2 = sum3 = filled(model, 0)
-    for column in range(width):
-        x = load_like(columns, column * columns.shape[1], model)
-        sum0 = add_square(sum0, x - read(centers, at0 + column))
-        sum1 = add_square(sum1, x - read(centers, at1 + column))
-        sum2 = add_square(sum2, x - read(centers, at2 + column))
-        sum3 = add_square(sum3, x - read(centers, at3 + column))
-    return sum0, sum1, sum2, sum3
+    return _four_exact(columns, model, centers, first, stop, range(centers.shape[-1]))
 
 
 @subroutine
@@ -139,6 +161,17 @@ def tiles_of(source: Source, task: int) -> range:
     return range(task * TILES_PER_TASK, min(tiles, (task + 1) * TILES_PER_TASK))
 
 
+@helper
+def _rounds_alike(roots: Any, width: int) -> bool:
+    """Whether roots of fused sums give the float32 that the exact ones would.
+
+    Either sum is within d roundoffs of the true one, so their roots are within d + 2 of each other.
+    """
+    error = (width + 8) * 2.0**-52
+    low, high = convert(roots * (1 - error), np.float32), convert(roots * (1 + error), np.float32)
+    return bits(low != high) == 0
+
+
 @kernel
 def all_distances(
     queue: Any,
@@ -151,21 +184,32 @@ def all_distances(
     strip: Any,
 ) -> None:
     """Fill (n, m) `out` for (m, d) centres. `strip` is (STRIP + EXACT_TILE, EXACT_TILE)."""
-    m, model, turned = len(centers), splat(0.0, EXACT_TILE), STRIP * EXACT_TILE
+    (m, width), model, turned = centers.shape, splat(0.0, EXACT_TILE), STRIP * EXACT_TILE
+    may_fuse = unsquared and out.itemsize == 4 and width >= _FUSED_COLUMNS
     for task in claimed(queue):
         for tile in tiles_of(source, task):
             first, size = stage_tile(source, tile, ids, columns)
+            count_from(ids, 0, STRIP, STRIP)
             for center in range(0, m, STRIP):
                 for offset in range(0, min(STRIP, m - center), 4):
-                    found = four_distances(columns, model, centers, center + offset, m)
-                    for i in range(4):
-                        store(strip, (offset + i) * EXACT_TILE, found[i])
-                count_from(ids, 0, STRIP, STRIP)
+                    is_settled = may_fuse
+                    if may_fuse:
+                        found = four_squares(
+                            columns, model, centers, center + offset, m, range(width)
+                        )
+                        for i in range(4):
+                            roots = root(found[i])
+                            store(strip, (offset + i) * EXACT_TILE, roots)
+                            is_settled &= _rounds_alike(roots, width)
+                    if not is_settled:
+                        found = four_distances(columns, model, centers, center + offset, m)
+                        for i in range(4):
+                            own = root(found[i]) if unsquared else found[i]
+                            store(strip, (offset + i) * EXACT_TILE, own)
                 for offset in range(0, STRIP, DOUBLES):
                     for row in range(0, EXACT_TILE, DOUBLES):
                         square = load_square(strip, ids, offset, row)
                         store_columns(strip, turned + row * STRIP + offset, STRIP, square)
                 for row in range(size):
-                    own = load(strip, turned + row * STRIP, STRIP)
-                    own = convert(root(own) if unsquared else own, out.dtype)
+                    own = convert(load(strip, turned + row * STRIP, STRIP), out.dtype)
                     store_part(out, (first + row) * m + center, own, m - center)

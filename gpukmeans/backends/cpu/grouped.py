@@ -81,9 +81,9 @@ class GroupedSpace(NamedTuple):
     def of(cls, block: int, lattice: Lattice) -> "GroupedSpace":
         size = -(-block // TILE) * TILE + TILE + SINGLES  # planes must not be 4 KiB apart
         return cls(
-            aligned((_UPPER + 1, size), np.int32),
+            aligned((_UPPER + 1, size), np.int32, np.empty),
             np.zeros(size, np.int32),
-            aligned((lattice.words + DOUBLES, TILE), np.int32),
+            aligned((lattice.words + DOUBLES, TILE), np.int32, np.empty),
             aligned((2, TILE), np.int32),
             Pairs.of(_PAIRS + QUAD * TILE),
             np.empty(block),

@@ -73,7 +73,7 @@ class Lattice(NamedTuple):
 
     def room(self, count: int) -> np.ndarray:
         """For the codes of so many rows. Whole vectors are read from the last of them."""
-        return aligned((count * self.words + SINGLES,), np.int32)
+        return aligned((count * self.words + SINGLES,), np.int32, np.empty)
 
 
 class CodedCenters(NamedTuple):

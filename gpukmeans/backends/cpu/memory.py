@@ -1,6 +1,7 @@
 """Arrays in the forms that kernels want."""
 
 import math
+from ctypes import addressof, c_char
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ def frozen(array: np.ndarray) -> np.ndarray:
     return view
 
 
-def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """Zeros that start on a cache line. A vector that straddles two lines costs two accesses."""
-    block = np.zeros(math.prod(shape) * np.dtype(dtype).itemsize + CACHE_LINE, np.uint8)
-    return np.ndarray(shape, dtype, block, -block.ctypes.data % CACHE_LINE)
+def aligned(shape: tuple[int, ...], dtype: Any, make: Any = np.zeros) -> np.ndarray:
+    """It starts on a cache line: a vector that straddles two lines costs two accesses."""
+    block = make(math.prod(shape) * np.dtype(dtype).itemsize + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, block, -addressof(c_char.from_buffer(block)) % CACHE_LINE)

@@ -22,12 +22,15 @@ from gpukmeans.backends.cpu.memory import aligned, frozen
 from gpukmeans.backends.cpu.running import RunningTotals
 from gpukmeans.backends.cpu.search import Search
 from gpukmeans.backends.cpu.source import VALUES_PER_SCAN, Source, scan, source_of
+from gpukmeans.backends.cpu.sweep import SUSPECT
 from gpukmeans.backends.cpu.threads import run
 from gpukmeans.backends.leaders import Leaders, Limits
 from gpukmeans.backends.protocol import Churn, Draws, Totals
 from gpukmeans.backends.resident import Resident, ResidentAssignment
 
 _FRAME_ROWS = 64
+_MODEST = 1e80  # a frame round smaller values reaches nothing near `LARGEST_VALUE`
+_ROWS_WITHOUT_TILE = 2
 _VALUES_PER_MEANS_TASK = 1 << 13
 
 
@@ -53,7 +56,10 @@ class CpuRows(Resident):
     @cached_property
     def frame(self) -> Frame:
         ids = np.arange(0, len(self.values), max(1, len(self.values) // _FRAME_ROWS))
-        return frame_of(self.take(ids).points(), self.setting.cosine)
+        sample = self.take(ids).points()
+        if self._profile is None and not np.abs(sample).max() < _MODEST:
+            self.check()
+        return frame_of(sample, self.setting.cosine)
 
     def encoded(self, form: Encoding, make: bool) -> EncodedRows | None:
         """All rows in an encoding, if they have been made or `make` asks for them."""
@@ -94,15 +100,36 @@ class CpuRows(Resident):
         values, tasks = frozen(self.values), _tasks(self.values.size, VALUES_PER_SCAN)
         found = np.empty((len(tasks), 2))
         self._run(scan, tasks, values.size / 4, lambda _: (values, found))
-        return float(found[:, 0].min()), float(found[:, 1].max())
+        smallest, largest = found[0] if len(found) == 1 else (found[:, 0].min(), found[:, 1].max())
+        return float(smallest), float(largest)
 
     def nearest(self, centers: np.ndarray, excluded: np.ndarray | None = None) -> np.ndarray:
-        problems, k, _ = centers.shape
-        if k == 1:
-            return np.zeros((problems, self.shape[0]), np.int32)
-        search = Search(self, problems, k, repeated=False, excluded=excluded)
+        if centers.shape[1] == 1:
+            return np.zeros((len(centers), self.shape[0]), np.int32)
+        return self._searched(centers, excluded).labels
+
+    def _searched(self, centers: np.ndarray, excluded: np.ndarray | None = None) -> Search:
+        search = Search(self, *centers.shape[:2], repeated=False, excluded=excluded)
         search.relabel(centers, True)
-        return search.labels
+        return search
+
+    def checked_labels(self, centers: np.ndarray) -> np.ndarray:
+        """A bad value puts its row far from every centre, so the search does the scan's work."""
+        if self.setting.cosine or len(centers) == 1:
+            return super().checked_labels(centers)
+        if len(self.values) <= _ROWS_WITHOUT_TILE:  # the centres fill the lanes instead
+            points, first = (
+                self.points()[:, None],
+                np.zeros((len(self.values), len(centers)), np.int32),
+            )
+            found = self.like(centers, None).own_distances(points, first)
+            labels, is_suspect = found.argmin(axis=1).astype(np.int32), not found.max() < SUSPECT
+        else:
+            search = self._searched(centers[None])
+            labels, is_suspect = search.labels[0], search.suspect[0]
+        if is_suspect:
+            self.check()
+        return labels
 
     def own_distances(self, centers: np.ndarray, labels: np.ndarray) -> np.ndarray:
         out = np.empty(labels.shape)

@@ -47,7 +47,7 @@ class Search:
         self.previous = np.empty((problems, rows.shape[0] * repeated), np.int32)
         self.active = np.empty(problems, bool)
         self._excluded = _NO_EXCLUSIONS if excluded is None else frozen(excluded)
-        self._fresh = np.empty(1, bool)
+        self._fresh, self.suspect = np.empty(1, bool), np.zeros(1, bool)
         self._launch: Launch | None = None
 
     def relabel(self, centers: np.ndarray, active: np.ndarray | bool) -> None:
@@ -106,6 +106,7 @@ class Search:
             targets.group_drift,
             targets.frame,
             self._fresh,
+            self.suspect,
             block,
         )
         width = self.rows.shape[1]

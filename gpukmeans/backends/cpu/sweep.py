@@ -32,6 +32,7 @@ from gpukmeans.backends.cpu.memory import aligned
 from gpukmeans.backends.cpu.simd import (
     add_square,
     append,
+    bits,
     claimed,
     convert,
     counting,
@@ -57,6 +58,7 @@ from gpukmeans.backends.cpu.simd import (
 from gpukmeans.backends.cpu.source import Source, point_square, prefetch_rows, table_of
 
 SCREEN_TILE = 2 * SINGLES
+SUSPECT = 1e200  # no screen decides a row this far from all centres
 
 
 class Job(NamedTuple):
@@ -74,6 +76,7 @@ class Job(NamedTuple):
     group_drift: Any  # (b, groups + SINGLES) the largest in each group, and so on round again
     frame: Frame
     fresh: Any  # (1,) whether there are no bounds yet
+    suspect: Any  # (1,) set if a row is at a distance of `SUSPECT` or more, or of NaN
     block: int
 
 
@@ -179,6 +182,8 @@ def label_exactly(source: Source, job: Job, problem: int, count: int, space: Exa
             space.columns, model, job.centers, job, problem, space.ids, at
         )
         store(space.labels, 0, labels)
+        if bits(negated(best < SUSPECT)):
+            job.suspect[0] = True
         if job.upper.size:
             store(space.bounds, 0, exact_bounds(best, job.frame)[1])
             store(space.bounds, EXACT_TILE, exact_bounds(second, job.frame)[0])

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukmeans.backends.bounds import FAR, beaten, lowered, raised
+from gpukmeans.backends.bounds import FAR, REACH, beaten, lowered, raised
 from gpukmeans.backends.cpu.distances import Pairs, measure_pairs
 from gpukmeans.backends.cpu.encoding import EncodedRows, encode_row, encoded_from
 from gpukmeans.backends.cpu.host import SINGLES
@@ -411,7 +411,7 @@ def screen_wide(
                     # Starting centres say little about the later ones.
                     write(groups.fine_passes, row, 1 if job.fresh[0] else _FINE_PASSES)
                     _forget_lower_bounds(job, row)
-                elif left > PANEL:
+                elif left > PANEL or not read(job.upper, row) < REACH:
                     write(exact.ids, hopeless, first + member)
                     hopeless += 1
                 else:
