@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gpukmeans import _OMP_NUM_THREADS
 from gpukmeans.backends.protocol import Setting
 
 MOST_CLUSTERS = 1 << 24
@@ -78,7 +79,7 @@ def setting(metric: Any, threads: Any, memory_limit: Any) -> Setting:
 
 
 def _default_threads() -> int:
-    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    asked = _OMP_NUM_THREADS.partition(",")[0].strip()
     if asked.isdecimal() and int(asked) > 0:
         return min(int(asked), _MOST_THREADS)
     if hasattr(os, "sched_getaffinity"):
