@@ -78,14 +78,13 @@ def fit(
     setting = options.setting(metric, threads, memory_limit)
     plan = make_plan(k, aligned(init, table), n_init, refine, max_iter, tol, sample)
     seed = options.seed_number(seed)
-    passes = k * plan.n_init * (1 + min(plan.max_iter, _TYPICAL_ITERATIONS))
     with (
         placement.place(
             table,
             weights,
             setting,
             device,
-            passes,
+            passes_of(k, plan),
             k=k,
             training=placement.Training(searches=plan.refine != 0),
         ) as rows,
@@ -137,6 +136,11 @@ def make_plan(
         tol=options.share(tol, "tol"),
         sample=None if sample is None else options.whole_number(sample, "sample", k),
     )
+
+
+def passes_of(k: int, plan: Plan) -> int:
+    """About how many centres each row will meet."""
+    return k * plan.n_init * (1 + min(plan.max_iter, _TYPICAL_ITERATIONS))
 
 
 def seeding_of(init: Any) -> Seeding:

@@ -1,22 +1,62 @@
 """`fit_batch`: many small problems, side by side.
 
-A small fit is too short to share among threads, and fits in one core's cache. So each thread takes
-whole problems, and runs `fit` itself on them.
+Neighbours of one shape and dtype are fitted as a *stack*, which shares each kernel launch and each
+wait. A GPU takes large stacks, one after another. On the CPU a stack fits one core's cache, and
+each thread takes whole stacks.
 """
 
+import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from typing import Any
+from contextlib import closing, contextmanager, nullcontext, suppress
+from dataclasses import replace
+from itertools import chain, groupby
+from typing import Any, NamedTuple
 
 import numpy as np
+from array_api_compat import is_cupy_array
 
 from gpukmeans import options, placement
-from gpukmeans.api import fit
-from gpukmeans.clustering import Clustering
-from gpukmeans.inputs import as_table
+from gpukmeans.algorithms.kmeans import DEFAULT_TOL, Plan, cluster_each, restarts_at_once
+from gpukmeans.algorithms.lloyd import Solution, Watcher
+from gpukmeans.algorithms.sampling import Generators
+from gpukmeans.api import make_plan, passes_of
+from gpukmeans.backends.protocol import Array, Rows, Setting
+from gpukmeans.backends.resident import Resident
+from gpukmeans.clustering import Clustering, warn_of_empty_clusters
+from gpukmeans.inputs import Table, aligned, as_table, as_weights
 from gpukmeans.progress import Bar, asks_to_stop
+from gpukmeans.summary import Birch
+
+_STACK_BYTES = 1 << 24, 1 << 30  # on the CPU, and on a GPU
+_BYTES_PER_LABEL = 48  # with its bounds, queues and distances
+_COPIES_OF_CENTERS = 8
+_TRIALS = 8  # side by side in local search, typically
+
+
+class _Problem(NamedTuple):
+    number: int
+    table: Table
+    weights: np.ndarray | None
+    plan: Plan
+    has_own_start: bool
+    seed: int
+
+    def kind(self) -> object:
+        """What the problems of a stack have in common."""
+        values, is_weighted = self.table.values, self.weights is not None
+        is_plain = isinstance(values, np.ndarray) or is_cupy_array(values)
+        if not is_plain or (is_weighted and self.plan.sample):  # samples could differ in size
+            return self.number
+        place = str(getattr(values, "device", None))
+        return values.shape, values.dtype, place, is_weighted, self.has_own_start or id(self.plan)
+
+    def working_bytes(self, k: int) -> int:
+        count, width = self.table.values.shape
+        problems = max(restarts_at_once(count, self.plan), 1 if self.plan.refine == 0 else _TRIALS)
+        state = count * _BYTES_PER_LABEL + _COPIES_OF_CENTERS * 8 * k * width
+        return 2 * count * width * self.table.values.dtype.itemsize + problems * state
 
 
 def fit_batch(
@@ -25,12 +65,17 @@ def fit_batch(
     *,
     device: str = "auto",
     init: Any = "k-means++",
+    n_init: int = 1,
+    refine: int | str = "auto",
+    max_iter: int = 300,
+    tol: float = DEFAULT_TOL,
+    metric: str = "euclidean",
     sample_weight: Any = None,
+    sample: int | None = None,
     seed: int | np.random.Generator | Sequence[int] | None = None,
     threads: int | None = None,
     memory_limit: int | None = None,
     progress: Any = "auto",
-    **fit_options: Any,
 ) -> tuple[Clustering, ...]:
     """Cluster each problem of `X`, a (b, n, d) array or a list of 2-D tables, into `k` clusters.
 
@@ -47,54 +92,147 @@ def fit_batch(
 
     The others are those of `fit`.
     """
-    count = _problem_count(X)
-    setting = options.setting("euclidean", threads, memory_limit)
-    # A GPU's current device and stream belong to the calling thread, and Dask has its own threads.
-    on_host = as_table(X[0], "problem 0").origin.on_host and device in ("auto", "cpu")
-    workers = min(setting.threads, count) if on_host else 1
+    count, k = _problem_count(X), options.whole_number(k, "k", 1)
+    setting = options.setting(metric, threads, memory_limit)
     inits, weights = _each(init, "init", 2, count), _each(sample_weight, "sample_weight", 1, count)
-    if workers > 1 and setting.memory_limit is not None:
-        k, weighted = options.whole_number(k, "k", 1), sample_weight is not None
-        tables = (as_table(X[problem], f"problem {problem}") for problem in range(count))
-        least = max(placement.least_host_bytes(table, k, weighted) for table in tables)
-        workers = max(1, min(workers, setting.memory_limit // least))
     seeds = _each(seed, "seed", 0, count)
     if _depth(seed) == 0:
         first = options.seed_number(seed)
         seeds = range(first, first + count)
-    abandoned = threading.Event()
 
-    def solve(problem: int) -> Clustering:
-        try:
-            return fit(
-                X[problem],
-                k,
-                device=device,
-                init=inits[problem],
-                sample_weight=weights[problem],
-                seed=seeds[problem],
-                threads=-(-setting.threads // workers),
-                memory_limit=setting.memory_limit and max(1, setting.memory_limit // workers),
-                progress=lambda _: abandoned.is_set(),
-                **fit_options,
+    problems: list[_Problem] = []
+    for number in range(count):
+        with _naming(number):
+            table, start = as_table(X[number]), inits[number]
+            options.cluster_count(k, table.values.shape[0])
+            is_given = not isinstance(start, str | Birch)
+            if is_given or not number or start is not inits[number - 1]:
+                plan = make_plan(k, aligned(start, table), n_init, refine, max_iter, tol, sample)
+            own = as_weights(weights[number], table.values.shape[0])
+            problems.append(
+                _Problem(number, table, own, plan, is_given, options.seed_number(seeds[number]))
             )
-        except (TypeError, ValueError) as error:
-            kind = TypeError if isinstance(error, TypeError) else ValueError
-            raise kind(f"problem {problem}: {error}") from error
 
     results = []
-    with closing(Bar(False if callable(progress) else progress, "problems", count)) as bar:
-        pool = ThreadPoolExecutor(workers, "gpukmeans-batch")
-        try:
-            for result in (pool.map if workers > 1 else map)(solve, range(count)):
-                results.append(result)
-                bar.advance()
-                if callable(progress) and asks_to_stop(progress(result)):
-                    break
-        finally:
-            abandoned.set()
-            pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C must not wait for a fit
+    with (
+        closing(Bar(False if callable(progress) else progress, "problems", count)) as bar,
+        closing(_solved(problems, k, setting, device)) as solved,
+    ):
+        for result in solved:
+            if result.n_iter:
+                warn_of_empty_clusters(result)
+            results.append(result)
+            bar.advance()
+            if callable(progress) and asks_to_stop(progress(result)):
+                break
     return tuple(results)
+
+
+@contextmanager
+def _naming(number: int) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"problem {number}: {error}") from error
+
+
+def _solved(
+    problems: list[_Problem], k: int, setting: Setting, device: str
+) -> Generator[Clustering, None, None]:
+    first, limit = problems[0], setting.memory_limit
+    passes = passes_of(k, first.plan) * len(problems)  # "auto" is decided for the whole batch
+    on_gpu = placement.goes_to_gpu(first.table, device, passes)
+    if on_gpu and device == "auto" and first.table.origin.on_host:
+        device = "cuda"
+    # A GPU's current device and stream belong to the calling thread, and Dask has its own threads.
+    workers = (
+        min(setting.threads, len(problems)) if first.table.origin.on_host and not on_gpu else 1
+    )
+    if workers > 1 and limit is not None:
+        least = (placement.least_host_bytes(p.table, k, p.weights is not None) for p in problems)
+        workers = max(1, min(workers, limit // max(least)))
+    limit = limit and max(1, limit // workers)
+    setting = replace(setting, threads=-(-setting.threads // workers), memory_limit=limit)
+    stacks = _stacks(problems, k, min(_STACK_BYTES[on_gpu], limit or math.inf), workers)
+    abandoned, pool = threading.Event(), ThreadPoolExecutor(workers, "gpukmeans-batch")
+
+    def solve(stack: list[_Problem]) -> list[Clustering]:
+        return _fit_stack(stack, k, setting, device, lambda *_: abandoned.is_set())
+
+    try:
+        yield from chain.from_iterable((pool.map if workers > 1 else map)(solve, stacks))
+    finally:
+        abandoned.set()
+        pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C must not wait for a fit
+
+
+def _stacks(
+    problems: list[_Problem], k: int, room: float, workers: int
+) -> Iterator[list[_Problem]]:
+    """Runs of one kind, cut evenly into stacks that fit the room and keep all workers busy."""
+    for _, run in groupby(problems, _Problem.kind):
+        alike = list(run)
+        most = max(1, int(room // alike[0].working_bytes(k)))
+        count = min(math.ceil(len(alike) / (most * workers)) * workers, len(alike))
+        for stack in range(count):
+            yield alike[stack * len(alike) // count : (stack + 1) * len(alike) // count]
+
+
+def _fit_stack(
+    stack: list[_Problem], k: int, setting: Setting, device: str, watch: Watcher
+) -> list[Clustering]:
+    if len(stack) == 1:
+        with _naming(stack[0].number):
+            return _fit_together(stack, k, setting, device, watch)
+    # Halving finds the problem that has a bad value, or stacks that fit the memory.
+    with suppress(TypeError, ValueError):
+        if results := _fit_together(stack, k, setting, device, watch):
+            return results
+    halves = stack[: len(stack) // 2], stack[len(stack) // 2 :]
+    return [result for half in halves for result in _fit_stack(half, k, setting, device, watch)]
+
+
+def _fit_together(
+    stack: list[_Problem], k: int, setting: Setting, device: str, watch: Watcher
+) -> list[Clustering]:
+    """Nothing, if several tables do not fit the device's memory."""
+    _, table, weights, plan, has_own_start, _ = stack[0]
+    if len(stack) > 1:
+        with table.values.device if is_cupy_array(table.values) else nullcontext():
+            table = Table(np.concatenate([problem.table.values for problem in stack]))
+        if weights is not None:
+            weights = np.concatenate([problem.weights for problem in stack])
+
+    def own_starts(rows: Rows, k: int, rngs: Generators) -> Array:
+        return rows.xp.concat([problem.plan.seeding(rows, k, rngs) for problem in stack])
+
+    plan = replace(plan, seeding=own_starts) if has_own_start else plan
+    rngs = [np.random.default_rng(problem.seed) for problem in stack]
+    passes, training = passes_of(k, plan), placement.Training(searches=plan.refine != 0)
+    with placement.place(
+        table, weights, setting, device, passes, k=k * len(stack), training=training
+    ) as rows:
+        if len(stack) == 1:
+            solutions = cluster_each(rows, k, plan, rngs, watch)
+        elif isinstance(rows, Resident):
+            solutions = cluster_each(rows.stacked(len(stack)), k, plan, rngs, watch)
+            solutions = _fetched(rows, solutions, stack[0].table.origin.on_host)
+        else:
+            return []
+        return [
+            Clustering._from_solution(solution, rows, problem.table, problem.seed)
+            for solution, problem in zip(solutions, stack, strict=True)
+        ]
+
+
+def _fetched(rows: Rows, solutions: list[Solution], with_labels: bool) -> list[Solution]:
+    """With the arrays of a result on the host, each kind in one copy."""
+    for name in "centers", "counts", "mass", *["labels"] * with_labels:
+        arrays = rows.to_host(rows.xp.stack([getattr(solution, name) for solution in solutions]))
+        for solution, array in zip(solutions, arrays, strict=True):
+            setattr(solution, name, array)
+    return solutions
 
 
 def _problem_count(X: Any) -> int:

@@ -76,6 +76,12 @@ def place(
             yield _checked(rows) if checks and isinstance(rows, Resident) else rows
 
 
+def goes_to_gpu(table: Table, device: Any, passes: int) -> bool:
+    """Whether `place` would choose a GPU for a job of this size."""
+    named = _named_device(device)
+    return not table.is_sparse and isinstance(_choose(table.values, named, passes), Gpu)
+
+
 def least_host_bytes(table: Table, k: int, weighted: bool) -> int:
     """The smallest `memory_limit` that a fit on the CPU accepts."""
     training = Training(searches=table.is_sparse)

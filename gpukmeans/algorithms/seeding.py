@@ -20,11 +20,12 @@ _FEW_VALUES = 1 << 17  # in a table that `farthest` goes through for each seed
 def one_by_one(seeding: Callable[[Rows, int, np.random.Generator], Array]) -> Seeding:
     """A seeding from one that gives (k, d) centres for a single table."""
 
-    def each(rows: Rows, k: int, rngs: Generators) -> Array:
-        tables = (rows.table_of(problem, len(rngs)) for problem in range(len(rngs)))
-        return rows.xp.stack([seeding(own, k, rng) for own, rng in zip(tables, rngs, strict=True)])
+    def stacked(rows: Rows, k: int, rngs: Generators) -> Array:
+        tables = [rows.table_of(table, rows.tables) for table in range(rows.tables)]
+        each = len(rngs) // rows.tables
+        return rows.xp.stack([seeding(tables[i // each], k, rng) for i, rng in enumerate(rngs)])
 
-    return each
+    return stacked
 
 
 def first(rows: Rows, k: int, rngs: Generators) -> Array:

@@ -258,13 +258,18 @@ class Resident(ABC):
         """That of the table that a problem reads, or each of an array of problems."""
         return problem * self.tables // problems * self.shape[0]
 
+    def stacked(self, tables: int) -> Self:
+        """These rows, cut into tables of equal size."""
+        profile = self.profile._replace(rows=self.values.shape[0] // tables)
+        return type(self)(self.values, self.weights, self.setting, tables=tables, profile=profile)
+
     def table_of(self, problem: int, problems: int) -> Self:
         if self.tables == 1:
             return self
         first = self.first_id(problem, problems)
         own = slice(first, first + self.shape[0])
         weights = None if self.weights is None else self.weights[own]
-        return type(self)(self.values[own, :], weights, self.setting, profile=self._profile)
+        return self.like(self.values[own, :], weights)
 
     def by_problem(self, array: Array, problems: int) -> Array:
         """A (t × n, ...) array with each problem's table on a first axis, which may broadcast."""

@@ -64,7 +64,7 @@ class CudaRows(Resident):
         return f"cuda:{self.values.device.id}"
 
     def to_host(self, array: Array) -> np.ndarray:
-        return np.asarray(array.get())
+        return array if isinstance(array, np.ndarray) else np.asarray(array.get())
 
     def dense(self, *arrays: Array) -> list[Array]:
         """Arrays as kernels need them."""
