@@ -1,8 +1,8 @@
-"""Facts about this machine's devices, for `gpukmeans doctor`."""
+"""Facts about this machine's devices, for the command line."""
 
 from typing import NamedTuple
 
-from gpukmeans import options
+from gpukmeans import options, placement
 from gpukmeans.backends import cuda
 
 
@@ -10,6 +10,10 @@ class Device(NamedTuple):
     name: str  # a value for `device=`
     description: str
     usable: bool = True
+
+
+def check_device_name(name: str) -> None:
+    placement.named_device(name)
 
 
 def devices() -> list[Device]:

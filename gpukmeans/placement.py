@@ -46,7 +46,7 @@ def place(
     for sums of `k` clusters, for `answer_bytes` a row in a function given to `per_row`, and for the
     samples of `training`.
     """
-    values, named = table.values, _named_device(device)
+    values, named = table.values, named_device(device)
     demand = _demand(table, k, answer_bytes, weights is not None, training)
     if table.is_sparse:
         if isinstance(named, Gpu):
@@ -105,7 +105,8 @@ def _local_rows(
     if setting.memory_limit is not None or not demand.is_small:
         demand = demand.on(device, values)
         allowed = budget.available(demand, device, setting.memory_limit)
-        if demand.whole_bytes > allowed or _outgrows_page_cache(values, demand):
+        is_too_large = demand.whole_bytes > allowed or demand.rows > budget.MOST_PART_ROWS
+        if is_too_large or _outgrows_page_cache(values, demand):
             from gpukmeans.backends.partitioned.streamed import StreamedRows
 
             ranges = budget.cut(0, demand.rows, budget.part_rows(demand, allowed))
@@ -142,7 +143,7 @@ def _checked(rows: Rows) -> Rows:
     return rows
 
 
-def _named_device(device: Any) -> Device | None:
+def named_device(device: Any) -> Device | None:
     """None for "auto"."""
     if isinstance(device, str):
         if device in ("auto", "cpu"):

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 import gpukmeans
 from gpukmeans import metrics
 from gpukmeans.backends.derived import Derived
-from gpukmeans.backends.partitioned import memory
+from gpukmeans.backends.partitioned import budget, memory
 from gpukmeans.backends.partitioned.devices import Cpu
 from gpukmeans.backends.partitioned.part import Part
 from tests import oracle
@@ -218,3 +218,11 @@ def test_the_limit_of_a_container_is_found(tmp_path, membership, files, groups):
         for name, text in zip(files, texts, strict=True):
             (folder / name).write_text(text)
     assert list(memory.left_by_groups(tmp_path)) == [650]
+
+
+def test_no_piece_has_more_rows_than_kernels_can_number(monkeypatch):
+    expected, sizes = gpukmeans.fit(X, K, seed=0, refine=0), []
+    monkeypatch.setattr(budget, "MOST_PART_ROWS", 3000)
+    monkeypatch.setattr(Part, "scan", lambda part: sizes.append(part.count) or part.rows.profile)
+    assert_same_fit(gpukmeans.fit(X, K, seed=0, refine=0, memory_limit=10**9), expected)
+    assert sizes and max(sizes) <= 3000

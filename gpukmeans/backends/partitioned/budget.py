@@ -27,7 +27,7 @@ _WORK_BYTES_PER_ROW = 56  # the most that an operation takes while it lasts
 _WEIGHT_BYTES_PER_ROW = 8
 _TABLE_BYTES_PER_VALUE = 128  # of the k × d centres: their copies, and a few sets of exact sums
 _PART_BYTES_PER_VALUE = 32  # a part that keeps its rows has sums and packed centres of its own
-_SPARSE_TABLE_BYTES_PER_VALUE = 40, 112  # without local search, and with it
+_SPARSE_TABLE_BYTES_PER_VALUE = 40, 128  # without local search, and with it
 _SPARSE_WORK_BYTES_PER_ROW = 12, 56  # to label a row, and to sum it too
 _SCRATCH_BYTES_PER_PART = 1 << 16
 
@@ -47,6 +47,7 @@ _MOST_SEARCHED_VALUES = 1 << 24
 _SMALL_JOB_BYTES = 1 << 26  # asking what is free takes longer than many a smaller job
 _FREE_SHARE = 0.75  # the rest is for compiling kernels, for threads' stacks and for the page cache
 
+MOST_PART_ROWS = 1 << 30  # kernels number the rows of a piece in 32 bits
 _LEAST_PART_ROWS = 256
 _MOST_PARTS = 1 << 14
 _PART_BYTES = 1 << 27  # a part stays in the page cache through the steps of one visit
@@ -180,7 +181,7 @@ def part_rows(demand: Demand, budget: int) -> int:
     """The most rows that a part should have."""
     wanted = max(_PART_BYTES // demand.row_bytes, _PART_ROWS_PER_CENTER * demand.k)
     affordable = (budget - demand.standing_bytes(True)) // (_WORK_SHARE * demand.passing_bytes)
-    return max(min(wanted, affordable), demand.least_part_rows)
+    return min(max(min(wanted, affordable), demand.least_part_rows), MOST_PART_ROWS)
 
 
 def cut(start: int, stop: int, most_rows: int) -> list[tuple[int, int]]:

@@ -30,6 +30,8 @@ SMALL_PART_BYTES = 1 << 24  # smaller chunks are merged, since a visit costs eac
 def row_chunks(array: Any) -> Any:
     """The array in chunks of whole rows, each of which is checked when it is computed."""
     array = array.rechunk({1: -1})
+    if max(array.chunks[0]) > budget.MOST_PART_ROWS:
+        array = array.rechunk({0: budget.MOST_PART_ROWS})
     check = partial(_checked, array.shape[1], array.dtype)
     checks = [partial(check, *rows) for rows in ranges_of(array)]
     return _map_chunks(array, checks, array._meta, array.shape[1:])

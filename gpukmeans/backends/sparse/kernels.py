@@ -12,8 +12,6 @@ taken in double length, so the estimate is within `slack` of the exact distance,
 
 The *exact* distance visits, in order, each column in which the row or the centre is not zero. The
 definition adds zero in all others.
-
-They share one file because Numba's cache watches only the file of a kernel.
 """
 
 from typing import Any, NamedTuple
@@ -341,6 +339,12 @@ def _expansion(centers: Centers, products: Any, slot: int, square: float) -> Any
 
 
 @helper
+def _expansion_error(centers: Centers, space: Space) -> float:
+    """Against the exact distance to a centre that has a list of its own."""
+    return (space.units.size + centers.room + 8) * 2.0**-51
+
+
+@helper
 def _lanes(centers: Centers, slot: int) -> int:
     """As bits, those that hold a centre."""
     return (1 << min(len(centers.values) - slot, DOUBLES)) - 1
@@ -370,7 +374,7 @@ def gains(
     queue: Any, rows: Csr, centers: Centers, table: Any, current: Any, constant: float, space: Space
 ) -> None:
     """Add to `space.distances`. A share is measured only if the expansion leaves its limb open."""
-    error = (space.units.size + centers.room + 8) * 2.0**-51
+    error = _expansion_error(centers, space)
     for task in claimed(queue):
         for row in _rows_of(rows, task):
             square, before = _expand(rows, row, table, space), read(current, row)
@@ -386,6 +390,26 @@ def gains(
                     center = slot + lowest_bit(pending)
                     saved = max(before - _measure(rows, row, centers, center), 0.0)
                     space.distances[center] += split(weight * saved, constant)[0]
+                    pending &= pending - 1
+
+
+@kernel
+def lower(queue: Any, rows: Csr, centers: Centers, table: Any, current: Any, space: Space) -> None:
+    """Bring (n,) `current` down to each row's distance to the nearest centre, if that is less."""
+    error = _expansion_error(centers, space) + 2 * centers.slack
+    for task in claimed(queue):
+        for row in _rows_of(rows, task):
+            square = _expand(rows, row, table, space)
+            uppers = splat(read(current, row), DOUBLES)
+            for slot in range(0, len(centers.values), DOUBLES):
+                distances, size = _expansion(centers, space.products, slot, square)
+                uppers = minimum(distances + size * error, uppers)
+            for slot in range(0, len(centers.values), DOUBLES):
+                distances, size = _expansion(centers, space.products, slot, square)
+                pending = bits(distances - size * error < least(uppers)) & _lanes(centers, slot)
+                while pending:
+                    distance = _measure(rows, row, centers, slot + lowest_bit(pending))
+                    write(current, row, min(read(current, row), distance))
                     pending &= pending - 1
 
 

@@ -7,7 +7,7 @@ a label depends on it. Every other distance differs from it in the last digits.
 At large d one (k, d) array is as large as all the rows. So none is kept here between calls.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -28,7 +28,7 @@ from gpukmeans.backends.sparse.kernels import ROWS_PER_TASK, Centers, Csr, Space
 _CHEAP_NONZEROS = 64  # a centre with no more is always measured exactly
 _SUMS_PER_THREAD = 1 << 18
 _BLOCKS_PER_CENTER = 64  # of rows: enough to repay bringing a centre into the cache
-_CANDIDATES_AT_ONCE = 32  # their table is one more dense copy
+_PANEL = 32  # centres at a time in seeding, since their float64 table is one more dense copy
 _NO_EXCLUSIONS = np.empty(0, np.int32)
 
 
@@ -156,27 +156,28 @@ class SparseRows(Resident):
         self._multiply(kernels.all_lengths, self._described(centers, 0), np.float64, out)
         return out
 
+    def _panels(self, centers: np.ndarray) -> Iterator[tuple[int, slice, "SparseRows", Centers]]:
+        """Of (b, m, d) centres, a few at a time: their problem, their places, and its table."""
+        for problem, own in enumerate(centers):
+            table = self.table_of(problem, len(centers))
+            for first in range(0, len(own), _PANEL):
+                some = slice(first, min(first + _PANEL, len(own)))
+                yield problem, some, table, table._described(own[some], table._longest)
+
     def gains(self, candidates: np.ndarray, distances: Any, constants: Any) -> np.ndarray:
-        each = enumerate(zip(candidates, distances, constants, strict=True))
-        return np.stack([self.table_of(i, len(constants))._gains(*own) for i, own in each])
+        out = np.zeros(candidates.shape[:2])
+        for problem, some, table, panel in self._panels(candidates):
+            arguments = frozen(distances[problem]), float(constants[problem])
+            for space in table._multiply(kernels.gains, panel, np.float64, *arguments):
+                out[problem, some] += space.distances[: len(panel.values)]
+        return out
 
     def lowered(self, distances: np.ndarray | None, centers: np.ndarray) -> np.ndarray:
-        tables = (self.table_of(problem, len(centers)) for problem in range(len(centers)))
-        fresh = np.concatenate(
-            [
-                Resident.lowered(own, None, its[None])
-                for own, its in zip(tables, centers, strict=True)
-            ]
-        )
-        return fresh if distances is None else np.minimum(distances, fresh)
-
-    def _gains(self, candidates: np.ndarray, current: np.ndarray, constant: float) -> np.ndarray:
-        if len(candidates) > _CANDIDATES_AT_ONCE:
-            panels = np.array_split(candidates, -(-len(candidates) // _CANDIDATES_AT_ONCE))
-            return np.concatenate([self._gains(some, current, constant) for some in panels])
-        described = self._described(candidates, self._longest)
-        spaces = self._multiply(kernels.gains, described, np.float64, frozen(current), constant)
-        return np.sum([space.distances[: len(candidates)] for space in spaces], axis=0)
+        if distances is None:
+            distances = np.full((len(centers), self.shape[0]), np.inf)
+        for problem, _, table, panel in self._panels(centers):
+            table._multiply(kernels.lower, panel, np.float64, distances[problem])
+        return distances
 
     @cached_property
     def _weights_alone(self) -> CpuRows:
