@@ -31,6 +31,7 @@ def screen(request, monkeypatch):
         )
 
     monkeypatch.setattr(routing, "choose_screen", choose_screen)
+    monkeypatch.setattr(routing, "_GROUPED_ROWS", 0)
     return request.param
 
 

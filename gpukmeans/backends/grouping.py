@@ -2,7 +2,7 @@
 
 import numpy as np
 
-_POWER_STEPS = 3
+_POWER_STEPS = 2
 
 
 def neighbourly_order(centers: np.ndarray, group_size: int) -> np.ndarray:

@@ -43,7 +43,7 @@ from gpukmeans.backends.cpu.simd import (
     store,
     write,
 )
-from gpukmeans.backends.cpu.source import Source
+from gpukmeans.backends.cpu.source import Source, prefetch_vector, rows_ahead
 from gpukmeans.backends.cpu.sweep import framed
 from gpukmeans.backends.exact import split
 
@@ -119,6 +119,7 @@ def encode(
     target, start = (spare, 0) if encoding.coded else (words, at)
     squares = largest = splat(np.float32(0), SINGLES)
     for column in range(0, width, SINGLES):
+        prefetch_vector(source.values, (row + rows_ahead(source.values)) * width + column)
         stored = load_part(source.values, row * width + column, width - column, SINGLES)
         origin = load_part(frame.origin, column, width - column, SINGLES)
         x = framed(convert(stored, np.float64) * inverse, origin, frame)

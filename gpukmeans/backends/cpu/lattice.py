@@ -39,7 +39,7 @@ from gpukmeans.backends.cpu.simd import (
     store_part,
     write,
 )
-from gpukmeans.backends.cpu.source import Source, prefetch_run
+from gpukmeans.backends.cpu.source import Source, prefetch_vector, rows_ahead
 
 LIMIT = 23170  # two squares of codes, and a sum up to LIMIT², fit in an int32
 MOST_COLUMNS = 1024  # keeps 2 e small beside LIMIT
@@ -128,14 +128,13 @@ def encode_rows(
     """
     width = source.values.shape[1]
     stop = (read(members, max(count - 1, 0)) + 1) * lattice.words
+    lead = rows_ahead(source.values)
     for i in range(count):
         member = read(members, i)
-        if width >= 4 * SINGLES:
-            prefetch_run(
-                source.values, (first + read(members, min(i + 4, count - 1))) * width, width
-            )
+        coming = first + (member + lead if i + lead >= count else read(members, i + lead))
         inverse = 1 / read(source.lengths, first + member) if source.lengths.size else 1.0
         for column in range(0, width, SINGLES):
+            prefetch_vector(source.values, coming * width + column)
             offsets = _offsets(source.values, first + member, column, inverse, lattice)
             at = member * lattice.words + column // 2
             store_part(words, at, _codes(offsets * lattice.per_unit, LIMIT), stop - at)

@@ -29,6 +29,7 @@ _LATTICE_BLOCK_ROWS = 2048
 _LEAST_BLOCKS = 4
 _MOST_GROUPS = 256
 _LATTICE_GROUPS = 64
+_GROUPED_ROWS = 2048  # with fewer, ordering the centres and padding the tiles undo what groups save
 _BYTES_PER_ROW = 29  # two labels, the upper bound, the int8 screen's verdict and final distances
 _CODE_BYTES = SINGLES + 16  # beside one a column: padding and facts
 
@@ -80,7 +81,7 @@ def choose(
     keeps_codes = coded and spare >= width + _CODE_BYTES + 4 * problems
     spare -= keeps_codes * (width + _CODE_BYTES)
     most_groups = min(max(spare // (4 * problems), 1), _MOST_GROUPS)
-    panels_per_group = -(-panels // most_groups)
+    panels_per_group = -(-panels // most_groups) if count >= _GROUPED_ROWS else panels
     # A bound for each centre (Elkan 2003) pays while the bounds are short beside the row.
     are_single = k <= min(PANEL, most_groups, width // 4)
     return Route(
@@ -102,7 +103,7 @@ def _grouped(count: int, width: int, k: int, problems: int, repeated: bool, spar
     keeps_codes = spare >= 2 * width + 2 + 4 * problems
     spare -= keeps_codes * (2 * width + 2)
     # A group is worth a bound once meeting it takes far longer than ageing that.
-    worthwhile = -(-k // (32 if width >= 32 else 64)) if repeated else 1
+    worthwhile = -(-k // (32 if width >= 32 else 64)) if repeated and count >= _GROUPED_ROWS else 1
     groups = min(max(spare // (4 * problems), 1), worthwhile, _LATTICE_GROUPS)
     group_size = -(-k // (groups * lattice.QUAD)) * lattice.QUAD
     block = min(_BLOCK_BYTES // (2 * width), _LATTICE_BLOCK_ROWS, count // _LEAST_BLOCKS + 1)
@@ -116,13 +117,13 @@ def _grouped(count: int, width: int, k: int, problems: int, repeated: bool, spar
     )
 
 
-def _lattice_wins(width: int, k: int, repeated: bool) -> bool:
+def _lattice_wins(count: int, width: int, k: int, repeated: bool) -> bool:
     work = k * (width + 2)
     if not PAIR_PRODUCTS or width > lattice.MOST_COLUMNS or k > lattice.MOST_CENTERS:
         return False
     if work < _LATTICE_WORK * (1 if repeated else 2):
         return False
-    is_short = not repeated and work <= _LATTICE_SINGLE_WORK
+    is_short = (not repeated or count < _GROUPED_ROWS) and work <= _LATTICE_SINGLE_WORK
     return is_short or any(width <= most_d and k <= most_k for most_d, most_k in _LATTICE_SHAPES)
 
 
@@ -131,7 +132,7 @@ def choose_screen(count: int, width: int, k: int, repeated: bool, suits_lattice:
     is_small = count * work < (_SMALL_PASS if repeated else _SMALL_SINGLE_PASS)
     if is_small or count <= _FEW_ROWS or k < 2:
         return Screen.NONE
-    if suits_lattice and _lattice_wins(width, k, repeated):
+    if suits_lattice and _lattice_wins(count, width, k, repeated):
         return Screen.SHORTS
     if width <= _NARROW_COLUMNS[0] or (width <= _NARROW_COLUMNS[1] and work <= _NARROW_WORK):
         return Screen.DIFFERENCES

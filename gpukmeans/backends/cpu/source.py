@@ -75,6 +75,18 @@ def prefetch_run(array: Any, start: int, count: int) -> None:
 
 
 @helper
+def prefetch_vector(values: Any, at: int) -> None:
+    """One request for each vector read keeps the memory busy, where a burst stalls."""
+    for offset in range(0, SINGLES * values.itemsize, CACHE_LINE):
+        prefetch(values, at * values.itemsize + offset)
+
+
+@helper
+def rows_ahead(values: Any) -> int:
+    return 1 + _PREFETCHED_BYTES // (values.shape[1] * values.itemsize)
+
+
+@helper
 def prefetch_rows(source: Source, ids: Any, at: int, count: int) -> None:
     """Ask for the rows of the square at `at` in a list of `count`, if they are wide."""
     width = source.values.shape[1]

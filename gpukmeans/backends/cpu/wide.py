@@ -391,10 +391,6 @@ def screen_wide(
                         panels.encoding.stride,
                     )
                 else:
-                    ahead = first + read(space.chosen, min(i + 2, chosen - 1))
-                    prefetch_run(
-                        source.values, ahead * source.values.shape[1], source.values.shape[1]
-                    )
                     encode_row(source, first + member, job.frame, panels.encoding, rows, member)
             _screen(job, groups, panels, rows, problem, first, chosen, space)
 
