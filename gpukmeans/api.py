@@ -10,6 +10,7 @@ from gpukmeans import options, placement
 from gpukmeans.algorithms.kmeans import DEFAULT_TOL, Plan, cluster
 from gpukmeans.algorithms.sampling import Generators
 from gpukmeans.algorithms.seeding import SEEDINGS, Seeding
+from gpukmeans.backends.partitioned.budget import Training
 from gpukmeans.backends.protocol import Array, Rows
 from gpukmeans.clustering import Clustering, warn_of_empty_clusters
 from gpukmeans.inputs import aligned, as_centers, as_table, as_weights
@@ -86,7 +87,7 @@ def fit(
             device,
             passes_of(k, plan),
             k=k,
-            training=placement.Training(searches=plan.refine != 0),
+            training=_training(init, k > 1 and plan.refine != 0 and plan.max_iter > 0, plan.sample),
         ) as rows,
         watching(progress, rows, plan) as watch,
     ):
@@ -113,9 +114,14 @@ def seed_centers(
     setting = options.setting(metric, threads, memory_limit)
     seeding = seeding_of(aligned(init, table))
     rng = np.random.default_rng(options.seed_number(seed))
-    with placement.place(table, weights, setting, device, k, k=k) as rows:
+    with placement.place(table, weights, setting, device, k, k=k, training=_training(init)) as rows:
         centers = rows.to_host(seeding(rows, k, [rng]))[0]
         return table.origin.restore(centers.astype(np.float32 if rows.narrow else np.float64))
+
+
+def _training(init: Any, searches: bool = False, sample: int | None = None) -> Training:
+    name = init if isinstance(init, str) else None
+    return Training(name is not None, name == "birch" or isinstance(init, Birch), searches, sample)
 
 
 def make_plan(

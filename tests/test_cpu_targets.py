@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.test_process import python
+from tests.processes import python
 
 # Numba's IR is the same for every 64-bit little-endian CPU, so it is generated here, with the other
 # CPU's facts, and assembled for that CPU without being run.
