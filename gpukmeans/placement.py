@@ -78,7 +78,7 @@ def place(
 
 def goes_to_gpu(table: Table, device: Any, passes: int) -> bool:
     """Whether `place` would choose a GPU for a job of this size."""
-    named = _named_device(device)
+    named = named_device(device)
     return not table.is_sparse and isinstance(_choose(table.values, named, passes), Gpu)
 
 
