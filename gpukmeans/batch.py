@@ -186,7 +186,7 @@ def _fit_stack(
         with _naming(stack[0].number):
             return _fit_together(stack, k, setting, device, watch)
     # Halving finds the problem that has a bad value, or stacks that fit the memory.
-    with suppress(TypeError, ValueError):
+    with suppress(MemoryError, TypeError, ValueError):
         if results := _fit_together(stack, k, setting, device, watch):
             return results
     halves = stack[: len(stack) // 2], stack[len(stack) // 2 :]

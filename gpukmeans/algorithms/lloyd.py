@@ -60,15 +60,20 @@ class Lloyd:
         """(b, k) weights of the clusters."""
         return collapse(self.totals.flow[:, :, MASS, :])
 
-    def descend(self, max_iter: int, tol: float, watch: Watcher | None = None) -> None:
-        """Iterate until no cluster gains or loses more than the share `tol` of its weight."""
+    def descend(self, max_iter: int | list[int], tol: float, watch: Watcher | None = None) -> None:
+        """Iterate until no cluster gains or loses more than the share `tol` of its weight.
+
+        Problems may each have their own positive `max_iter`.
+        """
         rows = self.rows
         stale, active = self._every_cluster, self._everyone
         running = list(range(len(self.history)))
         self.history = [[] for _ in running]
         mass = rows.to_host(self.mass())
         weights, has_empty = [*map(math.fsum, mass.tolist())], not mass.all()
-        for _ in range(max_iter):
+        limits = max_iter if isinstance(max_iter, list) else [max_iter] * len(running)
+        self.converged, shortest = [False] * len(running), min(limits)
+        for done in range(1, max(limits) + 1):
             if has_empty and self._refill(active):
                 stale = self._every_cluster & active[:, None]
             self.move_to(rows.means(self.totals, self.centers, stale), active)
@@ -79,23 +84,28 @@ class Lloyd:
             for problem in ran:
                 churn, moved = status[problem]
                 self.history[problem].append(Iteration(churn, moved / weights[problem]))
-                if churn > tol:
+                self.converged[problem] = churn <= tol
+                if churn > tol and done < limits[problem]:
                     running.append(problem)
                     has_empty |= churn > EMPTIED / 2
             stopped = watch and watch(self.history[first][-1], self.centers[first, ...])
             if stopped or not running:
                 break
-        self.converged = [problem not in running for problem in range(len(self.history))]
+            if done >= shortest:
+                active = active & rows.xp.asarray([done < limit for limit in limits])
+                stale = stale & active[:, None]
 
-    def overshoot(self, iterations: int) -> None:
-        """Iterate with each centre reflected through its mean. Follow it with `descend`.
+    def glide(self, overshoots: int, plain: int, active: Array) -> None:
+        """So many iterations of the (b,) active problems, with no wait, record or refilling.
 
-        The mirror image costs what the old centre did, so the inertia still never rises, while
-        centres that have to drift a long way do so twice as fast.
+        At first each centre is reflected through its mean. The mirror image costs what the old
+        centre did, so the inertia still never rises, while centres that have to drift a long way
+        do so twice as fast.
         """
-        for _ in range(iterations):
-            means = self.rows.means(self.totals, self.centers, self._every_cluster)
-            self.move_to(2 * means - self.centers)
+        stale = self._every_cluster & active[:, None]
+        for iteration in range(overshoots + plain):
+            means = self.rows.means(self.totals, self.centers, stale)
+            self.move_to(2 * means - self.centers if iteration < overshoots else means, active)
 
     def scatter(self) -> Array:
         """(b, k, limbs) weighted distances of each cluster's rows to its centre."""

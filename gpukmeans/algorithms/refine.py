@@ -6,8 +6,7 @@ For centres that cut no cell, its inertia differs from that of all rows by a con
 
 from dataclasses import replace
 
-import numpy as np
-
+from gpukmeans.algorithms.budget import Budget
 from gpukmeans.algorithms.lloyd import Lloyd, Solution, Watcher
 from gpukmeans.algorithms.sampling import (
     Generators,
@@ -16,8 +15,8 @@ from gpukmeans.algorithms.sampling import (
     resident,
     spread_shares,
 )
-from gpukmeans.algorithms.swap_search import Budget, search
-from gpukmeans.algorithms.transfers import transfer_rows
+from gpukmeans.algorithms.swap_search import search
+from gpukmeans.algorithms.transfers import settle_rows
 from gpukmeans.backends.exact import collapse
 from gpukmeans.backends.protocol import MASS, Array, Rows
 from gpukmeans.backends.resident import Resident
@@ -43,70 +42,59 @@ def refined(
     rngs: Generators,
     watch: Watcher | None,
 ) -> list[Solution]:
-    return [
-        _refined(rows.table_of(table, rows.tables), start, rounds, max_iter, tol, rng, watch)
-        for table, (start, rng) in enumerate(zip(starts, rngs, strict=True))
-    ]
+    """For each table, a solution of less inertia than its start, or that start.
 
-
-def _refined(
-    rows: Rows,
-    start: Solution,
-    rounds: int | None,
-    max_iter: int,
-    tol: float,
-    rng: np.random.Generator,
-    watch: Watcher | None,
-) -> Solution:
-    """A solution of less inertia than `start`, or `start`. No `rounds` means a fitting budget."""
-    (count, width), k = rows.shape, start.centers.shape[0]
-    if k == 1 or start.inertia == 0:
-        return start
+    No `rounds` means a fitting budget.
+    """
+    (count, width), k = rows.shape, starts[0].centers.shape[0]
+    if k == 1 or not any(start.inertia for start in starts):
+        return starts
+    centers = rows.xp.stack([start.centers for start in starts])
     is_few = count <= max(min(_FEW_ROWS, _FEW_VALUES // width), _FEW_ROWS_PER_CENTER * k)
     cells = min(max(_CELLS, _CELLS_PER_CENTER[1] * k), _SUMMARY_VALUES // width, count // 8)
     searched = None
     if is_few:
         rows = searched = resident(rows)
     elif rounds is not None or cells >= _CELLS_PER_CENTER[0] * k:
-        searched = _summary(rows, start.centers, max(cells, _CELLS_PER_CENTER[0] * k), rng)
+        searched = _summary(rows, centers, max(cells, _CELLS_PER_CENTER[0] * k), rngs)
 
     def is_stopped(centers: Array) -> bool:
-        return watch is not None and watch(start.history[-1], centers)
+        return watch is not None and watch(starts[0].history[-1], centers[0, ...])
 
-    centers = start.centers
+    taken = [len(start.history) for start in starts]
     if searched is not None:
-        budget = Budget.of(searched.shape, k, count, len(start.history), rounds)
-        centers = search(searched, centers, budget, rng, is_stopped)
-    final = max_iter, 0.0
+        budget = Budget.of(searched.shape, k, count, taken, rounds)
+        centers = search(searched, centers, budget, rngs, is_stopped)
+    limits, final_tol = [max_iter] * len(starts), 0.0
     if rounds is None:
-        final = (
-            min(max_iter, max(_FINAL_ITERATIONS, 2 * len(start.history))),
-            tol * _FINAL_TOL_SHARE,
-        )
-    lloyd = Lloyd(rows, centers[None, ...])
-    lloyd.descend(*final, watch)
-    goes_on = is_few and not is_stopped(lloyd.centers[0, ...])
-    if goes_on and transfer_rows(lloyd, _FINAL_TRANSFER_ROUNDS, rng):
-        lloyd.descend(*final, watch)
-    (result,) = lloyd.bests(lloyd.repair())
-    if not result.inertia < start.inertia:
-        return start
-    return replace(result, history=start.history, converged=start.converged)
+        limits = [min(max_iter, max(_FINAL_ITERATIONS, 2 * own)) for own in taken]
+        final_tol = tol * _FINAL_TOL_SHARE
+    lloyd = Lloyd(rows, centers)
+    lloyd.descend(limits, final_tol, watch)
+    if is_few and not is_stopped(lloyd.centers):
+        settle_rows(lloyd, _FINAL_TRANSFER_ROUNDS)
+        lloyd.descend(limits, final_tol, watch)
+    return [
+        replace(result, history=start.history, converged=start.converged)
+        if result.inertia < start.inertia
+        else start
+        for start, result in zip(starts, lloyd.bests(lloyd.repair()), strict=True)
+    ]
 
 
-def _summary(rows: Rows, centers: Array, cells: int, rng: np.random.Generator) -> Resident | None:
+def _summary(rows: Rows, centers: Array, cells: int, rngs: Generators) -> Resident:
     """Cells round the centres and round rows drawn by cost, so that no far row is averaged away."""
-    xp, coverage = rows.xp, rows.cover()
-    coverage.extend(centers[None, ...])
-    if isinstance(rows, Resident) and 4 * cells * rows.shape[1] > rows.values.size:
+    xp, coverage, (tables, k, width) = rows.xp, rows.cover(), centers.shape
+    coverage.extend(centers)
+    if isinstance(rows, Resident) and 4 * tables * cells * width > rows.values.size:
         # The rows are sparse, and means are not: a sample is far smaller.
-        return importance_sample(rows, coverage, [rng], [_SAMPLED_ROWS_PER_CELL * cells]).rows
-    ids = coverage.draw(xp.asarray(spread_shares([rng], [cells - centers.shape[0]]))).ids
+        return importance_sample(rows, coverage, rngs, [_SAMPLED_ROWS_PER_CELL * cells]).rows
+    ids = coverage.draw(xp.asarray(spread_shares(rngs, [cells - k] * tables))).ids
     del coverage
-    seeds = xp.concat([centers[None, ...], centers_on(rows.take(ids))], axis=1)
+    seeds = xp.concat([centers, centers_on(rows.take(ids))], axis=1)
     totals = Lloyd(rows, seeds, once=True).totals
-    mass = collapse(totals.flow[0, :, MASS, :])
-    means = rows.means(totals, seeds, mass[None, :] > 0)[0, ...]
+    mass = collapse(totals.flow[:, :, MASS, :])
+    means = xp.reshape(rows.means(totals, seeds, mass > 0), (-1, width))
     del totals, seeds  # each is as large as the summary
     means = xp.astype(means, xp.float32 if rows.narrow else xp.float64, copy=False)
-    return rows.like(means[mass > 0], mass[mass > 0])
+    return rows.like(means, xp.reshape(mass, (-1,)), tables)

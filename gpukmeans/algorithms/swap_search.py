@@ -2,143 +2,156 @@
 
 Trial 0 of each round swaps nothing. It gets the same iterations as the others, so a swap is
 credited only with its own gain. Swaps that pay in different places are then combined.
+
+Each of t tables has m trials, and goes its own way: `live` marks those that are still searching.
+The host waits only to choose the swaps and to judge them.
 """
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
-from gpukmeans.algorithms.costs import inertias
+from gpukmeans.algorithms.budget import Budget
 from gpukmeans.algorithms.lloyd import Lloyd
-from gpukmeans.algorithms.swaps import Swaps
+from gpukmeans.algorithms.sampling import Generators
+from gpukmeans.algorithms.swaps import Chance, Swaps
 from gpukmeans.algorithms.transfers import transfer_rows
-from gpukmeans.backends.exact import collapse
 from gpukmeans.backends.protocol import Array
-from gpukmeans.backends.resident import Resident
+from gpukmeans.backends.resident import Resident, ResidentAssignment
 
-_ITERATIONS = 5, 8  # of repair in a trial: on all rows, and on a summary
-_SETTLING_ITERATIONS = 2
-_MOST_TRIALS = 24
 _LEAST_GAIN = 1e-4  # a round that gains a smaller share has failed
-_TRANSFER_ROWS_PER_CENTER = 32
-_TINY_ROWS = 2000
 _MAJOR_SHIFT = 0.02  # a centre belongs to a swap if its shift costs this share of a scatter
-
-# Work is counted in units of about a nanosecond on one CPU core. Small data is allowed this much:
-_ITERATION_WORK = 50_000, 120_000  # for all trials of a round, growing with the rows
-_SEARCH_WORK = 2e7
-
-
-class Budget(NamedTuple):
-    trials: int  # in a round, beside trial 0
-    iterations: int
-    rounds: int
-    patience: float  # failed rounds in a row that end the search
-    transfers: bool  # whether trials end with single-row moves
-    heeds_hope: bool  # whether to stop where no swap looks as if it could pay
-
-    @classmethod
-    def of(
-        cls, shape: tuple[int, int], k: int, all_rows: int, iterations: int, rounds: int | None
-    ) -> "Budget":
-        """For a search on rows of this shape, after Lloyd took `iterations` on `all_rows`.
-
-        Small data gets a fixed allowance, and large data about what Lloyd has already taken.
-        """
-        count, width = shape
-        row_work = 3 + width / 4 + min(width * k / 200, 20 + width * k / 1000)
-        trial_work = (count + 10 * k) * row_work  # the centres cost something too
-        small = min(_ITERATION_WORK[0] + 25 * all_rows, _ITERATION_WORK[1])
-        trials = min(int(max(small, all_rows * row_work / 8) / trial_work), _MOST_TRIALS)
-        is_summary = count < all_rows
-        repair = _ITERATIONS[is_summary]
-        if rounds is not None:
-            return cls(max(trials, 4), 2 * repair, rounds, math.inf, not is_summary, False)
-
-        trials, size = min(max(trials, 1), 3 * k - 2), math.log2(1 + all_rows / 500)
-        allowance = max(_SEARCH_WORK, all_rows * row_work * iterations / 2)
-        affordable = 2 + allowance / (trials * trial_work * (repair + _SETTLING_ITERATIONS))
-        return cls(
-            trials,
-            repair,
-            rounds=int(min(1.2 + math.log2(k) / 2 + 2 * size, affordable)),
-            patience=min(2 + size / 2, 4, k - 1),
-            transfers=count < _TRANSFER_ROWS_PER_CENTER * k and trials > 1 and not is_summary,
-            heeds_hope=all_rows > _TINY_ROWS,
-        )
+_HOPELESS_COST = 2.0  # times the round's first inertia: no trial is measured beyond that
+_ONE_LIMB = [4 * _HOPELESS_COST]  # a grid on which sums up to that are exact
+_UNITS = 1e-300, 1e100  # the least inertia that is a unit, and the most units in a distance
 
 
 def search(
     rows: Resident,
     centers: Array,
     budget: Budget,
-    rng: np.random.Generator,
+    rngs: Generators,
     is_stopped: Callable[[Array], bool],
 ) -> Array:
-    """The best (k, d) centres found from these."""
-    k = centers.shape[0]
-    best, least, failures = centers, math.inf, 0
-    size = max(1.0, k / 10 / math.sqrt(budget.trials))  # swaps in a trial
-    swaps = lloyd = None
-    for _ in range(budget.rounds):
+    """The best (t, k, d) centres found from these."""
+    xp, (tables, k, _), each = rows.xp, centers.shape, np.arange(len(rngs))
+    best, least, failures = centers, np.full(tables, np.inf), np.zeros(tables, np.int64)
+    size = np.full(tables, max(1.0, k / 10 / math.sqrt(budget.trials)))  # swaps in a trial
+    live, done, swaps, lloyd = budget.rounds > 0, 0, None, None
+    while live.any() and not is_stopped(best):
         if swaps is None or swaps.centers is not centers:
             swaps = Swaps(rows, centers)
-        if (budget.heeds_hope and swaps.are_hopeless()) or is_stopped(best):
-            return centers
-        sizes, noise = _trials(budget.trials, size, swaps.obvious(), failures, k, rng)
-        starts = swaps.propose(sizes, noise, rng)
+            hopeless = live & (~swaps.have_hope() if budget.heeds_hope else swaps.inertias == 0)
+            if hopeless.any():
+                best = xp.where(xp.asarray(hopeless)[:, None, None], centers, best)
+                live = live & ~hopeless
+                continue
+        sizes, chance = _trials(budget.trials, size, swaps.obvious(), failures, k, rngs, live)
+        starts, active = swaps.propose(sizes, chance), xp.asarray(live.repeat(sizes.shape[1]))
         if lloyd is None:
             lloyd = Lloyd(rows, starts)
         else:
-            lloyd.move_to(starts)  # its bounds and sums spare the rows that no swap reaches
-        lloyd.overshoot(budget.iterations)
-        lloyd.descend(_SETTLING_ITERATIONS, 0.0)
+            lloyd.move_to(starts, active)  # its bounds and sums spare the rows that no swap reaches
+        lloyd.glide(*budget.iterations, active)
         if budget.transfers:
-            transfer_rows(lloyd, 1, rng)
+            transfer_rows(lloyd, done, active)
 
-        scatter = lloyd.scatter()
-        found = np.array(inertias(rows, scatter))
-        winner = int(found.argmin())
-        has_gained = found[winner] < min(found[0], least) * (1 - _LEAST_GAIN)
-        if found[winner] < least:
-            best, least = lloyd.centers[winner, ...], found[winner]
-        centers = _combined(lloyd, scatter, found) if has_gained else best
-        failures = 0 if has_gained else failures + 1
-        size = max(1.0, (size + sizes[winner] * has_gained) / 2)
-        if failures >= budget.patience and sizes[1] == 1:
-            break
+        scatter = _scatter(lloyd, swaps.inertias)
+        found = scatter.sum(axis=2)
+        winners = found.argmin(axis=1)
+        lowest = np.where(live, found[each, winners], np.inf)
+        has_gained = lowest < np.minimum(found[:, 0], least) * (1 - _LEAST_GAIN)
+        if (is_better := lowest < least).any():
+            best = _chosen(lloyd, best, is_better, winners[:, None])
+            least = np.minimum(least, lowest)
+        centers = best
+        if has_gained.any():
+            centers = _chosen(lloyd, best, has_gained, _combined(lloyd, scatter, found))
+        done, failures = done + 1, np.where(has_gained, 0, failures + 1)
+        size = np.maximum(1.0, (size + sizes[each, winners] * has_gained) / 2)
+        live = live & (done < budget.rounds) & ((failures < budget.patience) | (sizes[:, 1] > 1))
     return best
 
 
 def _trials(
-    trials: int, size: float, obvious: int, failures: int, k: int, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
-    """How many swaps each trial makes, and how much chance has to do with their choice.
+    trials: int,
+    size: np.ndarray,
+    obvious: np.ndarray,
+    failures: np.ndarray,
+    k: int,
+    rngs: Generators,
+    live: np.ndarray,
+) -> tuple[np.ndarray, Chance]:
+    """How many swaps each trial makes, and how chance bends their choice.
 
     Trial 1 makes the swaps that look best, and fewer of them after each failure.
     """
-    sizes = np.rint(size * 2 ** rng.uniform(-1.5, 1, trials + 1)).astype(int)
-    sizes[1] = obvious >> failures if obvious or trials > 1 else round(size)
-    sizes = sizes.clip(1, max(1, k // 3))
-    sizes[0] = 0
-    noise = rng.random(trials + 1)
-    noise[1] *= min(1, failures / 3)
-    return sizes, noise
+    uniform = np.zeros((len(rngs), trials + 1, k + 2))
+    normal = np.zeros((len(rngs), 2, trials + 1, k))
+    for table in live.nonzero()[0].tolist():
+        rngs[table].random(out=uniform[table])
+        rngs[table].standard_normal(out=normal[table])
+    sizes = np.rint(size[:, None] * np.exp2(2.5 * uniform[..., k] - 1.5))
+    sizes[:, 1] = np.where((obvious > 0) | (trials > 1), obvious >> failures, np.rint(size))
+    sizes = np.minimum(np.maximum(sizes, 1), max(1, k // 3)).astype(np.int64) * live[:, None]
+    sizes[:, 0] = 0
+    uniform[:, 1, k + 1] *= np.minimum(1, failures / 3)
+    normal *= uniform[:, None, :, k + 1 :]
+    return sizes, Chance(normal[:, 0], normal[:, 1], uniform[..., :k])
 
 
-def _combined(lloyd: Lloyd, scatter: Array, found: np.ndarray) -> Array:
-    """The best trial's centres, with those of other paying trials that it did not move."""
-    rows, xp = lloyd.rows, lloyd.rows.xp
-    shifts = rows.to_host(lloyd.centers - lloyd.centers[:1, ...])
-    shifts = np.einsum("bkd,bkd->bk", shifts, shifts) * rows.to_host(lloyd.mass())[0]
-    own = collapse(rows.to_host(scatter)[0])
-    is_major = shifts > _MAJOR_SHIFT * (own + own.mean())
-    claimed, kept = np.zeros(len(own), bool), []
-    for trial in np.argsort(found, kind="stable")[: np.count_nonzero(found < found[0])]:
-        if not (claimed & is_major[trial]).any():
-            claimed |= is_major[trial]
-            kept.append(trial)
-    source = np.array(kept)[shifts[kept].argmax(axis=0)] * len(own) + np.arange(len(own))
-    return xp.take(xp.reshape(lloyd.centers, (-1, rows.shape[1])), xp.asarray(source), axis=0)
+def _scatter(lloyd: Lloyd, inertias: np.ndarray) -> np.ndarray:
+    """(t, m, k) the cost of each cluster. It is summed on a scale that each table sets itself."""
+    rows, assignment, (problems, k, _) = lloyd.rows, lloyd.assignment, lloyd.centers.shape
+    assert isinstance(rows, Resident) and isinstance(assignment, ResidentAssignment)
+    xp, units = rows.xp, np.maximum(inertias, _UNITS[0])[:, None, None]
+    distances = xp.reshape(rows.own_distances(lloyd.centers, assignment.owners), (len(units), -1))
+    own, most = xp.unstack(
+        xp.asarray(np.stack([units, np.minimum(units, 1e200) * _UNITS[1]])[..., 0])
+    )
+    terms = xp.reshape(xp.minimum(distances, most) / own, (problems, -1))
+    sums = rows.to_host(rows.tally(assignment.owners, terms, k, _ONE_LIMB))
+    return np.minimum(sums.reshape(len(units), -1, k), _HOPELESS_COST) * units
+
+
+def _chosen(lloyd: Lloyd, others: Array, marked: np.ndarray, trials: np.ndarray) -> Array:
+    """(t, k, d): in the marked tables, each centre as it is in its one of (t, k) `trials`."""
+    xp, (tables, k, width) = lloyd.rows.xp, others.shape
+    trials = (
+        trials + np.arange(0, lloyd.centers.shape[0], lloyd.centers.shape[0] // tables)[:, None]
+    )
+    source = xp.asarray((trials * k + np.arange(k)).ravel())
+    chosen = xp.reshape(
+        xp.take(xp.reshape(lloyd.centers, (-1, width)), source, axis=0), others.shape
+    )
+    return chosen if marked.all() else xp.where(xp.asarray(marked)[:, None, None], chosen, others)
+
+
+def _combined(lloyd: Lloyd, scatter: np.ndarray, found: np.ndarray) -> np.ndarray:
+    """(t, k) whose centres to take: the best trial's, and those of others that pay elsewhere."""
+    shifts = _shifts(lloyd, len(found))
+    own = scatter[:, :1]
+    is_major = (shifts > _MAJOR_SHIFT * (own + own.mean(axis=2, keepdims=True))).astype(np.float32)
+    clashes = (is_major @ is_major.transpose(0, 2, 1) > 0).tolist()
+    ranked, paying = found.argsort(kind="stable"), (found < found[:, :1]).sum(axis=1)
+    is_kept = np.zeros(found.shape, bool)
+    for table in paying.nonzero()[0].tolist():
+        kept: list[int] = []
+        for trial in ranked[table, : paying[table]].tolist():
+            if not any(map(clashes[table][trial].__getitem__, kept)):
+                kept.append(trial)
+        is_kept[table, kept] = True
+    return np.where(is_kept[..., None], shifts, -1).argmax(axis=1)
+
+
+def _shifts(lloyd: Lloyd, tables: int) -> np.ndarray:
+    """(t, m, k) what it would cost to put each centre of trial 0 where another trial has it."""
+    rows, xp, (problems, k, width) = lloyd.rows, lloyd.rows.xp, lloyd.centers.shape
+    unswapped = xp.reshape(lloyd.centers[:: problems // tables, ...], (-1, width))
+    # As rows, they get the exact distance, which is the same on every device.
+    unswapped = xp.astype(unswapped, xp.float32 if rows.narrow else xp.float64)
+    same = xp.broadcast_to(xp.arange(k, dtype=xp.int32), (problems, k))
+    distances = rows.like(unswapped, None, tables).own_distances(lloyd.centers, same)
+    mass = lloyd.mass()[:: problems // tables, None, :]
+    return rows.to_host(xp.reshape(distances, (tables, -1, k)) * mass)

@@ -1,81 +1,96 @@
 """A swap takes a centre from where it is least missed, and splits a costly cluster with it.
 
-After Fränti's random swap (2018) and Fritzke's breathing k-means (2020).
+After Fränti's random swap (2018) and Fritzke's breathing k-means (2020). The choosing is on the
+host, for t tables at once, with m trials on each.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
-from gpukmeans.algorithms.costs import cost_grid
 from gpukmeans.algorithms.rivalry import Rivalry
-from gpukmeans.backends.exact import TINIEST, collapse
+from gpukmeans.backends.exact import TINIEST
 from gpukmeans.backends.protocol import Array
 from gpukmeans.backends.resident import Resident, rounded
 
-_DRAWS_PER_CLUSTER = 4
 _SPLIT_GAIN = 0.7  # the share of its scatter that splitting a doubled cluster saves
 _HOPELESS = 3.0  # least loss over largest scatter, beyond which repair cannot make a swap pay
 # A new centre goes on the drawn row. In many dimensions it would win only that row, so there it
 # goes part of the way, and cuts the cluster near its middle.
 _MANY_COLUMNS = 16
 _PART_WAY = 0.3
+_NEED_BLUR = 0.5
+
+
+class Chance(NamedTuple):
+    """What tells one trial's choice from another's. All are (t, m, k)."""
+
+    need: np.ndarray  # blurs the log of each cluster's scatter
+    loss: np.ndarray  # blurs the log of what losing each centre would cost
+    shares: np.ndarray  # of the way through a cluster's cost: the row that it is split towards
 
 
 class Swaps:
-    """Proposes swaps for one set of (k, d) centres. The choosing is k-sized, and is on the host."""
+    """Proposes swaps for (t, k, d) centres."""
 
     def __init__(self, rows: Resident, centers: Array) -> None:
-        xp, k = rows.xp, centers.shape[0]
+        xp, (tables, k, _) = rows.xp, centers.shape
         self.rows, self.centers = rows, centers
-        found = Rivalry.of(rows, centers[None, ...], rows.nearest(centers[None, ...]))
-        terms = xp.concat([found.distances, found.rival_distances - found.distances])
-        sums = rows.tally(xp.tile(found.labels, (2, 1)), terms, k, cost_grid(rows, centers))
-        self._log_scatter, self._log_loss = np.log(collapse(rows.to_host(sums)) + TINIEST)
-        self._labels = rows.to_host(found.labels)[0]
-        costs = (
-            found.distances[0, :] if rows.weights is None else found.distances[0, :] * rows.weights
-        )
-        self._cost_ends = np.cumsum(rows.to_host(costs))
-        self._neighbours = np.arange(k)
-        self._neighbours[self._labels] = rows.to_host(found.rivals)[0]
+        found = Rivalry.of(rows, centers, rows.nearest(centers))
+        costs = xp.stack([found.distances, found.rival_distances - found.distances])
+        if rows.weights is not None:
+            costs *= rows.by_problem(rows.weights, tables)
+        costs = rows.to_host(costs).reshape(2, -1)
+        clusters = rows.to_host(xp.stack([found.labels, found.rivals]))
+        own, rivals = (clusters + k * np.arange(tables)[:, None]).reshape(2, -1)
+        scatter, loss = (np.bincount(own, terms, tables * k).reshape(tables, k) for terms in costs)
+        self.inertias = scatter.sum(axis=1)
+        self._need = np.where(scatter > 0, np.log(scatter + TINIEST), -np.inf)
+        self._loss = np.log(loss + TINIEST)
+        neighbours = np.arange(tables * k)
+        neighbours[own] = rivals
+        self._neighbours = neighbours.reshape(tables, 1, k) % k
+        # Rows by cluster, and their shares of its cost in whole numbers, which add up alike
+        # whatever stands before them.
+        self._members = own.astype(np.min_scalar_type(tables * k)).argsort(kind="stable")
+        tickets = (costs[0] / (scatter.ravel()[own] + TINIEST) * 2.0**30).astype(np.int64)
+        self._ends = np.cumsum(tickets[self._members])
+        self._held = np.bincount(own, tickets, tables * k).astype(np.int64)
 
-    def obvious(self) -> int:
-        """How many swaps look as if they pay even before any repair."""
-        loss = np.sort(_without_neighbours(self._log_loss[None], self._neighbours)[0])
-        return int(np.count_nonzero(loss < np.sort(self._log_scatter)[::-1] + np.log(_SPLIT_GAIN)))
+    def obvious(self) -> np.ndarray:
+        """(t,) how many swaps look as if they pay even before any repair."""
+        loss = np.sort(self._without_neighbours(self._loss[:, None])[:, 0])
+        return (loss < np.sort(self._need)[:, ::-1] + np.log(_SPLIT_GAIN)).sum(axis=1)
 
-    def are_hopeless(self) -> bool:
-        return bool(self._log_loss.min() > self._log_scatter.max() + np.log(_HOPELESS))
+    def have_hope(self) -> np.ndarray:
+        return self._loss.min(axis=1) <= self._need.max(axis=1) + np.log(_HOPELESS)
 
-    def propose(self, sizes: np.ndarray, noise: np.ndarray, rng: np.random.Generator) -> Array:
-        """(b, k, d) centres, with up to sizes[i] swapped in trial i. `noise` blurs the choice."""
-        xp, k, trials = self.rows.xp, self.centers.shape[0], np.arange(len(sizes))[:, None]
-        most = sizes.max()
-        blur = noise[:, None] * rng.standard_normal((2, len(sizes), k))
+    def propose(self, sizes: np.ndarray, chance: Chance) -> Array:
+        """(t × m, k, d) centres, with up to (t, m) `sizes` swapped in each trial."""
+        xp, (tables, k, width) = self.rows.xp, self.centers.shape
+        need = (self._need[:, None] + _NEED_BLUR * chance.need).reshape(-1, k)
+        loss = self._without_neighbours(self._loss[:, None] + chance.loss).reshape(-1, k)
+        trial, turn = np.nonzero(np.arange(sizes.max()) < sizes.reshape(-1, 1))
+        split, taken = (-need).argsort()[trial, turn], loss.argsort()[trial, turn]
+        can = (need[trial, split] > -np.inf) & (loss[trial, taken] < np.inf)
+        trial, split, taken = trial[can], split[can], taken[can]
 
-        # Each cluster would be split towards one of its rows, drawn by cost.
-        tickets = rng.random((len(sizes), _DRAWS_PER_CLUSTER * k)) * self._cost_ends[-1]
-        drawn = np.searchsorted(self._cost_ends[:-1], tickets, side="right")
-        towards = np.full((len(sizes), k), -1)
-        towards[trials, self._labels[drawn]] = drawn
-        need = np.where(towards < 0, -np.inf, self._log_scatter + blur[0] / 2)
-        split = np.argsort(-need, axis=1)[:, :most]
-
-        loss = _without_neighbours(self._log_loss + blur[1], self._neighbours)
-        taken = np.argsort(loss, axis=1)[:, :most]
-
-        used = np.arange(most) < sizes[:, None]
-        used &= np.isfinite(need[trials, split]) & np.isfinite(loss[trials, taken])
-        trial, split, taken = np.nonzero(used)[0], split[used], taken[used]
-        new = self.rows.take(xp.asarray(towards[trial, split])).as_centers()
-        if self.rows.shape[1] > _MANY_COLUMNS:
-            old = xp.take(self.centers, xp.asarray(split), axis=0)
+        shares = chance.shares.reshape(-1, k)[trial, split]
+        split += trial // sizes.shape[1] * k
+        held = self._held[split]
+        tickets = np.cumsum(self._held)[split] - held + (shares * held).astype(np.int64)
+        towards = self._members[np.searchsorted(self._ends, tickets, side="right")]
+        new = self.rows.take(xp.asarray(towards)).as_centers()
+        centers = xp.reshape(self.centers, (-1, width))
+        if width > _MANY_COLUMNS:
+            old = xp.take(centers, xp.asarray(split), axis=0)
             new = rounded(xp, old + _PART_WAY * (new - old), self.rows.narrow)
-        source = np.tile(np.arange(k), (len(sizes), 1))
-        source[trial, taken] = k + np.arange(len(taken))
-        centers = xp.take(xp.concat([self.centers, new]), xp.asarray(source.ravel()), axis=0)
-        return xp.reshape(centers, (len(sizes), *self.centers.shape))
+        source = np.arange(tables * k).reshape(tables, k).repeat(sizes.shape[1], axis=0)
+        source[trial, taken] = tables * k + np.arange(len(taken))
+        centers = xp.take(xp.concat([centers, new]), xp.asarray(source.ravel()), axis=0)
+        return xp.reshape(centers, (-1, k, width))
 
-
-def _without_neighbours(loss: np.ndarray, neighbours: np.ndarray) -> np.ndarray:
-    """Two neighbours are each cheap to lose only while the other stays: keep the cheaper."""
-    return np.where(loss[:, neighbours] < loss, np.inf, loss)
+    def _without_neighbours(self, loss: np.ndarray) -> np.ndarray:
+        """Two neighbours are each cheap to lose only while the other stays: keep the cheaper."""
+        firsts = np.arange(0, loss.size, loss.shape[2]).reshape(*loss.shape[:2], 1)
+        return np.where(loss.take(firsts + self._neighbours) < loss, np.inf, loss)

@@ -8,31 +8,52 @@ import numpy as np
 from gpukmeans.algorithms.lloyd import Lloyd
 from gpukmeans.algorithms.rivalry import Rivalry
 from gpukmeans.backends.exact import TINIEST
+from gpukmeans.backends.protocol import Array
 from gpukmeans.backends.resident import Resident, ResidentAssignment
 
 _SHARE = 0.7  # of the paying moves made at once: two rows that trade places can undo both gains
 
 
-def transfer_rows(lloyd: Lloyd, rounds: int, rng: np.random.Generator) -> bool:
-    """Make many moves a round, on resident rows. Returns whether any was found.
+def settle_rows(lloyd: Lloyd, rounds: int) -> None:
+    """Make moves for up to so many rounds, in each problem for as long as it has any that pay."""
+    xp = lloyd.rows.xp
+    active = xp.ones(lloyd.centers.shape[0], dtype=xp.bool)
+    for turn in range(rounds):
+        found, pays = _paying(lloyd)
+        active = active & xp.any(pays, axis=1)
+        if not bool(xp.any(active)):
+            return
+        _move(lloyd, found, pays, turn, active)
 
-    Moves made together need not pay, so the caller compares inertias.
-    """
-    rows, assignment, xp = lloyd.rows, lloyd.assignment, lloyd.rows.xp
+
+def transfer_rows(lloyd: Lloyd, turn: int, active: Array) -> None:
+    """One round of moves in the (b,) active problems, without waiting."""
+    _move(lloyd, *_paying(lloyd), turn, active)
+
+
+def _paying(lloyd: Lloyd) -> tuple[Rivalry, Array]:
+    rows, assignment, xp, mass = lloyd.rows, lloyd.assignment, lloyd.rows.xp, lloyd.mass()
     assert isinstance(rows, Resident) and isinstance(assignment, ResidentAssignment)
-    weights = 1.0 if rows.weights is None else rows.weights
-    for done in range(rounds):
-        found, mass = Rivalry.of(rows, lloyd.centers, assignment.owners), lloyd.mass()
-        own, other = (
-            xp.take_along_axis(mass, xp.astype(labels, xp.int64), axis=1)
-            for labels in (found.labels, found.rivals)
+    found = Rivalry.of(rows, lloyd.centers, assignment.owners)
+    weights = 1.0 if rows.weights is None else rows.by_problem(rows.weights, mass.shape[0])
+    firsts = xp.arange(0, mass.shape[0] * mass.shape[1], mass.shape[1])[:, None]
+    own, other = (
+        xp.reshape(
+            xp.take(xp.reshape(mass, (-1,)), xp.reshape(labels + firsts, (-1,))), labels.shape
         )
-        saved = found.distances * (own / xp.where(own > weights, own - weights, xp.inf))
-        pays = saved > found.rival_distances * (other / (other + weights + TINIEST))
-        if not bool(xp.any(pays)):
-            return done > 0
-        moves = pays & xp.asarray(rng.random(rows.shape[0]) < _SHARE)
-        totals = rows.totals(xp.where(moves, found.rivals, found.labels), mass.shape[1])
-        lloyd.move_to(rows.means(totals, lloyd.centers, mass > 0))
-        lloyd.move_to(rows.means(lloyd.totals, lloyd.centers, mass > 0))
-    return True
+        for labels in (found.labels, found.rivals)
+    )
+    saved = found.distances * (own / xp.where(own > weights, own - weights, xp.inf))
+    return found, saved > found.rival_distances * (other / (other + weights + TINIEST))
+
+
+def _move(lloyd: Lloyd, found: Rivalry, pays: Array, turn: int, active: Array) -> None:
+    """Moves made together need not pay, so the caller compares inertias."""
+    rows, xp = lloyd.rows, lloyd.rows.xp
+    assert isinstance(rows, Resident)
+    # Any scattered choice will do, if it changes from turn to turn.
+    moves = pays & xp.asarray(np.random.default_rng(turn).random(rows.shape[0]) < _SHARE)
+    totals = rows.totals(xp.where(moves, found.rivals, found.labels), lloyd.centers.shape[1])
+    stale = xp.broadcast_to(active[:, None], totals.counts.shape)
+    lloyd.move_to(rows.means(totals, lloyd.centers, stale), active)
+    lloyd.move_to(rows.means(lloyd.totals, lloyd.centers, stale), active)

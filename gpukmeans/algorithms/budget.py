@@ -1,0 +1,58 @@
+"""How much local search a job gets. It is counted in work, never by the clock."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+_ITERATIONS = 5, 8  # of repair in a trial: on all rows, and on a summary
+_SETTLING = 2
+_MOST_TRIALS = 24
+_TRANSFER_ROWS_PER_CENTER = 32
+_TINY_ROWS = 2000
+
+# The unit of work is about a nanosecond on one CPU core. Small data is allowed this much:
+_ITERATION_WORK = 50_000, 120_000  # for all trials of a round, growing with the rows
+_SEARCH_WORK = 2e7
+
+
+class Budget(NamedTuple):
+    trials: int  # in a round, beside trial 0
+    iterations: tuple[int, int]  # of a trial: those that overshoot, and plain ones
+    rounds: np.ndarray  # (t,)
+    patience: float  # failed rounds in a row that end the search
+    transfers: bool  # whether trials end with single-row moves
+    heeds_hope: bool  # whether to stop where no swap looks as if it could pay
+
+    @classmethod
+    def of(
+        cls, shape: tuple[int, int], k: int, all_rows: int, taken: list[int], rounds: int | None
+    ) -> "Budget":
+        """For tables of this shape, after Lloyd has `taken` iterations on `all_rows` of each.
+
+        Small data gets a fixed allowance, and large data about what Lloyd has already taken.
+        """
+        count, width = shape
+        row_work = 3 + width / 4 + min(width * k / 200, 20 + width * k / 1000)
+        trial_work = (count + 10 * k) * row_work  # the centres cost something too
+        small = min(_ITERATION_WORK[0] + 25 * all_rows, _ITERATION_WORK[1])
+        trials = min(int(max(small, all_rows * row_work / 8) / trial_work), _MOST_TRIALS)
+        is_summary = count < all_rows
+        repair = _ITERATIONS[is_summary]
+        if rounds is not None:
+            each = np.full(len(taken), float(rounds))
+            return cls(
+                max(trials, 4), (2 * repair, _SETTLING), each, math.inf, not is_summary, False
+            )
+
+        trials, size = min(max(trials, 1), 3 * k - 2), math.log2(1 + all_rows / 500)
+        allowance = np.maximum(_SEARCH_WORK, all_rows * row_work / 2 * np.array(taken))
+        affordable = 2 + allowance / (trials * trial_work * (repair + _SETTLING))
+        return cls(
+            trials,
+            (repair, _SETTLING),
+            rounds=np.floor(np.minimum(1.2 + math.log2(k) / 2 + 2 * size, affordable)),
+            patience=min(2 + size / 2, 4, k - 1),
+            transfers=count < _TRANSFER_ROWS_PER_CENTER * k and trials > 1 and not is_summary,
+            heeds_hope=all_rows > _TINY_ROWS,
+        )
