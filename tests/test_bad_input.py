@@ -1,8 +1,12 @@
+import re
+
 import numpy as np
 import pytest
 
 import gpukmeans
+from tests import oracle
 from tests.data import noise
+from tests.processes import ROOT
 
 X = noise(20, 3)
 
@@ -82,3 +86,56 @@ def test_a_bad_argument_is_named(arguments, message):
 def test_an_init_of_another_kind_is_told_the_choices(init):
     with pytest.raises(TypeError, match="init must be a name such as"):
         gpukmeans.fit(np.eye(3), 2, init=init)
+
+
+def endless(*shape):
+    """Rows that take no memory, and far too long to read."""
+    return np.broadcast_to(np.float32(1), shape)
+
+
+@pytest.mark.parametrize(
+    ("limit", "job"),
+    [
+        ("1,048,576", lambda: gpukmeans.fit(endless(10**9, 2**20 + 1), 2)),
+        ("16,777,216", lambda: gpukmeans.fit(endless(10**14, 3), 2**24 + 1)),
+        ("16,777,216", lambda: gpukmeans.fit_minibatch(endless(10**14, 3), 2**24 + 1)),
+        ("16,777,216", lambda: gpukmeans.Clustering.from_centers(endless(10**14, 3))),
+        ("1e+120", lambda: gpukmeans.fit(with_value(X, 3, 2e120), 2)),
+        ("1e+45", lambda: gpukmeans.fit(X, 2, sample_weight=np.full(20, 2e45))),
+    ],
+)
+def test_a_refusal_names_the_documented_limit(limit, job):
+    with pytest.raises(ValueError, match=re.escape(limit)):
+        job()
+    documented = (ROOT / "docs/exactness.md").read_text(encoding="utf-8").partition("## Limits")[2]
+    assert limit.replace("+", "") in documented
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        lambda X: gpukmeans.fit(X, 2),
+        lambda X: gpukmeans.fit_minibatch(X, 2),
+        lambda X: gpukmeans.fit_batch([X, X], 2),
+        lambda X: gpukmeans.summarize(X),
+        lambda X: gpukmeans.choose_k(X, [2, 3]),
+        lambda X: gpukmeans.Clustering.from_centers(X[:2]).predict(X),
+        lambda X: gpukmeans.Clustering.from_centers(X[:2]).update(X),
+        lambda X: gpukmeans.Clustering.from_centers(X[:100_000]).transform(X[:100_000_000]),
+        lambda X: gpukmeans.fit(endless(10**7, 10**6), 10**7),
+    ],
+)
+def test_a_job_beyond_any_memory_is_refused_before_it_starts(job):
+    with pytest.raises(MemoryError, match="needs at least"):
+        job(endless(10**14, 3))
+
+
+def test_the_limits_themselves_are_accepted():
+    X = np.float64([[1e120, -1e120], [-1e120, 1e120], [1e120, 1e120], [1e-120, 0]])
+    result = gpukmeans.fit(X, 2, sample_weight=np.full(4, 1e45), seed=0)
+    assert result.inertia == pytest.approx(oracle.inertia(X, result.centers, 1e45))
+    wide = noise(3, 2**20)
+    result = gpukmeans.fit(wide, 2, init="first", refine=0)
+    squares = np.square(wide[:, None] - result.centers, dtype=float).sum(axis=2)
+    assert (result.labels == squares.argmin(axis=1)).all()
+    assert result.inertia == pytest.approx(squares.min(axis=1).sum())

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import gpukmeans
+from gpukmeans.backends.derived import Derived
 from gpukmeans.inputs import as_table
 
 X = np.random.default_rng(0).normal(size=(60, 3)).astype(np.float32)
@@ -160,6 +161,22 @@ def test_torch_in_torch_out(torch):
 def test_the_narrow_dtypes_of_torch(torch, dtype):
     tensor = torch.tensor(X.clip(0).T).to(getattr(torch, dtype)).T
     assert_same(fitted(tensor, init=tensor[:4]), fitted(tensor.float().numpy(), init="first"))
+
+
+@pytest.mark.parametrize("library", ["torch", "jax.numpy"])
+def test_bfloat16_is_converted_within_the_memory_limit(library):
+    xp = pytest.importorskip(library)
+    halves = xp.asarray(np.tile(X, (3000, 8)), dtype=xp.bfloat16)
+    values = as_table(halves).values
+    assert isinstance(values, Derived) and values.dtype == np.float32
+    options = {"init": "first", "max_iter": 2, "sample_weight": abs(halves[:, 0])}
+    singles = np.asarray(xp.asarray(halves, dtype=xp.float32))
+    assert_same(fitted(halves, **options, memory_limit=4e6), fitted(singles, **options))
+
+
+def test_bfloat16_in_numpy():
+    halves = X.astype(pytest.importorskip("ml_dtypes").bfloat16)
+    assert_same(fitted(halves, init=halves[:4]), fitted(halves.astype(np.float32), init="first"))
 
 
 def test_tensors_that_cannot_be_clustered(torch):

@@ -8,6 +8,7 @@ from gpukmeans.backends.protocol import LARGEST_VALUE, LARGEST_WEIGHT
 from gpukmeans.inputs.frames import is_frame
 from gpukmeans.inputs.origins import NUMPY, to_numpy, viewed
 from gpukmeans.inputs.tables import Table, as_host_array, as_table
+from gpukmeans.options import MOST_CLUSTERS
 
 _UNIT_LENGTH_ULPS = 4
 
@@ -46,6 +47,8 @@ def aligned(centers: Any, table: Table, name: str = "init") -> Any:
 def as_centers(data: Any, name: str, cosine: bool, narrow: bool | None = None) -> np.ndarray:
     """A (k, d) host copy, in float32 if `narrow`, which by default follows the centres' dtype."""
     table = as_table(data, name)
+    if (k := table.values.shape[0]) > MOST_CLUSTERS:
+        raise ValueError(f"{name} has {k:,} rows; the limit on k is {MOST_CLUSTERS:,}")
     given = table.values.toarray() if table.is_sparse else to_numpy(table.values)
     if narrow is None:
         narrow = np.can_cast(given.dtype, np.float32)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from array_api_compat import is_cupy_array, is_dask_array, is_jax_array, is_torch_array
 
+from gpukmeans.backends.derived import Derived
 from gpukmeans.errors import DeviceError
 
 
@@ -43,6 +44,16 @@ def _numpy_copy(array: Any) -> np.ndarray:
 
 
 NUMPY = Origin(np.array)
+
+
+def is_exotic(dtype: np.dtype) -> bool:
+    """bfloat16, float8, int4: types that `ml_dtypes` adds to NumPy, and that float32 holds."""
+    return not issubclass(dtype.type, np.number | np.bool) and np.can_cast(dtype, np.float32)
+
+
+def converted(array: np.ndarray, convert: Callable[[np.ndarray], np.ndarray]) -> Any:
+    """A table is converted only as it is read, so that `memory_limit` covers the copy."""
+    return Derived(array, convert) if array.ndim == 2 else convert(array)
 
 
 def viewed(data: Any, name: str) -> tuple[Any, Origin]:
@@ -92,11 +103,18 @@ def _view_torch(tensor: Any, name: str) -> tuple[Any, Origin]:
     if tensor.layout != torch.strided:
         raise TypeError(f"{name} is a sparse tensor; pass a dense one, or a SciPy sparse matrix")
     tensor, device = tensor.detach().resolve_conj().resolve_neg(), tensor.device
-    if tensor.is_floating_point() and tensor.itemsize < 4 and tensor.dtype != torch.float16:
-        tensor = tensor.float()  # DLPack's readers lack bfloat16 and float8; float32 holds them
-    values, inner = (
-        _view_on_gpu(tensor) if tensor.is_cuda else (np.from_dlpack(tensor.cpu()), NUMPY)
-    )
+    # DLPack's readers lack bfloat16 and float8. float32 holds them.
+    widens = tensor.is_floating_point() and tensor.itemsize < 4 and tensor.dtype != torch.float16
+    if tensor.is_cuda:
+        values, inner = _view_on_gpu(tensor.float() if widens else tensor)
+    elif widens:
+        bits = tensor.cpu().view(torch.int16 if tensor.itemsize == 2 else torch.int8).numpy()
+        values = converted(
+            bits, lambda rows: torch.asarray(rows).view(tensor.dtype).float().numpy()
+        )
+        inner = NUMPY
+    else:
+        values, inner = np.from_dlpack(tensor.cpu()), NUMPY
 
     def restore(array: Any) -> Any:
         if device.type == "mps" and array.dtype == np.float64:
@@ -109,15 +127,11 @@ def _view_torch(tensor: Any, name: str) -> tuple[Any, Origin]:
 def _view_jax(array: Any) -> tuple[Any, Origin]:
     import jax
 
-    if not issubclass(array.dtype.type, np.number | np.bool):
-        array = array.astype(np.float32)  # bfloat16 and the other narrow types that NumPy lacks
     device, *others = sorted(array.devices(), key=lambda device: device.id)
-    if others or device.platform not in ("cpu", "gpu"):
-        values, inner = np.asarray(array), NUMPY
-    elif device.platform == "gpu":
-        values, inner = _view_on_gpu(array)
+    if device.platform == "gpu" and not others:
+        values, inner = _view_on_gpu(array.astype(np.float32) if is_exotic(array.dtype) else array)
     else:
-        values, inner = np.from_dlpack(array), NUMPY
+        values, inner = np.asarray(array), NUMPY  # on one CPU, a view
 
     def restore(result: Any) -> Any:
         if jax.dtypes.canonicalize_dtype(result.dtype) != result.dtype:

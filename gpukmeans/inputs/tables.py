@@ -7,7 +7,7 @@ import numpy as np
 
 from gpukmeans.backends.derived import Derived
 from gpukmeans.inputs.frames import is_a, is_frame, read_frame
-from gpukmeans.inputs.origins import NUMPY, Origin, viewed
+from gpukmeans.inputs.origins import NUMPY, Origin, converted, is_exotic, viewed
 
 MOST_COLUMNS = 1 << 20
 
@@ -100,12 +100,16 @@ def as_host_array(data: Any, name: str) -> np.ndarray:
 
 
 def _real(array: Any, name: str) -> Any:
+    if is_exotic(array.dtype):
+        return _cast(array, np.float32)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{name} must hold real numbers, but its dtype is {array.dtype}")
     if array.dtype.kind == "b":
         return array.view(np.uint8) if isinstance(array, np.ndarray) else array.astype(np.uint8)
-    if array.dtype.itemsize <= 8:
-        return array
-    if isinstance(array, np.ndarray) and array.ndim == 2:
-        return Derived(array, lambda rows: rows.astype(np.float64))
-    return array.astype(np.float64)
+    return array if array.dtype.itemsize <= 8 else _cast(array, np.float64)
+
+
+def _cast(array: Any, dtype: type) -> Any:
+    if isinstance(array, np.ndarray):
+        return converted(array, lambda rows: rows.astype(dtype))
+    return array.astype(dtype)
