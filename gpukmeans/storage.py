@@ -16,10 +16,10 @@ from gpukmeans.files import replacing
 from gpukmeans.inputs import as_amounts, as_centers, as_scaling, to_numpy
 
 FORMAT_VERSION = 1
+_VERSION_ENTRY = "gpukmeans_format"
 _ARRAYS = "centers", "counts", "mass", "labels", "scaling"
 # What zipfile, NumPy and json raise on bytes that they cannot make sense of.
 _READING_ERRORS = (
-    zipfile.BadZipFile,
     zlib.error,
     EOFError,
     KeyError,
@@ -54,19 +54,23 @@ def write(model: Model, path: str | os.PathLike[str]) -> None:
     arrays = {name: to_numpy(a) for name in _ARRAYS if (a := entries.pop(name)) is not None}
     details = json.dumps(entries | {"arrays": list(arrays)})
     with replacing(path) as draft, draft.open("wb") as file:
-        np.savez(
-            file, allow_pickle=False, gpukmeans_format=FORMAT_VERSION, details=details, **arrays
-        )
+        np.savez(file, **{_VERSION_ENTRY: FORMAT_VERSION, "details": details, **arrays})
 
 
 def read(path: str | os.PathLike[str]) -> Model:
     with Path(path).open("rb") as file:
         try:
             with np.lib.npyio.NpzFile(file) as stored:
+                if _VERSION_ENTRY not in stored:
+                    raise ValueError("it is an archive of something else")
                 _check_sums(stored.zip)
-                version = int(stored["gpukmeans_format"])
+                version = int(stored[_VERSION_ENTRY])
                 if version <= FORMAT_VERSION:
                     return _checked(_parse(stored))
+        except zipfile.BadZipFile:
+            raise ValueError(
+                f"{path} is not a whole gpukmeans model: it is cut short, damaged or no .npz file"
+            ) from None
         except _READING_ERRORS as error:
             raise ValueError(f"{path} is not a whole gpukmeans model: {error}") from None
     raise ValueError(
@@ -99,6 +103,8 @@ def _checked(model: Model) -> Model:
     options.setting(model.metric, 1, None)
     if model.counts.shape != (k,) or (model.columns is not None and len(model.columns) != width):
         raise ValueError("its arrays do not match in shape")
-    if labels is not None and not (labels.ndim == 1 and 0 <= labels.min() <= labels.max() < k):
+    if labels is not None and not (
+        labels.dtype == np.int32 and labels.ndim == 1 and 0 <= labels.min() <= labels.max() < k
+    ):
         raise ValueError("its labels are not those of its centres")
     return model

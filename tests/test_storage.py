@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import gpukmeans
+from tests.processes import FULL_DISK, ROOT, needs_posix, python
 
 X = np.random.default_rng(0).normal(size=(12, 2)).astype(np.float32)
 MEMBERS = [
@@ -106,16 +107,28 @@ def test_an_altered_file_is_refused(path, changes, message):
         gpukmeans.load(path)
 
 
-def test_a_failed_write_destroys_nothing(model, path, monkeypatch):
-    def fill_the_disk(file, **entries):
-        file.write(b"half a model")
-        raise OSError("No space left on device")
-
-    monkeypatch.setattr(np, "savez", fill_the_disk)
-    with pytest.raises(OSError, match="No space"):
-        gpukmeans.Clustering.from_centers(X).save(path)
+@needs_posix
+def test_a_full_disk_is_named_and_destroys_nothing(model, path):
+    code = f"""
+import gpukmeans
+model = gpukmeans.Clustering.from_centers([[1.0] * 500])
+try:
+    model.save({str(path)!r})
+except OSError as error:
+    print(error.filename)
+"""
+    assert python(FULL_DISK + code).strip() == str(path)
     assert_same(gpukmeans.load(path), model)
     assert list(path.parent.iterdir()) == [path]
+
+
+def test_the_entries_are_the_documented_ones(path):
+    reference = (
+        (ROOT / "docs/api.md").read_text(encoding="utf-8").partition("### The model file")[2]
+    )
+    with np.load(path) as stored:
+        for name in [*stored, *json.loads(str(stored["details"]))]:
+            assert f"`{name}`" in reference
 
 
 def test_missing_paths_are_named(model, tmp_path):
