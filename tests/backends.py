@@ -1,6 +1,9 @@
 """Every backend, as a way to route the public API through it."""
 
+import os
+from functools import cache
 from itertools import pairwise
+from unittest import mock
 
 import array_api_strict
 import numpy as np
@@ -28,6 +31,23 @@ def three_parts(values, weights, setting):
     keeps = Keep.LABELS, Keep.ROWS, Keep.NOTHING
     shares = [Share(*rows, keep) for rows, keep in zip(pairwise(edges), keeps, strict=False)]
     return StreamedRows(values, weights, setting, Cpu(), shares)
+
+
+@cache
+def local_cluster():
+    """Two workers in this process, on loopback."""
+    from distributed import LocalCluster
+
+    with mock.patch.dict(os.environ):
+        return LocalCluster(
+            n_workers=2,
+            threads_per_worker=1,
+            processes=False,
+            protocol="tcp",
+            host="127.0.0.1",
+            dashboard_address=None,
+            scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
+        )
 
 
 def routed_through(make_rows):

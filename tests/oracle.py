@@ -31,8 +31,8 @@ def labels(X, centers, metric="euclidean"):
     return np.concatenate([block.argmin(axis=1) for block in blocks])
 
 
-def inertia(X, centers, weights=None, metric="euclidean"):
-    own = np.asarray(centers, np.float64)[labels(X, centers, metric)]
+def inertia(X, centers, weights=None, metric="euclidean", owners=None):
+    own = np.asarray(centers, np.float64)[labels(X, centers, metric) if owners is None else owners]
     costs = squared_lengths(points(X, metric) - own)
     return float(np.sum(costs if weights is None else costs * weights))
 

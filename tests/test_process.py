@@ -1,35 +1,21 @@
-"""The library inside a real program: forks, threads, Ctrl-C, other CPUs, a read-only install."""
+"""The library inside a real program: forks, threads, Ctrl-C, leaks, other CPUs."""
 
-import os
+import gc
 import platform
-import shutil
 import signal
 import subprocess
 import sys
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 import gpukmeans
 from tests.data import noise
+from tests.processes import ROOT, needs_posix, python
 
-ROOT = Path(__file__).parents[1]
 PREAMBLE = "import gpukmeans, os, sys\nfrom tests.data import noise\n"
-
-
-def python(code, cwd=ROOT, **environment):
-    done = subprocess.run(
-        [sys.executable, "-c", code],
-        cwd=cwd,
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 def test_importing_loads_nothing_heavy():
@@ -38,30 +24,77 @@ def test_importing_loads_nothing_heavy():
 
 
 def test_fits_from_several_threads():
-    X = noise(30_000, 4)
+    tables, model = [noise(30_000, 4), noise(4000, 100)], gpukmeans.fit(noise(500, 4), 20)
 
-    def inertia(seed):
-        return gpukmeans.fit(X, 20, seed=seed, max_iter=8, threads=2).inertia
+    def job(seed):
+        result = gpukmeans.fit(tables[seed % 2], 20, seed=seed, max_iter=8, threads=1 + seed % 3)
+        return result.centers.tobytes(), model.predict(tables[0][seed:], threads=2).tobytes()
 
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(inertia, range(8))) == list(map(inertia, range(8)))
+        assert list(pool.map(job, range(12))) == list(map(job, range(12)))
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_a_fit_after_a_fork():
-    code = """
+FIT = """
+import threading
 X = noise(100_000, 4)
-fit = lambda: gpukmeans.fit(X, 20, seed=0, refine=0, threads=2, device="cpu").inertia
-before = fit()
-if os.fork() == 0:
-    import threading
-    os._exit(0 if fit() == before and threading.active_count() > 1 else 1)
-print(os.wait()[1])
+fit = lambda: gpukmeans.fit(X, 20, seed=0, max_iter=9, refine=0, threads=2, device="cpu").inertia
+expected = fit()
 """
-    assert python(PREAMBLE + code).strip() == "0"
 
 
-@pytest.mark.skipif(os.name != "posix", reason="sends SIGINT")
+@needs_posix
+def test_a_fork_after_a_fit_and_during_one():
+    code = """
+import signal
+
+def fork():
+    if os.fork() == 0:
+        signal.alarm(120)
+        os._exit(0 if fit() == expected and threading.active_count() > 1 else 1)
+    print(os.wait()[1])
+
+fork()
+busy = threading.Thread(target=lambda: [fit() for _ in iter(done.is_set, True)])
+done = threading.Event()
+busy.start()
+for _ in range(5):
+    fork()
+done.set()
+busy.join()
+"""
+    assert python(PREAMBLE + FIT + code).split() == ["0"] * 6
+
+
+def test_a_fit_in_a_thread_that_outlives_the_main_one():
+    code = """
+def late():
+    threading.main_thread().join()
+    print(fit() == expected)
+
+threading.Thread(target=late).start()
+"""
+    assert python(PREAMBLE + FIT + code).strip() == "True"
+
+
+@needs_posix
+def test_fits_go_on_after_interruptions():
+    code = """
+import signal
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+for turn in range(1, 60):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, turn * 1e-4)
+        while fit() == expected:
+            pass
+        sys.exit("a fit was wrong")
+    except KeyboardInterrupt:
+        pass
+print(fit() == expected)
+"""
+    assert python(PREAMBLE + FIT + code).strip() == "True"
+
+
+@needs_posix
 def test_ctrl_c_interrupts_a_pass_that_would_take_minutes():
     code = """
 import signal
@@ -87,21 +120,6 @@ model.predict(X, device="cpu")
             child.kill()
 
 
-def test_an_install_with_nowhere_to_cache(tmp_path):
-    shutil.copytree(
-        ROOT / "gpukmeans", tmp_path / "gpukmeans", ignore=shutil.ignore_patterns("__pycache__")
-    )
-    # Files where the folders would go stop even root.
-    for blocker in (tmp_path / "gpukmeans/backends/cpu/__pycache__", tmp_path / "home"):
-        blocker.touch()
-    code = (
-        "import gpukmeans; print(*gpukmeans.Clustering.from_centers([[0.], [5.]]).predict([[4.]]))"
-    )
-    home = str(tmp_path / "home")
-    assert python(code, tmp_path, HOME=home, XDG_CACHE_HOME=home, NUMBA_CACHE_DIR="").strip() == "1"
-    assert not list(tmp_path.rglob("*.nbi"))
-
-
 X86_HOSTS = {
     "haswell": "+avx,+avx2,+fma,+bmi,+bmi2,+popcnt",
     "x86-64": "+sse2",
@@ -120,12 +138,51 @@ def test_a_narrower_cpu_passes_the_screen_tests(name):
     assert " passed" in python(code, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=X86_HOSTS[name])
 
 
-def test_many_fits_leave_no_more_threads_than_they_may_use():
-    code = """
-import threading
-X = noise(40_000, 4)
-for seed in range(20):
-    gpukmeans.fit(X, 20, seed=seed, max_iter=5, refine=0, threads=4, device="cpu")
-print(sum(thread.name.startswith("gpukmeans") for thread in threading.enumerate()))
+@needs_posix
+def test_a_thousand_fits_leak_nothing(tmp_path):
+    code = f"""
+import contextlib, gc, psutil, numpy as np
+from itertools import cycle, islice
+path, narrow, wide = {str(tmp_path / "model")!r}, noise(8000, 4), noise(600, 80)
+common = dict(threads=3, max_iter=3, device="cpu")
+def refused(X):
+    with contextlib.suppress(ValueError):
+        gpukmeans.fit(X * np.nan, 5)
+jobs = [
+    lambda X: gpukmeans.fit(X, 9, **common).update(X).transform(X),
+    lambda X: gpukmeans.fit(X, 9, **common, init="birch", refine=0).save(path),
+    lambda X: gpukmeans.fit(X[::-1], 3, **common, refine=0, memory_limit=220_000),
+    lambda X: gpukmeans.fit_batch([X, X], 9, **common, refine=0, metric="cosine"),
+    lambda X: gpukmeans.fit_minibatch(X, 9, **common),
+    lambda X: (gpukmeans.load(path), refused(X), gpukmeans.fit(X, 9, **common, refine=0)),
+]
+rounds, process = cycle((job, X) for job in jobs for X in (narrow, wide)), psutil.Process()
+for count in 120, 1008:
+    for job, X in islice(rounds, count):
+        job(X.copy())
+    gc.collect()
+    memory = process.memory_info().rss, sys.getallocatedblocks()
+    print(*memory, process.num_threads(), process.num_fds())
 """
-    assert 1 <= int(python(PREAMBLE + code)) <= 3
+    before, after = (map(int, line.split()) for line in python(PREAMBLE + code).splitlines())
+    memory, objects, threads, files = (b - a for a, b in zip(before, after, strict=True))
+    # Each fit has over 100 KB of rows. Helper threads start as they are first needed.
+    assert memory < 8e6 and objects < 500 and threads <= 4 and files == 0
+
+
+@pytest.mark.parametrize("options", [{}, {"init": "birch"}, {"memory_limit": 500_000, "refine": 0}], ids=str)
+@pytest.mark.parametrize("width", [4, 40, 200])
+def test_a_fit_lets_go_of_its_rows_without_the_collector(width, options):
+    """A cycle would keep the rows and their caches until some later collection."""
+    X = noise(12_000, width)
+    gpukmeans.fit(X, 8, seed=0, max_iter=2, **options).predict(X)  # compiling makes cycles
+    X = X.copy()
+    rows = weakref.ref(X)
+    gc.disable()
+    try:
+        result = gpukmeans.fit(X, 8, seed=0, max_iter=2, **options)
+        result.predict(X)
+        del X
+        assert rows() is None
+    finally:
+        gc.enable()
