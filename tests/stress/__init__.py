@@ -1,0 +1,1 @@
+"""Random jobs on every backend, checked against the promises. `python -m tests.stress --help`."""

@@ -1,0 +1,43 @@
+"""Check random jobs against the promises, on each target in turn, for as long as asked."""
+
+import argparse
+import faulthandler
+import sys
+import time
+import traceback
+from collections import Counter
+
+from tests.stress.runner import EVERY_DTYPE, Tally, run
+from tests.stress.targets import TARGETS
+
+MOST_FAILURES = 10  # on one target, which is then given up
+
+parser = argparse.ArgumentParser("python -m tests.stress", description=__doc__)
+parser.add_argument("--minutes", type=float, default=10)
+parser.add_argument("--targets", nargs="+", choices=TARGETS, default=list(TARGETS))
+parser.add_argument("--first", type=int, default=0, help="the number of the first case")
+parser.add_argument("--cases", type=int, default=sys.maxsize, help="the most for each target")
+parser.add_argument("--dtypes", nargs="+", default=EVERY_DTYPE, help="each one takes compiling")
+parser.add_argument("--size", type=float, default=1, help="scales the work of the largest job")
+arguments = parser.parse_args()
+
+faulthandler.enable()
+tally, done, failed = Tally(), Counter(), Counter()
+spent = dict.fromkeys(arguments.targets, 0.0)
+while sum(spent.values()) < 60 * arguments.minutes and (
+    waiting := [
+        name for name in spent if done[name] < arguments.cases and failed[name] < MOST_FAILURES
+    ]
+):
+    name, start = min(waiting, key=spent.get), time.monotonic()
+    try:
+        run(name, arguments.first + done[name], tally, arguments.dtypes, arguments.size)
+    except Exception:
+        failed[name] += 1
+        print(traceback.format_exc(), flush=True)
+    done[name] += 1
+    spent[name] += time.monotonic() - start
+
+for title, counts in (vars(tally) | {"cases": done, "failed": failed}).items():
+    print(title, *(f"{count:8,}  {name}" for name, count in sorted(counts.items())), sep="\n")
+sys.exit(bool(failed))

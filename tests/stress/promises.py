@@ -1,0 +1,227 @@
+"""The promises of docs/exactness.md and docs/api.md, as checks of one fit."""
+
+import math
+import pickle
+import tempfile
+import warnings
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import gpukmeans
+from gpukmeans import placement
+from gpukmeans.inputs import to_numpy
+from tests import backends, oracle
+from tests.limits import least_limit
+from tests.stress import cases
+
+_TOLERANCE = 1e-9
+_MOST_MEAN_ROWS = 3000  # the oracle's fractions are slow
+
+
+def _assert_same(found, expected):
+    for name in "centers", "labels", "counts", "mass", "inertia", "history", "converged":
+        assert_array_equal(getattr(found, name), getattr(expected, name), name, strict=True)
+
+
+@contextmanager
+def _on_the_cpu():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(placement, "host_rows", backends.host_rows)
+        yield {"device": "cpu"}
+
+
+class Trial:
+    """A case, fitted on a target. Each public method is a check."""
+
+    def __init__(self, case, convert, rng):
+        self.case, self.rng = case, rng
+        self._convert = lambda X: convert(X, rng)
+        self.data = self._convert(case.X)
+        self.result = self._fit(self.data)
+
+    def _fit(self, data, **changes):
+        options = self.case.options | {"threads": 1} | changes
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.filterwarnings("always", "X has only")
+            result = gpukmeans.fit(data, self.case.k, **options).to_numpy()
+        assert bool(caught) == (options["max_iter"] > 0 and not result.mass.all()), "warning"
+        return result
+
+    def _rounding(self):
+        """The squared distance from a unit row to the centre that stands for it, at most."""
+        return (4 * np.finfo(self.case.center_dtype).eps + 2.0**-50 * self.case.X.shape[1]) ** 2
+
+    def _assert_describes(self, result, X, weights):
+        centers, metric = result.centers, self.case.metric
+        assert centers.dtype == self.case.center_dtype and np.isfinite(centers).all()
+        assert result.labels.dtype == np.int32
+        assert_array_equal(result.labels, oracle.labels(X, centers, metric), "labels")
+        inertia = oracle.inertia(X, centers, weights, metric, result.labels)
+        assert_allclose(result.inertia, inertia, _TOLERANCE, err_msg="inertia")
+        if metric == "cosine":
+            lengths = np.sqrt(oracle.squared_lengths(centers.astype(float)))
+            assert_allclose(lengths, 1, 2 * math.sqrt(self._rounding()), err_msg="lengths")
+
+    def _given_centers(self):
+        start = self.case.X[self.rng.integers(len(self.case.X), size=self.case.k)]
+        return {"init": start, "refine": 0, "sample": None, "max_iter": 4}
+
+    def _other_rows(self, dtype):
+        """Rows of the fit, rows halfway between two centres, and rows of another kind."""
+        rng, case, centers = self.rng, self.case, self.result.centers
+        count = int(rng.integers(1, len(case.X) // 3 + 2))
+        halfway = centers[rng.integers(case.k, size=(2, count))].astype(float).mean(axis=0)
+        strange = cases.rows(
+            rng, cases.pick(rng, cases.KINDS), halfway.shape, np.float32, case.metric
+        )
+        found = np.concatenate([case.X[:count].astype(float), halfway, strange])
+        found = found.clip(-np.finfo(dtype).max, np.finfo(dtype).max).astype(dtype)
+        found[~found.any(axis=1), 0] = 1
+        return found
+
+    # For every case.
+
+    def labels_and_inertia(self):
+        result, case = self.result, self.case
+        self._assert_describes(result, case.X, case.weights)
+        assert_array_equal(result.counts, np.bincount(result.labels, minlength=case.k))
+        assert_allclose(result.mass, np.bincount(result.labels, case.weights, case.k), _TOLERANCE)
+        assert result.n_iter <= case.options["max_iter"]
+        assert_array_equal(to_numpy(result.predict(self.data)), result.labels, "predict")
+
+    def live_clusters(self):
+        result, case = self.result, self.case
+        if case.options["max_iter"] == 0:
+            return
+        points = oracle.points(case.X, case.metric)[case.weights > 0]
+        labels = result.labels[case.weights > 0]
+        slack = self._rounding() if case.metric == "cosine" else 0
+        costs = oracle.squared_lengths(points - result.centers[labels])
+        assert result.mass.all() or costs.max() <= slack, "a cluster is empty, with rows to spare"
+        member = np.zeros(case.k, int)
+        member[labels] = np.arange(len(labels))
+        is_mixed = np.bincount(labels, (points != points[member[labels]]).any(axis=1), case.k) > 0
+        assert (costs[~is_mixed[labels]] <= slack).all(), "equal rows are not their centre"
+
+    # For some cases.
+
+    def any_threads_and_memory(self):
+        limit = least_limit(lambda limit: self._fit(self.data, memory_limit=limit))
+        limit += int(self.case.X.nbytes * 4 * self.rng.random() ** 2)
+        _assert_same(self._fit(self.data, threads=3, memory_limit=limit), self.result)
+
+    def same_lloyd_everywhere(self):
+        options = self._given_centers()
+        with _on_the_cpu() as device:
+            expected = self._fit(np.ascontiguousarray(self.case.X), **options, **device)
+        found = self._fit(self.data, **options)
+        for name in "centers", "labels", "history":
+            assert_array_equal(getattr(found, name), getattr(expected, name), name)
+
+    def a_step_gives_the_means(self):
+        case, start = self.case, self.result.centers
+        result = self._fit(self.data, init=start, max_iter=1, refine=0, sample=None)
+        if not self.result.mass.all() or result.history[0].churn >= 1:
+            return  # a centre may have been moved to an empty cluster
+        cluster = self.rng.integers(case.k)
+        members = (self.result.labels == cluster) & (case.weights > 0)
+        points = oracle.points(case.X[members], case.metric)
+        after = case.X[(result.labels == cluster) & (case.weights > 0)]
+        if points.size > _MOST_MEAN_ROWS or (after == after[0]).all():
+            return
+        mean = oracle.mean(points, case.weights[members])
+        if case.metric == "cosine":
+            mean = oracle.points(mean[None], "cosine")[0] if mean.any() else start[cluster]
+        dtype = np.finfo(case.center_dtype)
+        ulps = 1 if case.metric == "euclidean" else 4 + len(mean)
+        assert_allclose(result.centers[cluster], mean, ulps * dtype.eps, dtype.smallest_subnormal)
+
+    def whole_weights_are_repeated_rows(self):
+        X, options = self.case.X, self._given_centers()
+        repeats = self.rng.integers(4, size=len(X))
+        repeats[: self.case.k] += 1
+        weighted = self._fit(self.data, **options, sample_weight=repeats)
+        repeated = self._fit(self._convert(X.repeat(repeats, 0)), **options, sample_weight=None)
+        assert_array_equal(weighted.centers, repeated.centers)
+        assert_array_equal(weighted.mass, repeated.counts)
+        assert_allclose(weighted.inertia, repeated.inertia, _TOLERANCE)
+
+    def seeds_are_rows_of_positive_weight(self):
+        case = self.case
+        options = {name: case.options[name] for name in ("metric", "sample_weight", "seed")}
+        options["init"] = cases.pick(self.rng, ["k-means++", "d2", "farthest", "random", "first"])
+        seeds = to_numpy(gpukmeans.seed_centers(self.data, case.k, **options))
+        unmoved = self._fit(self.data, **options, max_iter=0, n_init=1, sample=None)
+        assert_array_equal(seeds, unmoved.centers, strict=True)
+        nearest = oracle.distances(case.X[case.weights > 0], seeds[:64], case.metric).min(axis=0)
+        assert nearest.max() <= (self._rounding() if case.metric == "cosine" else 0)
+
+    def refining_never_loses(self):
+        if self.case.options["sample"] is None:
+            assert self.result.inertia <= self._fit(self.data, refine=0).inertia
+
+    def new_rows(self):
+        result, X = self.result, self._other_rows(cases.pick(self.rng, cases.FLOATS))
+        data, squares = self._convert(X), oracle.distances(X, result.centers, self.case.metric)
+        labels, least = map(to_numpy, result.predict(data, return_distance=True))
+        assert_array_equal(labels, squares.argmin(axis=1))
+        assert to_numpy(result.predict(self._convert(X[-1:]))) == labels[-1]
+        distances = to_numpy(result.transform(data))
+        assert distances.dtype == least.dtype == np.result_type(X, result.centers)
+        with np.errstate(over="ignore"):
+            expected, dtype = np.sqrt(squares).astype(least.dtype), np.finfo(least.dtype)
+        tolerance = max(_TOLERANCE, dtype.eps), dtype.smallest_subnormal
+        assert_allclose(distances, expected, *tolerance, err_msg="transform")
+        assert_allclose(least, expected.min(axis=1), *tolerance, err_msg="return_distance")
+
+    def an_update_gives_running_means(self):
+        old, case = self.result, self.case
+        X = case.X[self.rng.integers(len(case.X), size=self.rng.integers(1, len(case.X) + 1))]
+        weights = self.rng.random(len(X)) * case.weights.max()
+        new = old.update(self._convert(X), sample_weight=weights).to_numpy()
+        self._assert_describes(new, X, weights)
+        owners = oracle.labels(X, old.centers, case.metric)
+        assert_array_equal(new.counts, old.counts + np.bincount(owners, minlength=case.k))
+        won = np.bincount(owners, weights, case.k)
+        assert_allclose(new.mass, old.mass + won, _TOLERANCE)
+        assert_array_equal(new.centers[won == 0], old.centers[won == 0])
+        if case.metric == "euclidean":
+            terms = np.concatenate([old.centers * old.mass[:, None], X * weights[:, None]])
+            sums, sizes = np.zeros((2, *old.centers.shape))
+            np.add.at(sums, np.r_[: case.k, owners], terms)
+            np.add.at(sizes, np.r_[: case.k, owners], np.abs(terms))
+            errors = np.abs(new.centers * new.mass[:, None] - sums)
+            dtype = np.finfo(case.center_dtype)
+            floor = float(dtype.smallest_subnormal) * new.mass[:, None]
+            assert (errors <= max(_TOLERANCE, dtype.eps) * sizes + floor).all(), "running means"
+
+    def a_batch_equals_single_fits(self):
+        problems = [self.data, self._convert(self.case.X[::-1])]
+        if isinstance(self.data, np.ndarray) and self.rng.random() < 0.7:
+            problems = np.stack([self.case.X, self.case.X[::-1]])
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "X has only")
+            first, second = gpukmeans.fit_batch(problems, self.case.k, **self.case.options)
+        _assert_same(first.to_numpy(), self.result)
+        _assert_same(second.to_numpy(), self._fit(problems[1], seed=second.seed))
+
+    def mini_batches(self):
+        case = self.case
+        options = {name: case.options[name] for name in ("init", "metric", "sample_weight", "seed")}
+        size = int(self.rng.integers(len(case.X) // 8, len(case.X))) + 1
+        result = gpukmeans.fit_minibatch(self.data, case.k, batch_size=size, max_iter=2, **options)
+        self._assert_describes(result.to_numpy(), case.X, case.weights)
+
+    def a_saved_model_is_the_same(self):
+        with tempfile.TemporaryDirectory() as folder:
+            self.result.save(Path(folder, "model"))
+            _assert_same(gpukmeans.load(Path(folder, "model")), self.result)
+        _assert_same(pickle.loads(pickle.dumps(self.result)), self.result)
+
+
+ALWAYS = "labels_and_inertia", "live_clusters"
+SOMETIMES = [name for name in vars(Trial) if not name.startswith("_") and name not in ALWAYS]

@@ -1,0 +1,55 @@
+"""Run one numbered case on one target."""
+
+import warnings
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tests.stress import cases, promises, targets
+
+EVERY_DTYPE = (*cases.FLOATS * 8, *cases.OTHER_DTYPES)
+_CHECKS_PER_CASE = 3
+
+
+@dataclass
+class Tally:
+    """How many cases had each check, took each route, and lay at each edge between two routes."""
+
+    checks: Counter = field(default_factory=Counter)
+    routes: Counter = field(default_factory=Counter)
+    edges: Counter = field(default_factory=Counter)
+
+
+def _shape(target, number, most_work):
+    """Of every four numbers, the first two lie on either side of one edge, which is named."""
+    rng, side = np.random.default_rng(number // 4), number % 4
+    if side < 2 and (edges := cases.edges(rng, most_work, target.route_of)):
+        name = cases.pick(rng, sorted(edges))
+        return edges[name][side], [name]
+    return cases.random_shape(np.random.default_rng([number, 1]), most_work), []
+
+
+def run(name, number, tally, dtypes=EVERY_DTYPE, size=1.0):
+    """Raises at the first broken promise. `size` scales the largest job."""
+    target, reached = targets.TARGETS[name], set()
+    with targets.entered(name), warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        warnings.filterwarnings("ignore", "overflow encountered in cast")  # distances over 3.4e38
+        rng = np.random.default_rng([number, *name.encode()])
+        shape, edge = _shape(target, number, size * target.most_work)
+        case = cases.draw(rng, shape, dtypes)
+        checks = [*promises.ALWAYS, *rng.choice(promises.SOMETIMES, _CHECKS_PER_CASE, False)]
+        before = case.X.tobytes()
+        try:
+            with targets.recording(name, reached):
+                trial = promises.Trial(case, target.convert, rng)
+                for check in checks:
+                    getattr(trial, check)()
+            assert case.X.tobytes() == before, "X has changed"
+        except Exception as error:
+            error.add_note(f"case {number} on {name}: {case.description}")
+            raise
+    tally.checks.update(map(str, checks))
+    tally.routes.update(reached)
+    tally.edges.update(edge)
