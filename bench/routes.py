@@ -11,46 +11,46 @@ from bench.contests import Row, random_rows
 from bench.sweep import noise, real
 from bench.timing import print_table, race
 from gpukmeans.backends.cpu import routing
-from gpukmeans.backends.cpu.host import BYTE_PRODUCTS
+from gpukmeans.backends.cpu.host import BYTE_PRODUCTS, PAIR_PRODUCTS
 from gpukmeans.backends.cpu.routing import Screen
 
 _COUNT = 20_000
-_SHAPES = [
-    (4, 4096),
-    (8, 512),
-    (8, 2048),
-    (12, 512),
-    (16, 32),
-    (16, 128),
-    (16, 512),
-    (24, 64),
-    (24, 256),
-    (32, 8),
-    (32, 32),
-    (32, 256),
-    (48, 16),
-    (64, 8),
-    (64, 64),
-    (128, 2),
-    (128, 8),
-    (400, 3),
-]
+_SHAPES = {  # for each d, the k
+    2: (64, 512),
+    4: (64, 256, 4096),
+    8: (16, 64, 512),
+    16: (16, 128),
+    32: (8, 32, 1024),
+    64: (8, 64, 1024),
+    128: (2, 16, 256, 1024),
+    384: (8, 32, 256),
+    768: (4, 32),
+}
+_SCREENS = {
+    Screen.DIFFERENCES: True,
+    Screen.SHORTS: PAIR_PRODUCTS,
+    Screen.SINGLES: True,
+    Screen.BYTES: BYTE_PRODUCTS,
+}
 
 
 def _fit(X: np.ndarray, start: np.ndarray, screen: Screen, seed: int) -> None:
-    with mock.patch.object(routing, "choose_screen", lambda *_, **__: screen):
+    def forced(count: int, width: int, k: int, repeated: bool, suits_lattice: bool) -> Screen:
+        return screen if suits_lattice else Screen.SINGLES
+
+    with mock.patch.object(routing, "choose_screen", forced):
         gpukmeans.fit(X, len(start), init=start, max_iter=15, tol=0, device="cpu")
 
 
 def rows() -> Iterator[Row]:
-    screens = [Screen.DIFFERENCES, Screen.SINGLES] + [Screen.BYTES] * bool(BYTE_PRODUCTS)
-    for width, k in _SHAPES:
+    screens = [screen for screen, is_available in _SCREENS.items() if is_available]
+    for width, k in ((width, k) for width, ks in _SHAPES.items() for k in ks):
         for make in (real, noise):
             X = make(_COUNT, width, "float32")
             timed = race(
                 {s.name: partial(_fit, X, random_rows(X, k), s) for s in screens}, rounds=1
             )
-            chosen = routing.choose_screen(_COUNT, width, k, repeated=True).name
+            chosen = routing.choose_screen(_COUNT, width, k, repeated=True, suits_lattice=True).name
             row: Row = {"data": make.__name__, "d": width, "k": k}
             row |= {f"{name}, ms": 1e3 * result.seconds for name, result in timed.items()}
             fastest = min(result.seconds for result in timed.values())

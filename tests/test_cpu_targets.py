@@ -16,8 +16,9 @@ from numba import njit
 from numba.core.codegen import JITCodeLibrary, JITCPUCodegen
 from gpukmeans.backends.cpu import host
 
-triple, cpu, host.SINGLES, host.BYTE_PRODUCTS = json.loads(%r)
+kernel, triple, cpu, host.SINGLES, host.BYTE_PRODUCTS = json.loads(%r)
 host.DOUBLES, host.MANY_REGISTERS = host.SINGLES // 2, True
+host.PAIR_PRODUCTS = kernel == "screen_grouped"
 binding.initialize_all_targets()
 binding.initialize_all_asmprinters()
 machine = binding.Target.from_triple(triple).create_target_machine(cpu=cpu)
@@ -25,10 +26,10 @@ machine = binding.Target.from_triple(triple).create_target_machine(cpu=cpu)
 
 def assemble(library):
     library._finalized = True
-    if library.name.startswith("screen_wide"):
+    if library.name.startswith(kernel):
         module = binding.parse_assembly(str(library._final_module))
         module.triple, module.data_layout = triple, str(machine.target_data)
-        print(*set(re.findall(r"^\\s+([a-z][\\w.]*)", machine.emit_assembly(module), re.M)))
+        print(*set(re.findall(r"^\\s+(?:{vex}\\s)?([a-z][\\w.]*)", machine.emit_assembly(module), re.M)))
         sys.exit()
 
 
@@ -45,16 +46,20 @@ X = np.ones((5000, 200), np.float32)
 CpuRows(X, None, Setting()).nearest(np.ones((1, 99, 200)))
 """
 
+X86 = "x86_64-linux-gnu"
+
 
 @pytest.mark.parametrize(
     ("target", "instructions"),
     [
-        (("aarch64-linux-gnu", "neoverse-n1", 4, "dotprod"), {"sdot", "fmla"}),
-        (("x86_64-linux-gnu", "icelake-server", 16, "vnni"), {"vpdpbusd", "vpcompressd"}),
-        (("x86_64-linux-gnu", "skylake-avx512", 16, "pairs"), {"vpmaddubsw", "vpcompressd"}),
+        (("screen_wide", "aarch64-linux-gnu", "neoverse-n1", 4, "dotprod"), {"sdot", "fmla"}),
+        (("screen_wide", X86, "icelake-server", 16, "vnni"), {"vpdpbusd", "vpcompressd"}),
+        (("screen_wide", X86, "skylake-avx512", 16, "pairs"), {"vpmaddubsw", "vpcompressd"}),
+        (("screen_grouped", X86, "skylake-avx512", 16, "pairs"), {"vpmaddwd", "vpternlogd"}),
+        (("screen_grouped", X86, "alderlake", 8, "vnni"), {"vpdpwssd"}),
     ],
-    ids=lambda value: value[1] if isinstance(value, tuple) else "",
+    ids=lambda value: f"{value[0]}-{value[2]}" if isinstance(value, tuple) else "",
 )
-def test_the_wide_screen_compiles(target, instructions, tmp_path):
+def test_the_dot_product_screens_compile(target, instructions, tmp_path):
     found = python(PROGRAM % json.dumps(target), NUMBA_CACHE_DIR=str(tmp_path)).split()
     assert instructions <= set(found)

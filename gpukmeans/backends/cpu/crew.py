@@ -8,6 +8,7 @@ threading layers are unsafe either after a fork or with several callers.
 import os
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -99,5 +100,7 @@ def play(records: np.ndarray, used: int, start: int, stop: int, threads: int) ->
     except IndexError:
         crew = _Crew(threads - 1)
     while (desk := _play(records, used, start, stop, crew.desks)) >= 0:
-        crew.pool.submit(_serve, crew.desks, desk)
+        # With no thread to be had, as once the main one has ended, the caller does all the tasks.
+        with suppress(RuntimeError):
+            crew.pool.submit(_serve, crew.desks, desk)
     _idle_crews[threads].append(crew)  # not after Ctrl-C, which may have come between those two

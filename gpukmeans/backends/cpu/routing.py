@@ -1,9 +1,8 @@
 """Which search suits n rows, d columns and k centres on this host. All give the same labels."""
 
+import math
 from enum import Enum
 from typing import NamedTuple
-
-import numpy as np
 
 from gpukmeans.backends.cpu import lattice
 from gpukmeans.backends.cpu.encoding import MOST_CODED_COLUMNS
@@ -17,11 +16,8 @@ _FEW_ROWS = 48  # encoding a centre takes as long as measuring it against so man
 _NARROW_COLUMNS = 12, 128  # without int16, differences win up to the first, never past the second
 _NARROW_WORK = 6000
 _LATTICE_WORK = 700  # int16 wins beyond this, and a single pass beyond twice as much
-# Up to so many columns and centres it also beats int8, whose products are twice as fast with VNNI.
-_LATTICE_SHAPES = (
-    ((80, np.inf), (200, 256), (512, 16)) if BYTE_PRODUCTS == "vnni" else ((512, np.inf),)
-)
-_LATTICE_SINGLE_WORK = 60_000
+_LATTICE_SHAPES = (80, math.inf), (200, 256), (512, 16)  # the most d and k at which it beats int8
+_LATTICE_SINGLE_WORK = 60_000 if BYTE_PRODUCTS == "vnni" else math.inf  # and in a single pass
 _CODED_COLUMNS = 96 if BYTE_PRODUCTS == "pairs" else 32
 _BLOCK_BYTES = 1 << 18  # a block's encoded rows stay in the L2 cache
 _BLOCK_ROWS = 64, 512

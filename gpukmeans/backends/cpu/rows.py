@@ -87,7 +87,10 @@ class CpuRows(Resident):
             tasks = _tasks(len(self.values), count)
             self._run(encode_all_rows, tasks, self.values.size / 4, lambda _: shared)
             self._on_lattice = words
-        return self._on_lattice if self.suits_lattice else None
+        return self._on_lattice
+
+    def leave_lattice(self) -> None:
+        self.suits_lattice, self._on_lattice = False, None
 
     @cached_property
     def _encoded(self) -> dict[Encoding, EncodedRows]:

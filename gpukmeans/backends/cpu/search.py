@@ -63,7 +63,8 @@ class Search:
 
     def _leave_lattice(self) -> None:
         """Repeat the pass along another route. All problems need its bounds."""
-        self.rows.suits_lattice, active = False, self.active.copy()
+        self.rows.leave_lattice()
+        active = self.active.copy()
         if self._repeated:
             self.labels[active] = self.previous[active]
         self._launch = None
