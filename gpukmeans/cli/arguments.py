@@ -105,6 +105,7 @@ def _add_shared(parser: argparse.ArgumentParser, columns_help: str) -> argparse.
         help="write each row with its cluster; also .tsv, .gz, .parquet, or - for standard "
         "output; .npy holds the clusters alone",
     )
+    output.add_argument("--verbatim", action="store_true", help="do not mark formulas as text")
     output.add_argument("--json", action="store_true", help="print the summary as JSON")
     return output
 

@@ -15,7 +15,6 @@ from gpukmeans.cli.tables.table import MOST_CATEGORIES, generated_name
 from gpukmeans.cli.wording import counted, listed, quoted
 
 _IGNORED = "ignored"
-_CLASS = "a class label, by its name"
 
 
 class Columns:
@@ -46,7 +45,10 @@ class Columns:
             column
             for column in self.table.columns
             if self.left.get(column, _IGNORED) != _IGNORED
-            and (column.categorical or (self.left[column] == _CLASS and self._has_few(column)))
+            and (
+                column.categorical
+                or (self.left[column] in (roles.CLASS, roles.CATEGORY) and self._has_few(column))
+            )
         ]
         return next(iter([*self._label, *filter(roles.is_class_name, classes), *classes]), None)
 
@@ -125,8 +127,8 @@ class Columns:
         if 2 * filled < min(rows, cells.filled.max()):
             return f"empty in {rows - filled:,} of {rows:,} rows"
         sample = cells.sample(column)
-        if roles.is_class_name(column) and roles.is_whole(sample):
-            return _CLASS
+        if reason := roles.as_code(column, sample):
+            return reason
         unnamed = self.table.header is not None and not self._is_named(column)
         return roles.by_values(column, unnamed, sample, partial(cells.every, column))
 
@@ -149,4 +151,7 @@ class Columns:
         self.used = [column for column in self.used if column not in self.left]
         if not self.used:
             why = [f"{quoted(column.name)} is {reason}" for column, reason in self.left.items()]
-            raise ValueError(f"no column is left to cluster: {listed(why, 8)}; see --columns")
+            raise ValueError(
+                f"no column is left to cluster: {listed(why, 8)}; "
+                "see --columns, or --delimiter and --header if the file was misread"
+            )

@@ -10,7 +10,7 @@ import gpukmeans
 from gpukmeans.cli.wording import install_command, printable
 from gpukmeans.diagnosis import devices
 
-_CORE = "numpy", "numba", "llvmlite", "duckdb", "chardet"
+_CORE = "numpy", "numba", "llvmlite", "duckdb", "chardet", "clevercsv"
 _CUDA = "cupy", "cupy-cuda12x", "cupy-cuda13x", "numba-cuda"
 _EXTRAS = {
     "matplotlib": ("plot", "--plot"),

@@ -16,6 +16,7 @@ _MOST_POINTS = 10_000
 _MOST_CELLS = 1 << 22
 _MOST_NUMBERED = 50
 _POWER_STEPS = 20
+_NAMES_ARE_TEXT: Any = {"text.parse_math": False, "text.usetex": False}
 _PANEL_INCHES = 6.5, 5.5
 
 
@@ -24,7 +25,7 @@ def draw(
 ) -> None:
     """The clusters of `values`, which are in the original units, and beside them any elbow."""
     panels = 1 if choice is None else 2
-    with matplotlib.rc_context({"text.parse_math": False}), warnings.catch_warnings():
+    with matplotlib.rc_context(_NAMES_ARE_TEXT), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
         figure = Figure((panels * _PANEL_INCHES[0], _PANEL_INCHES[1]), 130, layout="constrained")
         axes = figure.subplots(1, panels, squeeze=False)[0]

@@ -44,7 +44,7 @@ def conclude(
     """Write the labelled rows, and return the part of the report that both commands have."""
     table, clusters = columns.table, rows.spread(labels)
     if arguments.out is not None:
-        write_labelled(table, clusters, arguments.out, drafts.get("--out"))
+        write_labelled(columns, clusters, arguments.out, drafts.get("--out"), arguments.verbatim)
         if table.cluster_column != "cluster":
             table.notes.append(f"The new clusters are in the column {table.cluster_column}.")
     centers, scaling = model.centers, model.scaling

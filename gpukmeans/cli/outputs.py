@@ -9,7 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from gpukmeans.cli.tables import Table
+from gpukmeans.cli.columns import Columns
+from gpukmeans.cli.tables import export
+from gpukmeans.cli.wording import counted
 from gpukmeans.files import replacing
 
 STANDARD_STREAM = "-"
@@ -49,8 +51,11 @@ def _check(option: str, name: str, inputs: Sequence[str]) -> None:
         raise ValueError(f"{option} {name}: it writes .csv, .tsv, .gz, .parquet or .npy")
 
 
-def write_labelled(table: Table, clusters: np.ndarray, name: str, draft: Path | None) -> None:
+def write_labelled(
+    columns: Columns, clusters: np.ndarray, name: str, draft: Path | None, verbatim: bool
+) -> None:
     """Write in the format that `name` asks for, to the draft or else to standard output."""
+    table = columns.table
     name = name.lower()
     with ExitStack() as stack:
         file = stack.enter_context(draft.open("wb") if draft else nullcontext(sys.stdout.buffer))
@@ -60,9 +65,14 @@ def write_labelled(table: Table, clusters: np.ndarray, name: str, draft: Path | 
         if suffix == ".npy":
             np.save(file, clusters)
         elif suffix == ".parquet":
-            table.write_parquet(file, clusters)
+            export.write_parquet(table, file, clusters)
         else:
-            table.write_text(file, clusters, _delimiter(suffix, table.delimiter))
+            delimiter, used = _delimiter(suffix, table.delimiter), set(columns.used)
+            if marked := export.write_text(table, file, clusters, delimiter, used, verbatim):
+                table.notes.append(
+                    f"A spreadsheet would run {counted(marked, 'cell')} as a formula, so each was "
+                    "written after an apostrophe. --verbatim leaves them as typed."
+                )
 
 
 def _delimiter(suffix: str, own: str) -> str:

@@ -1,4 +1,4 @@
-"""Tell the numeric columns that measure nothing: row numbers, IDs, dates and class labels."""
+"""Tell the numeric columns that measure nothing: row numbers, IDs, dates and coded classes."""
 
 import re
 from collections.abc import Callable
@@ -6,6 +6,10 @@ from collections.abc import Callable
 import numpy as np
 
 from gpukmeans.cli.tables import Column
+from gpukmeans.cli.tables.table import MOST_CATEGORIES, YEARS
+
+CLASS, CATEGORY = "a class label, by its name", "a category, by its name"
+_A_DATE = "a date, by its name"
 
 # These patterns match a name's words, in lower case and joined by spaces.
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+|#")
@@ -24,6 +28,11 @@ _ID_IF_DISTINCT = re.compile(
     r"(.+ )?(no|nr|num|number|key|code|index|serial|ref|record|account|customer|client|user|member"
     r"|patient|subject|respondent|employee|student|sample|case|order|invoice|ticket)"
 )
+_CATEGORY = re.compile(
+    r"((?!.*\b(per|by|of|in|on)\b).+ )?(category|type|kind|group|segment|status|channel|region|zone"
+    r"|district|state|country|city|branch|store|department|gender|sex|species|origin|ethnicity)"
+)
+_YEAR = re.compile(r"year|yr")
 _ROW_NUMBER = re.compile(r"unnamed|index level|#|index|idx|row ?(names?|n[or]|num(ber)?)?|sl? ?no")
 
 _NEARLY_ALL = 0.9
@@ -42,12 +51,26 @@ def is_class_name(column: Column) -> bool:
     return bool(_CLASS.fullmatch(_words(column)))
 
 
+def as_code(column: Column, sample: np.ndarray) -> str | None:
+    """What the column is, if its name and its whole numbers say that they stand for classes."""
+    if not is_whole(sample):
+        return None
+    if is_class_name(column):
+        return CLASS
+    words, codes = _words(column), np.unique(sample)
+    if not 0 < len(codes) <= min(MOST_CATEGORIES, len(sample) // 2):
+        return None
+    if _YEAR.fullmatch(words) and YEARS[0] <= codes[0] and codes[-1] <= YEARS[-1]:
+        return _A_DATE
+    return CATEGORY if _CATEGORY.fullmatch(words) else None
+
+
 def by_name(column: Column) -> str | None:
     """What the column is, if its name rules it out whatever its cells hold."""
     words = _words(column)
     if _ID.fullmatch(words):
         return "an ID, by its name"
-    return "a date, by its name" if _DATE.fullmatch(words) else None
+    return _A_DATE if _DATE.fullmatch(words) else None
 
 
 def by_values(

@@ -41,9 +41,9 @@ class Choice:
 
     def plot(self, ax: Any = None) -> Any:
         """Draw inertia and silhouette over k, on a new figure or on `ax`. Returns the axes."""
-        from gpukmeans.metrics.drawing import draw_elbow
+        from gpukmeans.plot import elbow
 
-        return draw_elbow(self.ks, self.inertia, self.silhouette, self.k, ax)
+        return elbow(self, ax)
 
     def __repr__(self) -> str:
         return f"Choice(k={self.k}, among {len(self.ks)} from {self.ks[0]} to {self.ks[-1]})"

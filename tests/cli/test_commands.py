@@ -110,6 +110,31 @@ def test_out_keeps_cells_as_typed_and_in_the_same_dialect(shell):
     assert [row[:-1] for row in shell.cells("out.csv", ";")] == cells
 
 
+FORMULAS = ["=1+1", ' =HYPERLINK("x")', "@SUM(1,2)", "+2+3", "-2|' /C calc'!A0", "\t=A1", "=\nA1"]
+NO_FORMULAS = ["-", "=", "-1e+5", "+44 (20) 7946-0958", "@ann", "- see below", "a=b", "'=1", "007"]
+
+
+def test_out_keeps_formulas_as_text_and_all_else_as_typed(shell):
+    cells = [[*HEADER[:3], "=town()"], *rows(), ["", "=SUM(B2:B31)", "", ""]]
+    for row, text in zip(cells[1:], FORMULAS + NO_FORMULAS, strict=False):
+        row[3] = text
+    formulas = {*FORMULAS, "=town()", "=SUM(B2:B31)"}
+    report = shell.fit(as_csv(cells), "--out", "out.csv")
+    marked = [[f"'{cell}" if cell in formulas else cell for cell in row] for row in cells]
+    assert [row[:-1] for row in shell.cells("out.csv")] == marked
+    assert any(f"{len(formulas)} cells as a formula" in note for note in report["notes"])
+    shell.fit(as_csv(cells), "--out", "out.csv", "--verbatim")
+    assert [row[:-1] for row in shell.cells("out.csv")] == cells
+
+
+def test_names_in_a_plot_are_never_typeset(shell):
+    import matplotlib
+
+    with matplotlib.rc_context({"text.usetex": True}):
+        shell.fit(CLEAN.replace("income", "$\\bad{<b>$"), "--plot", "plot.svg")
+    assert "bad{&lt;b&gt;$" in Path("plot.svg").read_text("utf-8")
+
+
 def test_out_takes_its_format_from_its_name(shell):
     shell.fit(CLEAN, "--out", "out.csv")
     shell.fit(CLEAN, "--out", "out.tsv.gz")

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpukmeans.cli.tables import Reading, open_table
+from gpukmeans.cli.tables import Reading, export, open_table
 from gpukmeans.cli.tables.database import connect
 from tests.cli.samples import CLEAN, HEADER, INERTIA, VALUES, as_csv, german, rows, with_cell
 
@@ -61,6 +61,7 @@ SAME_TABLE = {
     "unnamed total": CLEAN + as_csv([["", *TOTAL[1:]]]),
     "total on top": f"{TOP}\n{as_csv([TOTAL])}{BODY}",
     "total, mean and footnote": CLEAN + as_csv([TOTAL, MEAN]) + "\nSource: a survey\n",
+    "a null character": with_cell(20, 3, "a\0b"),
     "line break in a cell": with_cell(3, 3, 'two\nlines, "quoted"'),
 }
 
@@ -151,7 +152,7 @@ def test_what_lies_far_down_a_long_file_is_read_too(shell):
     assert report["centers"] == [[1000.5, 2.5]]
     assert report["label"]["counts"] == [{"Zürich": 10_000}]
     assert "line 19002, column 'x'" in shell.refusal(content + "lots,2.5,Rome\n")
-    assert "--encoding" in shell.refusal(content.encode() + b"1,2,Z\xfcrich\n")
+    assert "--encoding" in shell.refusal(content.encode("cp1252"), "--encoding", "utf-8")
 
 
 def test_another_encoding_can_be_named(shell):
@@ -248,5 +249,17 @@ def test_any_text_and_number_come_through(tmp_path_factory, texts, numbers, deli
     path.write_bytes(as_csv([["x", "text", "y"], *cells], delimiter=delimiter).encode())
     with open_table(str(path), Reading()) as table:
         assert np.array_equal(table.numbers(table.columns[::2]).values, values)
-        table.write_text(out := io.BytesIO(), np.zeros(4, np.int32), ",")
+        export.write_text(table, out := io.BytesIO(), np.zeros(4, np.int32), ",", (), False)
     assert list(csv.reader(io.StringIO(out.getvalue().decode())))[1:] == [[*c, "0"] for c in cells]
+
+
+@pytest.mark.parametrize(
+    "above",
+    ["", "Survey\n", "Survey, May\n\n", "Survey\nRome\nFinal\n", "Exported,2020-01-02\nRows,1\n"],
+)
+@pytest.mark.parametrize("below", ["", "\nSource: a survey\n"])
+@pytest.mark.parametrize(("number", "delimiter"), [(str, ","), (german, ";"), (german, "\t")])
+def test_one_row_is_enough(shell, above, below, number, delimiter):
+    table = as_csv([HEADER, rows(number)[0]], delimiter=delimiter)
+    report = shell.fit(above + table + below, k=1)
+    assert (report["columns"], report["centers"]) == (HEADER[1:3], VALUES[:1].tolist())

@@ -14,7 +14,6 @@ import duckdb
 
 from gpukmeans.cli.tables.arrays import ArrayTable
 from gpukmeans.cli.tables.database import connect
-from gpukmeans.cli.tables.delimited import DelimitedTable
 from gpukmeans.cli.tables.parquet import ParquetTable
 from gpukmeans.cli.tables.table import NO_CLUSTER, Column, Reading, Table
 
@@ -35,13 +34,7 @@ def open_table(name: str, reading: Reading) -> Iterator[Table]:
         try:
             with connect(scratch) as database:
                 path = _plain_file(name, scratch)
-                table: ArrayTable | ParquetTable | DelimitedTable
-                if _starts_with(path, b"\x93NUMPY"):
-                    table = ArrayTable(shown, database, scratch, reading)
-                elif _starts_with(path, b"PAR1\x15"):
-                    table = ParquetTable(shown, database, scratch, reading)
-                else:
-                    table = DelimitedTable(shown, database, scratch, reading)
+                table = _kind_of(path)(shown, database, scratch, reading)
                 table.read(path)
                 yield table
         except (gzip.BadGzipFile, zlib.error, EOFError) as error:
@@ -49,6 +42,16 @@ def open_table(name: str, reading: Reading) -> Iterator[Table]:
         except (ValueError, duckdb.Error) as error:
             cause = str(error).partition("\n")[0].replace(str(scratch / "table"), shown)
             raise ValueError(f"{shown}: {cause}") from None
+
+
+def _kind_of(path: Path) -> type[Table]:
+    if _starts_with(path, b"\x93NUMPY"):
+        return ArrayTable
+    if _starts_with(path, b"PAR1\x15"):
+        return ParquetTable
+    from gpukmeans.cli.tables.delimited import DelimitedTable  # its detectors are slow to load
+
+    return DelimitedTable
 
 
 def _plain_file(name: str, scratch: Path) -> Path:

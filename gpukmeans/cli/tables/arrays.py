@@ -41,7 +41,7 @@ class ArrayTable(Table):
     def texts(self, row: int) -> list[str]:
         return [str(value) for value in self.array[row]]
 
-    def _cells(self, cursor: Database, block: slice) -> str:
+    def cells(self, cursor: Database, block: slice) -> str:
         check_width(len(self.columns))
         code = self.array.dtype.char
         readable = np.dtype({"e": "f", "g": "d"}.get(code, code))  # DuckDB lacks these

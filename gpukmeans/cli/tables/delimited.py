@@ -4,32 +4,36 @@ import codecs
 import re
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from itertools import chain, compress, islice
 from pathlib import Path
 from typing import TextIO
 
+import chardet
+import clevercsv
 import duckdb
 import numpy as np
 
 from gpukmeans.cli.tables.database import literal, only_file
 from gpukmeans.cli.tables.layout import SPACES, Layout, Record, find_layout, records
 from gpukmeans.cli.tables.loaded import LoadedTable, check_width
-from gpukmeans.cli.tables.notation import is_number
 from gpukmeans.cli.tables.table import Column
 from gpukmeans.cli.wording import counted, quoted
 
-_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+_DELIMITERS = "\t;|,"  # the first that occurs wins a tie
+_NO_EVIDENCE = re.compile(
+    r"\0|(?<=\d)[ \xa0]?[^\s\d.,;|\"-]+(?=[;\t|\n])"
+)  # nulls, and units after numbers
 _BLOCK = 1 << 16
-_LONGEST_LINE = 2_000_000  # DuckDB's limit
 _HEAD_LINES = 200
-_ROWS_TO_COMPARE = 20
-_CELLS_TO_COMPARE = 200
+_SAMPLE_CHARACTERS = 20_000
 _RFC_4180 = """quote = '"', escape = '"', comment = '', null_padding = true"""
 
 
 class DelimitedTable(LoadedTable):
     _lines_above_data: int
+    _typed_delimiter: str
 
     def read(self, path: Path) -> None:
         encoding = self.reading.encoding or _encoding(path)
@@ -75,7 +79,7 @@ class DelimitedTable(LoadedTable):
     def _copy_data(self, text: TextIO) -> Layout:
         """Give DuckDB the lines below the header, in UTF-8 with one kind of line end."""
         lines = list(islice(text, _HEAD_LINES))
-        delimiter = self.reading.delimiter or self._find_delimiter(lines)
+        delimiter = self.reading.delimiter or _delimiter(lines)
         head = [record for record in records(lines, delimiter) if not record.blank]
         if not head:
             raise ValueError("it is empty")
@@ -88,25 +92,9 @@ class DelimitedTable(LoadedTable):
             else:
                 copy.writelines(rest)
                 shutil.copyfileobj(text, copy, _BLOCK)
+        self._typed_delimiter = delimiter
         self.delimiter = "\t" if delimiter == SPACES else delimiter
         return layout
-
-    def _find_delimiter(self, lines: Sequence[str]) -> str:
-        (head := self.scratch / "head").write_text("".join(lines), "utf-8")
-        found = ","
-        with suppress(duckdb.InvalidInputException):  # loading the file will name the line
-            sniffed = f"sniff_csv({only_file(head)}, {_RFC_4180}, ignore_errors = true)"
-            found = self.database.sql(f"SELECT Delimiter FROM {sniffed}").fetchall()[0][0]
-        # DuckDB takes whatever gives the most cells, even the commas of 1,5;2,5 or of prose.
-        body = lines[len(lines) // 2 :]
-        rivals = ("\t", ";", "|", ",") if found == "," else ("\t", found, ",")
-        numbers = {rival: _length_of_numbers(rival, body) for rival in rivals}
-        if any(numbers.values()):
-            return max(numbers, key=numbers.__getitem__)
-        words = [line.split() for line in body if line.strip() and not is_number(line)]
-        if 2 * sum(sum(map(is_number, each)) > 1 for each in words) >= len(body) > 0:
-            return SPACES
-        return found if any(found in line for line in body) else ","
 
     def _load_data(self, width: int) -> None:
         names = [f"c{position}" for position in range(width)]
@@ -143,7 +131,8 @@ class DelimitedTable(LoadedTable):
             model = f"the header on line {layout.header.line}" if layout.header else "other rows"
             cause = (
                 f"it has more cells than the {layout.width} of {model}; "
-                f"a cell that holds {self.delimiter!r} needs quotes (or see --delimiter, --header)"
+                f"a cell that holds {self._typed_delimiter!r} needs quotes "
+                "(or see --delimiter, --header)"
             )
         elif "unterminated quote" in message:
             cause = "a quote is not closed at the end of its cell"
@@ -155,21 +144,18 @@ class DelimitedTable(LoadedTable):
 
 
 def _encoding(path: Path) -> str:
-    with path.open("rb") as file:
-        parts = iter(lambda: file.read(_BLOCK) + file.readline(_LONGEST_LINE), b"")
-        telling = next((part for part in parts if not part.isascii() or b"\0" in part), None)
-    if telling is None:
-        return "utf-8"
-    import chardet
-
-    encoding = chardet.detect(telling, max_bytes=len(telling), include_encodings=_ENCODINGS)
-    if encoding["encoding"] is None:
+    content = path.read_bytes()
+    found = chardet.detect(content, max_bytes=len(content) or 1, include_encodings=_ENCODINGS)
+    if found["encoding"] is None:
         raise ValueError("it is not a text table, a Parquet file or a .npy file")
-    return encoding["encoding"]
+    return found["encoding"]
 
 
-def _length_of_numbers(delimiter: str, lines: Sequence[str]) -> int:
-    """How much of the first lines this delimiter cuts into numbers."""
-    rows = (record.cells for record in islice(records(lines, delimiter), _ROWS_TO_COMPARE))
-    cells = (cell for row in rows if len(row) > 1 for cell in row[:_CELLS_TO_COMPARE])
-    return sum(len(cell.strip()) for cell in cells if is_number(cell))
+def _delimiter(lines: Sequence[str]) -> str:
+    """A comma for a single column. DuckDB's own guess would cut 1,5;2,5 at its commas."""
+    lines = [line for line in lines if line.strip()]
+    most = 1 + _SAMPLE_CHARACTERS // max(map(len, lines), default=1)
+    sample = _NO_EVIDENCE.sub("", "".join(lines[len(lines) // 3 :][:most]))  # below any titles
+    offered = [mark for mark in _DELIMITERS if mark in sample] or [SPACES]
+    dialect = clevercsv.Sniffer().sniff(sample, offered)
+    return (dialect.delimiter if dialect else offered[0]) or ","

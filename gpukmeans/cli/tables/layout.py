@@ -11,9 +11,9 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from gpukmeans.cli.tables.notation import Notation, is_missing, is_number
+from gpukmeans.cli.tables.table import YEARS
 
 SPACES = " "  # as a delimiter: any run of white space
-_YEARS = range(1900, 2101)
 _RISING_BY_DESIGN = 10  # so many numbers do not rise in a row by chance
 _BODY_ROWS = 20
 
@@ -52,7 +52,8 @@ def records(lines: Iterable[str], delimiter: str) -> Iterator[Record]:
 def find_layout(head: Sequence[Record], header_line: int | None) -> Layout:
     """`head` is the file's first records, none of them blank."""
     body = head[len(head) // 2 :][:_BODY_ROWS]
-    width = Counter(len(record.cells) for record in body).most_common(1)[0][0]
+    widths = Counter(len(record.cells) for record in body)
+    width = max(widths, key=lambda own: (widths[own], own))
     numeric = _numeric_positions(body)
     if header_line is None:
         header = _find_header(head, numeric, width)
@@ -136,6 +137,6 @@ def _counts_up(record: Record) -> bool:
     steps = {after - before for before, after in pairwise(values)}
     if not steps or min(steps) <= 0:
         return False
-    if len(values) >= _RISING_BY_DESIGN or all(value in _YEARS for value in values):
+    if len(values) >= _RISING_BY_DESIGN or all(value in YEARS for value in values):
         return True
     return len(steps) == 1 and (len(values) > 3 or (steps == {1} and values[0] < len(values) - 1))

@@ -16,7 +16,7 @@ from gpukmeans.cli.tables.table import (
     blocks,
     unique_names,
 )
-from gpukmeans.cli.wording import counted, quoted
+from gpukmeans.cli.wording import counted, listed, quoted
 
 MOST_COLUMNS = 10_000
 _SAMPLE_CELLS = 10_000
@@ -31,7 +31,12 @@ class LoadedTable(Table):
         self.database.execute(f"CREATE TABLE cells AS {query}")
         self.rows = self.database.sql("SELECT count(*) FROM cells").fetchall()[0][0]
         if not self.rows:
-            raise ValueError("it has no rows of data")
+            below = (
+                f" below the header {listed([quoted(n) for n in self.header], 4)}"
+                if self.header
+                else ""
+            )
+            raise ValueError(f"it has no rows of data{below}")
         types = [kind.id for kind in self.database.table("cells").types]
         samples = self._samples([at for at, kind in enumerate(types) if kind == "varchar"])
         evidence = {position: Evidence.of(cells) for position, cells in samples.items()}
@@ -53,7 +58,7 @@ class LoadedTable(Table):
         casts = ", ".join(f"{_cast(column)} AS {column.sql}" for column in columns)
 
         def fill(cursor: Database, block: slice) -> list[int]:
-            query = f"SELECT {casts} FROM {self._cells(cursor, block)}"
+            query = f"SELECT {casts} FROM {self.cells(cursor, block)}"
             fetched = list(cursor.sql(query).fetchnumpy().values())
             arrays = [np.ma.filled(array, np.nan) for array in fetched]
             for part in blocks(len(arrays[0]), len(arrays), 1 << 17):  # transposed in the cache
@@ -65,7 +70,7 @@ class LoadedTable(Table):
         strays = {columns[at]: self._read_slowly(columns[at], values[:, at]) for at in unread}
         return Numbers(values, strays)
 
-    def _cells(self, cursor: Database, block: slice) -> str:
+    def cells(self, cursor: Database, block: slice) -> str:
         return f"(FROM cells WHERE rowid >= {block.start} AND rowid < {block.stop})"
 
     def _read_slowly(self, column: Column, values: np.ndarray) -> np.ndarray:

@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from gpukmeans.cli.tables.database import literal
+
 MISSING_WORDS = frozenset(
     ["", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n", "?", ".", "-", "--", "–", "—"]
 )
@@ -43,7 +45,7 @@ class Notation:
     def sql(self, cell: str) -> str:
         """A fast `number` for plain cells, which gives NULL for the others."""
         if self.unit:
-            cell = f"replace({cell}, '{self.unit}', '')"  # a unit holds no quote
+            cell = f"replace({cell}, {literal(self.unit)}, '')"
         if self.mark == ",":
             cell = f"CASE WHEN NOT contains({cell}, '.') THEN replace({cell}, ',', '.') END"
         return f"TRY_CAST({cell} AS DOUBLE)"

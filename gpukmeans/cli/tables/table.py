@@ -1,22 +1,19 @@
 """A user's table, whatever its file format."""
 
-import csv
-import io
-import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from gpukmeans.cli.tables.database import Database, identifier, in_parallel, literal
+from gpukmeans.cli.tables.database import Database
 from gpukmeans.cli.tables.notation import MISSING_WORDS, Notation
 
 NO_CLUSTER = -1
 MOST_CATEGORIES = 30
+YEARS = range(1900, 2101)
 
 
 @dataclass(frozen=True)
@@ -67,6 +64,9 @@ class Table(ABC):
     notes: list[str] = field(default_factory=list)
 
     @abstractmethod
+    def read(self, path: Path) -> None: ...
+
+    @abstractmethod
     def numbers(self, columns: Sequence[Column]) -> Numbers: ...
 
     def place(self, row: int) -> str:
@@ -81,17 +81,17 @@ class Table(ABC):
         return np.empty(shape, dtype)
 
     @abstractmethod
-    def _cells(self, cursor: Database, block: slice) -> str:
+    def cells(self, cursor: Database, block: slice) -> str:
         """A relation of these rows, in order, that the cursor can read."""
 
     def texts(self, row: int) -> list[str]:
         """The cells of one row."""
-        query = f"SELECT COLUMNS(*)::VARCHAR FROM {self._cells(self.database, slice(row, row + 1))}"
+        query = f"SELECT COLUMNS(*)::VARCHAR FROM {self.cells(self.database, slice(row, row + 1))}"
         return [(cell or "").strip() for cell in self.database.sql(query).fetchall()[0]]
 
     def tally(self, column: Column, clusters: np.ndarray) -> list[tuple[int, str, int]]:
         """(cluster, text, rows) for the clustered rows, the commonest first."""
-        rows = self._beside(self.database, slice(0, self.rows), clusters)
+        rows = self.beside(self.database, slice(0, self.rows), clusters)
         return self.database.sql(
             "SELECT cluster, nfc_normalize(trim(coalesce(text, ''))), sum(count)::BIGINT FROM ("
             f"SELECT cluster, {column.sql}::VARCHAR AS text, count(*) AS count FROM {rows} "
@@ -102,42 +102,10 @@ class Table(ABC):
     def cluster_column(self) -> str:
         return unique_names([*(column.name for column in self.columns), "cluster"])[-1]
 
-    def write_parquet(self, file: IO[bytes], clusters: np.ndarray) -> None:
-        """All rows, each with its cluster."""
-        _move(self._export(clusters, "FORMAT parquet", self.database, slice(0, self.rows)), file)
-
-    def write_text(self, file: IO[bytes], clusters: np.ndarray, delimiter: str) -> None:
-        """The header if the table has one, and all rows, each with its cluster."""
-        if self.header is not None:
-            header = io.StringIO()
-            writer = csv.writer(header, delimiter=delimiter, lineterminator="\n")
-            writer.writerow([*self.header, self.cluster_column])
-            file.write(header.getvalue().encode())
-        options = f"FORMAT csv, HEADER false, DELIMITER {literal(delimiter)}"
-        with in_parallel(
-            self.database, partial(self._export, clusters, options), self.rows
-        ) as parts:
-            for part in parts:
-                _move(part, file)
-
-    def _export(self, clusters: np.ndarray, options: str, cursor: Database, block: slice) -> Path:
-        path = self.scratch / f"labelled-{block.start}"
-        cells = ", ".join(f"{column.sql} AS {identifier(column.name)}" for column in self.columns)
-        cursor.execute(
-            f"COPY (SELECT {cells}, nullif(cluster, {NO_CLUSTER}) AS {self.cluster_column} "
-            f"FROM {self._beside(cursor, block, clusters)}) TO {literal(str(path))} ({options})"
-        )
-        return path
-
-    def _beside(self, cursor: Database, block: slice, clusters: np.ndarray) -> str:
+    def beside(self, cursor: Database, block: slice, clusters: np.ndarray) -> str:
+        """`cells`, with the column `cluster`."""
         cursor.register("clusters", {"cluster": clusters[block]})
-        return f"{self._cells(cursor, block)} POSITIONAL JOIN clusters"
-
-
-def _move(path: Path, file: IO[bytes]) -> None:
-    with path.open("rb") as source:
-        shutil.copyfileobj(source, file)
-    path.unlink()
+        return f"{self.cells(cursor, block)} POSITIONAL JOIN clusters"
 
 
 def generated_name(position: int) -> str:
