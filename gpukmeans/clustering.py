@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from array_api_compat import is_dask_array
@@ -223,7 +223,7 @@ class Clustering:
                 and rows.profile.points.high >= np.finfo(np.float32).maxexp
             ):
                 raise ValueError("batch holds values too large for the model's float32 centres")
-            state = self._exact_centers, model.mass, model.counts
+            state = self._centers.values, model.mass, model.counts
             means = minibatch.Means(*map(rows.xp.asarray, state))
             solution = minibatch.update(rows, means, narrow, reassign, seed, compute_labels)
             return self._from_solution(solution, rows, table, seed, model)
@@ -275,45 +275,58 @@ class Clustering:
         threads: int | None,
         memory_limit: int | None,
     ) -> list[Any]:
-        table, centers = self._matching_table(X), self._exact_centers
+        table, centers = self._matching_table(X), self._centers
         setting = options.setting(self._model.metric, threads, memory_limit)
-        # This travels to Dask workers, so it holds the centres and not the model.
-        ask = partial(function, centers=centers, narrow=self._model.centers.itemsize == 4)
         with placement.place(
-            table, None, setting, device, len(centers), answer_bytes=answer_bytes, checks=False
+            table,
+            None,
+            setting,
+            device,
+            len(centers.values),
+            answer_bytes=answer_bytes,
+            checks=False,
         ) as rows:
-            answer = rows.per_row(ask)
+            # This travels to Dask workers, so it holds the centres and not the model.
+            own = centers if isinstance(rows, Resident) else centers._replace(kept=None)
+            answer = rows.per_row(partial(function, centers=own))
             results = [rows.to_host(answer) if table.origin.on_host else answer]
             if function is _labels_and_distances:
                 results = [results[0][:, 0].astype(np.int32), results[0][:, 1].copy()]
         return results if table.origin is NUMPY else [*map(table.origin.restore_rows, results)]
 
     @cached_property
-    def _exact_centers(self) -> np.ndarray:
-        return self._model.centers.astype(np.float64, copy=False)
+    def _centers(self) -> Centers:
+        own = self._model.centers
+        return Centers(own.astype(np.float64, copy=False), own.itemsize == 4, {})
 
 
-def nearest_labels(part: Resident, centers: np.ndarray, narrow: bool = False) -> Array:
-    """For float64 `centers`, which are `narrow` if the model keeps them in float32."""
-    return part.checked_labels(part.xp.asarray(centers))
+class Centers(NamedTuple):
+    values: np.ndarray  # (k, d) float64
+    narrow: bool = False  # whether the model keeps them in float32
+    kept: dict[Any, Any] | None = None  # see `Resident.checked_labels`
 
 
-def _labels_and_distances(part: Resident, centers: np.ndarray, narrow: bool) -> Array:
+def nearest_labels(part: Resident, centers: Centers) -> Array:
+    return part.checked_labels(part.xp.asarray(centers.values), centers.kept)
+
+
+def _labels_and_distances(part: Resident, centers: Centers) -> Array:
     """(n, 2), in the distances' dtype. Even float32 holds every label."""
-    xp, dtype, labels = part.xp, _distance_dtype(part, narrow), nearest_labels(part, centers)
-    roots = xp.sqrt(part.own_distances(xp.asarray(centers)[None, ...], labels[None, :])[0, :])
+    xp, dtype, labels = part.xp, _distance_dtype(part, centers), nearest_labels(part, centers)
+    squares = part.own_distances(xp.asarray(centers.values)[None, ...], labels[None, :])
     both = xp.empty((part.shape[0], 2), dtype=dtype)
-    both[:, 0], both[:, 1] = xp.astype(labels, dtype), xp.astype(roots, dtype, copy=False)
+    both[:, 0] = xp.astype(labels, dtype)
+    both[:, 1] = xp.astype(xp.sqrt(squares[0, :]), dtype, copy=False)
     return both
 
 
-def _distances(part: Resident, centers: np.ndarray, narrow: bool) -> Array:
+def _distances(part: Resident, centers: Centers) -> Array:
     part.check()
-    return part.unsquared_distances(part.xp.asarray(centers), _distance_dtype(part, narrow))
+    return part.unsquared_distances(part.xp.asarray(centers.values), _distance_dtype(part, centers))
 
 
-def _distance_dtype(part: Resident, narrow: bool) -> Any:
-    return part.xp.float32 if part.narrow and narrow else part.xp.float64
+def _distance_dtype(part: Resident, centers: Centers) -> Any:
+    return part.xp.float32 if part.narrow and centers.narrow else part.xp.float64
 
 
 def warn_of_empty_clusters(result: Clustering) -> None:

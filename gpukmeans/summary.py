@@ -14,7 +14,7 @@ from gpukmeans.algorithms.seeding import Seeding
 from gpukmeans.backends.leaders import UNLABELLED
 from gpukmeans.backends.partitioned.budget import Training
 from gpukmeans.backends.protocol import Rows
-from gpukmeans.clustering import nearest_labels
+from gpukmeans.clustering import Centers, nearest_labels
 from gpukmeans.inputs import as_table, as_weights
 
 _TYPICAL_SUBCLUSTERS = 2000
@@ -106,6 +106,8 @@ def _labels(rows: Rows, found: Subclusters) -> np.ndarray:
     """Rows of weight zero joined nothing. They get the subcluster that ends nearest to them."""
     labels = rows.to_host(found.labels)
     if rows.weights is not None and (labels == UNLABELLED).any():
-        nearest = rows.per_row(partial(nearest_labels, centers=rows.to_host(found.leaders.centers)))
+        nearest = rows.per_row(
+            partial(nearest_labels, centers=Centers(rows.to_host(found.leaders.centers)))
+        )
         labels = np.where(labels == UNLABELLED, rows.to_host(nearest), labels)
     return labels

@@ -91,6 +91,11 @@ def test_an_update_goes_on_from_a_fit_in_its_dtype():
         result.update([[1e60]])
 
 
+def test_an_update_on_whole_numbers_is_not_changed_by_labelling_them(backend):
+    updated = Clustering.from_centers([[0.0], [3]]).update(np.int32([[1], [2], [20]]))
+    assert (updated.centers.tolist(), updated.labels.tolist()) == ([[1], [11]], [0, 0, 1])
+
+
 def test_a_cosine_update_keeps_unit_centres(backend):
     model = Clustering.from_centers([[1.0, 0], [-1, 0]], metric="cosine", mass=[1, 0])
     np.testing.assert_allclose(model.update([[0, 50.0]]).centers, [[0.5**0.5] * 2, [-1, 0]])

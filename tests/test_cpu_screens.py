@@ -129,6 +129,14 @@ def test_predict_finds_a_bad_value_without_a_scan(screen, k, row, bad, offset):
         model.predict(X[row : row + 1])
 
 
+def test_a_model_labels_unlike_batches_with_the_centres_that_it_keeps_encoded(screen):
+    model = gpukmeans.Clustering.from_centers(noise(70, 30))
+    for kind in [*HARD_KINDS, "noise"]:
+        for X in hard(kind, 150, 30), hard(kind, 7, 30, np.float64):
+            assert_array_equal(model.predict(X), oracle.labels(X, model.centers))
+    assert (screen in model._centers.kept) == (screen is not Screen.NONE)
+
+
 def test_transform_rounds_as_the_definition_beside_float32_ties():
     """The last column falls just short of a tie, and the first makes up for that within an ulp."""
     rng = np.random.default_rng(0)

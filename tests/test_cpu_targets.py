@@ -29,7 +29,8 @@ def assemble(library):
     if library.name.startswith(kernel):
         module = binding.parse_assembly(str(library._final_module))
         module.triple, module.data_layout = triple, str(machine.target_data)
-        print(*set(re.findall(r"^\\s+(?:{vex}\\s)?([a-z][\\w.]*)", machine.emit_assembly(module), re.M)))
+        assembly = machine.emit_assembly(module).replace("{vex}", "")
+        print(*set(re.findall(r"^\\s+([a-z][\\w.]*)", assembly, re.M)))
         sys.exit()
 
 

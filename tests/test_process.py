@@ -170,7 +170,9 @@ for count in 120, 1008:
     assert memory < 8e6 and objects < 500 and threads <= 4 and files == 0
 
 
-@pytest.mark.parametrize("options", [{}, {"init": "birch"}, {"memory_limit": 500_000, "refine": 0}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"init": "birch"}, {"memory_limit": 500_000, "refine": 0}], ids=str
+)
 @pytest.mark.parametrize("width", [4, 40, 200])
 def test_a_fit_lets_go_of_its_rows_without_the_collector(width, options):
     """A cycle would keep the rows and their caches until some later collection."""

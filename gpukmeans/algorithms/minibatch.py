@@ -120,8 +120,8 @@ def _absorb(rows: Rows, totals: Totals, means: Means, narrow: bool) -> tuple[Mea
     gained = collapse(totals.flow[0, :, MASS, :])
     mass = means.mass + gained
     divisors = xp.where(gained > 0, mass, 1.0)[:, None]
-    centers = collapse(xp.matrix_transpose(xp.asarray(totals.sums)[0, :, :, : rows.shape[1]]))
-    centers += means.centers * xp.where(gained > 0, means.mass, 1.0)[:, None]
+    centers = means.centers * xp.where(gained > 0, means.mass, 1.0)[:, None]
+    centers += collapse(xp.matrix_transpose(xp.asarray(totals.sums)[0, :, :, : rows.shape[1]]))
     centers /= divisors
     if rows.setting.cosine:
         lengths = _lengths(xp, centers)

@@ -176,8 +176,11 @@ class Resident(ABC):
         """Raise `ValueError` if a row is bad."""
         _ = self.profile
 
-    def checked_labels(self, centers: Array) -> Array:
-        """(n,) labels against (k, d) centres, of rows that may not have been checked."""
+    def checked_labels(self, centers: Array, kept: dict[Any, Any] | None) -> Array:
+        """(n,) labels against (k, d) centres, of rows that may not have been checked.
+
+        A backend may leave in `kept` what speeds up the next call with the same centres.
+        """
         self.check()
         return self.nearest(centers[None, ...])[0, :]
 

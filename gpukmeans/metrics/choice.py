@@ -9,7 +9,7 @@ import numpy as np
 
 from gpukmeans import options, placement
 from gpukmeans.backends.partitioned.budget import Training
-from gpukmeans.clustering import Clustering, nearest_labels, warn_of_empty_clusters
+from gpukmeans.clustering import Centers, Clustering, nearest_labels, warn_of_empty_clusters
 from gpukmeans.inputs import as_table, as_weights
 from gpukmeans.metrics.ladder import best_rung, climb
 
@@ -94,7 +94,9 @@ def choose_k(
         rungs = climb(rows, tried, rounds, sample, np.random.default_rng(seed))
         index = best_rung(rungs)
         solution = rungs[index].solution
-        labels = rows.per_row(partial(nearest_labels, centers=rows.to_host(solution.centers)))
+        labels = rows.per_row(
+            partial(nearest_labels, centers=Centers(rows.to_host(solution.centers)))
+        )
         best = Clustering._from_solution(replace(solution, labels=labels), rows, table, seed)
     warn_of_empty_clusters(best)
     scores = np.array([(rung.solution.inertia, *rung[1:]) for rung in rungs])

@@ -13,6 +13,7 @@ from gpukmeans.backends.cpu.panels import PANEL
 _SMALL_PASS = 3e5
 _SMALL_SINGLE_PASS = 1.5e6
 _FEW_ROWS = 48  # encoding a centre takes as long as measuring it against so many
+_KEPT_SHARE = 4096  # rows that count as sharing that cost, if later calls reuse the encoding
 _NARROW_COLUMNS = 12, 128  # without int16, differences win up to the first, never past the second
 _NARROW_WORK = 6000
 _LATTICE_WORK = 700  # int16 wins beyond this, and a single pass beyond twice as much
@@ -56,12 +57,11 @@ def choose(
     repeated: bool,
     memory_limit: int | None,
     suits_lattice: bool,
+    keeps_centers: bool = False,
 ) -> Route:
     """The route for one pass, or for `repeated` passes with moving centres."""
-    screen, work = (
-        choose_screen(count * problems, width, k, repeated, suits_lattice),
-        k * (width + 2),
-    )
+    met, work = max(count * problems, _KEPT_SHARE * keeps_centers), k * (width + 2)
+    screen = choose_screen(met, width, k, repeated, suits_lattice)
     if screen in (Screen.NONE, Screen.DIFFERENCES):
         nanoseconds = (work / SINGLES + 2 * width + 8) * (0.6 if screen is Screen.NONE else 0.2)
         return Route(screen, 64 * min(max(int(300 / nanoseconds), 1), 32), nanoseconds)

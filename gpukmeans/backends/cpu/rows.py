@@ -25,12 +25,14 @@ from gpukmeans.backends.cpu.source import VALUES_PER_SCAN, Source, scan, source_
 from gpukmeans.backends.cpu.sweep import SUSPECT
 from gpukmeans.backends.cpu.threads import run
 from gpukmeans.backends.leaders import Leaders, Limits
-from gpukmeans.backends.protocol import Churn, Draws, Totals
+from gpukmeans.backends.protocol import Churn, Draws, Setting, Totals
 from gpukmeans.backends.resident import Resident, ResidentAssignment
 
 _FRAME_ROWS = 64
 _MODEST = 1e80  # a frame round smaller values reaches nothing near `LARGEST_VALUE`
-_ROWS_WITHOUT_TILE = 2
+_KEPT_ROWS = 1 << 14  # beyond so many, encoding the centres anew costs little beside the pass
+_ROWS_WITHOUT_TILE = 4
+_VALUES_WITHOUT_TILE = 1 << 17
 _VALUES_PER_MEANS_TASK = 1 << 13
 
 
@@ -53,13 +55,24 @@ class CpuRows(Resident):
     def source(self) -> Source:
         return source_of(self.values, self.lengths, self.weights)
 
+    def _sample(self, count: int) -> np.ndarray:
+        """About so many points, evenly spaced."""
+        total = len(self.values)
+        return self.take(np.arange(0, total, -(-total // count))).points()
+
     @cached_property
     def frame(self) -> Frame:
-        ids = np.arange(0, len(self.values), max(1, len(self.values) // _FRAME_ROWS))
-        sample = self.take(ids).points()
+        sample = self._sample(_FRAME_ROWS)
         if self._profile is None and not np.abs(sample).max() < _MODEST:
             self.check()
         return frame_of(sample, self.setting.cosine)
+
+    def frame_near(self, centers: np.ndarray) -> Frame | None:
+        """One for later rows too, so (k, d) centres have most say. None if values are immodest."""
+        half = _FRAME_ROWS // 2
+        spread = centers[np.arange(half + 8) * len(centers) // (half + 8)]
+        sample = np.concatenate([spread, self._sample(half - 8)])
+        return frame_of(sample, self.setting.cosine) if np.abs(sample).max() < _MODEST else None
 
     def encoded(self, form: Encoding, make: bool) -> EncodedRows | None:
         """All rows in an encoding, if they have been made or `make` asks for them."""
@@ -111,24 +124,27 @@ class CpuRows(Resident):
             return np.zeros((len(centers), self.shape[0]), np.int32)
         return self._searched(centers, excluded).labels
 
-    def _searched(self, centers: np.ndarray, excluded: np.ndarray | None = None) -> Search:
-        search = Search(self, *centers.shape[:2], repeated=False, excluded=excluded)
+    def _searched(self, centers: np.ndarray, excluded: Any = None, kept: Any = None) -> Search:
+        search = Search(self, *centers.shape[:2], False, excluded, kept)
         search.relabel(centers, True)
         return search
 
-    def checked_labels(self, centers: np.ndarray) -> np.ndarray:
+    def checked_labels(self, centers: np.ndarray, kept: dict[Any, Any] | None) -> np.ndarray:
         """A bad value puts its row far from every centre, so the search does the scan's work."""
-        if self.setting.cosine or len(centers) == 1:
-            return super().checked_labels(centers)
-        if len(self.values) <= _ROWS_WITHOUT_TILE:  # the centres fill the lanes instead
-            points, first = (
-                self.points()[:, None],
-                np.zeros((len(self.values), len(centers)), np.int32),
-            )
-            found = self.like(centers, None).own_distances(points, first)
+        count, k = len(self.values), len(centers)
+        if k == 1:
+            return super().checked_labels(centers, kept)
+        if self.setting.cosine:  # its points are short, whatever the values
+            self.check()
+        if count * centers.size <= _VALUES_WITHOUT_TILE and count <= _ROWS_WITHOUT_TILE:
+            # The centres fill the lanes instead.
+            first = np.zeros((count, k), np.int32)
+            found = CpuRows(centers, None, Setting()).own_distances(self.points()[:, None], first)
             labels, is_suspect = found.argmin(axis=1).astype(np.int32), not found.max() < SUSPECT
         else:
-            search = self._searched(centers[None])
+            # Codes that the rows have already are in a frame of their own.
+            is_bare = count <= _KEPT_ROWS and not self._encoded and self._on_lattice is None
+            search = self._searched(centers[None], kept=kept if is_bare else None)
             labels, is_suspect = search.labels[0], search.suspect[0]
         if is_suspect:
             self.check()

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 _NO_FRAME = Frame(np.empty(0), 1.0, 0.0, 1.0)
 _NO_EXCLUSIONS = frozen(np.empty((0, 0), np.int32))
 
+Kept = dict[Screen, Targets]  # one set of centres, encoded by earlier searches
 Extras = Callable[[], tuple[Any, ...]]  # a screen's own arguments, with room for one more thread
 
 
@@ -41,8 +42,9 @@ class Search:
         k: int,
         repeated: bool,
         excluded: np.ndarray | None = None,
+        kept: Kept | None = None,
     ) -> None:
-        self.rows, self._k, self._repeated = rows, k, repeated
+        self.rows, self._k, self._repeated, self._kept = rows, k, repeated, kept
         self.labels = np.empty((problems, rows.shape[0]), np.int32)
         self.previous = np.empty((problems, rows.shape[0] * repeated), np.int32)
         self.active = np.empty(problems, bool)
@@ -74,8 +76,10 @@ class Search:
     def _start(self, centers: np.ndarray) -> Launch:
         rows, (problems, count), repeated = self.rows, self.labels.shape, self._repeated
         shape = len(rows.values), rows.shape[1], self._k, problems // rows.tables
+        known = (self._kept or {}).get(Screen.SHORTS)
+        suits_lattice = rows.suits_lattice and not (known and known.coded.failed[0])
         self.route = route = routing.choose(
-            *shape, repeated, rows.setting.memory_limit, rows.suits_lattice
+            *shape, repeated, rows.setting.memory_limit, suits_lattice, self._kept is not None
         )
         keeps_bounds = route.screen in (Screen.SINGLES, Screen.BYTES) or (
             repeated and route.screen is not Screen.NONE
@@ -84,13 +88,21 @@ class Search:
         self.upper = np.empty((problems, bounded), np.float32)
         sizes = (route.groups, bounded) if by_group else (bounded, route.groups)
         self.lower = np.empty((problems, *sizes), np.float32)
-        frame = _NO_FRAME if route.screen is Screen.NONE else rows.frame
-        self.targets = Targets(centers, route, frame, rows.setting.threads, repeated)
+        self.targets = self._targets(centers)
         self._work = (
             range(problems * -(-count // route.block)),
             self.labels.size * route.nanoseconds,
         )
         return self._prepare()
+
+    def _targets(self, centers: np.ndarray) -> Targets:
+        rows, route, kept = self.rows, self.route, self._kept
+        how = rows.setting.threads, self._repeated
+        if route.screen is Screen.NONE:
+            return Targets(centers, route, _NO_FRAME, *how)
+        if kept is not None and route.screen not in kept and (frame := rows.frame_near(centers[0])):
+            kept[route.screen] = Targets(centers, route, frame, *how)
+        return (kept or {}).get(route.screen) or Targets(centers, route, rows.frame, *how)
 
     def _prepare(self) -> Launch:
         targets, block, source = self.targets, self.route.block, self.rows.source
