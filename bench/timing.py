@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-_SPIN_DOWN_SECONDS = 0.05  # OpenMP and BLAS threads spin for a while after a call
+_GLANCE_SECONDS = 0.01
+_MOST_GLANCES = 50
 _SHORT_CALL_SECONDS = 0.02
 
 
@@ -18,11 +19,19 @@ class Timed(NamedTuple):
     results: list[Any]  # one for each round
 
 
+def _wait_for_quiet() -> None:
+    """OpenMP and BLAS threads spin for a while after a call, and would slow the next contender."""
+    for _ in range(_MOST_GLANCES):
+        used = time.process_time()
+        time.sleep(_GLANCE_SECONDS)
+        if time.process_time() - used < _GLANCE_SECONDS / 10:
+            return
+
+
 def race(
     contenders: Mapping[str, Callable[[int], Any]],
     rounds: int = 3,
     warm_up: bool = True,
-    rest: float = _SPIN_DOWN_SECONDS,
 ) -> dict[str, Timed]:
     """Time each contender, which is called with the round's number to use as its seed."""
     for contender in contenders.values() if warm_up else ():
@@ -31,7 +40,7 @@ def race(
     results: dict[str, list[Any]] = {name: [] for name in contenders}
     for number in range(rounds):
         for name, contender in contenders.items():
-            time.sleep(rest)
+            _wait_for_quiet()
             calls: list[float] = []
             while sum(calls) < _SHORT_CALL_SECONDS:
                 start = time.perf_counter()
