@@ -1,5 +1,6 @@
 """Fair timing: contenders take turns in one run, after a warm-up, and medians are compared."""
 
+import math
 import os
 import statistics
 import time
@@ -10,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 _GLANCE_SECONDS = 0.01
-_MOST_GLANCES = 50
 _SHORT_CALL_SECONDS = 0.02
 
 
@@ -19,9 +19,9 @@ class Timed(NamedTuple):
     results: list[Any]  # one for each round
 
 
-def _wait_for_quiet() -> None:
+def _wait_for_quiet(longest: float) -> None:
     """OpenMP and BLAS threads spin for a while after a call, and would slow the next contender."""
-    for _ in range(_MOST_GLANCES):
+    for _ in range(math.ceil(longest / _GLANCE_SECONDS)):
         used = time.process_time()
         time.sleep(_GLANCE_SECONDS)
         if time.process_time() - used < _GLANCE_SECONDS / 10:
@@ -32,6 +32,7 @@ def race(
     contenders: Mapping[str, Callable[[int], Any]],
     rounds: int = 3,
     warm_up: bool = True,
+    rest: float = 0.5,
 ) -> dict[str, Timed]:
     """Time each contender, which is called with the round's number to use as its seed."""
     for contender in contenders.values() if warm_up else ():
@@ -40,7 +41,7 @@ def race(
     results: dict[str, list[Any]] = {name: [] for name in contenders}
     for number in range(rounds):
         for name, contender in contenders.items():
-            _wait_for_quiet()
+            _wait_for_quiet(rest)
             calls: list[float] = []
             while sum(calls) < _SHORT_CALL_SECONDS:
                 start = time.perf_counter()

@@ -275,6 +275,8 @@ class Clustering:
         threads: int | None,
         memory_limit: int | None,
     ) -> list[Any]:
+        # Encoding the centres for later calls pays only in a model that has been used before.
+        is_reused = "_centers" in vars(self)
         table, centers = self._matching_table(X), self._centers
         setting = options.setting(self._model.metric, threads, memory_limit)
         with placement.place(
@@ -287,7 +289,8 @@ class Clustering:
             checks=False,
         ) as rows:
             # This travels to Dask workers, so it holds the centres and not the model.
-            own = centers if isinstance(rows, Resident) else centers._replace(kept=None)
+            keeps = is_reused and isinstance(rows, Resident)
+            own = centers if keeps else Centers(centers.values, centers.narrow)
             answer = rows.per_row(partial(function, centers=own))
             results = [rows.to_host(answer) if table.origin.on_host else answer]
             if function is _labels_and_distances:
