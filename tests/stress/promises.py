@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import gpukmeans
 from gpukmeans import placement
+from gpukmeans.backends.cpu import routing
 from gpukmeans.inputs import to_numpy
 from tests import backends, oracle
 from tests.limits import least_limit
@@ -28,10 +29,12 @@ def _assert_same(found, expected):
 
 
 @contextmanager
-def _on_the_cpu():
+def _without_screens():
+    """Every distance is then taken in float64, in every pass."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(placement, "host_rows", backends.host_rows)
-        yield {"device": "cpu"}
+        patch.setattr(routing, "choose_screen", lambda *_, **__: routing.Screen.NONE)
+        yield
 
 
 class Trial:
@@ -68,7 +71,7 @@ class Trial:
 
     def _given_centers(self):
         start = self.case.X[self.rng.integers(len(self.case.X), size=self.case.k)]
-        return {"init": start, "refine": 0, "sample": None, "max_iter": 4}
+        return {"init": start, "refine": 0, "sample": None, "max_iter": 6}
 
     def _other_rows(self, dtype):
         """Rows of the fit, rows halfway between two centres, and rows of another kind."""
@@ -116,11 +119,16 @@ class Trial:
 
     def same_lloyd_everywhere(self):
         options = self._given_centers()
-        with _on_the_cpu() as device:
-            expected = self._fit(np.ascontiguousarray(self.case.X), **options, **device)
+        with _without_screens():
+            expected = self._fit(self.case.X, **options, device="cpu")
         found = self._fit(self.data, **options)
         for name in "centers", "labels", "history":
             assert_array_equal(getattr(found, name), getattr(expected, name), name)
+
+    def screens_change_nothing(self):
+        if self.result.device == "cpu" and isinstance(self.data, np.ndarray):
+            with _without_screens():
+                _assert_same(self.result, self._fit(self.data))
 
     def a_step_gives_the_means(self):
         case, start = self.case, self.result.centers
