@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from array_api_compat import is_dask_array
@@ -15,8 +15,7 @@ from array_api_compat import is_dask_array
 from gpukmeans import options, placement, storage
 from gpukmeans.algorithms import minibatch
 from gpukmeans.algorithms.lloyd import Iteration, Solution
-from gpukmeans.backends.protocol import Array, Rows
-from gpukmeans.backends.resident import Resident
+from gpukmeans.backends.protocol import Rows
 from gpukmeans.inputs import (
     NUMPY,
     Origin,
@@ -28,12 +27,10 @@ from gpukmeans.inputs import (
     as_weights,
     to_numpy,
 )
+from gpukmeans.prediction import Centers, Request
 from gpukmeans.storage import Model
 
-_BYTES_PER_DISTANCE = 20  # in `transform`: the square, its root, and that in float32
-_BYTES_PER_PAIR = (
-    48  # in `predict`: a label and a distance, their root, both side by side, and apart
-)
+_FLOAT32_EXPONENTS = np.finfo(np.float32).maxexp
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -74,7 +71,7 @@ class Clustering:
             device=rows.device,
             seed=seed,
             columns=(before and before.columns) or table.columns,
-            scaling=before and before.scaling,
+            scaling=before.scaling if before else None,
             missing=before.missing if before else (),
         )
         return cls(model, table.origin)
@@ -176,10 +173,8 @@ class Clustering:
         memory_limit: int | None = None,
     ) -> Any:
         """(n,) labels of the nearest centres and, if asked for, the unsquared distances to them."""
-        if not return_distance:
-            return self._per_row(X, nearest_labels, 0, device, threads, memory_limit)[0]
-        both = _labels_and_distances
-        return tuple(self._per_row(X, both, _BYTES_PER_PAIR, device, threads, memory_limit))
+        request = self._request(X, device, threads, memory_limit)
+        return request.labels_and_distances() if return_distance else request.labels()
 
     def transform(
         self,
@@ -190,8 +185,7 @@ class Clustering:
         memory_limit: int | None = None,
     ) -> Any:
         """(n, k) unsquared distances from each row to every centre."""
-        size = _BYTES_PER_DISTANCE * len(self._model.centers)
-        return self._per_row(X, _distances, size, device, threads, memory_limit)[0]
+        return self._request(X, device, threads, memory_limit).distances()
 
     def update(
         self,
@@ -217,11 +211,7 @@ class Clustering:
         reassign, seed = options.share(reassign, "reassign"), options.seed_number(seed)
         k, narrow = len(model.centers), model.centers.dtype == np.float32
         with placement.place(table, weights, setting, device, 2 * k, k=k) as rows:
-            if (
-                narrow
-                and not rows.narrow
-                and rows.profile.points.high >= np.finfo(np.float32).maxexp
-            ):
+            if narrow and not rows.narrow and rows.profile.points.high >= _FLOAT32_EXPONENTS:
                 raise ValueError("batch holds values too large for the model's float32 centres")
             state = self._centers.values, model.mass, model.counts
             means = minibatch.Means(*map(rows.xp.asarray, state))
@@ -266,70 +256,16 @@ class Clustering:
             )
         return table if model.scaling is None else table.scaled(model.scaling)
 
-    def _per_row(
-        self,
-        X: Any,
-        function: Callable[..., Array],
-        answer_bytes: int,
-        device: str,
-        threads: int | None,
-        memory_limit: int | None,
-    ) -> list[Any]:
+    def _request(self, X: Any, device: str, threads: Any, memory_limit: Any) -> Request:
         # Encoding the centres for later calls pays only in a model that has been used before.
-        is_reused = "_centers" in vars(self)
-        table, centers = self._matching_table(X), self._centers
-        setting = options.setting(self._model.metric, threads, memory_limit)
-        with placement.place(
-            table,
-            None,
-            setting,
-            device,
-            len(centers.values),
-            answer_bytes=answer_bytes,
-            checks=False,
-        ) as rows:
-            # This travels to Dask workers, so it holds the centres and not the model.
-            keeps = is_reused and isinstance(rows, Resident)
-            own = centers if keeps else Centers(centers.values, centers.narrow)
-            answer = rows.per_row(partial(function, centers=own))
-            results = [rows.to_host(answer) if table.origin.on_host else answer]
-            if function is _labels_and_distances:
-                results = [results[0][:, 0].astype(np.int32), results[0][:, 1].copy()]
-        return results if table.origin is NUMPY else [*map(table.origin.restore_rows, results)]
+        centers = self._centers if "_centers" in vars(self) else Centers(*self._centers[:2])
+        table = self._matching_table(X)
+        return Request(table, centers, options.setting(self.metric, threads, memory_limit), device)
 
     @cached_property
     def _centers(self) -> Centers:
         own = self._model.centers
         return Centers(own.astype(np.float64, copy=False), own.itemsize == 4, {})
-
-
-class Centers(NamedTuple):
-    values: np.ndarray  # (k, d) float64
-    narrow: bool = False  # whether the model keeps them in float32
-    kept: dict[Any, Any] | None = None  # see `Resident.checked_labels`
-
-
-def nearest_labels(part: Resident, centers: Centers) -> Array:
-    return part.checked_labels(part.xp.asarray(centers.values), centers.kept)
-
-
-def _labels_and_distances(part: Resident, centers: Centers) -> Array:
-    """(n, 2), in the distances' dtype. Even float32 holds every label."""
-    xp, dtype, labels = part.xp, _distance_dtype(part, centers), nearest_labels(part, centers)
-    squares = part.own_distances(xp.asarray(centers.values)[None, ...], labels[None, :])
-    both = xp.empty((part.shape[0], 2), dtype=dtype)
-    both[:, 0] = xp.astype(labels, dtype)
-    both[:, 1] = xp.astype(xp.sqrt(squares[0, :]), dtype, copy=False)
-    return both
-
-
-def _distances(part: Resident, centers: Centers) -> Array:
-    part.check()
-    return part.unsquared_distances(part.xp.asarray(centers.values), _distance_dtype(part, centers))
-
-
-def _distance_dtype(part: Resident, centers: Centers) -> Any:
-    return part.xp.float32 if part.narrow and centers.narrow else part.xp.float64
 
 
 def warn_of_empty_clusters(result: Clustering) -> None:

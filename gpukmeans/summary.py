@@ -14,8 +14,8 @@ from gpukmeans.algorithms.seeding import Seeding
 from gpukmeans.backends.leaders import UNLABELLED
 from gpukmeans.backends.partitioned.budget import Training
 from gpukmeans.backends.protocol import Rows
-from gpukmeans.clustering import Centers, nearest_labels
 from gpukmeans.inputs import as_table, as_weights
+from gpukmeans.prediction import Centers, nearest_labels
 
 _TYPICAL_SUBCLUSTERS = 2000
 

@@ -15,6 +15,7 @@ LAYERS = [  # from the bottom
     {"algorithms"},
     {"inputs", "options"},
     {"placement", "progress", "storage"},
+    {"prediction"},
     {"api", "batch", "clustering", "diagnosis", "metrics", "minibatch", "plot", "summary"},
     FRONT_ENDS,
 ]

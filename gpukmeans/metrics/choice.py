@@ -9,9 +9,10 @@ import numpy as np
 
 from gpukmeans import options, placement
 from gpukmeans.backends.partitioned.budget import Training
-from gpukmeans.clustering import Centers, Clustering, nearest_labels, warn_of_empty_clusters
+from gpukmeans.clustering import Clustering, warn_of_empty_clusters
 from gpukmeans.inputs import as_table, as_weights
 from gpukmeans.metrics.ladder import best_rung, climb
+from gpukmeans.prediction import Centers, nearest_labels
 
 _SAMPLE_ROWS = 4000
 _SAMPLE_ROWS_PER_CLUSTER = 20

@@ -125,7 +125,7 @@ class CpuRows(Resident):
         return self._searched(centers, excluded).labels
 
     def _searched(self, centers: np.ndarray, excluded: Any = None, kept: Any = None) -> Search:
-        search = Search(self, *centers.shape[:2], False, excluded, kept)
+        search = Search(self, len(centers), centers.shape[1], False, excluded, kept)
         search.relabel(centers, True)
         return search
 

@@ -1,0 +1,82 @@
+"""What a model's centres say about each new row: its label, and its distances."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpukmeans import placement
+from gpukmeans.backends.protocol import Array, Setting
+from gpukmeans.backends.resident import Resident
+from gpukmeans.inputs import NUMPY, Table
+
+_BYTES_PER_DISTANCE = 20  # the square, its root, and that in float32
+_BYTES_PER_PAIR = 48  # a label and a distance, its root, both side by side, and both apart
+
+
+class Centers(NamedTuple):
+    values: np.ndarray  # (k, d) float64
+    narrow: bool = False  # whether the model keeps them in float32
+    kept: dict[Any, Any] | None = None  # see `Resident.checked_labels`
+
+
+class Request(NamedTuple):
+    table: Table
+    centers: Centers
+    setting: Setting
+    device: str
+
+    def labels(self) -> Any:
+        return self._ask(nearest_labels, 0)[0]
+
+    def labels_and_distances(self) -> tuple[Any, ...]:
+        return self._ask(_side_by_side, _BYTES_PER_PAIR, _apart)
+
+    def distances(self) -> Any:
+        return self._ask(_distances, _BYTES_PER_DISTANCE * len(self.centers.values))[0]
+
+    def _ask(
+        self,
+        function: Callable[..., Array],
+        size: int,
+        split: Callable[[Array], tuple[Array, ...]] = lambda answer: (answer,),
+    ) -> tuple[Any, ...]:
+        """The pieces of `function`'s answer, which takes `size` bytes a row, for the caller."""
+        table, centers, setting, device = self
+        k, origin = len(centers.values), table.origin
+        with placement.place(
+            table, None, setting, device, k, answer_bytes=size, checks=False
+        ) as rows:
+            if not isinstance(rows, Resident):  # the centres may travel to Dask workers
+                centers = centers._replace(kept=None)
+            answer = rows.per_row(partial(function, centers=centers))
+            pieces = split(rows.to_host(answer) if origin.on_host else answer)
+        return pieces if origin is NUMPY else tuple(map(origin.restore_rows, pieces))
+
+
+def nearest_labels(part: Resident, centers: Centers) -> Array:
+    return part.checked_labels(part.xp.asarray(centers.values), centers.kept)
+
+
+def _side_by_side(part: Resident, centers: Centers) -> Array:
+    """(n, 2) labels and distances, in the dtype of the distances. Even float32 holds any label."""
+    xp, dtype, labels = part.xp, _distance_dtype(part, centers), nearest_labels(part, centers)
+    squares = part.own_distances(xp.asarray(centers.values)[None, ...], labels[None, :])
+    both = xp.empty((part.shape[0], 2), dtype=dtype)
+    both[:, 0] = xp.astype(labels, dtype)
+    both[:, 1] = xp.astype(xp.sqrt(squares[0, :]), dtype, copy=False)
+    return both
+
+
+def _apart(both: Array) -> tuple[Array, Array]:
+    return both[:, 0].astype(np.int32), both[:, 1].copy()
+
+
+def _distances(part: Resident, centers: Centers) -> Array:
+    part.check()
+    return part.unsquared_distances(part.xp.asarray(centers.values), _distance_dtype(part, centers))
+
+
+def _distance_dtype(part: Resident, centers: Centers) -> Any:
+    return part.xp.float32 if part.narrow and centers.narrow else part.xp.float64
