@@ -12,7 +12,8 @@ _TRANSFER_ROWS_PER_CENTER = 32
 _TINY_ROWS = 2000
 
 # The unit of work is about a nanosecond on one CPU core. Small data is allowed this much:
-_ITERATION_WORK = 50_000, 120_000  # for all trials of a round, growing with the rows
+_ITERATION_WORK = (50_000, 25), (25_000, 4)  # and more a row: on all rows, and on a summary
+_MOST_ITERATION_WORK = 120_000  # both are for one iteration of all trials
 _SEARCH_WORK = 2e7
 
 
@@ -35,9 +36,10 @@ class Budget(NamedTuple):
         count, width = shape
         row_work = 3 + width / 4 + min(width * k / 200, 20 + width * k / 1000)
         trial_work = (count + 10 * k) * row_work  # the centres cost something too
-        small = min(_ITERATION_WORK[0] + 25 * all_rows, _ITERATION_WORK[1])
-        trials = min(int(max(small, all_rows * row_work / 8) / trial_work), _MOST_TRIALS)
         is_summary = count < all_rows
+        least, each = _ITERATION_WORK[is_summary]
+        small = min(least + each * all_rows, _MOST_ITERATION_WORK)
+        trials = min(int(max(small, all_rows * row_work / 8) / trial_work), _MOST_TRIALS)
         repair = _ITERATIONS[is_summary]
         if rounds is not None:
             each = np.full(len(taken), float(rounds))

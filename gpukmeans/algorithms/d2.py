@@ -26,8 +26,9 @@ from gpukmeans.backends.protocol import Array, Coverage, Rows
 
 _GROWTH = 4  # a greedy round adds one centre for this many that there are
 _TRIES = 5  # and ln k more, for each place
-_POOL_ROWS = 4096
-_POOL_ROWS_PER_CENTER = 16
+_POOL_ROWS = 1024, 4096
+_POOL_ROWS_PER_CENTER = 16, 64
+_WIDE = 64  # columns from which few centres are chosen as well on a smaller sample
 _SPENT_POOL = 0.3  # the share of its first cost at which a sample no longer stands for the rows
 _ROUNDS_BETWEEN_WAITS = 4, 64  # on a sample, which gets spent, and on all rows
 
@@ -78,7 +79,7 @@ def plain_growth(rows: Rows, starts: Array, k: int, rngs: Generators) -> Array:
 
 def greedy_growth(rows: Rows, starts: Array, k: int, rngs: Generators) -> Array:
     """The same, greedily. Large data is judged by samples, each of which takes a pass."""
-    growth, pool_size = _Growth(rows, starts, k), max(_POOL_ROWS, _POOL_ROWS_PER_CENTER * k)
+    growth, pool_size = _Growth(rows, starts, k), _pool_size(rows.shape[1], k)
     if rows.shape[0] > 1.5 * pool_size:
         for coverage, growing in growth.passes():
             sizes = [grows * pool_size for grows in growing]
@@ -88,6 +89,13 @@ def greedy_growth(rows: Rows, starts: Array, k: int, rngs: Generators) -> Array:
         whole = Sample(pool, pool.lowered(None, starts), None, None)
         _grow_on(whole, growth, [True] * len(rngs), rngs)
     return growth.seeds.centers
+
+
+def _pool_size(width: int, k: int) -> int:
+    least, usual = _POOL_ROWS
+    if width >= _WIDE:
+        usual = min(max(_POOL_ROWS_PER_CENTER[1] * k, least), usual)
+    return max(usual, _POOL_ROWS_PER_CENTER[0] * k)
 
 
 def _grow_on(sample: Sample, growth: _Growth, growing: list[bool], rngs: Generators) -> None:

@@ -24,13 +24,15 @@ from gpukmeans.backends.resident import Resident
 _FEW_ROWS = 12_000
 _FEW_VALUES = 1 << 20
 _FEW_ROWS_PER_CENTER = 128
-_CELLS = 1024
+_CELLS = 320, 1024
+_ROWS_PER_CELL = 12
+_LEAST_SHRINKAGE = 4  # a summary that is not so many times smaller does not repay its making
 _CELLS_PER_CENTER = 4, 16  # fewer as the summary nears `_SUMMARY_VALUES`
 _SUMMARY_VALUES = 1 << 24
 _SAMPLED_ROWS_PER_CELL = 8
 _FINAL_ITERATIONS = 40
 _FINAL_TOL_SHARE = 0.25
-_FINAL_TRANSFER_ROUNDS = 8
+_FINAL_TRANSFER_ROUNDS = 4, 8  # after a summary, whose clusters have many rows, and otherwise
 
 
 def refined(
@@ -51,11 +53,13 @@ def refined(
         return starts
     centers = rows.xp.stack([start.centers for start in starts])
     is_few = count <= max(min(_FEW_ROWS, _FEW_VALUES // width), _FEW_ROWS_PER_CENTER * k)
-    cells = min(max(_CELLS, _CELLS_PER_CENTER[1] * k), _SUMMARY_VALUES // width, count // 8)
+    cells = min(max(count // _ROWS_PER_CELL, _CELLS[0]), _CELLS[1])
+    cells = min(max(cells, _CELLS_PER_CENTER[1] * k), _SUMMARY_VALUES // width)
+    rows = resident(rows) if is_few else rows
     searched = None
-    if is_few:
-        rows = searched = resident(rows)
-    elif rounds is not None or cells >= _CELLS_PER_CENTER[0] * k:
+    if is_few and (rounds is not None or count <= _LEAST_SHRINKAGE * cells):
+        searched = resident(rows)
+    elif is_few or rounds is not None or cells >= _CELLS_PER_CENTER[0] * k:
         searched = _summary(rows, centers, max(cells, _CELLS_PER_CENTER[0] * k), rngs)
 
     def is_stopped(centers: Array) -> bool:
@@ -72,7 +76,7 @@ def refined(
     lloyd = Lloyd(rows, centers)
     lloyd.descend(limits, final_tol, watch)
     if is_few and not is_stopped(lloyd.centers):
-        settle_rows(lloyd, _FINAL_TRANSFER_ROUNDS)
+        settle_rows(lloyd, _FINAL_TRANSFER_ROUNDS[searched is rows])
         lloyd.descend(limits, final_tol, watch)
     return [
         replace(result, history=start.history, converged=start.converged)
