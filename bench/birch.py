@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 from sklearn import cluster, datasets
-from sklearn import metrics as peer_metrics
 
 import gpukmeans
+from bench.features import measures as features
 from bench.timing import geometric_mean, print_header, print_row, race
 from bench.workloads import birch1, patches, public_set
 
@@ -64,28 +64,6 @@ def summaries() -> None:
         print_row([name, count, size, theirs, 1e3 * nearest, theirs / nearest, 1e3 * admissible])
 
 
-def growth() -> None:
-    print_header("summarize at 10 times the rows", ["rows", "subclusters", "ms", "ratio"])
-    rng, X = np.random.default_rng(0), birch1()
-    jittered = np.repeat(X, 10, axis=0) + rng.normal(0, 1000, (10 * len(X), 2)).astype(X.dtype)
-    for order, pair in {
-        "in file order": (X, jittered),
-        "shuffled": (rng.permutation(X), rng.permutation(jittered)),
-    }.items():
-        timed = race(
-            {
-                f"{len(rows):,} {order}": _unseeded(
-                    gpukmeans.summarize, rows, gpukmeans.Birch(_radius_for(rows, 2000))
-                )
-                for rows in pair
-            },
-            rounds=5,
-        )
-        first = next(iter(timed.values())).seconds
-        for name, (seconds, results) in timed.items():
-            print_row([name, len(results[0]), 1e3 * seconds, seconds / first])
-
-
 def quality() -> None:
     print_header(
         f'Inertia from "birch" over that from "k-means++", {_SEEDS} seeds', ["set", "ratio"]
@@ -105,29 +83,24 @@ def quality() -> None:
 
 def measures() -> None:
     print_header(
-        "Measures against scikit-learn",
-        ["measure", "set", "rows × columns, k", "its ms", "our ms", "ratio", "difference"],
+        "The silhouette against scikit-learn's",
+        ["set", "rows × columns, k", "its ms", "our ms", "ratio", "relative difference"],
     )
     rng = np.random.default_rng(0)
-    cases = [
+    for name, rows, k in (
         ("birch1", rng.permutation(_load("birch1")), 100),
         ("letter", _load("letter"), 26),
         ("patches", _load("patches"), 16),
         ("noise", rng.normal(size=(_SILHOUETTE_ROWS, 128)), 10),
         ("noise", rng.normal(size=(_SILHOUETTE_ROWS, 768)), 10),
-    ]
-    for measure in "silhouette", "davies_bouldin", "calinski_harabasz":
-        for name, rows, k in cases if measure == "silhouette" else cases[:2]:
-            X = rows[:_SILHOUETTE_ROWS]
-            labels = gpukmeans.fit(X, k, refine=0, seed=0).labels
-            ours = getattr(gpukmeans.metrics, measure)
-            ours(X[::10], labels[::10])
-            peer = getattr(peer_metrics, f"{measure}_score")
-            contenders = {"peer": _unseeded(peer, X, labels), "ours": _unseeded(ours, X, labels)}
-            theirs, own = race(contenders, 1 if measure == "silhouette" else 3, False).values()
-            times = 1e3 * theirs.seconds, 1e3 * own.seconds, theirs.seconds / own.seconds
-            difference = abs(own.results[0] / theirs.results[0] - 1)
-            print_row([measure, name, f"{len(X):,} × {X.shape[1]}, {k}", *times, difference])
+    ):
+        X = rows[:_SILHOUETTE_ROWS]
+        contenders = features.index("silhouette", X, k)
+        contenders["ours"](0)
+        own, theirs = race(contenders, 1, warm_up=False).values()
+        times = round(1e3 * theirs.seconds), 1e3 * own.seconds, theirs.seconds / own.seconds
+        difference = abs(own.results[0] / theirs.results[0] - 1)
+        print_row([name, f"{len(X):,} × {X.shape[1]}, {k}", *times, difference])
 
     print_header("Dunn on birch1", ["labels", "between", "ms"])
     X, truth = birch1(), public_set("birch1")["y"]
@@ -135,15 +108,6 @@ def measures() -> None:
         for between in "points", "centers":
             dunn = _unseeded(partial(gpukmeans.metrics.dunn, between=between), X, labels)
             print_row([name, between, 1e3 * race({"": dunn})[""].seconds])
-
-
-def _peer_choice(X: np.ndarray, ks: range, seed: int) -> int:
-    fits = (cluster.KMeans(k, random_state=seed).fit(X) for k in ks)
-    return ks[int(np.argmax([peer_metrics.silhouette_score(X, fit.labels_) for fit in fits]))]
-
-
-def _our_choice(X: np.ndarray, ks: range, seed: int) -> int:
-    return gpukmeans.choose_k(X, ks, seed=seed).k
 
 
 def choices() -> None:
@@ -155,9 +119,8 @@ def choices() -> None:
     for name, k in {"ratz": 6, "s1": 15, "a1": 20, "dim032": 16, "ruspini": 4}.items():
         X = _load(name)
         for ks in range(2, 2 * k + 1), range(2, 4 * k + 1):
-            _our_choice(X, ks, 0), _peer_choice(X, ks[:1], 0)
-            contenders = {"peer": partial(_peer_choice, X, ks), "ours": partial(_our_choice, X, ks)}
-            theirs, own = race(contenders, 3 if len(X) < 2000 else 1, warm_up=False).values()
+            race(features.choices(X, ks[:3]), 0)
+            own, theirs = race(features.choices(X, ks), 3 if len(X) < 2000 else 1, False).values()
             ratios.append(theirs.seconds / own.seconds)
             found = (", ".join(map(str, sorted(set(t.results)))) for t in (theirs, own))
             times = round(1e3 * theirs.seconds), 1e3 * own.seconds, ratios[-1]
@@ -165,7 +128,7 @@ def choices() -> None:
     print_row(["geometric mean", *[""] * 6, geometric_mean(ratios)])
 
 
-PARTS = {part.__name__: part for part in (summaries, growth, quality, measures, choices)}
+PARTS = {part.__name__: part for part in (summaries, quality, measures, choices)}
 
 if __name__ == "__main__":
     for chosen in sys.argv[1:] or PARTS:

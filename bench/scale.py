@@ -151,8 +151,7 @@ def on_workers(client: Any, rows: np.ndarray, chunks: int = 8) -> Any:
 
 
 def fit_with_labels(rows: Any, k: int, seed: int, **options: Any) -> Any:
-    # Starting a local cluster sets OMP_NUM_THREADS=1 here, which would halve the fit in memory.
-    return gpukmeans.fit(rows, k, seed=seed, threads=2, **options).to_numpy()
+    return gpukmeans.fit(rows, k, seed=seed, **options).to_numpy()
 
 
 CLUSTER_SETS: dict[str, tuple[Callable[[], np.ndarray], int]] = {

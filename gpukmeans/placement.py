@@ -38,9 +38,9 @@ def place(
     training: Training = _NO_TRAINING,
     checks: bool = True,
 ) -> Iterator[Rows]:
-    """The table's rows, with their device current. Rows in parts are checked on first use.
+    """The table's rows, with their device current.
 
-    Others are checked here, unless `checks` leaves that to the caller.
+    Their values are checked here, unless they are in parts or `checks` is false: then on first use.
 
     `passes` estimates the job, as how many centres each row will meet. The memory budget allows
     for sums of `k` clusters, for `answer_bytes` a row in a function given to `per_row`, and for the
@@ -54,11 +54,8 @@ def place(
                 f"sparse input runs on the CPU only, not on {device!r}; "
                 "pass device='cpu', or a dense array"
             )
-        yield _sparse_rows(values, weights, setting, demand)
-        return
-
-    is_lazy = is_dask_array(values)
-    if is_lazy and (client := _client_for(values)):
+        named = _CPU
+    elif is_dask_array(values) and (client := _client_for(values)):
         from gpukmeans.backends.partitioned.cluster import ClusterRows
 
         workers = named or (Gpu() if is_cupy_array(values._meta) else _CPU)
@@ -67,13 +64,18 @@ def place(
         return
 
     with _choose(values, named, passes).current() as chosen:
-        if is_lazy:
+        rows: Rows
+        if isinstance(demand, SparseDemand):
+            rows = _sparse_rows(values, weights, setting, demand)
+        elif is_dask_array(values):
             from gpukmeans.backends.partitioned.lazy import LocalDaskRows
 
-            yield LocalDaskRows(values, weights, setting, chosen, demand)
+            rows = LocalDaskRows(values, weights, setting, chosen, demand)
         else:
             rows = _local_rows(values, weights, setting, chosen, demand)
-            yield _checked(rows) if checks and isinstance(rows, Resident) else rows
+        if checks and isinstance(rows, Resident):
+            rows.check()
+        yield rows
 
 
 def goes_to_gpu(table: Table, device: Any, passes: int) -> bool:
@@ -102,7 +104,7 @@ def _local_rows(
     values: Any, weights: np.ndarray | None, setting: Setting, device: Device, demand: Demand
 ) -> Rows:
     """The rows in one piece if the budget allows that, and otherwise streamed."""
-    if setting.memory_limit is not None or not demand.is_small:
+    if setting.memory_limit is not None or not _is_small(values, device, demand):
         demand = demand.on(device, values)
         allowed = budget.available(demand, device, setting.memory_limit)
         is_too_large = demand.whole_bytes > allowed or demand.rows > budget.MOST_PART_ROWS
@@ -122,6 +124,13 @@ def _local_rows(
     return device.rows(device.send(values, setting.threads), weights, setting)
 
 
+def _is_small(values: Any, device: Device, demand: Demand) -> bool:
+    if demand.is_small:
+        return True
+    in_memory = isinstance(device, Cpu) and device.reads_in_place(values) and not mapping_of(values)
+    return in_memory and demand.is_small_in_place
+
+
 def _outgrows_page_cache(values: Any, demand: Demand) -> bool:
     """Each step of a pass would read such a file anew, where a part stays in the cache."""
     if demand.is_small or demand.gathers or not mapping_of(values):
@@ -135,12 +144,7 @@ def _sparse_rows(values: Any, weights: np.ndarray | None, setting: Setting, dema
     if setting.memory_limit is not None or not demand.is_small:
         allowed = budget.available(demand, _CPU, setting.memory_limit)
         setting = replace(setting, memory_limit=allowed - demand.standing_bytes(False))
-    return _checked(SparseRows(values, weights, setting))
-
-
-def _checked(rows: Rows) -> Rows:
-    _ = rows.profile
-    return rows
+    return SparseRows(values, weights, setting)
 
 
 def named_device(device: Any) -> Device | None:

@@ -124,6 +124,24 @@ def test_only_sums_and_samples_reach_the_client(client, visits):
     assert sum(len(pickle.dumps(answer)) for _, answer in visits) < rows.nbytes / 20
 
 
+def test_birch_and_the_linear_metrics_leave_the_rows_on_the_workers(client, monkeypatch):
+    X, labels, birch = blobs(60_000), np.arange(60_000) % 7, gpukmeans.Birch(5)
+    rows, received, gather = da.from_array(X, (7000, -1)), [], client._gather
+
+    async def recorded(*arguments, **options):
+        received.append(await gather(*arguments, **options))
+        return received[-1]
+
+    monkeypatch.setattr(client, "_gather", recorded)
+    for measure in metrics.davies_bouldin, metrics.calinski_harabasz:
+        assert measure(rows, labels) == measure(X, labels)
+    assert metrics.inertia(rows, X[:K]) == metrics.inertia(X, X[:K])
+    found, expected = gpukmeans.summarize(rows, birch), gpukmeans.summarize(X, birch)
+    assert labels.nbytes / 2 < len(pickle.dumps(received)) < X.nbytes / 8
+    assert_array_equal(found.centers, expected.centers)
+    assert_array_equal(found.labels, expected.labels)
+
+
 @pytest.mark.parametrize("init", ["k-means++", "d2", "farthest", "random"])
 def test_seeding_takes_a_few_passes(client, visits, init):
     gpukmeans.seed_centers(da.from_array(blobs(30_000), (5000, -1)), 300, init=init, seed=0)

@@ -209,7 +209,7 @@ V2_FILES = "memory.max", "memory.current", "memory.stat"
     ],
 )
 def test_the_limit_of_a_container_is_found(tmp_path, membership, files, groups):
-    assert list(memory.left_by_groups(tmp_path)) == []
+    assert list(memory.left_by_groups(tmp_path / "no system")) == []
     (tmp_path / "proc/self").mkdir(parents=True)
     (tmp_path / "proc/self/cgroup").write_text(membership + "\n")
     for group, texts in groups.items():

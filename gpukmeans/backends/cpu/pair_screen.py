@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpukmeans.backends.bounds import LENGTH_ERROR, REACH, Frame, difference_error, frame_of
+from gpukmeans.backends.cpu.distances import four_squares
 from gpukmeans.backends.cpu.host import MANY_REGISTERS, SINGLES
 from gpukmeans.backends.cpu.jit import helper, kernel
 from gpukmeans.backends.cpu.memory import aligned
-from gpukmeans.backends.cpu.pair_tiles import across, combined, four_squares
+from gpukmeans.backends.cpu.pair_lanes import across, combined
 from gpukmeans.backends.cpu.simd import (
     claimed,
     convert,

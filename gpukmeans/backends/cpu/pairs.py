@@ -4,12 +4,18 @@ from typing import Any
 
 import numpy as np
 
-from gpukmeans.backends.cpu.distances import EXACT_TILE, column_space, four_distances, stage_tile
+from gpukmeans.backends.cpu.distances import (
+    EXACT_TILE,
+    column_space,
+    four_distances,
+    four_squares,
+    stage_tile,
+)
 from gpukmeans.backends.cpu.host import SINGLES
 from gpukmeans.backends.cpu.jit import helper, kernel
 from gpukmeans.backends.cpu.memory import frozen
+from gpukmeans.backends.cpu.pair_lanes import combined
 from gpukmeans.backends.cpu.pair_screen import screened
-from gpukmeans.backends.cpu.pair_tiles import combined, four_squares
 from gpukmeans.backends.cpu.simd import claimed, load, read, root, splat, store
 from gpukmeans.backends.cpu.source import Source, source_of, weight_of
 from gpukmeans.backends.cpu.threads import run

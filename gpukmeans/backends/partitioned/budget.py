@@ -95,6 +95,8 @@ class Demand(NamedTuple):
         return tables + samples + self.rows * self.weighted * _WEIGHT_BYTES_PER_ROW
 
     def _sample_bytes(self, streamed: bool) -> int:
+        if not any(self.training):
+            return 0
         seeds, summarizes, searches, sample = self.training
         count = min(sample or self.rows, self.rows)
         pool, leaders, cells = (
@@ -131,6 +133,11 @@ class Demand(NamedTuple):
         """On any device, with a copy of the rows, and caches as large as they are in float32."""
         per_row = self.row_bytes + 4 * self.width + self.work_bytes
         return self.standing_bytes(False) + self.rows * per_row <= _SMALL_JOB_BYTES
+
+    @property
+    def is_small_in_place(self) -> bool:
+        """If the CPU reads the rows where they lie. A job without sums keeps no cache."""
+        return not self.k and self.whole_bytes <= _SMALL_JOB_BYTES
 
     @property
     def passing_bytes(self) -> int:

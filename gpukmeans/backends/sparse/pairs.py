@@ -10,7 +10,7 @@ import numpy as np
 
 from gpukmeans.backends.cpu.host import SINGLES
 from gpukmeans.backends.cpu.jit import helper, kernel, subroutine
-from gpukmeans.backends.cpu.pair_tiles import across, combined
+from gpukmeans.backends.cpu.pair_lanes import across, combined
 from gpukmeans.backends.cpu.simd import (
     bits,
     claimed,
