@@ -25,7 +25,7 @@ from gpukmeans.backends.cpu.distances import (
     tiles_of,
 )
 from gpukmeans.backends.cpu.encoding import EncodedRows, Encoding, encoded_from
-from gpukmeans.backends.cpu.host import SINGLES
+from gpukmeans.backends.cpu.host import DOUBLES, SINGLES
 from gpukmeans.backends.cpu.jit import helper, kernel
 from gpukmeans.backends.cpu.memory import frozen
 from gpukmeans.backends.cpu.panels import (
@@ -65,6 +65,7 @@ if TYPE_CHECKING:
 
 _SWEPT_ROWS = EXACT_TILE * TILES_PER_TASK  # in a task
 _SCREENED_ROWS = 64
+_FEW_VALUES = 1 << 15
 _NO_SUMS = np.empty((0, 0, 0))
 
 
@@ -236,15 +237,14 @@ def gains(
 
 
 def lowered(rows: CpuRows, distances: np.ndarray | None, centers: np.ndarray) -> np.ndarray | None:
-    """None if a search for each row's nearest centre would be faster."""
+    """None if finding each row's nearest centre, and then measuring it, would be faster."""
     (problems, m, width), count = centers.shape, rows.shape[0]
-    screen = routing.screen_for_gains(problems * count, width, m)
-    # Where greedy seeding has had the rows encoded, few of them are near a new centre.
-    form = Encoding.of(width, coded=screen is Screen.BYTES)
-    if screen is Screen.NONE or distances is None or rows.encoded(form, make=False) is None:
-        screen = routing.choose_screen(
-            problems * count, width, m, repeated=False, suits_lattice=False
-        )
+    if m == 1 and width > DOUBLES and rows.values.size > _FEW_VALUES:
+        return None  # a sweep does the work of four centres
+    if distances is not None and rows.encoded(Encoding.of(width, coded=True), make=False):
+        screen = Screen.BYTES  # greedy seeding has the codes, and few rows are near a new centre
+    else:
+        screen = routing.choose_screen(problems * count, width, m, False, suits_lattice=False)
         if screen is not Screen.NONE:
             return None
     if distances is None:

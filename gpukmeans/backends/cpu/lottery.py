@@ -71,9 +71,11 @@ def _draw(
         first = problem * tables // problems * count
         own, own_weights = distances[problem], weights[first : first + count]
         price, tickets = ticket_price(_peak(own, own_weights), ratio), 0
-        for row in range(count):
+        for row in range(count):  # apart from the sum, this loop is vectorized
             cost = read(own, row) * (read(own_weights, row) if weights.size else 1.0)
-            tickets += np.int64(np.ceil(cost / price))
+            write(ends, row, np.int64(np.ceil(cost / price)))
+        for row in range(count):
+            tickets += read(ends, row)
             write(ends, row, tickets)
         costs[problem] = tickets * price
         for at in range(problem * shares.shape[1], (problem + 1) * shares.shape[1]):
