@@ -88,7 +88,10 @@ def _check_sums(archive: Any) -> None:
 def _parse(stored: Any) -> Model:
     entries = dict(json.loads(str(stored["details"])))
     entries |= {name: stored[name] for name in entries.pop("arrays")}
-    entries["history"] = tuple(Iteration(*step) for step in entries["history"])
+    for name, dtype in ("counts", np.int64), ("labels", np.int32):
+        if name in entries:  # in either byte order
+            entries[name] = entries[name].astype(dtype, casting="equiv", copy=False)
+    entries["history"] = tuple(Iteration(*map(float, step)) for step in entries["history"])
     entries["columns"] = entries["columns"] and tuple(entries["columns"])
     entries["missing"] = tuple(map(str, entries["missing"]))
     entries["centers"] = as_centers(entries["centers"], "centers", cosine=False)
@@ -103,8 +106,6 @@ def _checked(model: Model) -> Model:
     options.setting(model.metric, 1, None)
     if model.counts.shape != (k,) or (model.columns is not None and len(model.columns) != width):
         raise ValueError("its arrays do not match in shape")
-    if labels is not None and not (
-        labels.dtype == np.int32 and labels.ndim == 1 and 0 <= labels.min() <= labels.max() < k
-    ):
+    if labels is not None and not (labels.ndim == 1 and 0 <= labels.min() <= labels.max() < k):
         raise ValueError("its labels are not those of its centres")
     return model

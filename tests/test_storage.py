@@ -58,6 +58,13 @@ def test_other_kinds_of_model_survive(make, path):
     assert_same(gpukmeans.load(path), model)
 
 
+def test_a_file_in_the_other_byte_order_is_the_same_model(model, path):
+    with np.load(path) as stored:
+        swapped = {name: a.astype(a.dtype.newbyteorder()) for name, a in stored.items() if a.ndim}
+    rewrite(path, **swapped)
+    assert_same(gpukmeans.load(path), model)
+
+
 def test_a_truncated_file_is_refused(path):
     whole = path.read_bytes()
     for size in range(0, len(whole), 37):
@@ -95,8 +102,9 @@ def test_a_foreign_file_is_refused(path, write):
         ({"gpukmeans_format": 2}, "format 2.*upgrade"),
         ({"centers": X[:3].astype(object)}, "pickle"),
         ({"centers": np.full((3, 2), np.nan)}, "centers holds nan"),
-        ({"counts": np.arange(4)}, "shape"),
-        ({"labels": np.arange(12)}, "labels"),
+        ({"counts": np.arange(4, dtype=np.int64)}, "shape"),
+        ({"labels": np.arange(12, dtype=np.int32)}, "labels"),
+        ({"labels": np.full(12, 0.5)}, "float64.*int32"),
         ({"scaling": np.zeros((2, 2))}, "nonzero scales"),
         ({"details": {"metric": "manhattan"}}, "metric"),
     ],

@@ -7,6 +7,8 @@ import time
 import traceback
 from collections import Counter
 
+import pytest
+
 from tests.stress.runner import EVERY_DTYPE, Tally, run
 from tests.stress.targets import TARGETS
 
@@ -32,7 +34,7 @@ while sum(spent.values()) < 60 * arguments.minutes and (
     name, start = min(waiting, key=spent.get), time.monotonic()
     try:
         run(name, arguments.first + done[name], tally, arguments.dtypes, arguments.size)
-    except Exception:
+    except (Exception, pytest.fail.Exception):
         failed[name] += 1
         print(traceback.format_exc(), flush=True)
     done[name] += 1

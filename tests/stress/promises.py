@@ -4,12 +4,14 @@ import math
 import pickle
 import tempfile
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.sparse import issparse
 
 import gpukmeans
 from gpukmeans import placement
@@ -177,14 +179,37 @@ class Trial:
         data, squares = self._convert(X), oracle.distances(X, result.centers, self.case.metric)
         labels, least = map(to_numpy, result.predict(data, return_distance=True))
         assert_array_equal(labels, squares.argmin(axis=1))
-        assert to_numpy(result.predict(self._convert(X[-1:]))) == labels[-1]
         distances = to_numpy(result.transform(data))
         assert distances.dtype == least.dtype == np.result_type(X, result.centers)
         with np.errstate(over="ignore"):
             expected, dtype = np.sqrt(squares).astype(least.dtype), np.finfo(least.dtype)
-        tolerance = max(_TOLERANCE, dtype.eps), dtype.smallest_subnormal
+        tolerance = (
+            (max(_TOLERANCE, dtype.eps), dtype.smallest_subnormal) if issparse(data) else (0, 0)
+        )
         assert_allclose(distances, expected, *tolerance, err_msg="transform")
         assert_allclose(least, expected.min(axis=1), *tolerance, err_msg="return_distance")
+
+    def one_model_on_unlike_batches(self):
+        rng, result = self.rng, self.result
+        pools = [self.case.X, *map(self._other_rows, cases.FLOATS)]
+        sizes = [int((len(self.case.X) + 4) ** share) for share in rng.random(8)]
+        batches = [rng.choice(cases.pick(rng, pools), size) for size in sizes]
+        with ThreadPoolExecutor(3) as pool:
+            each = pool.map if self.case.options["seed"] % 2 and result.device == "cpu" else map
+            found = list(each(result.predict, list(map(self._convert, batches))))
+        for X, labels in zip(batches, found, strict=True):
+            assert_array_equal(to_numpy(labels), oracle.labels(X, result.centers, self.case.metric))
+
+    def a_bad_value_is_located(self):
+        rng, X = self.rng, self.case.X
+        X = X[: int(len(X) ** rng.random()) if rng.random() < 0.3 else None]
+        X = X.astype(X.dtype if X.dtype.kind == "f" else np.float32)
+        row, column = rng.integers(X.shape)
+        X[row, column] = cases.pick(rng, [np.nan, np.inf, -np.inf, 2e120][: 3 + (X.itemsize > 4)])
+        result, data = self.result, self._convert(X)
+        for job in result.predict, result.transform, result.update, lambda X: gpukmeans.fit(X, 1):
+            with pytest.raises(ValueError, match=f"row {row}, column {column};"):
+                to_numpy(job(data))
 
     def an_update_gives_running_means(self):
         old, case = self.result, self.case

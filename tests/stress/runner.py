@@ -5,11 +5,12 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
+import pytest
 
 from tests.stress import cases, promises, targets
 
 EVERY_DTYPE = (*cases.FLOATS * 8, *cases.OTHER_DTYPES)
-_CHECKS_PER_CASE = 3
+_CHECKS_PER_CASE = 4
 
 
 @dataclass
@@ -47,7 +48,7 @@ def run(name, number, tally, dtypes=EVERY_DTYPE, size=1.0):
                 for check in checks:
                     getattr(trial, check)()
             assert case.X.tobytes() == before, "X has changed"
-        except Exception as error:
+        except (Exception, pytest.fail.Exception) as error:
             error.add_note(f"case {number} on {name}: {case.description}")
             raise
     tally.checks.update(map(str, checks))
