@@ -48,6 +48,7 @@ def admit(rows: Resident, candidates: Candidates, seeds: Seeds) -> Array:
             center = listed.take(xp.asarray([turn])).as_centers()
             added[problem, place, :] = seeds.centers[problem, count + place, :] = center[0, :]
             seeds.counts[problem] += 1
-            is_open &= rows.to_host(listed.least_distances(center)) > limits[problem, order]
+            if place + 1 < places[problem]:
+                is_open &= rows.to_host(listed.least_distances(center)) > limits[problem, order]
             is_open[turn] = False
     return added
