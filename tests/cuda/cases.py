@@ -10,16 +10,17 @@ from gpukmeans.backends.reference import ReferenceRows
 
 EXACT, NARROW, TILES = Route(Screen.NONE), Route(Screen.NARROW), Route(Screen.TILES)
 TENSOR = Route(Screen.TENSOR, routing.LIGHT)
+GROUPED = Route(Screen.TENSOR, routing.LIGHT, groups=32, anchored=True)
 
 
 def send(array):
     return None if array is None else cuda.send(np.asarray(array), cuda.current_gpu())
 
 
-def both(values, weights=None, cosine=False):
+def both(values, weights=None, cosine=False, tables=1):
     setting = Setting(cosine=cosine)
-    on_gpu = cuda.CudaRows(send(values), send(weights), setting)
-    return on_gpu, ReferenceRows(values, weights, setting)
+    on_gpu = cuda.CudaRows(send(values), send(weights), setting, tables=tables)
+    return on_gpu, ReferenceRows(values, weights, setting, tables=tables)
 
 
 def assert_same(on_gpu, expected):

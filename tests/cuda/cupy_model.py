@@ -56,7 +56,9 @@ class Machine:
     processors: int = 2
     shared_bytes: int = 227 * 1024
     memory: int = 1 << 33
+    sum_bits: int = 24  # that tensor cores keep
     used: int = 0
+    products: int = 0  # on tensor cores
     waits: int = 0
     calls: int = 0  # of CuPy's own kernels
     pinned: list = field(default_factory=list)  # the size of each pinned buffer

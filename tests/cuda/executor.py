@@ -60,9 +60,17 @@ class Function:
             machine.launches.append((self.name, self.gpu, cupy_model.get_current_stream()))
             registers = _registers[: block[0] * program.registers].reshape(block[0], -1)
             seed = len(machine.launches)
-            fault = scheduler.run_grid(
-                program.address, parameters, extents, registers, grid, shared_bytes, seed
+            fault, products = scheduler.run_grid(
+                program.address,
+                parameters,
+                extents,
+                registers,
+                grid,
+                shared_bytes,
+                seed,
+                machine.sum_bits,
             )
+            machine.products += products
         if fault:
             raise KernelFault(f"{self.name}: {fault}")
 

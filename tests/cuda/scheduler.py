@@ -23,7 +23,7 @@ RESERVED = MAILBOX + 10
 COPY, COMMIT, WAIT, EXIT, BARRIER, WARP_BARRIER, SHUFFLE, BUTTERFLY, BALLOT = range(9)
 READ_FRAGMENT, MULTIPLY_16, MULTIPLY_8 = range(9, 12)
 
-GLOBAL_READ, GLOBAL_WRITE, SHARED_READ, SHARED_WRITE = range(4)
+GLOBAL_READ, GLOBAL_WRITE, SHARED_READ, SHARED_WRITE, SHARED_ATOMIC = range(5)
 
 FAULTS = (
     None,
@@ -38,8 +38,9 @@ _OUTSIDE_ARRAYS, _OUTSIDE_SHARED, _MISALIGNED, _RACE, _UNDEFINED, _DIVERGENT = r
 
 # The words of the state that a launch shares with `locate`.
 FAULT, _WHO, _EPOCH, _WARP_EPOCH, _SHARED, _SHARED_BYTES, _SHADOW, _LAST, ARRAYS = range(9)
-_SINK, EXTENTS, STATE_WORDS = 10, 16, 256
+_SINK, _SUM_BITS, _PRODUCTS, EXTENTS, STATE_WORDS = 10, 12, 13, 16, 256
 _SEVERAL_LANES, _SEVERAL_WARPS = 1 << 12, 1 << 13
+_BY_ATOMICS = 1 << 14
 _MOST_COPIES = 256
 _HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float64)
 
@@ -73,18 +74,23 @@ def _is_unordered(state, stamp):
 
 
 @njit(inline="always")
-def _watch(state, address, size, writes):
+def _watch(state, address, size, access):
     """The shadow has two stamps for each 4 bytes: of the last write, and of the reads since."""
     shadow, who = _words_at(state[_SHADOW]), state[_WHO]
-    now = state[_EPOCH] << 40 | state[_WARP_EPOCH] << 16
+    now, writes = state[_EPOCH] << 40 | state[_WARP_EPOCH] << 16, access != SHARED_READ
     for word in range(address >> 2, (address + size + 3) >> 2):
         written, read = shadow[2 * word], shadow[2 * word + 1]
-        if _is_unordered(state, written) or (writes and _is_unordered(state, read)):
+        commutes = access == SHARED_ATOMIC and written & _BY_ATOMICS != 0
+        if (_is_unordered(state, written) and not commutes) or (
+            writes and _is_unordered(state, read)
+        ):
             state[FAULT] = state[FAULT] or _RACE
-        elif writes:
+        elif access == SHARED_WRITE:
             shadow[2 * word], shadow[2 * word + 1] = now | who, 0
         elif written == 0:
             state[FAULT] = state[FAULT] or _UNDEFINED
+        elif writes:
+            shadow[2 * word], shadow[2 * word + 1] = now | _BY_ATOMICS, 0
         elif not _is_unordered(state, read):
             shadow[2 * word + 1] = now | who
         elif (read & 0xFFFF & ~_SEVERAL_LANES) >> 5 == who >> 5:
@@ -100,7 +106,7 @@ def _locate(state_address, access, address, size):
         fault = _MISALIGNED
     elif access >= SHARED_READ:
         if 0 <= address <= state[_SHARED_BYTES] - size:
-            _watch(state, address, size, access == SHARED_WRITE)
+            _watch(state, address, size, access)
             return state[_SHARED] + address
         fault = _OUTSIDE_SHARED
     else:
@@ -150,9 +156,9 @@ def _serve(state, reason, box, copies, counts):
 
 
 @njit(cache=True)
-def _multiply(boxes, depth, halves):
-    """mma.m16n8k8 or k16, at the coarsest that tensor cores are known to be: four products at a
-    time are aligned with the sum to the largest exponent, and cut to 24 bits, as is their total.
+def _multiply(boxes, depth, halves, bits):
+    """mma.m16n8k8 or k16. Four products at a time are aligned with the sum to the largest exponent,
+    and cut to so many `bits`. With 24 that is the coarsest that tensor cores are known to be.
     """
     a, b, words = np.empty((16, depth)), np.empty((8, depth)), depth // 8
     for lane in range(32):
@@ -173,7 +179,7 @@ def _multiply(boxes, depth, halves):
                     largest = max(largest, abs(a[row, j] * b[column, j]))
                 if largest > 0:
                     exponent = np.float64(largest).view(np.int64) & (0x7FF << 52)
-                    unit = np.int64(exponent - (23 << 52)).view(np.float64)
+                    unit = np.int64(exponent - ((bits - 1) << 52)).view(np.float64)
                     per_unit = 1 / unit
                     units = math.trunc(total * per_unit)
                     for j in range(first, first + 4):
@@ -205,7 +211,9 @@ def _cooperate(state, reason, boxes, first_thread, halves, spare):
                 both = _words_at(spare[8 * block + (lane >> 2)])[lane >> 1 & 1]
                 boxes[lane, block] = both >> 32 * (lane & 1) & 0xFFFFFFFF
     elif reason != WARP_BARRIER:
-        _multiply(boxes, 16 if reason == MULTIPLY_16 else 8, halves)
+        depth = 16 if reason == MULTIPLY_16 else 8
+        state[_PRODUCTS] += 16 * 8 * depth
+        _multiply(boxes, depth, halves, state[_SUM_BITS])
 
 
 @njit(cache=True)
@@ -272,9 +280,13 @@ def _run_grid(step, parameters, state, registers, grid, shared_bytes, seed, halv
     return memory, shadow  # alive until here
 
 
-def run_grid(step, parameters, extents, registers, grid, shared_bytes, seed):
-    """Returns the first fault, or None. `extents` are the start and the end of each array."""
+def run_grid(step, parameters, extents, registers, grid, shared_bytes, seed, sum_bits):
+    """Returns the first fault or None, and how many products the tensor cores made.
+
+    `extents` are the start and the end of each array.
+    """
     state = np.zeros(STATE_WORDS, np.int64)
     state[ARRAYS], state[EXTENTS : EXTENTS + len(extents)] = len(extents) // 2, extents
+    state[_SUM_BITS] = sum_bits
     _run_grid(step, parameters, state, registers, grid, shared_bytes, seed, _HALVES)
-    return FAULTS[state[FAULT]]
+    return FAULTS[state[FAULT]], int(state[_PRODUCTS])

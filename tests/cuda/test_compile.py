@@ -12,10 +12,10 @@ import pytest
 
 from gpukmeans.backends import cuda, pairs
 from gpukmeans.backends.admission import Candidates, Seeds
-from gpukmeans.backends.cuda import launch, routing, selfcheck
+from gpukmeans.backends.cuda import accumulator, launch, routing, selfcheck
 from gpukmeans.backends.leaders import Leaders, Limits
 from tests.cuda import ON_HARDWARE, emulate
-from tests.cuda.cases import TENSOR, TILES, both, send
+from tests.cuda.cases import GROUPED, TENSOR, TILES, both, send
 
 pytestmark = pytest.mark.skipif(ON_HARDWARE, reason="needs no GPU")
 
@@ -23,10 +23,18 @@ SHARED_BYTES = {75: 64 << 10, 80: 163 << 10, 90: 227 << 10}
 CAPABILITIES = pytest.mark.parametrize("capability", SHARED_BYTES)
 
 
+ROWS = {
+    "float32": (np.float32, False),
+    "float16": (np.float16, False),
+    "float64": (np.float64, False),
+    "cosine": (np.float32, True),
+}
+
+
 @cache
-def binaries(capability):
-    """(kernel, kinds, binary) for all that the backend launches on float32 rows."""
-    found = {}
+def binaries(capability, kind="float32"):
+    """(kernel, kinds, binary) for all that the backend launches on one kind of `ROWS`."""
+    found, (dtype, cosine) = {}, ROWS[kind]
 
     def load(kernel, card, kinds):
         found[kernel, kinds] = kernel.build(kinds, capability)
@@ -34,18 +42,20 @@ def binaries(capability):
 
     with pytest.MonkeyPatch.context() as monkeypatch:
         emulate(monkeypatch, capability=capability, shared_bytes=SHARED_BYTES[capability])
-        rows = both(np.ones((3, 16), np.float32))[0]
-        _ = rows.profile, rows.framing  # the host needs true answers to these
         monkeypatch.setattr(launch.Kernel, "_loaded_for", load)
         monkeypatch.setattr(selfcheck, "verify", lambda *_: None)
-        centers, yes = send(np.ones((1, 2, 16))), send(np.ones((3, 2), bool))
-        for route in routing.possible(rows.card, 16):
+        # No kernel runs, so the host gets the answers that it needs from the reference.
+        rows, definition = both(np.repeat(np.eye(2, 16, dtype=dtype), 8, axis=0), cosine=cosine)
+        rows._profile, rows._sample = definition.profile, definition.points()
+        centers, yes = send(np.ones((1, 2, 16))), send(np.ones((16, 2), bool))
+        for route in [*routing.possible(rows.card, 16), GROUPED]:
             with routing.forced(route):
                 assignment = rows.start(1, 2)
                 totals = [assignment.assign(centers, yes[0]) for _ in range(2)][-1]
                 if route in (TILES, TENSOR):
                     rows.nearest(centers, assignment.owners)
                     rows.gains(centers, centers[0], centers[0, 0])
+        accumulator.is_fine_enough(rows.xp, rows.card.asynchronous)
         rows.magnitudes()
         rows.points()
         rows.churn(totals, 0.0)
@@ -79,11 +89,12 @@ def test_no_kernel_is_left_out():
 
 
 @CAPABILITIES
-def test_everything_stays_in_registers(capability):
+@pytest.mark.parametrize("kind", ROWS)
+def test_everything_stays_in_registers(capability, kind):
     clean = "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
     reports = {
         kernel.name: frame
-        for kernel, _, binary in binaries(capability)
+        for kernel, _, binary in binaries(capability, kind)
         for frame in re.findall(r"\d+ bytes stack frame.*loads", binary.report) or ["no report"]
         if frame != clean
     }
@@ -91,8 +102,9 @@ def test_everything_stays_in_registers(capability):
 
 
 @CAPABILITIES
-def test_float64_is_never_fused(capability):
-    for kernel, _, binary in binaries(capability):
+@pytest.mark.parametrize("kind", ROWS)
+def test_float64_is_never_fused(capability, kind):
+    for kernel, _, binary in binaries(capability, kind):
         assert not re.search(r"\b(fma|mad)[.\w]*\.f64|\s(add|sub|mul)\.f(32|64)", binary.ptx), (
             kernel.name
         )
@@ -114,7 +126,8 @@ def test_screens_do_no_float64_arithmetic(capability):
     screens = [
         (kernel.name, binary)
         for kernel, kinds, binary in binaries(capability)
-        if kernel.name.startswith(("screen", "age")) or (kernel.name == "sweep_tiles" and kinds[1])
+        if kernel.name.startswith(("screen", "age", "form"))
+        or (kernel.name == "sweep_tiles" and kinds[1])
     ]
     assert len(screens) >= 7
     for name, binary in screens:

@@ -8,11 +8,12 @@ import pytest
 
 import gpukmeans
 from gpukmeans.backends import cuda
-from gpukmeans.backends.cuda import compiler, memory, routing, source
+from gpukmeans.backends.cuda import compiler, footprint, memory, routing, selfcheck, source
 from gpukmeans.backends.cuda.launch import Card
-from gpukmeans.backends.cuda.routing import Screen
+from gpukmeans.backends.cuda.routing import Route
+from gpukmeans.backends.protocol import Setting
 from tests import oracle
-from tests.cuda.cases import EXACT, NARROW, TENSOR, assert_same, blobs, both, send
+from tests.cuda.cases import EXACT, GROUPED, NARROW, TENSOR, TILES, assert_same, blobs, both, send
 
 X = blobs(np.random.default_rng(0), 400, 7).astype(np.float32)
 
@@ -68,7 +69,9 @@ def test_work_goes_to_the_callers_gpu_and_stream(machine):
     assert (moved.device, moved.labels.device.id, moved.inertia) == ("cuda:0", 1, result.inertia)
 
 
-@pytest.mark.parametrize(("route", "launches"), [(EXACT, 5), (NARROW, 9), (TENSOR, 11)], ids=str)
+@pytest.mark.parametrize(
+    ("route", "launches"), [(EXACT, 5), (NARROW, 9), (TENSOR, 11), (GROUPED, 11)], ids=str
+)
 def test_an_iteration_waits_once(machine, route, launches):
     def cost(iterations):
         machine.waits, machine.calls, machine.launches = 0, 0, []
@@ -98,12 +101,24 @@ def test_running_out_of_memory_is_a_clear_error(machine):
         fit(on_gpu)
 
 
-def test_the_float16_copy_gives_way_to_the_memory_limit(cupy):
-    rows = both(X)[0]
-    tight = cuda.CudaRows(rows.values, None, type(rows.setting)(memory_limit=len(X) * 100))
-    with routing.forced(TENSOR):
-        assert rows.start(1, 6).search.route == TENSOR
-        assert tight.start(1, 6).search.route.screen is Screen.TILES
+def test_groups_anchors_and_the_float16_copy_give_way_in_turn(machine, monkeypatch):
+    monkeypatch.setattr(footprint, "_FEW_BYTES", 0)
+    monkeypatch.setattr(selfcheck, "verify", lambda *_: None)
+    values, k = send(np.ones((100_000, 7), np.float32)), 512
+
+    def route(spare, limited):
+        limit = len(values) * 136 + spare
+        machine.memory = 1 << 33 if limited else machine.used + limit
+        rows = cuda.CudaRows(values, None, Setting(memory_limit=limit if limited else None))
+        with routing.forced(GROUPED):
+            return rows.search(1, k, repeated=True).route
+
+    for limited in (True, False):
+        assert route(5_000_000, limited) == GROUPED._replace(groups=8)
+        assert route(2_500_000, limited) == GROUPED._replace(groups=4)
+        assert route(1_000_000, limited) == GROUPED._replace(groups=1)
+        assert route(100_000, limited) == TENSOR
+        assert route(-100_000, limited) == TILES
 
 
 def test_more_problems_than_a_grid_has_rows(cupy):
@@ -122,7 +137,7 @@ def test_offsets_past_32_bits(machine):
 
     from gpukmeans.backends.cuda import sweep
     from gpukmeans.backends.cuda.jobs import Job, Queue
-    from gpukmeans.backends.cuda.rows import RunningTotals
+    from gpukmeans.backends.cuda.sums import RunningTotals
 
     count, width = 2**18 + 3, 2**14
     values = cupy.zeros((count, width), np.uint8)
@@ -137,7 +152,7 @@ def test_offsets_past_32_bits(machine):
     last = Queue(send(np.arange(count - 3, count, dtype=np.uint32)), send(np.uint32([3])))
     sweep.sweep_tiles[1, 1](rows.source, None, None, centers, width, job, last, last, search._relay)
     assert labels[0, -3:].tolist() == [1, 0, 1]
-    assert RunningTotals(rows, 1, 2).moved_to(labels).sums[0, :, 0, -1].tolist() == [0, 16]
+    assert RunningTotals(rows, labels, 2).updated().sums[0, :, 0, -1].tolist() == [0, 16]
 
 
 def test_a_gpu_that_is_missing_or_too_old_is_named(machine):
@@ -182,7 +197,10 @@ def test_the_chosen_route_fits_the_card(card):
         for k in (1, 2, 64, 65, 1000, 1024):
             for count in (10, 10**6):
                 route = routing.choose(card, count, width, k, 1, repeated=True)
-                assert route in routing.possible(card, width)
+                assert Route(*route[:2]) in routing.possible(card, width)
+                assert (
+                    not route.tiling or route.tiling.shared_bytes(route.groups) <= card.shared_bytes
+                )
 
 
 def test_the_disk_cache(tmp_path, monkeypatch):

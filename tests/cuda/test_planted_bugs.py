@@ -9,17 +9,18 @@ import pytest
 
 from gpukmeans import DeviceError
 from gpukmeans.backends.cuda import launch, routing, search, selfcheck
-from tests.cuda.cases import TENSOR, both, send
+from tests.cuda import emulate
+from tests.cuda.cases import GROUPED, TENSOR, both, send
 
 RACE, UNDEFINED = "race in shared memory", "holds no value"
 WRONG_LABELS, WRONG_BOUND = "labels differ", "exceeds its bound"
 
 # The module, the text in it, what replaces it, and the complaint.
 BUGS = {
-    "no barrier": ("tensor", "places)\n            barrier()", "places)", f"{RACE}|outside"),
+    "no barrier": ("tensor", "claim[0])\n            barrier()", "claim[0])", f"{RACE}|outside"),
     "slab replaced early": (
         "tensor",
-        "    barrier()\n                    ahead",
+        "    barrier()\n                ahead",
         "    ahead",
         f"{RACE}|{UNDEFINED}",
     ),
@@ -27,15 +28,23 @@ BUGS = {
     "misaligned": ("tensor", "= tiling.work_bytes", "= tiling.work_bytes - 8", "misaligned"),
     "past the centres": (
         "tensor",
-        "if first < centers.size:\n            if",
-        "if first <= centers.size:\n            if",
+        "if first != _END",
+        "if first <= _END",
         "outside every array",
     ),
+    "tops not cleared": ("tensor", "range(groups if groups > 1 else 0)", "range(1)", UNDEFINED),
+    "bounds not aged": (
+        "tiles",
+        "= lower = lowered(lowers[i], by)",
+        "= lower = lowers[i]",
+        f"{WRONG_LABELS}|{WRONG_BOUND}",
+    ),
+    "read among atomics": ("tiles", "needs[i])\n        barrier()", "needs[i])", RACE),
     "wrong fragment": ("tensor", "b[2 * n], b[2 * n + 1]", "b[2 * n + 1], b[2 * n]", WRONG_LABELS),
     "error the wrong way": (
         "tensor",
-        "row, doubt_of(rows, row, bound)",
-        "row, -9 * doubt_of(rows, row, bound)",
+        "= doubt_of(facts, gamma, bound)",
+        "= -9 * doubt_of(facts, gamma, bound)",
         WRONG_BOUND,
     ),
     "last on a tie": ("sweep", "and rival < label", "and rival > label", WRONG_LABELS),
@@ -68,9 +77,16 @@ def test_it_is_caught(machine, monkeypatch, bug):
     monkeypatch.setattr(launch.Kernel, "build", build_apart)
     monkeypatch.setattr(search, name, planted)
     monkeypatch.setattr(selfcheck, "passed", set())
-    rows = both(np.eye(200, dtype=np.float32))[0]
-    with routing.forced(TENSOR), pytest.raises((KernelFault, DeviceError), match=complaint):
-        rows.nearest(send(np.eye(200)[None, :3]))
+    with routing.forced(GROUPED), pytest.raises((KernelFault, DeviceError), match=complaint):
+        both(np.eye(200, dtype=np.float32))[0].start(1, 100)
+
+
+@pytest.mark.parametrize("capability", [75, 90])
+def test_tensor_cores_that_keep_a_bit_less_are_refused(machine, monkeypatch, capability):
+    emulate(monkeypatch, capability=capability, sum_bits=23)
+    monkeypatch.setattr(selfcheck, "passed", set())
+    with routing.forced(TENSOR), pytest.raises(DeviceError, match="add more coarsely"):
+        both(np.eye(20, dtype=np.float32))[0].start(1, 3)
 
 
 def test_arrays_do_not_cross_to_the_host_unseen(machine):

@@ -3,40 +3,54 @@
 import numpy as np
 import pytest
 
-from gpukmeans.backends.cuda import routing
+from gpukmeans.backends.cuda import routing, selfcheck
 from gpukmeans.backends.cuda.routing import Route, Screen
 from tests import oracle
 from tests.cuda import emulate
-from tests.cuda.cases import EXACT, HARD, NARROW, TENSOR, TILES, assert_same, blobs, both, send
+from tests.cuda.cases import (
+    EXACT,
+    GROUPED,
+    HARD,
+    NARROW,
+    TENSOR,
+    TILES,
+    assert_same,
+    blobs,
+    both,
+    send,
+)
 
-ROUTES = pytest.mark.parametrize("route", [EXACT, NARROW, TILES, TENSOR], ids=str)
+ROUTES = pytest.mark.parametrize("route", [EXACT, NARROW, TILES, TENSOR, GROUPED], ids=str)
 
 
-def check_lloyd(
-    route, values, k, *, problems=1, passes=3, weights=None, cosine=False, diffuse=False
-):
-    """Returns each pass's queue sizes: _, duels, for float32 and for float64."""
-    rows, definition = both(values, weights, cosine)
-    if route not in routing.possible(rows.card, values.shape[1]):
+def queue_sizes(search):
+    """How many rows were unsure, fought a duel, and were left for float32 and for float64."""
+    duels, _, undecided = getattr(search, "verdicts", [None] * 3)
+    queues = getattr(search, "unsure", None), duels, undecided, getattr(search, "for_float64", None)
+    return [queue.sizes.get().sum() if queue else 0 for queue in queues]
+
+
+def check_lloyd(route, values, k, *, problems=1, passes=3, diffuse=False, **options):
+    """Returns each pass's `queue_sizes`."""
+    rows, definition = both(values, **options)
+    if Route(*route[:2]) not in routing.possible(rows.card, values.shape[1]):
         pytest.skip("this card cannot take the route")
     rng = np.random.default_rng(1)
     centers = definition.as_centers()[rng.integers(len(values), size=(problems, k))]
     with routing.forced(route):
         assignment, expected = rows.start(problems, k), definition.start(problems, k)
     search, queues, stale = assignment.search, [], np.ones((problems, k), bool)
-    assert search.route == route
+    assert search.route == route.with_groups(route.groups, k)
     for number in range(passes):
-        active = (np.arange(problems) != number) | (problems == 1)
+        active = (np.arange(problems) != number - 1) | (problems == 1)
         totals = assignment.assign(send(centers), send(active))
         expected_totals = expected.assign(centers, active)
         assert_same(assignment.owners, expected.owners)
         assert_same(totals, expected_totals)
-        if route != EXACT:
-            least = np.sqrt(np.sort(definition.distances(centers[active]), axis=2)[..., :2])
-            least *= float(rows.framing.scale)
-            assert (search.upper.get()[active] >= least[..., 0]).all()
-            assert (search.lower.get()[active] <= least[..., 1]).all()
-            queues.append(search.counters.get()[:4].sum(axis=1))
+        for problem in np.flatnonzero(active):
+            distances = definition.table_of(problem, problems).distances(centers[problem])
+            assert selfcheck.bounds_hold(search, problem, distances)
+        queues.append(queue_sizes(search))
         means = definition.means(expected_totals, centers, stale)
         assert_same(rows.means(totals, send(centers), send(stale)), means)
         centers = means
@@ -52,10 +66,11 @@ def test_hard_data(cupy, route, kind):
     check_lloyd(route, values.astype(np.float32), 70)
 
 
+@pytest.mark.parametrize("route", [TENSOR, GROUPED], ids=str)
 @pytest.mark.parametrize("kind", HARD)
-def test_hard_data_under_the_diffuse_bound(cupy, kind):
+def test_hard_data_under_the_diffuse_bound(cupy, route, kind):
     values = HARD[kind](np.random.default_rng(0), 300, 21).astype(np.float32)
-    check_lloyd(TENSOR, values, 70, diffuse=True)
+    check_lloyd(route, values, 70, diffuse=True)
 
 
 @ROUTES
@@ -75,10 +90,10 @@ def test_cosine_with_weights(cupy, route):
 @ROUTES
 def test_problems_that_pause(cupy, route):
     values = blobs(np.random.default_rng(0), 270, 7).astype(np.float32)
-    check_lloyd(route, values, 66, problems=3, passes=4)
+    check_lloyd(route, values, 66, problems=3, passes=5)
 
 
-@pytest.mark.parametrize("route", [EXACT, TILES, TENSOR], ids=str)
+@pytest.mark.parametrize("route", [EXACT, TILES, TENSOR, GROUPED], ids=str)
 @pytest.mark.parametrize(
     ("count", "width", "k"), [(2, 1, 2), (65, 17, 65), (9, 1025, 3), (129, 33, 300), (2100, 9, 2)]
 )
@@ -96,19 +111,62 @@ def test_narrow_widths(cupy, width):
 def test_tilings(cupy, tiling, beyond):
     width = tiling.stages * tiling.depth + beyond
     values = np.random.default_rng(0).normal(size=(tiling.rows + 30, width)).astype(np.float32)
-    check_lloyd(Route(Screen.TENSOR, tiling), values, tiling.centers + 9, passes=2)
+    check_lloyd(
+        Route(Screen.TENSOR, tiling, groups=1 + beyond), values, tiling.centers + 9, passes=2
+    )
 
 
 @pytest.mark.parametrize("tiling", [routing.LIGHT, routing.SMALL], ids=str)
 def test_turing(machine, monkeypatch, tiling):
     emulate(monkeypatch, capability=75, shared_bytes=64 * 1024)
     values = np.random.default_rng(0).normal(size=(150, 150)).astype(np.float32)
-    check_lloyd(Route(Screen.TENSOR, tiling), values, 140, passes=2)
+    check_lloyd(Route(Screen.TENSOR, tiling, 2, anchored=True), values, 140, passes=2)
 
 
 @ROUTES
 def test_blocks_that_take_several_tasks(cupy, route):
     check_lloyd(route, blobs(np.random.default_rng(0), 9000, 3).astype(np.float32), 5)
+
+
+@ROUTES
+@pytest.mark.parametrize("cosine", [False, True])
+def test_each_problem_reads_its_own_table(cupy, route, cosine):
+    rng = np.random.default_rng(0)
+    values = 3 + HARD["far groups"](rng, 3 * 150, 7).astype(np.float32) / 1000
+    check_lloyd(route, values, 66, tables=3, problems=6, weights=rng.random(450), cosine=cosine)
+
+
+def along_a_line(count, width):
+    """Like patches of photographs: tight, overlapping clusters, most of them far from the mean."""
+    rng = np.random.default_rng(0)
+    return (rng.uniform(0, 100, (count, 1)) + rng.normal(size=(count, width))).astype(np.float32)
+
+
+def test_groups_spare_the_tensor_cores(machine):
+    def products(route):
+        check_lloyd(route, values[:9], 512, passes=1)  # the self-check
+        before = machine.products
+        check_lloyd(route, values, 512, passes=4)
+        return machine.products - before
+
+    values = along_a_line(3000, 8)
+    assert products(TENSOR._replace(groups=8)) < 0.6 * products(TENSOR)
+
+
+def test_anchors_keep_rows_on_tensor_cores(cupy):
+    values = along_a_line(2000, 40)
+    plain, anchored = (
+        check_lloyd(TENSOR._replace(anchored=each), values, 200, passes=2)[:, 1:3].sum(axis=0)
+        for each in (False, True)
+    )
+    assert np.all(anchored < plain / [3, 10])
+
+
+@pytest.mark.parametrize(
+    ("count", "k", "most"), [(8192 + 700, 130, 32), (500, 1100, 32), (500, 330, 3)]
+)
+def test_several_windows_many_groups_and_long_ones(cupy, count, k, most):
+    check_lloyd(GROUPED._replace(groups=most), along_a_line(count, 2), k)
 
 
 def test_screens_save_work(cupy):
@@ -119,7 +177,7 @@ def test_screens_save_work(cupy):
     assert for_float64[1:].max() < 0.01 * len(values)
 
 
-@pytest.mark.parametrize("route", [NARROW, TILES, TENSOR], ids=str)
+@pytest.mark.parametrize("route", [NARROW, TILES, TENSOR, GROUPED], ids=str)
 def test_bounds_save_work(cupy, route):
     values = blobs(np.random.default_rng(0), 2000, 7).astype(np.float32)
     assert 0 < check_lloyd(route, values, 12, passes=6)[-1, 0] < 0.5 * len(values)
@@ -137,7 +195,7 @@ def test_one_far_centre_does_not_blur_the_others(cupy):
     with routing.forced(TENSOR):
         assignment = rows.start(1, 100)
     assignment.assign(send(centers), send([True]))
-    assert assignment.search.counters.get()[2, 0] < 25
+    assert queue_sizes(assignment.search)[2] < 25
 
 
 @ROUTES

@@ -24,6 +24,7 @@ _TYPE = re.compile(r"[bsuf](8|16|32|64)|pred")
 _PLAIN = {"add", "sub", "mul", "and", "or", "xor"}
 _ORDERS = {"lo": "lt", "ls": "le", "hi": "gt", "hs": "ge"}
 _FLOAT_FUNCTIONS = {"abs": "fabs", "sqrt": "sqrt", "fma": "fma", "min": "minnum", "max": "maxnum"}
+_INTEGER_FUNCTIONS = {"popc": "ctpop", "clz": "ctlz", "abs": "abs"}
 _WARP_OPERATIONS = {
     "shfl.sync.idx.b32": scheduler.SHUFFLE,
     "shfl.sync.bfly.b32": scheduler.BUTTERFLY,
@@ -140,12 +141,14 @@ class Program:
             )
         return self._emit(f"add i64 {self._read(base, 'u64')}, {offset or 0}")
 
-    def _pointer(self, operand, words, size, writes):
+    def _pointer(self, operand, words, size, writes, is_atomic=False):
         if "param" in words:
             index = self._parameters.index(operand.strip("[]"))
             return self._emit(f"getelementptr i64, ptr %parameters, i64 {index}")
         (space,) = {"global", "shared"} & set(words)
         access = (scheduler.SHARED_READ if space == "shared" else scheduler.GLOBAL_READ) + writes
+        if is_atomic and space == "shared":
+            access = scheduler.SHARED_ATOMIC
         located = self._emit(
             f"call i64 inttoptr (i64 {scheduler.locate.address} to ptr)"
             f"(i64 %state, i64 {access}, i64 {self._address(operand)}, i64 {size})"
@@ -221,7 +224,7 @@ class Program:
                 self._write(register, kind, self._emit(f"load {type_}, ptr {pointer}"))
 
     def _atomic(self, words, kind, operand, address, result="_"):
-        pointer = self._pointer(address, words, _bits(kind) // 8, True)
+        pointer = self._pointer(address, words, _bits(kind) // 8, True, is_atomic=True)
         old = self._emit(f"load {_llvm(kind)}, ptr {pointer}")
         self._write(MAILBOX, kind, old)
         modes = ["rn", kind] if kind in _FLOATS else [kind]
@@ -280,9 +283,8 @@ class Program:
             operation, values = (
                 ("xor", [-1, *values]) if operation == "not" else ("sub", [0, *values])
             )
-        if operation in ("popc", "abs"):
-            name = "ctpop" if operation == "popc" else "abs"
-            return kind, self._call(name, kind, *values, flag=operation == "abs")
+        if name := _INTEGER_FUNCTIONS.get(operation):
+            return kind, self._call(name, kind, *values, flag=operation != "popc")
         if operation in ("min", "max"):
             return kind, self._call(sign + operation, kind, *values)
         if operation in ("div", "rem"):  # a GPU does not trap on a zero

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpukmeans.backends.bounds import UP, difference_error
-from gpukmeans.backends.cuda.halves import Halves, encode_center
-from gpukmeans.backends.cuda.jobs import exact_bounds
-from gpukmeans.backends.cuda.launch import NO_DOUBLES, NO_IDS, NO_SINGLES, kernel, pieces
+from gpukmeans.backends.cuda.compiler import helper
+from gpukmeans.backends.cuda.groups import ONE_GROUP, Groups, looked_up
+from gpukmeans.backends.cuda.halves import CenterHalves, encode_center
+from gpukmeans.backends.cuda.jobs import NO_DRIFT, Drift, exact_bounds
+from gpukmeans.backends.cuda.launch import NO_BYTES, NO_DOUBLES, kernel, pieces
 from gpukmeans.backends.cuda.ptx import (
     WARP,
     Pointer,
@@ -16,6 +18,7 @@ from gpukmeans.backends.cuda.ptx import (
     atomic_max,
     bits_of,
     lane,
+    my_block,
     my_problem,
     my_tasks,
     present,
@@ -26,13 +29,15 @@ from gpukmeans.backends.cuda.sweep import Singles
 from gpukmeans.backends.protocol import Array
 
 
-class Drift(NamedTuple):
-    old: Pointer  # (b, k, d) the centres that the bounds refer to
-    each: Pointer  # (b, k) float32: how far each has moved since
-    largest: Pointer  # (b,) the bits of the largest of those; zero before the launch
+class Record(NamedTuple):
+    """Copies of a pass's arguments. They stay in one place, so later launches can be bound."""
+
+    centers: Pointer  # (b, k, d)
+    active: Pointer  # (b,)
+    drift: Drift  # from the centres that were here before
 
 
-NO_DRIFT = Drift(NO_DOUBLES, NO_SINGLES, NO_IDS)
+NO_RECORD = Record(NO_DOUBLES, NO_BYTES, NO_DRIFT)
 
 
 def room_for_singles(xp: Any, problems: int, k: int, width: int) -> Singles:
@@ -47,13 +52,42 @@ def prepare(
     active: Array,
     framing: Framing,
     singles: Singles,
-    halves: Halves | None = None,
-    drift: Drift = NO_DRIFT,
+    halves: CenterHalves | None = None,
+    groups: Groups = ONE_GROUP,
+    record: Record = NO_RECORD,
 ) -> None:
-    """Fill the last three arguments from (b, k, d) centres, for the active problems."""
+    """Fill `singles`, `halves` and `record` from (b, k, d) centres, for the active problems."""
     problems, k, width = centers.shape
-    source = Source(centers, None, NO_DOUBLES, k, width)
-    prepare_centers[problems, pieces(k, WARPS)](source, active, framing, singles, halves, drift)
+    source, frames = (
+        Source(centers, None, NO_DOUBLES, k, width),
+        halves.anchors.number if halves else 1,
+    )
+    prepare_centers[problems, frames * pieces(k, WARPS)](
+        source, active, framing, singles, halves, frames, groups, record
+    )
+
+
+@helper
+def _copy_center(
+    centers: Source, row: int, framing: Framing, singles: Singles, record: Record, group: int
+) -> None:
+    square = moved = 0.0
+    for column in range(lane(), centers.width, WARP):
+        at = row * centers.width + column
+        value = centers.values[at]
+        coordinate = framed(value, framing, column)
+        singles.coordinates[row * singles.stride + column] = coordinate
+        square = add_square(square, coordinate)
+        if present(record.centers):
+            moved = add_square(moved, value - record.centers[at])
+            record.centers[at] = value
+    length = np.float32(math.sqrt(lane_sum(square, WARP))) * UP
+    step = exact_bounds(framing, lane_sum(moved, WARP), 0.0)[0]
+    if lane() == 0:
+        singles.lengths[row] = length
+        if present(record.centers):
+            record.drift.each[row] = step
+            atomic_max(record.drift.largest, group, bits_of(step))
 
 
 @kernel(THREADS, resident=2)
@@ -62,32 +96,20 @@ def prepare_centers(
     active: Pointer,
     framing: Framing,
     singles: Singles,
-    halves: Halves | None,
-    drift: Drift,
+    halves: CenterHalves | None,
+    frames: int,
+    groups: Groups,
+    record: Record,
 ) -> None:
-    """A warp to a centre. `centers` holds the k rows of one problem after those of another."""
-    if not active[my_problem()]:
-        return
-    for task in my_tasks(pieces(centers.size, WARPS)):
-        center = task * WARPS + (thread() >> 5)
-        if center >= centers.size:
-            break
-        among_all = my_problem() * centers.size + center
-        square = moved = 0.0
-        for column in range(lane(), centers.width, WARP):
-            at = among_all * centers.width + column
-            value = centers.values[at]
-            coordinate = framed(value, framing, column)
-            singles.coordinates[among_all * singles.stride + column] = coordinate
-            square = add_square(square, coordinate)
-            if present(drift.old):
-                moved = add_square(moved, value - drift.old[at])
-                drift.old[at] = value
-        length = np.float32(math.sqrt(lane_sum(square, WARP))) * UP
-        step = exact_bounds(framing, lane_sum(moved, WARP), 0.0)[0]
-        if lane() == 0:
-            singles.lengths[among_all] = length
-            if present(drift.old):
-                drift.each[among_all] = step
-                atomic_max(drift.largest, my_problem(), bits_of(step))
-        encode_center(centers, framing, halves, center)
+    """A warp to a centre and a frame. `centers` has the k rows of one problem after another."""
+    problem, each = my_problem(), pieces(centers.size, WARPS)
+    if present(record.active) and my_block() == 0 and thread() == 0:
+        record.active[problem] = active[problem]
+    for task in my_tasks(frames * each if active[problem] else 0):
+        anchor, place = task // each, task % each * WARPS + (thread() >> 5)
+        if place < centers.size:
+            row = problem * centers.size + looked_up(groups.members, centers.size, place)
+            if anchor == 0:
+                group = problem * groups.number + (place >> groups.shift)
+                _copy_center(centers, row, framing, singles, record, group)
+            encode_center(centers, row, framing, halves, anchor, place)

@@ -36,6 +36,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpukmeans.backends.bounds import DOWN, FAR, REACH, UP, lowered, raised
+from gpukmeans.backends.cuda.anchors import Anchors, frame_at
 from gpukmeans.backends.cuda.compiler import helper
 from gpukmeans.backends.cuda.launch import kernel, pieces
 from gpukmeans.backends.cuda.ptx import (
@@ -51,21 +52,22 @@ from gpukmeans.backends.cuda.ptx import (
     my_problem,
     my_table,
     my_tasks,
-    read_four,
+    present,
     registers,
     shifted,
     thread,
     write_halves,
 )
 from gpukmeans.backends.cuda.source import THREADS, Framing, Source, framed, lane_sum, point
+from gpukmeans.backends.protocol import Array
 
 MOST_COLUMNS = 1 << 14  # keeps γ far below the tenth that `tensor_error` has to spare
 INDEX_BITS = 5  # the low bits of a score that the screen overwrites
 NEVER = np.float32(-(2.0**120))  # the score of a centre that is not there
+LOSS_PER_COLUMN = 1.5 * 2.0**-23  # six truncations for four products; `accumulator` tests it
 
 _ROW_LANES = 8
-ROWS_PER_ENCODING = THREADS // _ROW_LANES
-_LARGEST_HALF, _LEAST_NORMAL_HALF = 65504.0, 2.0**-14
+_LARGEST_HALF, LEAST_NORMAL_HALF = 65504.0, 2.0**-14
 _RATIO = 2.0**-12  # t, a little above the usual e(c) / ‖c‖
 _HALF_ERROR, _SUBNORMAL_ERROR = np.float32(1.001 * 2.0**-11), np.float32(2.0**-18)
 
@@ -75,24 +77,71 @@ ROW_FACTS, PLANES = 4, 3
 DIFFUSE, TIGHT, _RESIDUES = range(PLANES)
 
 
-class Halves(NamedTuple):
-    codes: Pointer  # (size, stride) float16, padded with zeros
-    facts: Pointer  # float32: (size, ROW_FACTS), or (b, PLANES, size, 2)
-    size: int  # rows in a table, or centres in a problem, padded to whole tiles
+class RowHalves(NamedTuple):
+    """Each row in the frame of its home."""
+
+    codes: Pointer  # (tables × n, stride) float16, padded with zeros
+    facts: Pointer  # (tables × n, ROW_FACTS) float32
+    size: int  # n
+    stride: int
+    tables: int
+    anchors: Anchors
+
+
+class CenterHalves(NamedTuple):
+    """The centres, in the order of their places, in the frame of each anchor."""
+
+    codes: Pointer  # (b, anchors, size, stride) float16, padded with zeros
+    facts: Pointer  # (b, anchors, PLANES, size, 2) float32
+    largest_residue: Pointer  # (b, anchors) the bits of the largest e(c); zero before encoding
+    size: int  # k, padded to whole tiles
     stride: int
     error: np.float32  # γ
-    largest_residue: Pointer  # (b,) the bits of the centres' largest e(c); zero before encoding
-    tables: int = 1
+    anchors: Anchors
+
+
+class Gauge(NamedTuple):
+    """What turns a row's scores into distances, under one of the two bounds."""
+
+    bound: int
+    square: Any  # ‖x‖² or ‖x'‖²
+    exact_square: Any
+    residue: Any
+    size: Any
+    doubt: Any  # a
+    largest_residue: Any
 
 
 def tensor_error(stride: int) -> np.float32:
-    """γ: six truncations for four products, the overwritten bits, and the rounding of the start."""
-    return np.float32(1.1 * (1.5 * stride + 2**INDEX_BITS + 8) * 2.0**-23)
+    """γ: the truncations, the overwritten bits, and the rounding of the start."""
+    return np.float32(1.1 * (LOSS_PER_COLUMN * stride + (2**INDEX_BITS + 8) * 2.0**-23))
+
+
+def encoded_rows(
+    source: Source, framing: Framing, anchors: Anchors, stride: int, xp: Any
+) -> RowHalves:
+    count = source.tables * source.size
+    codes, facts = (
+        xp.empty((count, stride), dtype=xp.float16),
+        xp.empty((count, ROW_FACTS), dtype=xp.float32),
+    )
+    rows = RowHalves(codes, facts, source.size, stride, source.tables, anchors)
+    encode_rows[1, pieces(count * _ROW_LANES, THREADS)](source, framing, rows)
+    return rows
+
+
+def room_for_centers(rows: RowHalves, size: int, largest_residue: Array, xp: Any) -> CenterHalves:
+    """For as many problems and anchors as `largest_residue` has."""
+    facts = xp.zeros((*largest_residue.shape, PLANES, size, 2), dtype=xp.float32)
+    facts[..., 0] = NEVER
+    codes = xp.zeros((*largest_residue.shape, size, rows.stride), dtype=xp.float16)
+    error = tensor_error(rows.stride)
+    return CenterHalves(codes, facts, largest_residue, size, rows.stride, error, rows.anchors)
 
 
 @helper
-def encode(
-    source: Source, row: int, framing: Framing, halves: Halves, slot: int, lanes: int
+def _encode(
+    source: Source, row: int, framing: Framing, halves: Any, slot: int, lanes: int
 ) -> tuple[float, float, float]:
     """Write a point's codes, four columns to each of a few `lanes`. Returns ‖x‖², ‖x'‖², e(x)."""
     exact, singles = registers(0.0, 4), registers(halves.facts, 4)
@@ -119,97 +168,108 @@ def encode(
 
 @helper
 def _size(square: float, residue: float) -> float:
-    return math.sqrt(square) + residue + _LEAST_NORMAL_HALF
+    return math.sqrt(square) + residue + LEAST_NORMAL_HALF
 
 
 @kernel(THREADS, resident=3)
-def encode_rows(source: Source, framing: Framing, halves: Halves) -> None:
-    count = source.tables * source.size
-    for task in my_tasks(pieces(count, ROWS_PER_ENCODING)):
+def encode_rows(source: Source, framing: Framing, rows: RowHalves) -> None:
+    count, anchors = source.tables * source.size, rows.anchors
+    for task in my_tasks(pieces(count * _ROW_LANES, THREADS)):
         # Lanes past the last row write it again, with the same bits.
-        row = min(task * ROWS_PER_ENCODING + thread() // _ROW_LANES, count - 1)
-        square, coded_square, residue = encode(source, row, framing, halves, row, _ROW_LANES)
+        row = min((task * THREADS + thread()) // _ROW_LANES, count - 1)
+        home = np.int64(anchors.homes[row]) if present(anchors.homes) else 0
+        frame = frame_at(anchors, home, framing, source.width)
+        square, coded_square, residue = _encode(source, row, frame, rows, row, _ROW_LANES)
         if thread() & (_ROW_LANES - 1) == 0:
-            facts = shifted(halves.facts, ROW_FACTS * row)
+            facts = shifted(rows.facts, ROW_FACTS * row)
             facts[0], facts[1] = square, coded_square
             facts[2], facts[3] = np.float32(residue) * UP, np.float32(_size(square, residue)) * UP
 
 
 @helper
-def own_codes(rows: Halves) -> Halves:
-    """Those of the table that this block's problem reads."""
+def own_halves(rows: RowHalves) -> RowHalves:
+    """The table that this block's problem reads."""
     first = my_table(rows.tables) * rows.size
     codes, facts = shifted(rows.codes, first * rows.stride), shifted(rows.facts, first * ROW_FACTS)
-    return Halves(
-        codes, facts, rows.size, rows.stride, rows.error, rows.largest_residue, rows.tables
-    )
+    return RowHalves(codes, facts, rows.size, rows.stride, rows.tables, rows.anchors)
 
 
 @helper
-def plane_of(centers: Halves, plane: int) -> Pointer:
-    return shifted(centers.facts, (my_problem() * PLANES + plane) * centers.size * 2)
+def seen_from(centers: CenterHalves, anchor: int) -> CenterHalves:
+    """The centres of this block's problem in one anchor's frame."""
+    codes, facts, largest_residue, size, stride, error, anchors = centers
+    frame = my_problem() * anchors.number + anchor
+    codes, facts = shifted(codes, frame * size * stride), shifted(facts, frame * PLANES * size * 2)
+    return CenterHalves(codes, facts, shifted(largest_residue, frame), size, stride, error, anchors)
 
 
 @helper
-def encode_center(source: Source, framing: Framing, halves: Halves | None, center: int) -> None:
-    """One centre of this block's problem, by a whole warp."""
+def plane_of(centers: CenterHalves, plane: int) -> Pointer:
+    return shifted(centers.facts, plane * centers.size * 2)
+
+
+@helper
+def encode_center(
+    source: Source, row: int, framing: Framing, halves: CenterHalves | None, anchor: int, place: int
+) -> None:
+    """By a whole warp."""
     if halves is None:
         return
-    row, slot = my_problem() * source.size + center, my_problem() * halves.size + center
-    square, coded_square, residue = encode(source, row, framing, halves, slot, WARP)
+    centers = seen_from(halves, anchor)
+    frame = frame_at(centers.anchors, anchor, framing, source.width)
+    square, coded_square, residue = _encode(source, row, frame, centers, place, WARP)
     if lane() == 0:
-        diffuse, tight = plane_of(halves, DIFFUSE), plane_of(halves, TIGHT)
-        shrink, reach = (halves.error - 1.0) / 2, greater(_size(square, residue), residue / _RATIO)
-        diffuse[2 * center], diffuse[2 * center + 1] = shrink * square, reach * UP
-        tight[2 * center], tight[2 * center + 1] = (
-            shrink * coded_square,
-            _size(coded_square, 0.0) * UP,
-        )
+        diffuse, tight = plane_of(centers, DIFFUSE), plane_of(centers, TIGHT)
+        shrink, reach = (centers.error - 1.0) / 2, greater(_size(square, residue), residue / _RATIO)
+        diffuse[2 * place], diffuse[2 * place + 1] = shrink * square, reach * UP
+        tight[2 * place] = shrink * coded_square
+        tight[2 * place + 1] = _size(coded_square, 0.0) * UP
         raised_residue = np.float32(residue) * UP
-        plane_of(halves, _RESIDUES)[2 * center] = raised_residue
-        atomic_max(halves.largest_residue, my_problem(), bits_of(raised_residue))
+        plane_of(centers, _RESIDUES)[2 * place] = raised_residue
+        atomic_max(centers.largest_residue, 0, bits_of(raised_residue))
 
 
 @helper
-def fitting_bound(rows: Halves, row: int, upper: Any) -> int:
+def fitting_bound(square: Any, upper: Any) -> int:
     """For a row that was within `upper` of its centre, for which ‖c‖² is about ‖x‖² − upper²."""
-    return DIFFUSE if (upper + upper) * upper > rows.facts[ROW_FACTS * row] else TIGHT
+    return DIFFUSE if (upper + upper) * upper > square else TIGHT
 
 
 @helper
-def doubt_of(rows: Halves, row: int, bound: int) -> Any:
+def doubt_of(facts: Any, gamma: Any, bound: int) -> Any:
     """a. Twice γ more than covers the division by 1 − γ, and the rounding here."""
-    _, _, residue, size = read_four(rows.facts, ROW_FACTS * row)
-    doubt = rows.error * size
+    _, _, residue, size = facts
+    doubt = gamma * size
     if bound == DIFFUSE:
         doubt += residue + np.float32(_RATIO) * size
-    return doubt * (np.float32(1) + rows.error + rows.error)
+    return doubt * (np.float32(1) + gamma + gamma)
 
 
 @helper
-def distance_above(rows: Halves, row: int, centers: Halves, bound: int, score: Any) -> Any:
+def gauge_of(facts: Any, centers: CenterHalves, bound: int) -> Gauge:
+    square, coded_square, residue, size = facts
+    doubt, largest = doubt_of(facts, centers.error, bound), float_of(centers.largest_residue[0])
+    scored = square if bound == DIFFUSE else coded_square
+    return Gauge(bound, scored, square, residue, size, doubt, largest)
+
+
+@helper
+def distance_above(gauge: Gauge, score: Any) -> Any:
     """A lower bound on the distance to every centre whose score is no higher."""
-    square, coded_square, residue, size = read_four(rows.facts, ROW_FACTS * row)
-    least = (square if bound == DIFFUSE else coded_square) * DOWN - (score + score)
-    lower = lesser(math.sqrt(greater(least, 0)), FAR)
-    if bound == DIFFUSE:
+    lower = lesser(math.sqrt(greater(gauge.square * DOWN - (score + score), 0)), FAR)
+    if gauge.bound == DIFFUSE:
         return lower
-    largest = float_of(centers.largest_residue[my_problem()])
-    theirs = lesser((size + lower) * _HALF_ERROR + _SUBNORMAL_ERROR, largest)
-    return lowered(lower, raised(residue, theirs))
+    theirs = lesser((gauge.size + lower) * _HALF_ERROR + _SUBNORMAL_ERROR, gauge.largest_residue)
+    return lowered(lower, raised(gauge.residue, theirs))
 
 
 @helper
-def distance_below(
-    rows: Halves, row: int, centers: Halves, bound: int, score: Any, center: int
-) -> Any:
+def distance_below(gauge: Gauge, centers: CenterHalves, score: Any, place: int) -> Any:
     """An upper bound on the distance to a centre that has this score."""
-    square, coded_square, residue, _ = read_four(rows.facts, ROW_FACTS * row)
-    facts, gamma = plane_of(centers, bound), centers.error
-    start, reach = facts[2 * center], facts[2 * center + 1]
-    margin = doubt_of(rows, row, bound) * reach - start * gamma * (np.float32(1) + gamma + gamma)
-    most = (square if bound == DIFFUSE else coded_square) * UP - (score + score)
-    upper = math.sqrt(most + np.float32(4) * margin * UP * UP)
-    if bound == TIGHT:
-        upper = raised(upper, raised(residue, plane_of(centers, _RESIDUES)[2 * center]))
-    return upper if square < REACH * REACH else np.float32(np.inf)
+    facts, gamma = plane_of(centers, gauge.bound), centers.error
+    start, reach = facts[2 * place], facts[2 * place + 1]
+    margin = gauge.doubt * reach - start * gamma * (np.float32(1) + gamma + gamma)
+    upper = math.sqrt(gauge.square * UP - (score + score) + np.float32(4) * margin * UP * UP)
+    if gauge.bound == TIGHT:
+        upper = raised(upper, raised(gauge.residue, plane_of(centers, _RESIDUES)[2 * place]))
+    return upper if gauge.exact_square < REACH * REACH else np.float32(np.inf)

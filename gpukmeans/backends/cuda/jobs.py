@@ -7,7 +7,7 @@ import numpy as np
 
 from gpukmeans.backends.bounds import FAR, beaten, lowered, raised
 from gpukmeans.backends.cuda.compiler import helper
-from gpukmeans.backends.cuda.launch import kernel, pieces
+from gpukmeans.backends.cuda.launch import NO_IDS, NO_SINGLES, kernel, pieces
 from gpukmeans.backends.cuda.ptx import (
     WARP,
     Pointer,
@@ -38,7 +38,7 @@ class Job(NamedTuple):
     excluded: Pointer  # (b, n) the centre that each row passes over, or None
     labels: Pointer  # (b, n)
     upper: Pointer  # (b, n) bounds on the distance to the row's centre, or null
-    lower: Pointer  # (b, n) bounds on the distance to every other centre, or null
+    lower: Pointer  # (b, n) bounds on the distance to every other centre that it met, or null
     scale: float  # of the frame
     floor: np.float32
 
@@ -48,6 +48,16 @@ class Queue(NamedTuple):
 
     rows: Pointer  # (b, n) uint32, or null for all the rows of the active problems
     sizes: Pointer  # (b,) uint32
+
+
+class Drift(NamedTuple):
+    """How far the centres have moved since the last pass."""
+
+    each: Pointer  # (b, k) float32
+    largest: Pointer  # (b, groups) the bits of each group's largest; zero before it is measured
+
+
+NO_DRIFT = Drift(NO_SINGLES, NO_IDS)
 
 
 @helper
@@ -107,15 +117,12 @@ def exact_bounds(frame: Any, nearest: float, others: float) -> tuple[Any, Any]:
 
 
 @kernel(THREADS, resident=3)
-def age_bounds(job: Job, drift: Pointer, largest_drift: Pointer, unsure: Queue) -> None:
-    """Loosen the bounds by the centres' (b, k) drift, and queue the rows that they do not settle.
-
-    `largest_drift` holds the bits of a float32 for each problem.
-    """
+def age_bounds(job: Job, drift: Drift, unsure: Queue) -> None:
+    """Loosen the bounds by the drift, and queue the rows that they do not settle."""
     problem, votes = my_problem(), registers(0, _ROWS_PER_LANE)
     if not job.active[problem]:
         return
-    largest = float_of(largest_drift[problem])
+    largest = float_of(drift.largest[problem])
     labels = registers(job.labels, _ROWS_PER_LANE)
     uppers, lowers = registers(job.upper, _ROWS_PER_LANE), registers(job.lower, _ROWS_PER_LANE)
     for task in my_tasks(pieces(job.size, ROWS_PER_AGEING)):
@@ -124,7 +131,7 @@ def age_bounds(job: Job, drift: Pointer, largest_drift: Pointer, unsure: Queue) 
             slot = slot_of(job, min(first + i * WARP, job.size - 1))
             labels[i], uppers[i], lowers[i] = job.labels[slot], job.upper[slot], job.lower[slot]
         for i in range(_ROWS_PER_LANE):
-            uppers[i] = raised(uppers[i], drift[problem * job.k + max(labels[i], 0)])
+            uppers[i] = raised(uppers[i], drift.each[problem * job.k + max(labels[i], 0)])
         for i in range(_ROWS_PER_LANE):
             row, lower = first + i * WARP, lowered(lowers[i], largest)
             settled = labels[i] >= 0 and beaten(lower, uppers[i])

@@ -18,6 +18,9 @@ _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # the driver's number for this attribute of 
 _SCALARS = {int: "q", bool: "q", float: "d", np.float64: "d", np.int64: "q", np.float32: "f"}
 
 NO_DOUBLES, NO_SINGLES, NO_IDS = np.dtype(np.float64), np.dtype(np.float32), np.dtype(np.uint32)
+NO_BYTES = np.dtype(np.uint8)
+
+Launch = Callable[[], None]
 
 
 class Card(NamedTuple):
@@ -26,6 +29,11 @@ class Card(NamedTuple):
     processors: int
     shared_bytes: int  # the most that one block can have
     double_cost: int  # the time of a float64 operation, in float32 ones
+
+    @property
+    def asynchronous(self) -> bool:
+        """Whether it has asynchronous copies, and the longer multiplication."""
+        return self.capability >= 80
 
 
 def current_card() -> Card:
@@ -71,18 +79,21 @@ class Kernel:
         return compiler.build(self.function, self.name, kinds, self._limits, capability)
 
     def __getitem__(self, work: tuple[int, int]) -> Callable[..., None]:
-        return partial(self._launch, *work)
+        return lambda *arguments: self.bind(work, *arguments)()
 
-    def _launch(self, problems: int, tasks: int, *arguments: Any) -> None:
+    def bind(self, work: tuple[int, int], *arguments: Any) -> Launch:
+        """A launch to repeat. It spares the host the work on the arguments."""
+        problems, tasks = work
         if problems == 0 or tasks == 0:
-            return
+            return lambda: None
         card = current_card()
         flat: list[Any] = []
         function, at_once = self._loaded_for(card, _flatten(arguments, flat))
         # A queue may be empty, and blocks that start only to find that out still take their time.
         blocks = at_once if problems == 1 else pieces(_WAVES * at_once, problems)
         # Only the first axis of a grid goes past 65,535.
-        function((problems, min(tasks, blocks)), (self.threads,), flat, self.shared_bytes)
+        grid = problems, min(tasks, blocks)
+        return partial(function, grid, (self.threads,), flat, self.shared_bytes)
 
     def _loaded_for(self, card: Card, kinds: compiler.Kind) -> tuple[Any, int]:
         """The function on this card, and how many of its blocks the card runs at once."""

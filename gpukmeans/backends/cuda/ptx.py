@@ -102,9 +102,15 @@ def my_block() -> int:
 
 
 @helper
+def blocks() -> int:
+    """How many blocks each problem has."""
+    return types.int64(types.uint32(cuda.gridDim.y))
+
+
+@helper
 def my_tasks(count: int) -> range:
     """This block's share of its problem's tasks."""
-    return range(my_block(), count, types.int64(types.uint32(cuda.gridDim.y)))
+    return range(my_block(), count, blocks())
 
 
 # Memory.
@@ -184,15 +190,19 @@ def read_four(_: Any, pointer: Any, index: Any) -> Any:
 
 
 def _atomic(instructions: dict[Any, str]) -> Any:
-    """operation(pointer, index, value) on global memory. An `atom` returns the old value."""
+    """operation(pointer, index, value) on the memory that the instruction names.
+
+    An `atom` returns the old value.
+    """
 
     @intrinsic
     def operation(_: Any, pointer: Any, index: Any, value: Any) -> Any:
         instruction = instructions[pointer.dtype]
         returns = instruction.startswith("atom")
+        space = _SHARED if ".shared." in instruction else _GLOBAL
 
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            operands = _address(builder, args[0], args[1]), args[2]
+            operands = _address(builder, args[0], args[1], space=space), args[2]
             if returns:
                 text = f"{instruction} $0, [$1], $2;"
                 return _assembly(builder, text, [args[2].type], *operands)[0]
@@ -207,6 +217,9 @@ def _atomic(instructions: dict[Any, str]) -> Any:
 
 atomic_add = _atomic({types.float64: "red.global.add.f64", types.uint32: "atom.global.add.u32"})
 atomic_max = _atomic({types.uint64: "red.global.max.u64", types.uint32: "red.global.max.u32"})
+shared_add = _atomic({types.uint32: "atom.shared.add.u32"})
+shared_max = _atomic({types.uint32: "red.shared.max.u32"})
+shared_or = _atomic({types.uint32: "red.shared.or.b32"})
 
 
 @intrinsic
@@ -340,6 +353,11 @@ def bit_count(bits: int) -> int:
 @helper
 def lowest_bit(bits: int) -> int:
     return bit_count(~bits & (bits - 1))
+
+
+@helper
+def highest_bit(bits: int) -> int:
+    return 31 - types.int64(cuda.clz(types.uint32(bits)))
 
 
 # Tensor cores. Fragments are laid out as the PTX ISA says for mma.m16n8k16 with float16 operands.

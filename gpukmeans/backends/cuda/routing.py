@@ -11,6 +11,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from gpukmeans.backends.cuda import halves
+from gpukmeans.backends.cuda.groups import MOST_GROUPS, group_size
 from gpukmeans.backends.cuda.launch import Card, pieces
 from gpukmeans.backends.cuda.tensor import Tiling
 
@@ -21,6 +22,10 @@ _SMALL_PASS = (
 _SEARCH_SET_UP = 10 * _SMALL_PASS  # its allocations and launches
 _GAINS_CANDIDATES = 128
 _TENSOR_CENTERS = 32  # with fewer, a single pass does not repay the encoding of the rows
+_RANKING_COLUMNS = 128  # ranking a score costs about as much as so many products
+_LONG_PASS = 2e10  # products; a shorter pass does not repay the host's search for anchors or groups
+_ANCHORED_CENTERS, _GROUPED_CENTERS = 64, 192
+_RESERVED_BYTES = 1024  # of shared memory, by the driver, for each block
 
 
 class Screen(Enum):
@@ -32,10 +37,24 @@ class Screen(Enum):
 
 class Route(NamedTuple):
     screen: Screen
-    tiling: Tiling | None = None
+    tiling: Tiling | None = None  # this and the rest are for tensor cores only
+    groups: int = 1  # the most lower bounds that a row keeps
+    anchored: bool = False  # whether rows may have several anchors
 
     def __str__(self) -> str:
-        return self.screen.value + (f" {self.tiling}" if self.tiling else "")
+        parts = [f"{self.screen.value} {self.tiling}" if self.tiling else self.screen.value]
+        parts += [f"{self.groups} groups"] * (self.groups > 1) + ["anchored"] * self.anchored
+        return ", ".join(parts)
+
+    def group_size(self, k: int) -> int:
+        assert self.tiling is not None
+        return group_size(k, self.tiling.centers, self.groups)
+
+    def with_groups(self, most: int, k: int) -> "Route":
+        """With as many groups as k centres really make, given so many at most."""
+        if most < 2 or self.tiling is None:
+            return self._replace(groups=1)
+        return self._replace(groups=pieces(k, self._replace(groups=most).group_size(k)))
 
     def stride(self, width: int) -> int:
         """Columns in a row of float16 codes."""
@@ -80,7 +99,9 @@ def possible(card: Card, width: int) -> list[Route]:
     if width <= NARROW_COLUMNS:
         routes.append(Route(Screen.NARROW))
     if width <= halves.MOST_COLUMNS:
-        routes += [Route(Screen.TENSOR, t) for t in TILINGS if t.shared_bytes <= card.shared_bytes]
+        routes += [
+            Route(Screen.TENSOR, t) for t in TILINGS if t.shared_bytes() <= card.shared_bytes
+        ]
     return routes
 
 
@@ -88,8 +109,8 @@ def choose(card: Card, count: int, width: int, k: int, problems: int, repeated: 
     """The route for one pass, or for `repeated` passes with moving centres."""
     if k < 2:
         return Route(Screen.NONE)
-    if (route := _forced.get()) and route in possible(card, width):
-        return route
+    if (route := _forced.get()) and Route(*route[:2]) in possible(card, width):
+        return _fitted(route, card, k, repeated, resident=1)
     exact_work = problems * count * max(k, 64) * (width + 2) * 3 * card.double_cost
     if exact_work < _SMALL_PASS * card.processors:
         return Route(Screen.NONE)
@@ -97,7 +118,22 @@ def choose(card: Card, count: int, width: int, k: int, problems: int, repeated: 
         return Route(Screen.NARROW)
     if width > halves.MOST_COLUMNS or (k < _TENSOR_CENTERS and not repeated):
         return Route(Screen.TILES)
-    return Route(Screen.TENSOR, _tiling(card, width, k))
+    is_long = count * k * (width + _RANKING_COLUMNS) >= _LONG_PASS
+    groups = MOST_GROUPS if is_long and k >= _GROUPED_CENTERS else 1
+    tiling = _tiling(card, width, k)
+    route = Route(Screen.TENSOR, tiling, groups, anchored=is_long and k >= _ANCHORED_CENTERS)
+    return _fitted(route, card, k, repeated, tiling.resident)
+
+
+def _fitted(route: Route, card: Card, k: int, repeated: bool, resident: int) -> Route:
+    """With no more groups than leave shared memory for `resident` blocks."""
+    if route.tiling is None:
+        return route
+    room = (card.shared_bytes + _RESERVED_BYTES) // resident - _RESERVED_BYTES
+    most = route.groups if repeated else 1
+    while most > 1 and route.tiling.shared_bytes(most) > room:
+        most -= 1
+    return route.with_groups(most, k)
 
 
 def screens_gains(card: Card, count: int, width: int, m: int) -> bool:
@@ -120,4 +156,4 @@ def _tiling(card: Card, width: int, k: int) -> Tiling:
         preferred = [TALL, SQUARE]
     else:
         preferred = [BROAD, SQUARE] if -k % BROAD.centers <= k // 8 else [SQUARE]
-    return next((t for t in preferred if t.resident * t.shared_bytes < card.shared_bytes), SMALL)
+    return next((t for t in preferred if t.resident * t.shared_bytes() < card.shared_bytes), SMALL)

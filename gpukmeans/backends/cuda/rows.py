@@ -10,6 +10,7 @@ from gpukmeans.backends.bounds import frame_of
 from gpukmeans.backends.cuda import (
     admission,
     distances,
+    footprint,
     gains,
     halves,
     leaders,
@@ -21,12 +22,11 @@ from gpukmeans.backends.cuda import (
     updates,
 )
 from gpukmeans.backends.cuda import centers as preparation
+from gpukmeans.backends.cuda.anchors import Anchors, anchors_for
 from gpukmeans.backends.cuda.distances import TILE
-from gpukmeans.backends.cuda.launch import NO_DOUBLES, NO_IDS, Card, current_card, pieces
-from gpukmeans.backends.cuda.memory import free_bytes
+from gpukmeans.backends.cuda.launch import NO_DOUBLES, Card, current_card, pieces
 from gpukmeans.backends.cuda.namespace import namespace
-from gpukmeans.backends.cuda.routing import Route, Screen
-from gpukmeans.backends.cuda.search import BYTES_PER_ROW, Search
+from gpukmeans.backends.cuda.search import Search, search_along
 from gpukmeans.backends.cuda.source import (
     THREADS,
     VALUES_PER_SCAN,
@@ -41,15 +41,13 @@ from gpukmeans.backends.protocol import Array, Churn, Draws, Totals
 from gpukmeans.backends.resident import Resident, ResidentAssignment
 
 MOST_ROWS = 2**32 - 1  # queues number the rows in 32 bits
-_FRAME_ROWS = 64
-_SPARE_BYTES_PER_ROW = 24  # for the distances that seeding and the inertia need later
-_SMALL_CODES = 1 << 26  # bytes that are not worth asking the driver about
+_SAMPLE_ROWS = 128
 
 
 class CudaRows(Resident):
     """CuPy arrays on the current GPU. No method waits for it unless it returns a host value."""
 
-    _codes: halves.Halves | None = None
+    _codes: halves.RowHalves | None = None
 
     @cached_property
     def xp(self) -> Any:  # type: ignore[override]
@@ -79,51 +77,43 @@ class CudaRows(Resident):
         return Source(values, lengths, weights, *self.shape, self.tables)
 
     @cached_property
-    def framing(self) -> Framing:
-        xp, cosine = self.xp, self.setting.cosine
-        count = len(self.values)
-        ids = xp.arange(0, count, max(1, count // _FRAME_ROWS))
-        sample = CudaRows(xp.take(self.values, ids, axis=0), None, self.setting)
-        frame = frame_of(self.to_host(sample.points()), cosine)
-        return Framing.of(frame, self.narrow and not cosine, xp)
+    def _sample(self) -> np.ndarray:
+        """Some points of all the tables, on the host."""
+        xp, count = self.xp, len(self.values)
+        ids = xp.arange(0, count, pieces(count, _SAMPLE_ROWS))
+        return self.to_host(
+            CudaRows(xp.take(self.values, ids, axis=0), None, self.setting).points()
+        )
 
-    def codes(self, stride: int) -> halves.Halves:
+    @cached_property
+    def framing(self) -> Framing:
+        cosine = self.setting.cosine
+        return Framing.of(frame_of(self._sample, cosine), self.narrow and not cosine, self.xp)
+
+    @cached_property
+    def _anchors(self) -> Anchors:
+        return anchors_for(self._sample, self.source, self.framing, self.xp)
+
+    def codes(self, stride: int, anchored: bool) -> halves.RowHalves:
         """The rows in float16."""
-        if self._codes is None or self._codes.stride != stride:
-            xp, count = self.xp, len(self.values)
+        anchors = self._anchors if anchored else Anchors.single(self.framing)
+        held = self._codes and (self._codes.stride, self._codes.anchors.number)
+        if self._codes is None or held != (stride, anchors.number):
             self._codes = None  # so that the pool can reuse its memory
-            codes = halves.Halves(
-                xp.empty((count, stride), dtype=xp.float16),
-                xp.empty((count, halves.ROW_FACTS), dtype=xp.float32),
-                self.shape[0],
-                stride,
-                halves.tensor_error(stride),
-                NO_IDS,
-                self.tables,
-            )
-            halves.encode_rows[1, pieces(count, halves.ROWS_PER_ENCODING)](
-                self.source, self.framing, codes
-            )
-            self._codes = codes
+            self._codes = halves.encoded_rows(self.source, self.framing, anchors, stride, self.xp)
         return self._codes
 
-    def _has_room_for_codes(self, stride: int, problems: int) -> bool:
-        if self._codes is not None and self._codes.stride == stride:
-            return True
-        state = (BYTES_PER_ROW + _SPARE_BYTES_PER_ROW) * problems
-        needed = len(self.values) * (2 * stride + 4 * halves.ROW_FACTS) + self.shape[0] * state
-        limit = self.setting.memory_limit
-        if limit is not None and needed > limit:
-            return False
-        return needed <= _SMALL_CODES or needed <= free_bytes()
-
     def search(self, problems: int, k: int, repeated: bool) -> Search:
-        count, width = self.shape
-        route = routing.choose(self.card, count, width, k, problems, repeated)
-        if route.tiling and not self._has_room_for_codes(route.stride(width), problems):
-            route = Route(Screen.TILES)
+        route = routing.choose(self.card, *self.shape, k, problems, repeated)
+        if route.tiling:
+            held = self._codes
+            if held and held.anchors.number > 1:  # rather than encode the rows again
+                route = route._replace(anchored=True)
+            job = footprint.Size(self.tables, *self.shape, problems, k)
+            reusable = held.codes.nbytes if held else 0
+            route = footprint.affordable(route, job, self.setting.memory_limit, reusable)
         selfcheck.verify(self, route)
-        return Search(self, problems, k, route, repeated)
+        return search_along(route, self, problems, k, repeated)
 
     def magnitudes(self) -> tuple[float, float]:
         found, size = self.xp.zeros(2, dtype=self.xp.uint64), self.values.size
@@ -197,7 +187,7 @@ class CudaRows(Resident):
         return xp.sum(out, axis=1)
 
     def totals(self, labels: Array, k: int) -> Totals:
-        return RunningTotals(self, len(labels), k).moved_to(*self.dense(labels))
+        return sums.RunningTotals(self, *self.dense(labels), k).updated()
 
     def means(self, totals: Totals, centers: Array, stale: Array) -> Array:
         out = self.xp.empty(centers.shape, dtype=self.xp.float64)
@@ -242,36 +232,6 @@ class CudaRows(Resident):
         return CudaAssignment(self, problems, k)
 
 
-class RunningTotals:
-    """Totals that follow the labels by moving only the rows whose label has changed."""
-
-    def __init__(self, rows: CudaRows, problems: int, k: int) -> None:
-        xp, (count, width) = rows.xp, rows.shape
-        sum_grid, mass_grid = (
-            rows.grid(rows.profile.sum_grid()),
-            rows.grid(rows.profile.mass_grid()),
-        )
-        entries = sum_grid.limbs * width + 2 * mass_grid.limbs + 1
-        replicas = sums.replicas_for(problems * k * entries, count)
-        changes = xp.zeros((problems, replicas, k, entries), dtype=xp.float64)
-        self._source = rows.source
-        self._ledger = sums.Ledger(changes, replicas, k, entries, sum_grid, mass_grid)
-        self._labels = xp.full((problems, count), -1, dtype=xp.int32)
-        self._totals = Totals(
-            xp.zeros((problems, k, sum_grid.limbs, width), dtype=xp.float64),
-            xp.zeros((problems, k, 3, mass_grid.limbs), dtype=xp.float64),
-            xp.zeros((problems, k), dtype=xp.int64),
-        )
-
-    def moved_to(self, labels: Array) -> Totals:
-        (problems, count), ledger = labels.shape, self._ledger
-        sums.move_rows[problems, pieces(count, THREADS)](self._source, self._labels, labels, ledger)
-        sums.book_changes[problems, pieces(ledger.k * ledger.entries, THREADS)](
-            ledger, self._totals
-        )
-        return self._totals
-
-
 class CudaAssignment(ResidentAssignment):
     rows: CudaRows
 
@@ -279,8 +239,8 @@ class CudaAssignment(ResidentAssignment):
         self.rows = rows
         self.search = rows.search(problems, k, repeated=True)
         self.owners = self.search.labels
-        self._totals = RunningTotals(rows, problems, k)
+        self._totals = sums.RunningTotals(rows, self.owners, k)
 
     def assign(self, centers: Array, active: Array) -> Totals:
         self.search.relabel(*self.rows.dense(centers, active))
-        return self._totals.moved_to(self.owners)
+        return self._totals.updated()

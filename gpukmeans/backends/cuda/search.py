@@ -13,137 +13,184 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from gpukmeans.backends.cuda import centers as preparation
-from gpukmeans.backends.cuda import jobs, sweep, tensor
+from gpukmeans.backends.cuda import halves, jobs, sweep, tensor, tiles
 from gpukmeans.backends.cuda.distances import TILE
-from gpukmeans.backends.cuda.halves import NEVER, PLANES, Halves
-from gpukmeans.backends.cuda.jobs import Job, Queue
-from gpukmeans.backends.cuda.launch import NO_DOUBLES, NO_IDS, NO_SINGLES, pieces
+from gpukmeans.backends.cuda.groups import ONE_GROUP, groups_of
+from gpukmeans.backends.cuda.jobs import NO_DRIFT, Drift, Job, Queue
+from gpukmeans.backends.cuda.launch import NO_DOUBLES, NO_IDS, NO_SINGLES, Launch, pieces
 from gpukmeans.backends.cuda.routing import Route, Screen
 from gpukmeans.backends.cuda.source import THREADS
+from gpukmeans.backends.cuda.standings import Verdicts
 from gpukmeans.backends.protocol import Array
 
 if TYPE_CHECKING:
     from gpukmeans.backends.cuda.rows import CudaRows
 
-BYTES_PER_ROW = 32  # of a problem: labels old and new, two bounds, a rival and three queues
 _EVERY_ROW = Queue(NO_IDS, NO_IDS)
 _RELAY_TASKS_PER_PROCESSOR = 2
 
 
+def search_along(route: Route, rows: CudaRows, problems: int, k: int, repeated: bool) -> Search:
+    """For one pass, or for `repeated` ones."""
+    if route.screen is Screen.NONE:
+        return Search(rows, problems, k, route)
+    kind = TensorSearch if route.tiling else ScreenedSearch
+    return kind(rows, problems, k, route, repeated)
+
+
 class Search:
-    """Holds the (b, n) labels and their bounds."""
+    """The float64 sweep alone. Holds the (b, n) labels."""
 
-    def __init__(self, rows: CudaRows, problems: int, k: int, route: Route, repeated: bool) -> None:
+    upper: Array = NO_SINGLES
+    lower: Array = NO_SINGLES
+
+    def __init__(self, rows: CudaRows, problems: int, k: int, route: Route) -> None:
         self.rows, self.route, self._k = rows, route, k
-        xp, shape = rows.xp, (problems, rows.shape[0])
-        self.labels = xp.full(shape, -1, dtype=xp.int32)
-        self.upper = self.lower = NO_SINGLES
-        self._relay = self._make_relay()
-        self._has_bounds = False
-        if route.screen is Screen.NONE:
-            return
-        if repeated or route.tiling:
-            self.upper, self.lower = xp.empty((2, *shape), dtype=xp.float32)
-        width = rows.shape[1]
-        self._singles = preparation.room_for_singles(xp, problems, k, width)
-        # One fill clears the sizes of the four queues and the largest drifts and residues.
-        self.counters = xp.empty((6, problems), dtype=xp.uint32)
-        unsure, duels, coarse, fine, largest, residue = self.counters
-        self._drift = preparation.NO_DRIFT
-        if repeated:
-            old = xp.zeros((problems, k, width), dtype=xp.float64)
-            self._drift = preparation.Drift(old, xp.empty((problems, k), dtype=xp.float32), largest)
-        first, second = xp.empty((2, *shape), dtype=xp.uint32)
-        self._unsure = Queue(first, unsure)
-        self._for_float64 = Queue(first if route.tiling else second, fine)
-        self._halves = None
-        if route.tiling:
-            self._codes = rows.codes(route.stride(width))
-            self._halves = self._make_halves(
-                pieces(k, route.tiling.centers) * route.tiling.centers, residue
-            )
-            self._verdicts = tensor.Verdicts(
-                Queue(xp.empty(shape, dtype=xp.uint32), duels),
-                xp.empty(shape, dtype=xp.int32),
-                Queue(second, coarse),
-            )
-
-    def _make_relay(self) -> sweep.Relay:
-        xp, problems = self.rows.xp, len(self.labels)
-        tasks = self.rows.card.processors * _RELAY_TASKS_PER_PROCESSOR // problems
-        if self._k <= TILE or tasks < 2:
-            return sweep.Relay(NO_DOUBLES, NO_IDS, 0)
-        return sweep.Relay(
-            xp.empty((problems, tasks, 3, TILE), dtype=xp.float64),
-            xp.zeros((problems, tasks, TILE), dtype=xp.uint32),
-            tasks,
-        )
-
-    def _make_halves(self, count: int, largest_residue: Array) -> Halves:
-        xp, shape = self.rows.xp, (len(self.labels), count)
-        facts = xp.zeros((shape[0], PLANES, count, 2), dtype=xp.float32)
-        facts[..., 0] = NEVER
-        codes = xp.zeros((*shape, self._codes.stride), dtype=xp.float16)
-        return Halves(codes, facts, count, self._codes.stride, self._codes.error, largest_residue)
+        xp, tasks = rows.xp, rows.card.processors * _RELAY_TASKS_PER_PROCESSOR // problems
+        self.labels = xp.full((problems, rows.shape[0]), -1, dtype=xp.int32)
+        self._relay = sweep.Relay(NO_DOUBLES, NO_IDS, 0)
+        if k > TILE and tasks > 1:
+            findings = xp.empty((problems, tasks, 3, TILE), dtype=xp.float64)
+            arrivals = xp.zeros((problems, tasks, TILE), dtype=xp.uint32)
+            self._relay = sweep.Relay(findings, arrivals, tasks)
 
     def relabel(self, centers: Array, active: Array, excluded: Array | None = None) -> None:
         """Label the rows in the active problems. All arrays are C-contiguous."""
-        rows, tiling = self.rows, self.route.tiling
-        problems, count = self.labels.shape
-        job = Job(
-            count,
-            self._k,
-            centers,
-            active,
-            excluded,
-            self.labels,
-            self.upper,
-            self.lower,
-            1.0,
-            np.float32(0),
+        self._sweep(None, self._job(centers, active, excluded), _EVERY_ROW, _EVERY_ROW)()
+
+    def _job(self, centers: Array, active: Array, excluded: Array | None) -> Job:
+        state = self.labels, self.upper, self.lower
+        size = self.rows.shape[0]
+        return Job(size, self._k, centers, active, excluded, *state, 1.0, np.float32(0))
+
+    def _work(self, rows_per_task: int, least: int = 0) -> tuple[int, int]:
+        return len(self.labels), max(pieces(self.rows.shape[0], rows_per_task), least)
+
+    def _sweep(self, singles: sweep.Singles | None, job: Job, queue: Queue, rest: Queue) -> Launch:
+        rows, work = self.rows, self._work(TILE, self._relay.tasks)
+        framing = None if singles is None else rows.framing
+        centers = (job.centers, rows.shape[1]) if singles is None else singles[:2]
+        return sweep.sweep_tiles.bind(
+            work, rows.source, framing, singles, *centers, job, queue, rest, self._relay
         )
-        if self.route.screen is Screen.NONE:
-            return self._sweep(None, job, _EVERY_ROW, _EVERY_ROW)
 
-        job = job._replace(scale=float(rows.framing.scale), floor=rows.framing.floor)
-        queue = self._find_unsure(job)
-        if tiling:
-            screen = tensor.tensor_screen(tiling, asynchronous=rows.card.capability >= 80)
-            verdicts = self._verdicts
-            screen[problems, pieces(count, tiling.rows)](
-                self._codes, self._halves, job, queue, verdicts
-            )
-            sweep.settle_duels[problems, pieces(2 * count, THREADS)](
-                rows.source, job, verdicts.duels, verdicts.rivals
-            )
-            queue = verdicts.undecided
-        if self.route.screen is Screen.NARROW:
-            screen = sweep.narrow_screen(self._singles.stride)
-            screen[problems, pieces(count, THREADS)](
-                rows.source, rows.framing, self._singles, job, queue, self._for_float64
-            )
-        else:
-            self._sweep(self._singles, job, queue, self._for_float64)
-        self._sweep(None, job, self._for_float64, _EVERY_ROW)
 
-    def _find_unsure(self, job: Job) -> Queue:
-        problems, count = self.labels.shape
-        self.counters.fill(0)
+class ScreenedSearch(Search):
+    """With a float32 screen before it and, if it is `repeated`, bounds before that."""
+
+    groups = ONE_GROUP
+    _halves: halves.CenterHalves | None = None
+
+    def __init__(
+        self, rows: CudaRows, problems: int, k: int, route: Route, repeated: bool, counters: int = 0
+    ) -> None:
+        """A subclass can ask for more `counters` for each problem."""
+        super().__init__(rows, problems, k, route)
+        xp, shape, width = rows.xp, self.labels.shape, rows.shape[1]
+        if repeated or route.tiling:
+            self.upper, self.lower = xp.empty((2, *shape), dtype=xp.float32)
+        self._singles = preparation.room_for_singles(xp, problems, k, width)
+        # One fill clears all that a pass counts up from zero.
+        self._counters = xp.empty((2 + route.groups + counters, problems), dtype=xp.uint32)
+        self._spare_counters = self._counters[2 + route.groups :]
+        first, second = xp.empty((2, *shape), dtype=xp.uint32)
+        self.unsure = Queue(first, self._counters[0])
+        self.for_float64 = Queue(second, self._counters[1])
+        self._record = preparation.NO_RECORD
+        if repeated:
+            drift = Drift(xp.empty((problems, k), dtype=xp.float32), self._counters[2:])
+            centers = xp.zeros((problems, k, width), dtype=xp.float64)
+            self._record = preparation.Record(centers, xp.empty(problems, dtype=xp.bool), drift)
+        self._passes = 0
+        self._launches: list[Launch] = []
+
+    def relabel(self, centers: Array, active: Array, excluded: Array | None = None) -> None:
+        framing, record = self.rows.framing, self._record
+        self._counters.fill(0)
         preparation.prepare(
-            job.centers, job.active, self.rows.framing, self._singles, self._halves, self._drift
+            centers, active, framing, self._singles, self._halves, self.groups, record
         )
-        if not self._has_bounds:
-            self._has_bounds = True
-            return _EVERY_ROW
-        jobs.age_bounds[problems, pieces(count, jobs.ROWS_PER_AGEING)](
-            job._replace(excluded=None), self._drift.each, self._drift.largest, self._unsure
-        )
-        return self._unsure
+        if self._passes < 2:  # all later passes are the second again, on the record's copies
+            arguments = record[:2] if self._passes else (centers, active)
+            job = self._job(*arguments, excluded)
+            job = job._replace(scale=float(framing.scale), floor=framing.floor)
+            self._launches = self._screens(job, record.drift if self._passes else NO_DRIFT)
+            self._launches.append(self._sweep(None, job, self.for_float64, _EVERY_ROW))
+        self._passes += 1
+        for launch in self._launches:
+            launch()
 
-    def _sweep(self, singles: sweep.Singles | None, job: Job, queue: Queue, rest: Queue) -> None:
-        problems, count = self.labels.shape
-        framing = None if singles is None else self.rows.framing
-        centers = (job.centers, self.rows.shape[1]) if singles is None else singles[:2]
-        sweep.sweep_tiles[problems, max(pieces(count, TILE), self._relay.tasks)](
-            self.rows.source, framing, singles, *centers, job, queue, rest, self._relay
+    def _ageing(self, job: Job, drift: Drift) -> tuple[list[Launch], Queue]:
+        """What finds the unsure rows, and where it leaves them."""
+        if drift is NO_DRIFT:
+            return [], _EVERY_ROW
+        work, job = self._work(jobs.ROWS_PER_AGEING), job._replace(excluded=None)
+        return [jobs.age_bounds.bind(work, job, drift, self.unsure)], self.unsure
+
+    def _screens(self, job: Job, drift: Drift) -> list[Launch]:
+        rows, singles, (launches, queue) = self.rows, self._singles, self._ageing(job, drift)
+        if self.route.screen is Screen.TILES:
+            return [*launches, self._sweep(singles, job, queue, self.for_float64)]
+        arguments = rows.source, rows.framing, singles, job, queue, self.for_float64
+        screen = sweep.narrow_screen(singles.stride)
+        return [*launches, screen.bind(self._work(THREADS), *arguments)]
+
+
+class TensorSearch(ScreenedSearch):
+    """With the float16 screen before the float32 one."""
+
+    def __init__(self, rows: CudaRows, problems: int, k: int, route: Route, repeated: bool) -> None:
+        assert route.tiling is not None
+        xp, self._tiling = rows.xp, route.tiling
+        self.codes = rows.codes(route.stride(rows.shape[1]), route.anchored)
+        anchors = self.codes.anchors.number
+        super().__init__(rows, problems, k, route, repeated, counters=4 + anchors)
+        duels, undecided, tile_counts, claimed = self._spare_counters[:4]
+        residues = self._spare_counters[4:].reshape(problems, anchors)
+        size = pieces(k, self._tiling.centers) * self._tiling.centers
+        self._halves = halves.room_for_centers(self.codes, size, residues, xp)
+        self.groups = ONE_GROUP._replace(lower=self.lower)
+
+        # The float32 screen writes to the first queue, which by then has been read.
+        duels = Queue(xp.empty(self.labels.shape, dtype=xp.uint32), duels)
+        rivals = xp.empty(self.labels.shape, dtype=xp.int32)
+        self.verdicts = Verdicts(duels, rivals, Queue(self.for_float64.rows, undecided))
+        self.for_float64 = self.for_float64._replace(rows=self.unsure.rows)
+
+        room, records = tiles.room_for(rows.shape[0], self._tiling.rows, anchors), NO_IDS
+        if anchors > 1 or route.groups > 1:
+            records = xp.empty((problems, room, 4), dtype=xp.uint32)
+        self.tiles = tiles.Tiles(records, room, tile_counts, claimed)
+
+    def relabel(self, centers: Array, active: Array, excluded: Array | None = None) -> None:
+        if self._passes == 0 and self.route.groups > 1:
+            self.groups = groups_of(self.rows, centers, self.route.group_size(self._k))
+        super().relabel(centers, active, excluded)
+
+    def _ageing(self, job: Job, drift: Drift) -> tuple[list[Launch], Queue]:
+        if self.tiles.records is NO_IDS:
+            return super()._ageing(job, drift)
+        forming = tiles.form_tiles.bind(
+            self._work(tiles.WINDOW),
+            job._replace(excluded=None),
+            self.groups,
+            drift,
+            self.codes.anchors,
+            self.codes.tables,
+            self._tiling.rows.bit_length() - 1,
+            self.unsure,
+            self.tiles,
         )
+        return [forming], self.unsure
+
+    def _screens(self, job: Job, drift: Drift) -> list[Launch]:
+        rows, verdicts, (launches, queue) = self.rows, self.verdicts, self._ageing(job, drift)
+        screen = tensor.tensor_screen(self._tiling, rows.card.asynchronous, self.groups.number)
+        arguments = self.codes, self._halves, job, self.groups, queue, self.tiles, verdicts
+        duels = rows.source, job, verdicts.duels, verdicts.rivals
+        return [
+            *launches,
+            screen.bind((len(self.labels), self.tiles.room), *arguments),
+            sweep.settle_duels.bind(self._work(THREADS // 2), *duels),
+            self._sweep(self._singles, job, verdicts.undecided, self.for_float64),
+        ]

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from gpukmeans.backends.cuda import accumulator
 from gpukmeans.backends.cuda.launch import pieces
 from gpukmeans.backends.cuda.routing import Route, Screen
-from gpukmeans.backends.cuda.search import Search
+from gpukmeans.backends.cuda.search import ScreenedSearch, Search, search_along
 from gpukmeans.backends.protocol import Setting
 from gpukmeans.backends.reference import ReferenceRows
 from gpukmeans.errors import DeviceError
@@ -24,20 +25,18 @@ passed: set[Any] = set()
 
 def verify(rows: CudaRows, route: Route) -> None:
     """Raise `DeviceError` unless the kernels for these rows agree with the definition."""
-    width = rows.shape[1]
+    width, k = 19, _CENTERS
     if route.screen is Screen.NARROW:
-        width = pieces(width, 4) * 4 - 1
+        width = pieces(rows.shape[1], 4) * 4 - 1
     elif route.tiling:
-        width = min(route.stride(width) - 1, _LONGEST)
-    else:
-        width = 19
-    case = rows.card, route, rows.values.dtype, rows.setting.cosine, width
+        width = min(route.stride(rows.shape[1]) - 1, _LONGEST)
+        k = route.tiling.centers + 30 if route.groups > 1 else k
+    small = route.with_groups(min(route.groups, 2), k)
+    case = rows.card, small, rows.values.dtype, rows.setting.cosine, width
     if case in passed:
         return
-    rng = np.random.default_rng(0)
-    values = rng.uniform(1, 100, (_ROWS, width)).astype(rows.values.dtype)
-    setting = Setting(cosine=rows.setting.cosine)
-    if fault := _find_fault(type(rows)(rows.xp.asarray(values), None, setting), values, route):
+    values, setting = _values(width).astype(rows.values.dtype), Setting(rows.setting.cosine)
+    if fault := _find_fault(type(rows)(rows.xp.asarray(values), None, setting), values, small, k):
         raise DeviceError(
             f"the CUDA kernels ({route}) failed their self-check on this GPU, of compute "
             f"capability {rows.card.capability / 10}: {fault}. No result was computed with them; "
@@ -46,25 +45,48 @@ def verify(rows: CudaRows, route: Route) -> None:
     passed.add(case)
 
 
-def _find_fault(rows: CudaRows, values: np.ndarray, route: Route) -> str | None:
+def _values(width: int) -> np.ndarray:
+    """Scattered rows, and two tight clusters that get anchors. Every dtype holds them."""
+    rng = np.random.default_rng(0)
+    values, tight = rng.uniform(1, 100, (_ROWS, width)), rng.random(_ROWS) < 0.5
+    values[tight] = (
+        values[tight] / 16 + rng.uniform(1, 100, (2, width))[rng.integers(2, size=tight.sum())]
+    )
+    return values
+
+
+def _find_fault(rows: CudaRows, values: np.ndarray, route: Route, k: int) -> str | None:
     xp, definition = rows.xp, ReferenceRows(values, None, rows.setting)
+    if route.tiling and not accumulator.is_fine_enough(xp, rows.card.asynchronous):
+        return "its tensor cores add more coarsely than the screen allows for"
     points = definition.points()
-    centers = (points[:_CENTERS] + points[-_CENTERS:]) / 2
+    centers = points[:k] + (points[-k:] - points[:k]) / 32
     centers[-3:] = centers[0], centers[0], centers[1]  # ties of three and of two
-    search = Search(rows, 1, _CENTERS, route, repeated=True)
+    search = search_along(route, rows, 1, k, repeated=True)
     for _ in range(2):  # the second pass starts from aged bounds
         distances, on_card = definition.distances(centers), xp.asarray(centers[None])
         search.relabel(on_card, xp.ones(1, dtype=xp.bool))
         if not np.array_equal(rows.to_host(search.labels)[0], distances.argmin(axis=1)):
             return "labels differ from the nearest centres"
-        least = np.sort(distances, axis=1)
         own = rows.to_host(rows.own_distances(on_card, search.labels))[0]
-        if not np.array_equal(own, least[:, 0]):
+        if not np.array_equal(own, distances.min(axis=1)):
             return "float64 distances differ from the CPU's"
-        if route.screen is not Screen.NONE:
-            nearest, second = np.sqrt(least[:, :2].T) * float(rows.framing.scale)
-            upper, lower = rows.to_host(search.upper)[0], rows.to_host(search.lower)[0]
-            if not np.all((nearest <= upper) & (lower <= second)):
-                return "the screen's error exceeds its bound"
-        centers = centers + (points[1 : _CENTERS + 1] - centers) / 64
+        if not bounds_hold(search, 0, distances):
+            return "the screen's error exceeds its bound"
+        centers = centers + (points[1 : k + 1] - centers) / 256
     return None
+
+
+def bounds_hold(search: Search, problem: int, distances: np.ndarray) -> bool:
+    """Whether a problem's bounds are true of the (n, k) distances of its last pass."""
+    if not isinstance(search, ScreenedSearch):
+        return True
+    rows, groups, count = search.rows, search.groups, len(distances)
+    roots, own = np.sqrt(distances) * float(rows.framing.scale), (range(count), distances.argmin(1))
+    if not np.all(roots[own] <= rows.to_host(search.upper[problem])):
+        return False
+    roots[own] = np.inf
+    if groups.number == 1:
+        return bool(np.all(rows.to_host(search.lower[problem])[:, None] <= roots))
+    group = rows.to_host(groups.places[problem]) >> groups.shift
+    return bool(np.all(roots >= rows.to_host(groups.lower[problem])[group].T))

@@ -4,7 +4,7 @@ Limbs add without rounding, so atomics give the same bits in any order. Blocks a
 *replicas* of the sums, so that few clusters do not mean a queue at each address.
 """
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -27,7 +27,10 @@ from gpukmeans.backends.cuda.ptx import (
 )
 from gpukmeans.backends.cuda.source import THREADS, Source, own_rows, point, weight_of
 from gpukmeans.backends.exact import split, two_product
-from gpukmeans.backends.protocol import GAINED, LOST, MASS, Totals
+from gpukmeans.backends.protocol import GAINED, LOST, MASS, Array, Totals
+
+if TYPE_CHECKING:
+    from gpukmeans.backends.cuda.rows import CudaRows
 
 _FEW_COLUMNS = 8  # up to here a lane moves a row; beyond, a warp does
 _ADDRESSES_WANTED = 1 << 17
@@ -175,3 +178,30 @@ def tally(
         if row < source.size:
             term = weight_of(source, row) * terms[base + row]
             _add(sums, labels[base + row] * grid.limbs, 1, grid, term, 1.0)
+
+
+class RunningTotals:
+    """Totals that follow (b, n) labels by moving only the rows whose label has changed."""
+
+    def __init__(self, rows: "CudaRows", labels: Array, k: int) -> None:
+        xp, (problems, count), width = rows.xp, labels.shape, rows.shape[1]
+        sums, mass = rows.grid(rows.profile.sum_grid()), rows.grid(rows.profile.mass_grid())
+        entries = sums.limbs * width + 2 * mass.limbs + 1
+        replicas = replicas_for(problems * k * entries, count)
+        changes = xp.zeros((problems, replicas, k, entries), dtype=xp.float64)
+        ledger = Ledger(changes, replicas, k, entries, sums, mass)
+        before = xp.full(labels.shape, -1, dtype=xp.int32)
+        self._totals = Totals(
+            xp.zeros((problems, k, sums.limbs, width), dtype=xp.float64),
+            xp.zeros((problems, k, 3, mass.limbs), dtype=xp.float64),
+            xp.zeros((problems, k), dtype=xp.int64),
+        )
+        self._launches = (
+            move_rows.bind((problems, pieces(count, THREADS)), rows.source, before, labels, ledger),
+            book_changes.bind((problems, pieces(k * entries, THREADS)), ledger, self._totals),
+        )
+
+    def updated(self) -> Totals:
+        for launch in self._launches:
+            launch()
+        return self._totals

@@ -1,10 +1,10 @@
 """The tensor-core screen: scores of float16 rows and centres, ranked as they leave the registers.
 
-A block takes a tile of queued rows past one tile of centres after another. Both come through shared
-memory in *slabs* of columns, a few stages ahead of their use; rows that fit there whole are fetched
-once. Each row's scores are spread over several threads, its *holders*. A holder keeps two
-candidates and a bound on all its other scores. A row is then settled, or is a duel between two
-centres, or goes to a finer screen. `halves` has the proof.
+A block takes a tile of queued rows on a *tour* of the tiles of centres in the groups that it needs.
+Both come through shared memory in *slabs* of columns, a few stages ahead of their use; rows that
+fit there whole are fetched once. Each row's scores are spread over several threads, its *holders*.
+A holder keeps two candidates and a bound on all its other scores. A row is then settled, or is a
+duel between two centres, or goes to a finer screen. `halves` has the proof.
 """
 
 from functools import cache
@@ -12,53 +12,62 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukmeans.backends.bounds import beaten, lowered, raised
 from gpukmeans.backends.cuda.compiler import helper
+from gpukmeans.backends.cuda.groups import Groups
 from gpukmeans.backends.cuda.halves import (
     INDEX_BITS,
     NEVER,
+    ROW_FACTS,
     TIGHT,
-    Halves,
-    distance_above,
-    distance_below,
+    CenterHalves,
+    RowHalves,
     doubt_of,
     fitting_bound,
-    own_codes,
+    gauge_of,
+    own_halves,
     plane_of,
+    seen_from,
 )
-from gpukmeans.backends.cuda.jobs import (
-    Job,
-    Queue,
-    enqueue,
-    exclusion,
-    is_excluded,
-    queued,
-    record,
-    slot_of,
-    waiting,
-)
-from gpukmeans.backends.cuda.launch import Kernel, kernel, pieces
+from gpukmeans.backends.cuda.jobs import Job, Queue, exclusion, is_excluded, queued, slot_of
+from gpukmeans.backends.cuda.launch import Kernel, kernel
 from gpukmeans.backends.cuda.ptx import (
     WARP,
     Pointer,
+    atomic_add,
     barrier,
     bits_of,
+    blocks,
     float_of,
+    from_partner,
     greater,
     lane,
     lesser,
+    lowest_bit,
     multiply_add,
+    my_block,
     my_problem,
-    my_tasks,
     read_four,
     read_fragment,
     registers,
     shared,
+    shared_max,
     shifted,
     tensor_operations,
     thread,
 )
+from gpukmeans.backends.cuda.standings import (
+    Standing,
+    Verdicts,
+    as_word,
+    bound_groups,
+    conclude,
+    entered,
+    put,
+    standing_at,
+)
+from gpukmeans.backends.cuda.tiles import Tile, Tiles, tile_at, tile_count
 
+_END = np.int32(1 << 30)  # of a tour: past every centre
 _INDEX_MASK = 2**INDEX_BITS - 1
 _CHUNK = 8  # float16 in one 16-byte copy
 
@@ -94,45 +103,18 @@ class Tiling(NamedTuple):
         slabs = self.stages * (self.rows + self.centers) * self.depth * 2
         return max(slabs, len(Standing._fields) * self.holders * self.pitch * 4)
 
-    @property
-    def shared_bytes(self) -> int:
-        return self.work_bytes + self.stages * self.centers * 8 + self.rows * 12
+    def shared_bytes(self, groups: int = 1) -> int:
+        """After the work come the centres' facts, three words a row, a tile, and the top scores."""
+        tops = 0 if groups == 1 else groups
+        return self.work_bytes + self.stages * self.centers * 8 + self.rows * 4 * (3 + tops) + 16
 
 
-class Standing(NamedTuple):
-    """Two candidates for a row, and a score that no other centre seen so far exceeds."""
+class Tour(NamedTuple):
+    """The tiles of centres that a tile of rows meets, each known by its first place."""
 
-    best: Any
-    best_place: Any
-    second: Any
-    second_place: Any
-    rest: Any
-
-
-@helper
-def _entered(standing: Standing, score: Any, place: Any, others: Any) -> Standing:
-    """The standing after one more candidate, with a bound on the centres that it has beaten."""
-    best, best_place, second, second_place, rest = standing
-    runner_up = best_place if score > best else place
-    return Standing(
-        greater(best, score),
-        place if score > best else best_place,
-        greater(second, lesser(score, best)),
-        runner_up if score > second else second_place,
-        greater(rest, greater(others, lesser(score, second))),
-    )
-
-
-@helper
-def _standing_at(scores: Pointer, places: Pointer, at: int, step: int) -> Standing:
-    return Standing(
-        scores[at], places[at], scores[at + step], places[at + step], scores[at + 2 * step]
-    )
-
-
-@helper
-def _put(scores: Pointer, places: Pointer, at: int, step: int, standing: Standing) -> None:
-    scores[at], places[at], scores[at + step], places[at + step], scores[at + 2 * step] = standing
+    opening: Any
+    groups: int  # a bit for each
+    shift: int  # as in `Groups`
 
 
 @helper
@@ -148,40 +130,16 @@ def _center_of(score: Any, first: Any) -> Any:
     return np.int32(first + (index >> 1) * 8 + (index & 1))
 
 
-class Verdicts(NamedTuple):
-    """Where the rows go that the screen cannot settle."""
-
-    duels: Queue
-    rivals: Pointer  # (b, n) int32
-    undecided: Queue
-
-
 @helper
-def _conclude(
-    job: Job,
-    rows: Halves,
-    centers: Halves,
-    bound: int,
-    row: int,
-    standing: Standing,
-    verdicts: Verdicts,
-) -> None:
-    label, others = standing.best_place, greater(standing.second, standing.rest)
-    upper = raised(distance_below(rows, row, centers, bound, standing.best, label), job.floor)
-    lower = lowered(distance_above(rows, row, centers, bound, others), job.floor)
-    if not beaten(lower, upper):
-        lower = lowered(distance_above(rows, row, centers, bound, standing.rest), job.floor)
-        if beaten(lower, upper):
-            verdicts.rivals[slot_of(job, row)] = standing.second_place
-            enqueue(job, verdicts.duels, row)
-        else:
-            enqueue(job, verdicts.undecided, row)
-    record(job, row, label, upper, lower)
+def _traded(a: Any, b: Any, mask: int) -> Any:
+    """Of two partner lanes, the lower gets the higher of their `a`, and the other of their `b`."""
+    kept, given = (b, a) if lane() & mask else (a, b)
+    return greater(kept, from_partner(given, mask))
 
 
 @cache
-def tensor_screen(tiling: Tiling, asynchronous: bool) -> Kernel:
-    """`asynchronous` copies, and the longer multiplication, need compute capability 8.0."""
+def tensor_screen(tiling: Tiling, asynchronous: bool, most_groups: int) -> Kernel:
+    """`most_groups` sets only the shared memory, so one binary serves any number."""
     copy, commit, wait, multiply = tensor_operations(asynchronous)
     tile_rows, tile_centers, warp_rows, warp_centers, depth, stages, resident = tiling
     resident = resident if asynchronous else min(resident, 2)  # its copies pass through registers
@@ -198,7 +156,9 @@ def tensor_screen(tiling: Tiling, asynchronous: bool) -> Kernel:
     row_slab, center_slab = tile_rows * depth, tile_centers * depth
     facts_at = tiling.work_bytes
     ids_at = facts_at + stages * tile_centers * 8
-    field = holders * pitch
+    doubts_at, exclusions_at, next_at = (ids_at + 4 * tile_rows * part for part in (1, 2, 3))
+    tops_at, field = next_at + 16, holders * pitch
+    rows_each = -(-tile_rows // threads)
 
     @helper
     def swizzled(vector: int, chunk: int) -> int:
@@ -212,45 +172,50 @@ def tensor_screen(tiling: Tiling, asynchronous: bool) -> Kernel:
         return warp // warps_across * warp_rows, warp % warps_across * warp_centers
 
     @helper
-    def fetch(
-        rows: Halves, centers: Halves, bound: int, first: int, column: int, stage: int
-    ) -> Any:
-        """Start to copy the slab at a centre and a column. Returns the same for the next."""
+    def following(centers: CenterHalves, tour: Tour, first: Any) -> Any:
+        first += tile_centers
+        group = first >> tour.shift
+        ahead = tour.groups >> group
+        if not ahead & 1:
+            first = (group + lowest_bit(ahead)) << tour.shift
+        return np.int32(first) if ahead and first < centers.size else _END
+
+    @helper
+    def fetch(rows: RowHalves, centers: CenterHalves, bound: int, tour: Tour, ahead: Any) -> Any:
+        """Start to copy the slab at a centre, a column and a stage. Returns those of the next."""
+        first, column, stage = ahead
         slabs, ids = shared(rows.codes, 0), shared(np.uint32(0), ids_at)
         vector, chunk = thread() // chunks, thread() % chunks
         at, start = swizzled(vector, chunk), column + chunk * _CHUNK
         stride = np.int64(np.uint32(rows.stride))
-        if first < centers.size:
-            if first == 0 or rows.stride > stages * depth:
+        if first != _END:
+            if first == tour.opening or rows.stride > stages * depth:
                 own = registers(ids, rows_copied)
                 for i in range(rows_copied):  # no read moves past a copy by itself
                     own[i] = ids[vector + i * copied_together]
                 for i in range(rows_copied):
                     target = stage * row_slab + at + i * copied_together * depth
                     copy(slabs, target, rows.codes, np.int64(own[i]) * stride + start)
-            slot = my_problem() * centers.size + first
-            start += (slot + vector) * stride
+            start += (first + vector) * stride
             for i in range(tile_centers // copied_together):
                 target = stages * row_slab + stage * center_slab + at + i * copied_together * depth
                 copy(slabs, target, centers.codes, start + i * copied_together * stride)
             if column == 0 and thread() < tile_centers // 2:
                 facts = shared(centers.facts, facts_at + stage * tile_centers * 8)
                 copy(facts, 4 * thread(), plane_of(centers, bound), 2 * first + 4 * thread())
+            column = np.int32(column + depth)
+            if column == rows.stride:
+                first, column = following(centers, tour, first), np.int32(0)
         commit()
-        wraps = column + depth == rows.stride
-        return (
-            np.int32(first + tile_centers if wraps else first),
-            np.int32(0 if wraps else column + depth),
-            np.int32(0 if stage == stages - 1 else stage + 1),
-        )
+        return first, column, np.int32(0 if stage == stages - 1 else stage + 1)
 
     @helper
     def start_sums(sums: Pointer, excluded: Pointer, first: int, stage: int) -> None:
         row, center = my_corner()
         row, center = row + (lane() >> 2), center + (lane() & 3) * 2
         facts = shared(sums, facts_at + stage * tile_centers * 8)
-        doubts = shared(sums, ids_at + 4 * tile_rows)
-        passed_over = shared(np.int32(0), ids_at + 8 * tile_rows)
+        doubts = shared(sums, doubts_at)
+        passed_over = shared(np.int32(0), exclusions_at)
         for n in range(across):
             pair = read_four(facts, 2 * (center + 8 * n))
             for r in range(held_rows):
@@ -279,8 +244,9 @@ def tensor_screen(tiling: Tiling, asynchronous: bool) -> Kernel:
                 multiply(shifted(sums, (m * across + n) * 4), a, b[2 * n], b[2 * n + 1])
 
     @helper
-    def rank(sums: Pointer, first: Any, scores: Pointer, places: Pointer) -> None:
-        """Enter each row's highest score in this tile as a candidate."""
+    def rank(sums: Pointer, groups: Groups, first: Any, scores: Pointer, places: Pointer) -> None:
+        """Enter each row's highest score in this tile as a candidate, and in its group's top."""
+        tops = registers(sums, held_rows)
         for r in range(held_rows):
             at = (r >> 1) * across * 4 + (r & 1) * 2
             even, odd = _tagged(sums[at], 0), _tagged(sums[at + 1], 1)
@@ -288,8 +254,18 @@ def tensor_screen(tiling: Tiling, asynchronous: bool) -> Kernel:
             for index in range(2, 2 * across):
                 score = _tagged(sums[at + (index >> 1) * 4 + (index & 1)], index)
                 top, others = greater(top, score), greater(others, lesser(top, score))
-            standing = _entered(_standing_at(scores, places, r, held_rows), top, first, others)
-            _put(scores, places, r, held_rows, standing)
+            standing = entered(standing_at(scores, places, r, held_rows), top, first, others)
+            put(scores, places, r, held_rows, standing)
+            tops[r] = top
+        if groups.number > 1:
+            at = (first >> groups.shift) * tile_rows + my_corner()[0]
+            at += 8 * (lane() & 3) + (lane() >> 2)
+            for four in range(held_rows // 4):
+                # Four lanes hold the same four rows, and each ends with the top of one.
+                low = _traded(tops[4 * four], tops[4 * four + 1], 1)
+                high = _traded(tops[4 * four + 2], tops[4 * four + 3], 1)
+                top = as_word(_traded(low, high, 2))
+                shared_max(shared(top, tops_at), at + 32 * four, top)
 
     @helper
     def hand_in(scores: Pointer, places: Pointer) -> None:
@@ -297,75 +273,110 @@ def tensor_screen(tiling: Tiling, asynchronous: bool) -> Kernel:
         at = (center // warp_centers * 4 + (lane() & 3)) * pitch + row + (lane() >> 2)
         center += (lane() & 3) * 2
         for r in range(held_rows):
-            best, best_tile, second, second_tile, rest = _standing_at(scores, places, r, held_rows)
+            best, best_tile, second, second_tile, rest = standing_at(scores, places, r, held_rows)
             best_center = _center_of(best, best_tile + center)
             second_center = _center_of(second, second_tile + center)
             standing = Standing(best, best_center, second, second_center, rest)
-            _put(shared(scores, 0), shared(places, 12 * field), at + 8 * r, field, standing)
+            put(shared(scores, 0), shared(places, 12 * field), at + 8 * r, field, standing)
 
     @helper
     def collected(place: int) -> Standing:
         """One row's standing among all centres."""
         scores, places = shared(NEVER, 0), shared(np.int32(0), 12 * field)
-        standing = _standing_at(scores, places, place, field)
+        standing = standing_at(scores, places, place, field)
         for holder in range(1, holders):
-            its = _standing_at(scores, places, holder * pitch + place, field)
-            standing = _entered(standing, its.best, its.best_place, its.rest)
-            standing = _entered(standing, its.second, its.second_place, its.rest)
+            its = standing_at(scores, places, holder * pitch + place, field)
+            standing = entered(standing, its.best, its.best_place, its.rest)
+            standing = entered(standing, its.second, its.second_place, its.rest)
         return standing
 
-    @kernel(threads, tiling.shared_bytes, resident, variant=f"{tiling},{asynchronous}")
-    def screen_tensor(
-        stack: Halves, centers: Halves, job: Job, queue: Queue, verdicts: Verdicts
+    @helper
+    def line_up(
+        job: Job, rows: RowHalves, gamma: Any, queue: Queue, tile: Tile, groups: int
+    ) -> int:
+        """Note what the block needs of each row, and choose a bound by the first of them."""
+        stop, tops = tile.start + tile.size, shared(np.uint32(0), tops_at)
+        leader, own = queued(job, queue, tile.start, stop), registers(0, rows_each)
+        for i in range(rows_each):
+            own[i] = queued(job, queue, tile.start + i * threads + thread(), stop)
+        label, upper = job.labels[slot_of(job, leader)], job.upper[slot_of(job, leader)]
+        fitting = fitting_bound(rows.facts[ROW_FACTS * leader], upper)
+        bound = fitting if label >= 0 else TIGHT
+        for i in range(rows_each):
+            place, facts = i * threads + thread(), read_four(rows.facts, ROW_FACTS * own[i])
+            if place < tile_rows:
+                shared(tops, ids_at)[place] = own[i]
+                shared(gamma, doubts_at)[place] = doubt_of(facts, gamma, bound)
+                passed_over = exclusion(job.excluded, slot_of(job, own[i]))
+                shared(passed_over, exclusions_at)[place] = passed_over
+                for group in range(groups if groups > 1 else 0):
+                    tops[group * tile_rows + place] = 0
+        return bound
+
+    @helper
+    def score(
+        job: Job, rows: RowHalves, centers: CenterHalves, groups: Groups, bound: int, tour: Tour
     ) -> None:
-        rows, count, zero = own_codes(stack), waiting(job, queue), np.int32(0)
-        ids, doubts = shared(np.uint32(0), ids_at), shared(NEVER, ids_at + 4 * tile_rows)
-        passed_over = shared(zero, ids_at + 8 * tile_rows)
-        sums = registers(NEVER, held_sums)
+        """Take the tour, and hand in the standings."""
+        zero, sums = np.int32(0), registers(NEVER, held_sums)
         scores, places = registers(NEVER, held_scores), registers(zero, held_places)
-        for task in my_tasks(pieces(count, tile_rows)):
-            first_row, bound = queued(job, queue, task * tile_rows, count), TIGHT
-            if job.labels[slot_of(job, first_row)] >= 0:
-                bound = fitting_bound(rows, first_row, job.upper[slot_of(job, first_row)])
-            for place in range(thread(), tile_rows, threads):
-                row = queued(job, queue, task * tile_rows + place, count)
-                ids[place], doubts[place] = row, doubt_of(rows, row, bound)
-                passed_over[place] = exclusion(job.excluded, slot_of(job, row))
-            for r in range(held_rows):
-                _put(scores, places, r, held_rows, Standing(NEVER, zero, NEVER, zero, NEVER))
-            barrier()
+        for r in range(held_rows):
+            put(scores, places, r, held_rows, Standing(NEVER, zero, NEVER, zero, NEVER))
+        ahead, stage, first = (tour.opening, zero, zero), zero, tour.opening
+        for _ in range(stages - 1):
+            ahead = fetch(rows, centers, bound, tour, ahead)
+        wait(in_flight)
+        barrier()
+        ahead = fetch(rows, centers, bound, tour, ahead)
+        while first != _END:
+            start_sums(sums, job.excluded, first, stage)
+            slab = zero
+            while True:
+                row_stage = stage if rows.stride > stages * depth else slab
+                for step in range(depth // 16):
+                    add_step(sums, row_stage, stage, 2 * step)
+                stage, slab = np.int32(0 if stage == stages - 1 else stage + 1), np.int32(slab + 1)
+                # Past the barrier the next slab has landed, and the last one may be replaced.
+                wait(in_flight)
+                barrier()
+                ahead = fetch(rows, centers, bound, tour, ahead)
+                if slab * depth == rows.stride:
+                    break
+            rank(sums, groups, first, scores, places)
+            first = following(centers, tour, first)
+        hand_in(scores, places)
 
-            ahead, stage, first = (zero, zero, zero), zero, zero
-            for _ in range(stages - 1):
-                ahead = fetch(rows, centers, bound, *ahead)
-            wait(in_flight)
+    @kernel(threads, tiling.shared_bytes(most_groups), resident, f"{tiling},{asynchronous}")
+    def screen_tensor(
+        stack: RowHalves,
+        all_centers: CenterHalves,
+        job: Job,
+        groups: Groups,
+        queue: Queue,
+        tiles: Tiles,
+        verdicts: Verdicts,
+    ) -> None:
+        """Tours differ in length, so a block claims its next tile rather than counting to it."""
+        rows, index = own_halves(stack), my_block()
+        ids, claim = shared(np.uint32(0), ids_at), shared(np.uint32(0), next_at)
+        while index < tile_count(job, queue, tiles, tile_rows):
+            tile = tile_at(job, queue, tiles, tile_rows, index)
+            centers = seen_from(all_centers, tile.anchor)
+            claimed = atomic_add(tiles.claimed, my_problem(), 1) if thread() == 0 else np.uint32(0)
+            bound = line_up(job, rows, centers.error, queue, tile, groups.number)
+            if thread() == 0:
+                claim[0] = claimed
             barrier()
-            ahead = fetch(rows, centers, bound, *ahead)
-            while first < centers.size:
-                start_sums(sums, job.excluded, first, stage)
-                slab = zero
-                while True:
-                    row_stage = stage if rows.stride > stages * depth else slab
-                    for step in range(depth // 16):
-                        add_step(sums, row_stage, stage, 2 * step)
-                    stage, slab = (
-                        np.int32(0 if stage == stages - 1 else stage + 1),
-                        np.int32(slab + 1),
-                    )
-                    # Past the barrier the next slab has landed, and the last one may be replaced.
-                    wait(in_flight)
-                    barrier()
-                    ahead = fetch(rows, centers, bound, *ahead)
-                    if slab * depth == rows.stride:
-                        break
-                rank(sums, first, scores, places)
-                first = np.int32(first + tile_centers)
-
-            hand_in(scores, places)
+            opening = np.int32(lowest_bit(tile.groups) << groups.shift)
+            score(job, rows, centers, groups, bound, Tour(opening, tile.groups, groups.shift))
+            index = blocks() + np.int64(claim[0])
             barrier()
-            for place in range(thread(), min(tile_rows, count - task * tile_rows), threads):
-                _conclude(
-                    job, rows, centers, bound, np.int64(ids[place]), collected(place), verdicts
-                )
+            for place in range(thread(), tile.size, threads):
+                row = np.int64(ids[place])
+                gauge = gauge_of(read_four(rows.facts, ROW_FACTS * row), centers, bound)
+                if groups.number > 1:
+                    tops = shared(ids, tops_at + 4 * place)
+                    bound_groups(job, groups, gauge, row, tile.groups, tops, tile_rows)
+                conclude(job, groups, centers, gauge, row, collected(place), verdicts)
 
     return screen_tensor
