@@ -19,6 +19,7 @@ from gpukmeans.backends.cuda.ptx import (
     like,
     my_problem,
     my_tasks,
+    read_as,
     read_four,
     registers,
     shared,
@@ -59,6 +60,23 @@ def consecutive_rows(first: int, stop: int, rows: Pointer) -> None:
 
 
 @helper
+def _fetched(source: Source, framing: Framing | None, row: int, column: int) -> Any:
+    """Without a frame it is not yet normalised: dividing here would take too many registers."""
+    if framing is None:
+        return read_as(0.0, source.values, row * source.width + column)
+    return coordinate(source, framing, row, column)
+
+
+@helper
+def _normalize(lengths: Pointer, rows: Pointer, values: Pointer) -> None:
+    if lengths is None:
+        return
+    for i in range(4):
+        warp_barrier()
+        values[i] /= lengths[np.int64(np.uint32(rows[i]))]
+
+
+@helper
 def tile_distances(
     source: Source,
     framing: Framing | None,
@@ -80,12 +98,14 @@ def tile_distances(
     for start in range(0, source.width, TEAM):
         column = min(start + member(), source.width - 1)
         for i in range(4):
-            xs[i] = coordinate(source, framing, rows[i], column)
+            xs[i] = _fetched(source, framing, rows[i], column)
             cs[i] = centers[min(first + team_rows() + i, stop - 1) * stride + column]
         barrier()
         for i in range(4):
             row_columns[member() * _PITCH + team_rows() + i] = xs[i]
             center_columns[member() * _PITCH + team_rows() + i] = cs[i]
+        if framing is None:
+            _normalize(source.lengths, rows, shifted(row_columns, member() * _PITCH + team_rows()))
         barrier()
         for staged in range(min(TEAM, source.width - start)):
             x = read_four(row_columns, staged * _PITCH + team_rows())

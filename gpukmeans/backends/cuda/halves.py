@@ -50,7 +50,6 @@ from gpukmeans.backends.cuda.ptx import (
     lane,
     lesser,
     my_problem,
-    my_table,
     my_tasks,
     present,
     registers,
@@ -88,14 +87,22 @@ class RowHalves(NamedTuple):
     anchors: Anchors
 
 
+class Slab(NamedTuple):
+    """The codes that the screen fetches at once, and that lie together. Both are powers of two."""
+
+    vectors: int
+    columns: int
+
+
 class CenterHalves(NamedTuple):
     """The centres, in the order of their places, in the frame of each anchor."""
 
-    codes: Pointer  # (b, anchors, size, stride) float16, padded with zeros
+    codes: Pointer  # (b, anchors, size, stride) float16, padded with zeros, a slab after another
     facts: Pointer  # (b, anchors, PLANES, size, 2) float32
     largest_residue: Pointer  # (b, anchors) the bits of the largest e(c); zero before encoding
     size: int  # k, padded to whole tiles
     stride: int
+    slab: Slab
     error: np.float32  # γ
     anchors: Anchors
 
@@ -130,18 +137,36 @@ def encoded_rows(
     return rows
 
 
-def room_for_centers(rows: RowHalves, size: int, largest_residue: Array, xp: Any) -> CenterHalves:
+def room_for_centers(
+    rows: RowHalves, k: int, slab: Slab, largest_residue: Array, xp: Any
+) -> CenterHalves:
     """For as many problems and anchors as `largest_residue` has."""
+    size = pieces(k, slab.vectors) * slab.vectors
     facts = xp.zeros((*largest_residue.shape, PLANES, size, 2), dtype=xp.float32)
     facts[..., 0] = NEVER
     codes = xp.zeros((*largest_residue.shape, size, rows.stride), dtype=xp.float16)
     error = tensor_error(rows.stride)
-    return CenterHalves(codes, facts, largest_residue, size, rows.stride, error, rows.anchors)
+    return CenterHalves(codes, facts, largest_residue, size, rows.stride, slab, error, rows.anchors)
+
+
+@helper
+def _position(stride: int, slab: Slab | None, vector: int, column: int) -> int:
+    if slab is None:
+        return vector * stride + column
+    within, offset = vector & (slab.vectors - 1), column & (slab.columns - 1)
+    corner = (vector - within) * stride + (column - offset) * slab.vectors
+    return corner + within * slab.columns + offset
 
 
 @helper
 def _encode(
-    source: Source, row: int, framing: Framing, halves: Any, slot: int, lanes: int
+    source: Source,
+    row: int,
+    framing: Framing,
+    halves: Any,
+    slab: Slab | None,
+    slot: int,
+    lanes: int,
 ) -> tuple[float, float, float]:
     """Write a point's codes, four columns to each of a few `lanes`. Returns ‖x‖², ‖x'‖², e(x)."""
     exact, singles = registers(0.0, 4), registers(halves.facts, 4)
@@ -152,7 +177,7 @@ def _encode(
             value = framed(point(source, row, column), framing, column)
             exact[i] = value if start + i < source.width else 0.0
             singles[i] = lesser(greater(np.float32(exact[i]), -_LARGEST_HALF), _LARGEST_HALF)
-        rounded = write_halves(halves.codes, slot * halves.stride + start, singles)
+        rounded = write_halves(halves.codes, _position(halves.stride, slab, slot, start), singles)
         for i in range(4):
             square, residue = (
                 add_square(square, exact[i]),
@@ -179,7 +204,7 @@ def encode_rows(source: Source, framing: Framing, rows: RowHalves) -> None:
         row = min((task * THREADS + thread()) // _ROW_LANES, count - 1)
         home = np.int64(anchors.homes[row]) if present(anchors.homes) else 0
         frame = frame_at(anchors, home, framing, source.width)
-        square, coded_square, residue = _encode(source, row, frame, rows, row, _ROW_LANES)
+        square, coded_square, residue = _encode(source, row, frame, rows, None, row, _ROW_LANES)
         if thread() & (_ROW_LANES - 1) == 0:
             facts = shifted(rows.facts, ROW_FACTS * row)
             facts[0], facts[1] = square, coded_square
@@ -187,20 +212,18 @@ def encode_rows(source: Source, framing: Framing, rows: RowHalves) -> None:
 
 
 @helper
-def own_halves(rows: RowHalves) -> RowHalves:
-    """The table that this block's problem reads."""
-    first = my_table(rows.tables) * rows.size
-    codes, facts = shifted(rows.codes, first * rows.stride), shifted(rows.facts, first * ROW_FACTS)
-    return RowHalves(codes, facts, rows.size, rows.stride, rows.tables, rows.anchors)
+def frame_number(centers: CenterHalves, anchor: int) -> int:
+    return my_problem() * centers.anchors.number + anchor
 
 
 @helper
 def seen_from(centers: CenterHalves, anchor: int) -> CenterHalves:
     """The centres of this block's problem in one anchor's frame."""
-    codes, facts, largest_residue, size, stride, error, anchors = centers
-    frame = my_problem() * anchors.number + anchor
+    codes, facts, largest_residue, size, stride, slab, error, anchors = centers
+    frame = frame_number(centers, anchor)
     codes, facts = shifted(codes, frame * size * stride), shifted(facts, frame * PLANES * size * 2)
-    return CenterHalves(codes, facts, shifted(largest_residue, frame), size, stride, error, anchors)
+    largest_residue = shifted(largest_residue, frame)
+    return CenterHalves(codes, facts, largest_residue, size, stride, slab, error, anchors)
 
 
 @helper
@@ -217,7 +240,7 @@ def encode_center(
         return
     centers = seen_from(halves, anchor)
     frame = frame_at(centers.anchors, anchor, framing, source.width)
-    square, coded_square, residue = _encode(source, row, frame, centers, place, WARP)
+    square, coded_square, residue = _encode(source, row, frame, centers, centers.slab, place, WARP)
     if lane() == 0:
         diffuse, tight = plane_of(centers, DIFFUSE), plane_of(centers, TIGHT)
         shrink, reach = (centers.error - 1.0) / 2, greater(_size(square, residue), residue / _RATIO)

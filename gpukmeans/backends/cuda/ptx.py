@@ -130,6 +130,21 @@ def shifted(_: Any, pointer: Any, by: Any) -> Any:
 
 
 @intrinsic
+def stepped(_: Any, pointer: Any, steps: Any, step_bytes: Any) -> Any:
+    """A global pointer, some steps on. Unlike `shifted`, it keeps the factors in 32 bits."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        operands = args[1], args[2], _address(builder, args[0], _LONG(0))
+        (address,) = _assembly(
+            builder, "mad.wide.u32 $0, $1, $2, $3;", [_LONG], *operands, pure=True
+        )
+        placed = builder.inttoptr(address, _BYTE.as_pointer(_GLOBAL))
+        return builder.bitcast(builder.addrspacecast(placed, _BYTE.as_pointer()), args[0].type)
+
+    return pointer(pointer, types.uint32, types.uint32), generate
+
+
+@intrinsic
 def registers(_: Any, model: Any, count: Any) -> Any:
     """Room for a constant `count` of numbers. Every index into it must unroll to a constant."""
     if not isinstance(count, types.IntegerLiteral):
@@ -367,26 +382,23 @@ def tensor_operations(asynchronous: bool) -> tuple[Callable[..., Any], ...]:
     """`copy`, `commit`, `wait` and `multiply`. Turing copies at once, and multiplies twice."""
 
     @intrinsic
-    def copy(_: Any, target: Any, at: Any, source: Any, start: Any) -> Any:
+    def copy(_: Any, target: Any, at: Any, source: Any) -> Any:
         """Start to copy 16 bytes from global to shared memory."""
 
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             if asynchronous:
-                addresses = (
-                    _address(builder, *args[:2], space=_SHARED),
-                    _address(builder, *args[2:]),
-                )
-                _assembly(builder, "cp.async.cg.shared.global [$0], [$1], 16;", [], *addresses)
+                to = _address(builder, *args[:2], space=_SHARED)
+                text = "cp.async.cg.shared.global [$0], [$1], 16;"
+                _assembly(builder, text, [], to, _address(builder, args[2], _LONG(0)))
             else:
                 vector = ir.VectorType(_WORD, 4).as_pointer()
-                to, of = (
-                    builder.bitcast(builder.gep(args[i], [args[i + 1]], inbounds=True), vector)
-                    for i in (0, 2)
+                to = builder.bitcast(builder.gep(args[0], [args[1]], inbounds=True), vector)
+                builder.store(
+                    builder.load(builder.bitcast(args[2], vector), align=16), to, align=16
                 )
-                builder.store(builder.load(of, align=16), to, align=16)
             return context.get_dummy_value()
 
-        return types.void(target, types.int64, source, types.int64), generate
+        return types.void(target, types.int64, source), generate
 
     commit = _instruction("cp.async.commit_group;" if asynchronous else None)
 

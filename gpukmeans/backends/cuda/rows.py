@@ -70,8 +70,8 @@ class CudaRows(Resident):
 
     @cached_property
     def source(self) -> Source:
-        if self.shape[0] > MOST_ROWS:
-            raise ValueError(f"X has {self.shape[0]:,} rows; one GPU holds {MOST_ROWS:,} at most")
+        if (count := len(self.values)) > MOST_ROWS:
+            raise ValueError(f"X has {count:,} rows; one GPU holds {MOST_ROWS:,} at most")
         values, lengths, weights = self.dense(self.values, self.lengths, self.weights)
         weights = NO_DOUBLES if weights is None else weights
         return Source(values, lengths, weights, *self.shape, self.tables)

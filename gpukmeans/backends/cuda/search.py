@@ -147,8 +147,8 @@ class TensorSearch(ScreenedSearch):
         super().__init__(rows, problems, k, route, repeated, counters=4 + anchors)
         duels, undecided, tile_counts, claimed = self._spare_counters[:4]
         residues = self._spare_counters[4:].reshape(problems, anchors)
-        size = pieces(k, self._tiling.centers) * self._tiling.centers
-        self._halves = halves.room_for_centers(self.codes, size, residues, xp)
+        slab = halves.Slab(self._tiling.centers, self._tiling.depth)
+        self._halves = halves.room_for_centers(self.codes, k, slab, residues, xp)
         self.groups = ONE_GROUP._replace(lower=self.lower)
 
         # The float32 screen writes to the first queue, which by then has been read.

@@ -50,6 +50,7 @@ from gpukmeans.backends.cuda.ptx import (
     registers,
     shifted,
     thread,
+    warp_barrier,
 )
 from gpukmeans.backends.cuda.source import THREADS, Framing, Source, coordinate, own_rows
 
@@ -233,6 +234,8 @@ def narrow_screen(stride: int) -> Kernel:
                 for column in range(stride):
                     value = coordinate(source, framing, rows[i], min(column, source.width - 1))
                     x[i * stride + column] = np.float32(value) if column < source.width else zero
+                if stride > 8:  # or the compiler holds all the rows in float64 at once, and spills
+                    warp_barrier()
             for center in range(job.k):
                 for i in range(each):
                     distance = zero

@@ -17,15 +17,15 @@ from gpukmeans.backends.cuda.groups import Groups
 from gpukmeans.backends.cuda.halves import (
     INDEX_BITS,
     NEVER,
+    PLANES,
     ROW_FACTS,
     TIGHT,
     CenterHalves,
     RowHalves,
     doubt_of,
     fitting_bound,
+    frame_number,
     gauge_of,
-    own_halves,
-    plane_of,
     seen_from,
 )
 from gpukmeans.backends.cuda.jobs import Job, Queue, exclusion, is_excluded, queued, slot_of
@@ -46,12 +46,14 @@ from gpukmeans.backends.cuda.ptx import (
     multiply_add,
     my_block,
     my_problem,
+    my_table,
     read_four,
     read_fragment,
     registers,
     shared,
     shared_max,
     shifted,
+    stepped,
     tensor_operations,
     thread,
 )
@@ -115,6 +117,8 @@ class Tour(NamedTuple):
     opening: Any
     groups: int  # a bit for each
     shift: int  # as in `Groups`
+    first_tile: Any  # where this frame's centres start among all
+    first_fact: Any
 
 
 @helper
@@ -158,6 +162,7 @@ def tensor_screen(tiling: Tiling, asynchronous: bool, most_groups: int) -> Kerne
     ids_at = facts_at + stages * tile_centers * 8
     doubts_at, exclusions_at, next_at = (ids_at + 4 * tile_rows * part for part in (1, 2, 3))
     tops_at, field = next_at + 16, holders * pitch
+    tile_bits, depth_bits = tile_centers.bit_length() - 1, depth.bit_length() - 1
     rows_each = -(-tile_rows // threads)
 
     @helper
@@ -181,28 +186,32 @@ def tensor_screen(tiling: Tiling, asynchronous: bool, most_groups: int) -> Kerne
         return np.int32(first) if ahead and first < centers.size else _END
 
     @helper
-    def fetch(rows: RowHalves, centers: CenterHalves, bound: int, tour: Tour, ahead: Any) -> Any:
-        """Start to copy the slab at a centre, a column and a stage. Returns those of the next."""
+    def fetch(rows: RowHalves, centers: CenterHalves, tour: Tour, ahead: Any) -> Any:
+        """Start to copy the slab at a place, a column and a stage. Returns those of the next."""
         first, column, stage = ahead
         slabs, ids = shared(rows.codes, 0), shared(np.uint32(0), ids_at)
         vector, chunk = thread() // chunks, thread() % chunks
-        at, start = swizzled(vector, chunk), column + chunk * _CHUNK
-        stride = np.int64(np.uint32(rows.stride))
+        at = swizzled(vector, chunk)
         if first != _END:
             if first == tour.opening or rows.stride > stages * depth:
                 own = registers(ids, rows_copied)
+                codes = stepped(rows.codes, column + chunk * _CHUNK, 2)
                 for i in range(rows_copied):  # no read moves past a copy by itself
                     own[i] = ids[vector + i * copied_together]
                 for i in range(rows_copied):
                     target = stage * row_slab + at + i * copied_together * depth
-                    copy(slabs, target, rows.codes, np.int64(own[i]) * stride + start)
-            start += (first + vector) * stride
+                    copy(slabs, target, stepped(codes, own[i], 2 * rows.stride))
+            tile = np.uint32(tour.first_tile + (first >> tile_bits))
+            slab = tile * np.uint32(rows.stride >> depth_bits) + (column >> depth_bits)
+            codes = stepped(stepped(centers.codes, thread(), 2 * _CHUNK), slab, 2 * center_slab)
             for i in range(tile_centers // copied_together):
-                target = stages * row_slab + stage * center_slab + at + i * copied_together * depth
-                copy(slabs, target, centers.codes, start + i * copied_together * stride)
+                offset = i * copied_together * depth
+                target = stages * row_slab + stage * center_slab + at + offset
+                copy(slabs, target, shifted(codes, offset))
             if column == 0 and thread() < tile_centers // 2:
                 facts = shared(centers.facts, facts_at + stage * tile_centers * 8)
-                copy(facts, 4 * thread(), plane_of(centers, bound), 2 * first + 4 * thread())
+                pair = tour.first_fact + first + 2 * thread()
+                copy(facts, 4 * thread(), stepped(centers.facts, pair, 8))
             column = np.int32(column + depth)
             if column == rows.stride:
                 first, column = following(centers, tour, first), np.int32(0)
@@ -295,17 +304,21 @@ def tensor_screen(tiling: Tiling, asynchronous: bool, most_groups: int) -> Kerne
         job: Job, rows: RowHalves, gamma: Any, queue: Queue, tile: Tile, groups: int
     ) -> int:
         """Note what the block needs of each row, and choose a bound by the first of them."""
+        first_row = my_table(rows.tables) * rows.size
         stop, tops = tile.start + tile.size, shared(np.uint32(0), tops_at)
         leader, own = queued(job, queue, tile.start, stop), registers(0, rows_each)
         for i in range(rows_each):
             own[i] = queued(job, queue, tile.start + i * threads + thread(), stop)
         label, upper = job.labels[slot_of(job, leader)], job.upper[slot_of(job, leader)]
-        fitting = fitting_bound(rows.facts[ROW_FACTS * leader], upper)
+        fitting = fitting_bound(rows.facts[ROW_FACTS * (first_row + leader)], upper)
         bound = fitting if label >= 0 else TIGHT
         for i in range(rows_each):
-            place, facts = i * threads + thread(), read_four(rows.facts, ROW_FACTS * own[i])
+            place, facts = (
+                i * threads + thread(),
+                read_four(rows.facts, ROW_FACTS * (first_row + own[i])),
+            )
             if place < tile_rows:
-                shared(tops, ids_at)[place] = own[i]
+                shared(tops, ids_at)[place] = first_row + own[i]
                 shared(gamma, doubts_at)[place] = doubt_of(facts, gamma, bound)
                 passed_over = exclusion(job.excluded, slot_of(job, own[i]))
                 shared(passed_over, exclusions_at)[place] = passed_over
@@ -314,9 +327,7 @@ def tensor_screen(tiling: Tiling, asynchronous: bool, most_groups: int) -> Kerne
         return bound
 
     @helper
-    def score(
-        job: Job, rows: RowHalves, centers: CenterHalves, groups: Groups, bound: int, tour: Tour
-    ) -> None:
+    def score(job: Job, rows: RowHalves, centers: CenterHalves, groups: Groups, tour: Tour) -> None:
         """Take the tour, and hand in the standings."""
         zero, sums = np.int32(0), registers(NEVER, held_sums)
         scores, places = registers(NEVER, held_scores), registers(zero, held_places)
@@ -324,10 +335,10 @@ def tensor_screen(tiling: Tiling, asynchronous: bool, most_groups: int) -> Kerne
             put(scores, places, r, held_rows, Standing(NEVER, zero, NEVER, zero, NEVER))
         ahead, stage, first = (tour.opening, zero, zero), zero, tour.opening
         for _ in range(stages - 1):
-            ahead = fetch(rows, centers, bound, tour, ahead)
+            ahead = fetch(rows, centers, tour, ahead)
         wait(in_flight)
         barrier()
-        ahead = fetch(rows, centers, bound, tour, ahead)
+        ahead = fetch(rows, centers, tour, ahead)
         while first != _END:
             start_sums(sums, job.excluded, first, stage)
             slab = zero
@@ -339,7 +350,7 @@ def tensor_screen(tiling: Tiling, asynchronous: bool, most_groups: int) -> Kerne
                 # Past the barrier the next slab has landed, and the last one may be replaced.
                 wait(in_flight)
                 barrier()
-                ahead = fetch(rows, centers, bound, tour, ahead)
+                ahead = fetch(rows, centers, tour, ahead)
                 if slab * depth == rows.stride:
                     break
             rank(sums, groups, first, scores, places)
@@ -348,7 +359,7 @@ def tensor_screen(tiling: Tiling, asynchronous: bool, most_groups: int) -> Kerne
 
     @kernel(threads, tiling.shared_bytes(most_groups), resident, f"{tiling},{asynchronous}")
     def screen_tensor(
-        stack: RowHalves,
+        rows: RowHalves,
         all_centers: CenterHalves,
         job: Job,
         groups: Groups,
@@ -357,7 +368,7 @@ def tensor_screen(tiling: Tiling, asynchronous: bool, most_groups: int) -> Kerne
         verdicts: Verdicts,
     ) -> None:
         """Tours differ in length, so a block claims its next tile rather than counting to it."""
-        rows, index = own_halves(stack), my_block()
+        first_row, index = my_table(rows.tables) * rows.size, my_block()
         ids, claim = shared(np.uint32(0), ids_at), shared(np.uint32(0), next_at)
         while index < tile_count(job, queue, tiles, tile_rows):
             tile = tile_at(job, queue, tiles, tile_rows, index)
@@ -368,12 +379,20 @@ def tensor_screen(tiling: Tiling, asynchronous: bool, most_groups: int) -> Kerne
                 claim[0] = claimed
             barrier()
             opening = np.int32(lowest_bit(tile.groups) << groups.shift)
-            score(job, rows, centers, groups, bound, Tour(opening, tile.groups, groups.shift))
+            frame = frame_number(all_centers, tile.anchor)
+            tour = Tour(
+                opening,
+                tile.groups,
+                groups.shift,
+                np.uint32(frame * (centers.size >> tile_bits)),
+                np.uint32((frame * PLANES + bound) * centers.size),
+            )
+            score(job, rows, all_centers, groups, tour)
             index = blocks() + np.int64(claim[0])
             barrier()
             for place in range(thread(), tile.size, threads):
-                row = np.int64(ids[place])
-                gauge = gauge_of(read_four(rows.facts, ROW_FACTS * row), centers, bound)
+                facts = read_four(rows.facts, ROW_FACTS * np.int64(ids[place]))
+                row, gauge = np.int64(ids[place]) - first_row, gauge_of(facts, centers, bound)
                 if groups.number > 1:
                     tops = shared(ids, tops_at + 4 * place)
                     bound_groups(job, groups, gauge, row, tile.groups, tops, tile_rows)
