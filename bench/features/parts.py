@@ -16,9 +16,9 @@ from bench.features.cases import Contenders, Feature
 
 _ITERATIONS = 10
 _CHUNKS = 4
-_BYTES_PER_ROW = 48  # too few to work on the rows in one piece
-_BYTES_PER_CENTER_VALUE = 256
-_BYTES_PER_PART = 1 << 18
+_BYTES_PER_ROW = 24  # too few to work on the rows in one piece
+_BYTES_PER_CENTER_VALUE = 144
+_BYTES_PER_PART = 1 << 15
 
 
 def _streamed(X: np.ndarray, k: int) -> Contenders:

@@ -1,6 +1,5 @@
 """Decide which columns are used, and say why each other one is not."""
 
-import re
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
@@ -11,27 +10,27 @@ from gpukmeans.cli import roles
 from gpukmeans.cli.cells import Cells
 from gpukmeans.cli.naming import Names
 from gpukmeans.cli.tables import Column, Table
-from gpukmeans.cli.tables.table import MOST_CATEGORIES, generated_name
-from gpukmeans.cli.wording import counted, listed, quoted
+from gpukmeans.cli.tables.table import MOST_CATEGORIES
+from gpukmeans.cli.wording import listed, quoted
 
 _IGNORED = "ignored"
 
 
 class Columns:
-    """A choice that starts from the options, and that `judge` or `match` completes."""
+    """A choice that starts from the options, and that `judge` or `matching.match` completes."""
 
     def __init__(self, table: Table, arguments: Namespace) -> None:
-        self.table, self._names, self._missing = table, Names(table), arguments.missing
+        self.table, self.names, self._missing = table, Names(table), arguments.missing
         self.used = list(table.columns)
         self.left: dict[Column, str] = {}
-        self.asked = self._names.resolve(arguments.columns, "--columns")
-        self._label = self._names.resolve(filter(None, [arguments.label]), "--label")
+        self.asked = self.names.resolve(arguments.columns, "--columns")
+        self._label = self.names.resolve(filter(None, [arguments.label]), "--label")
         if len(self._label) > 1:
             raise ValueError("--label takes one column")
         self._leave(dict.fromkeys(self._label, "the label"))
-        self._leave(dict.fromkeys(self._names.resolve(arguments.ignore, "--ignore"), _IGNORED))
+        self._leave(dict.fromkeys(self.names.resolve(arguments.ignore, "--ignore"), _IGNORED))
         if self.asked:
-            self._keep([each for each in self.asked if each not in self.left], "not asked for")
+            self.keep([each for each in self.asked if each not in self.left], "not asked for")
 
     @cached_property
     def cells(self) -> Cells:
@@ -56,67 +55,11 @@ class Columns:
         """Unless some were asked for, use the columns that hold measurements."""
         if self.asked:
             return
-        self._leave_all_but_numbers()
+        self.leave_all_but_numbers()
         self._leave({each: reason for each in self.used if (reason := roles.by_name(each))})
         self._leave({each: reason for each in self.used if (reason := self._objection(each))})
 
-    def match(self, names: Sequence[str] | None, width: int) -> None:
-        """Use the columns of a model with these names, in its order."""
-        names = names or [generated_name(position) for position in range(width)]
-        if not self.asked:
-            self._find(names)
-        if len(self.used) != width:
-            raise ValueError(
-                f"it gives {counted(len(self.used), 'column')}, but the model needs {width}: "
-                f"{listed([quoted(name) for name in names])}; give them, in order, with --columns"
-            )
-
-    def _find(self, names: Sequence[str]) -> None:
-        found = {name: self._names.get(name) for name in names}
-        matched = list(dict.fromkeys(column for column in found.values() if column))
-        is_complete = len(matched) == len(names) and not any(each in self.left for each in matched)
-        nameless = all(re.fullmatch(r"column\d+", name) for name in names)
-        # Generated names are only positions, and agree in files of any layout.
-        if is_complete and (not nameless or all(map(self._is_named, matched))):
-            self._keep(matched, "not in the model")
-        elif nameless or self.table.header is None:
-            ranks = np.arange(len(names))
-            if nameless:
-                ranks = np.argsort(np.argsort([int(name.removeprefix("column")) for name in names]))
-            self._take_in_order(names, ranks, matched if is_complete else [])
-        else:
-            absent = [quoted(name) for name, own in found.items() if not own or own in self.left]
-            raise ValueError(
-                f"the model needs the column {listed(absent)}, and the file gives "
-                f"{listed([quoted(column.name) for column in self.used])}; "
-                "if the names differ, give the model's columns, in order, with --columns"
-            )
-
-    def _take_in_order(
-        self, names: Sequence[str], ranks: np.ndarray, in_place: Sequence[Column]
-    ) -> None:
-        """Use the measurements, if there are just enough. `ranks` is their order in the model, and
-        `in_place` are the columns that stand where the model's did.
-        """
-        self._leave_all_but_numbers()
-        numeric = self.used
-        if len(numeric) > len(names):
-            self.judge()
-        if len(self.used) != len(names):
-            return
-        chosen = [self.used[rank] for rank in ranks]
-        if in_place and set(in_place) <= set(numeric) and chosen != list(in_place):
-            here, there = (
-                ",".join(str(column.position + 1) for column in each) for each in (chosen, in_place)
-            )
-            raise ValueError(
-                f"the model was fitted on the columns {there} of a file without names, but here "
-                f"{here} look like the measurements; say which, with --columns"
-            )
-        self.used = chosen
-        self.table.notes.append("The columns were matched to the model's by their order.")
-
-    def _is_named(self, column: Column) -> bool:
+    def is_named(self, column: Column) -> bool:
         return self.table.header is not None and bool(self.table.header[column.position].strip())
 
     def _objection(self, column: Column) -> str | None:
@@ -129,16 +72,16 @@ class Columns:
         sample = cells.sample(column)
         if reason := roles.as_code(column, sample):
             return reason
-        unnamed = self.table.header is not None and not self._is_named(column)
+        unnamed = self.table.header is not None and not self.is_named(column)
         return roles.by_values(column, unnamed, sample, partial(cells.every, column))
 
     def _has_few(self, column: Column) -> bool:
         return len(np.unique(self.cells.sample(column))) <= MOST_CATEGORIES
 
-    def _leave_all_but_numbers(self) -> None:
+    def leave_all_but_numbers(self) -> None:
         self._leave({column: column.content for column in self.used if not column.numeric})
 
-    def _keep(self, columns: Sequence[Column], reason_for_others: str) -> None:
+    def keep(self, columns: Sequence[Column], reason_for_others: str) -> None:
         for column in columns:
             # Text goes on, so that the message names its first cell.
             if not column.numeric and column.content != "text":

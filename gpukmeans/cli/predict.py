@@ -5,6 +5,7 @@ from argparse import Namespace
 import gpukmeans
 from gpukmeans.cli import job
 from gpukmeans.cli.columns import Columns
+from gpukmeans.cli.matching import match
 from gpukmeans.cli.outputs import drafts
 from gpukmeans.cli.rows import select_rows
 
@@ -15,7 +16,7 @@ def run(arguments: Namespace) -> int:
     inputs = [arguments.model, arguments.data]
     with drafts({"--out": arguments.out}, inputs) as files, job.opened(arguments) as table:
         columns = Columns(table, arguments)
-        columns.match(model.columns, model.centers.shape[1])
+        match(columns, model.columns, model.centers.shape[1])
         rows = select_rows(columns.cells, columns.used)
         labels, distances = model.predict(rows.values, True, device=arguments.device)
         report = job.conclude(arguments, files, columns, rows, model, labels)

@@ -2,18 +2,16 @@
 
 import numpy as np
 
-from gpukmeans.backends.bounds import frame_of
 from gpukmeans.backends.cpu.leader_screen import ScreenSearch
 from gpukmeans.backends.cpu.leader_state import Batch, Ledger, enlarged, require_room
 from gpukmeans.backends.cpu.leader_tree import TreeSearch
+from gpukmeans.backends.cpu.rows import CpuRows
 from gpukmeans.backends.leaders import UNLABELLED, Leaders, Limits
-from gpukmeans.backends.resident import Resident
 
 TREE_COLUMNS = 5
-_FRAME_ROWS = 64
 
 
-def lead(rows: Resident, before: Leaders, limits: Limits) -> tuple[Leaders, np.ndarray]:
+def lead(rows: CpuRows, before: Leaders, limits: Limits) -> tuple[Leaders, np.ndarray]:
     count, search = rows.shape[0], _search_for(rows, limits)
     ledger = Ledger(*before, np.array([len(before.mass)]))
     labels, done = np.full(count, UNLABELLED, np.int32), 0
@@ -33,10 +31,8 @@ def lead(rows: Resident, before: Leaders, limits: Limits) -> tuple[Leaders, np.n
     return Leaders(*(field[: ledger.count[0]].copy() for field in ledger[:3])), labels[:done]
 
 
-def _search_for(rows: Resident, limits: Limits) -> TreeSearch | ScreenSearch:
-    count, width = rows.shape
-    if width <= TREE_COLUMNS:
+def _search_for(rows: CpuRows, limits: Limits) -> TreeSearch | ScreenSearch:
+    if rows.shape[1] <= TREE_COLUMNS:
         weights = np.ones(1) if rows.weights is None else rows.weights
         return TreeSearch(limits, float(weights.min(where=weights > 0, initial=np.inf)))
-    sample = rows.take(np.arange(0, count, max(1, count // _FRAME_ROWS))).points()
-    return ScreenSearch(frame_of(sample, cosine=False), limits, rows.setting.threads)
+    return ScreenSearch(rows.frame, limits, rows.setting.threads)

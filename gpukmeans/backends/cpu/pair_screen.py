@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukmeans.backends.bounds import LENGTH_ERROR, REACH, Frame, difference_error, frame_of
+from gpukmeans.backends.bounds import LENGTH_ERROR, REACH, Frame, difference_error
 from gpukmeans.backends.cpu.distances import four_squares
 from gpukmeans.backends.cpu.host import MANY_REGISTERS, SINGLES
 from gpukmeans.backends.cpu.jit import helper, kernel
@@ -38,7 +38,6 @@ _LEAST_WORK = 3e7  # pairs × columns
 _PAIRS_PER_FRAMING = 100  # bringing a row into the frame takes as long as measuring so many
 _POINTS_AT_ONCE = 1024
 _VALUES_AT_ONCE = 1 << 16
-_FRAME_ROWS = 64
 _MOST_CANCELLED = 16  # in a sum that stands, the lengths of the rows over their distances
 
 
@@ -110,10 +109,8 @@ def _by_group(combine: np.ufunc, values: np.ndarray, groups: Groups) -> np.ndarr
     return out
 
 
-def _in_own_frame(rows: Resident) -> tuple[Frame, Framed]:
-    ids = np.arange(0, rows.shape[0], max(1, rows.shape[0] // _FRAME_ROWS))
-    frame = frame_of(rows.take(ids).points(), cosine=False)
-    return frame, _framed(rows, frame)
+def _in_own_frame(rows: Any) -> tuple[Frame, Framed]:
+    return rows.frame, _framed(rows, rows.frame)
 
 
 def _framed(rows: Resident, frame: Frame) -> Framed:

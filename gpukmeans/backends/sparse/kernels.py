@@ -27,6 +27,7 @@ from gpukmeans.backends.cpu.simd import (
     claimed,
     convert,
     filled,
+    lane_sum,
     least,
     load,
     load_like,
@@ -186,26 +187,48 @@ def _measure(rows: Csr, row: int, centers: Centers, center: int) -> float:
 @helper
 def multiply(rows: Csr, row: int, units: Any, table: Any, slot: int, model: Any, out: Any) -> None:
     """The row's products with the centres from `slot` on, as many as `model` has lanes."""
-    total, first = filled(model, 0), read(rows.starts, row)
-    for at in entries_of(rows, row):
-        entries = load_like(table, np.int64(read(rows.columns, at)) * table.shape[1] + slot, model)
-        total = multiply_add(entries, read(units, at - first), total)
-    store(out, slot, total)
+    first, stop = np.int64(read(rows.starts, row)), np.int64(read(rows.starts, row + 1))
+    even = odd = filled(model, 0)  # two sums, so that neither waits for the other
+    for at in range(first, stop, 2):
+        one, other = read(rows.columns, at), read(rows.columns, min(at + 1, stop - 1))
+        entries = load_like(table, np.int64(one) * table.shape[1] + slot, model)
+        even = multiply_add(entries, read(units, at - first), even)
+        entries = load_like(table, np.int64(other) * table.shape[1] + slot, model)
+        odd = multiply_add(entries, read(units, at + 1 - first), odd)
+    store(out, slot, even + odd)
+
+
+@helper
+def _values(rows: Csr, row: int, at: int) -> Any:
+    """A vector of the row's values from `at` on, with zeros past its end."""
+    count = np.int64(read(rows.starts, row + 1)) - at
+    return convert(load_part(rows.values, at, count, DOUBLES), np.float64)
+
+
+@helper
+def stage(rows: Csr, row: int, scale: float, units: Any) -> float:
+    """Fill `units` with the row times `scale`, and a zero. Returns its squared length."""
+    first, stop = np.int64(read(rows.starts, row)), np.int64(read(rows.starts, row + 1))
+    squares = splat(0.0, DOUBLES)
+    for at in range(first, stop, DOUBLES):
+        values = _values(rows, row, at) * scale
+        store(units, at - first, convert(values, units.dtype))
+        squares = multiply_add(values, values, squares)
+    write(units, stop - first, 0.0)
+    return lane_sum(squares)
+
+
+@helper
+def unit_scale(rows: Csr, row: int) -> float:
+    return 1 / read(rows.lengths, row) if rows.lengths.size else 1.0
 
 
 @helper
 def _screen(rows: Csr, row: int, table: Any, units: Any, products: Any) -> tuple[float, float]:
     """Fill `products`. Returns the row's L and their error."""
-    square, count = 0.0, 0
-    for at in entries_of(rows, row):
-        value = np.float64(read(rows.values, at))
-        square += value * value
-    length = max(np.sqrt(square), _SHORTEST)
-    scale = 1 / length
-    for at in entries_of(rows, row):
-        write(units, count, np.float64(read(rows.values, at)) * scale)
-        count += 1
-
+    length = max(np.sqrt(stage(rows, row, 1.0, units)), _SHORTEST)
+    stage(rows, row, 1 / length, units)
+    count = read(rows.starts, row + 1) - read(rows.starts, row)
     slot, slots, zero = 0, table.shape[1], np.float32(0)
     while slot + 4 * SINGLES <= slots:
         multiply(rows, row, units, table, slot, splat(zero, _FOUR_VECTORS), products)
@@ -317,14 +340,13 @@ def all_distances(queue: Any, rows: Csr, centers: Centers, blocks: int, out: Any
 @helper
 def _expand(rows: Csr, row: int, table: Any, space: Space) -> float:
     """Fill `space.products` from a float64 table. Returns the row's squared length."""
-    square, slot, first = 0.0, 0, read(rows.starts, row)
-    for at in entries_of(rows, row):
-        value = point_at(rows, row, at)
-        write(space.units, at - first, value)
-        square += value * value
+    square, slot = stage(rows, row, unit_scale(rows, row), space.units), 0
     while slot + 4 * DOUBLES <= table.shape[1]:
         multiply(rows, row, space.units, table, slot, splat(0.0, _TWO_VECTORS), space.products)
         slot += 4 * DOUBLES
+    if slot + SINGLES <= table.shape[1]:
+        multiply(rows, row, space.units, table, slot, splat(0.0, SINGLES), space.products)
+        slot += SINGLES
     for rest in range(slot, table.shape[1], DOUBLES):
         multiply(rows, row, space.units, table, rest, splat(0.0, DOUBLES), space.products)
     return square

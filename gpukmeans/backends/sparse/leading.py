@@ -13,7 +13,15 @@ from gpukmeans.backends.cpu.jit import helper, kernel, subroutine
 from gpukmeans.backends.cpu.leader_state import NOBODY, enlarged, require_room
 from gpukmeans.backends.cpu.simd import lowest_bit, read, splat, write
 from gpukmeans.backends.leaders import UNLABELLED, Leaders, Limits, admits, joined, pulled
-from gpukmeans.backends.sparse.kernels import LEAST_SQUARE, Csr, entries_of, multiply, point_at
+from gpukmeans.backends.sparse.kernels import (
+    LEAST_SQUARE,
+    Csr,
+    entries_of,
+    multiply,
+    point_at,
+    stage,
+    unit_scale,
+)
 
 _WORD = 64  # columns in a word of a mask
 _WORK_PER_CALL = 1 << 27  # Python sees Ctrl-C between calls
@@ -41,7 +49,7 @@ class Row(NamedTuple):
 def lead(rows: Csr, width: int, before: Leaders, limits: Limits) -> tuple[Leaders, np.ndarray]:
     labels, words = np.full(len(rows.starts) - 1, UNLABELLED, np.int32), -(-width // _WORD)
     ledger, done, count = _ledger_of(before, words), 0, len(before.mass)
-    room = np.empty(width), np.zeros(width), np.zeros(words, np.int64)
+    room = np.empty(width + SINGLES), np.zeros(width), np.zeros(words, np.int64)
     while done < len(labels):
         if count == len(ledger.mass):
             ledger = _with_room(ledger, 2 * count + SINGLES)
@@ -114,12 +122,11 @@ def _pull(ledger: Ledger, row: Row, label: int, weight: float, mass: float) -> N
 @helper
 def _bound(rows: Csr, index: int, ledger: Ledger, row: Row, count: int) -> None:
     """Spread a row over `row`, and bound its distances."""
-    square, first = 0.0, read(rows.starts, index)
+    square = stage(rows, index, unit_scale(rows, index), row.entries)
     for at in entries_of(rows, index):
         column, value = np.int64(read(rows.columns, at)), point_at(rows, index, at)
-        row.entries[at - first] = row.point[column] = value
+        row.point[column] = value
         row.mask[column // _WORD] |= 1 << column % _WORD
-        square += value * value
     for slot in range(0, count, SINGLES):
         panel = ledger.panels[slot // SINGLES]
         multiply(rows, index, row.entries, panel, 0, splat(0.0, SINGLES), row.lower[slot:])

@@ -20,7 +20,7 @@ from gpukmeans.backends.cpu.source import NOTHING
 from gpukmeans.backends.cpu.threads import run
 from gpukmeans.backends.leaders import Leaders, Limits
 from gpukmeans.backends.pairs import Groups, by_label
-from gpukmeans.backends.protocol import LARGEST_VALUE, Totals
+from gpukmeans.backends.protocol import LARGEST_VALUE, Churn, Draws, Totals
 from gpukmeans.backends.resident import Resident, UnboundedAssignment
 from gpukmeans.backends.sparse import kernels
 from gpukmeans.backends.sparse.kernels import ROWS_PER_TASK, Centers, Csr, Space
@@ -44,6 +44,12 @@ class SparseRows(Resident):
     def like(self, values: Any, weights: Any, tables: int = 1) -> Any:
         kind = CpuRows if isinstance(values, np.ndarray) else SparseRows
         return kind(values, weights, self.setting, tables=tables)
+
+    def draw(self, distances: np.ndarray, shares: np.ndarray) -> Draws:
+        return self._weights_alone.draw(distances, shares)
+
+    def churn(self, totals: Totals, tol: float) -> Churn:
+        return self._weights_alone.churn(totals, tol)
 
     def take(self, ids: np.ndarray) -> Any:
         tables, ids = len(np.atleast_2d(ids)), ids.ravel()
@@ -181,7 +187,9 @@ class SparseRows(Resident):
 
     @cached_property
     def _weights_alone(self) -> CpuRows:
-        return self.like(np.empty((self.shape[0], 0), self.values.dtype), self.weights)
+        return self.like(
+            np.empty((self.values.shape[0], 0), self.values.dtype), self.weights, self.tables
+        )
 
     def tally(self, labels: np.ndarray, terms: np.ndarray, k: int, term_grid: list[float]) -> Any:
         return self._weights_alone.tally(labels, terms, k, term_grid)
