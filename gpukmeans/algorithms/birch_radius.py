@@ -72,7 +72,7 @@ def _plainly_more_than(count: int, rows: Rows) -> bool:
     sample = rows.take(uniform_ids(rows, 2 * count, np.random.default_rng(0)))
     distances = sample.least_distances(sample.take(rows.xp.arange(1)).points())
     gaps = np.diff(np.sort(sample.to_host(distances)))
-    return np.count_nonzero(gaps > _LEAST_GAP) >= count
+    return int(np.count_nonzero(gaps > _LEAST_GAP)) >= count
 
 
 def _spacing(sample: Resident, rng: np.random.Generator) -> tuple[float, float]:
