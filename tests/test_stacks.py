@@ -113,3 +113,12 @@ def test_tables_that_go_different_ways_share_a_stack(count, options, monkeypatch
             alone.history,
             alone.converged,
         )
+
+
+def test_a_seeding_is_not_changed_by_companions_that_draw_more():
+    """A table with far rows fills fewer places than planned, so its next rounds are padded."""
+    X = np.stack(
+        [hard(kind, 7000, 2, seed=i) for i in range(5) for kind in ("no-data values", "noise")]
+    )
+    for table, result in enumerate(gpukmeans.fit_batch(X, 50, seed=0, max_iter=0)):
+        assert_array_equal(result.centers, gpukmeans.seed_centers(X[table], 50, seed=table))

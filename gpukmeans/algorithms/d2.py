@@ -119,6 +119,7 @@ def _grow_on(sample: Sample, growth: _Growth, growing: list[bool], rngs: Generat
             if borrowed is not None:
                 # The rows that a candidate stands for are not really at distance 0 from it.
                 gains -= xp.reshape(xp.take(borrowed, xp.reshape(ids, (-1,))), ids.shape) * near
+            gains = xp.where(near > 0, gains, -xp.inf)  # padding must not crowd the shortlist
             # A candidate that an admitted one would win was credited with the same gain.
             candidates = Candidates(gains, near, near, xp.asarray(places), max(places))
             added = drawn.admit(candidates, growth.seeds)
