@@ -1,5 +1,6 @@
 """Every backend, as a way to route the public API through it."""
 
+import logging
 import os
 from functools import cache
 from itertools import pairwise
@@ -43,6 +44,7 @@ def local_cluster():
             n_workers=2,
             threads_per_worker=1,
             processes=False,
+            silence_logs=logging.CRITICAL,
             protocol="tcp",
             host="127.0.0.1",
             dashboard_address=None,

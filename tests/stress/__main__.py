@@ -13,6 +13,7 @@ from tests.stress.runner import EVERY_DTYPE, Tally, run
 from tests.stress.targets import TARGETS
 
 MOST_FAILURES = 10  # on one target, which is then given up
+SLOW_SECONDS = 20
 
 parser = argparse.ArgumentParser("python -m tests.stress", description=__doc__)
 parser.add_argument("--minutes", type=float, default=10)
@@ -32,13 +33,16 @@ while sum(spent.values()) < 60 * arguments.minutes and (
     ]
 ):
     name, start = min(waiting, key=spent.get), time.monotonic()
+    number = arguments.first + done[name]
     try:
-        run(name, arguments.first + done[name], tally, arguments.dtypes, arguments.size)
+        run(name, number, tally, arguments.dtypes, arguments.size)
     except (Exception, pytest.fail.Exception):
         failed[name] += 1
         print(traceback.format_exc(), flush=True)
+    if (seconds := time.monotonic() - start) > SLOW_SECONDS:
+        print(f"case {number} on {name} took {seconds:.0f} s, with any compiling", flush=True)
     done[name] += 1
-    spent[name] += time.monotonic() - start
+    spent[name] += seconds
 
 for title, counts in (vars(tally) | {"cases": done, "failed": failed}).items():
     print(title, *(f"{count:8,}  {name}" for name, count in sorted(counts.items())), sep="\n")
