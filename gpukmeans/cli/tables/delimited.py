@@ -145,7 +145,8 @@ class DelimitedTable(LoadedTable):
 
 def _encoding(path: Path) -> str:
     content = path.read_bytes()
-    found = chardet.detect(content, max_bytes=len(content) or 1, include_encodings=_ENCODINGS)
+    telling = _BLOCK if content.isascii() else len(content)
+    found = chardet.detect(content, max_bytes=telling, include_encodings=_ENCODINGS)
     if found["encoding"] is None:
         raise ValueError("it is not a text table, a Parquet file or a .npy file")
     return found["encoding"]
