@@ -6,7 +6,6 @@ For centres that cut no cell, its inertia differs from that of all rows by a con
 
 from dataclasses import replace
 
-from gpukmeans.algorithms.budget import Budget
 from gpukmeans.algorithms.lloyd import Lloyd, Solution, Watcher
 from gpukmeans.algorithms.sampling import (
     Generators,
@@ -15,6 +14,7 @@ from gpukmeans.algorithms.sampling import (
     resident,
     spread_shares,
 )
+from gpukmeans.algorithms.search_budget import Budget
 from gpukmeans.algorithms.swap_search import search
 from gpukmeans.algorithms.transfers import settle_rows
 from gpukmeans.backends.exact import collapse

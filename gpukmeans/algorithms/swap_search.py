@@ -12,9 +12,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gpukmeans.algorithms.budget import Budget
 from gpukmeans.algorithms.lloyd import Lloyd
 from gpukmeans.algorithms.sampling import Generators
+from gpukmeans.algorithms.search_budget import Budget
 from gpukmeans.algorithms.swaps import Chance, Swaps
 from gpukmeans.algorithms.transfers import transfer_rows
 from gpukmeans.backends.protocol import Array

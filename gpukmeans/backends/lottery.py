@@ -21,7 +21,7 @@ def ticket_price(peak: float, ratio: float) -> float:
     return max(peak * ratio, TINIEST)
 
 
-def ticket_at(share: Any, tickets: int) -> Any:
+def ticket_at(share: Any, tickets: Any) -> Any:
     """The number that lies a share of the way through the tickets. -1 if there are none."""
     return min(np.int64(min(share, 1.0) * tickets), tickets - 1)
 

@@ -42,9 +42,9 @@ class Budget(NamedTuple):
         trials = min(int(max(small, all_rows * row_work / 8) / trial_work), _MOST_TRIALS)
         repair = _ITERATIONS[is_summary]
         if rounds is not None:
-            each = np.full(len(taken), float(rounds))
+            limits = np.full(len(taken), float(rounds))
             return cls(
-                max(trials, 4), (2 * repair, _SETTLING), each, math.inf, not is_summary, False
+                max(trials, 4), (2 * repair, _SETTLING), limits, math.inf, not is_summary, False
             )
 
         trials, size = min(max(trials, 1), 3 * k - 2), math.log2(1 + all_rows / 500)
