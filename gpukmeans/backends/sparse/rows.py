@@ -110,7 +110,7 @@ class SparseRows(Resident):
     def _table(self, centers: Centers, dtype: type) -> np.ndarray:
         (m, width), lanes = centers.values.shape, SINGLES if dtype is np.float32 else DOUBLES
         slots = -(-m // lanes) * lanes
-        table = aligned((width + DOUBLES, slots), dtype)
+        table = aligned((width + DOUBLES, slots), dtype, np.empty)
         # A spare slot repeats a centre; its infinite square keeps it from winning.
         ids = np.minimum(np.arange(slots), m - 1)
         centers.lengths[m:] = centers.lengths[m - 1]
