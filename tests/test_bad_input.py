@@ -101,6 +101,7 @@ def endless(*shape):
         ("16,777,216", lambda: gpukmeans.fit_minibatch(endless(10**14, 3), 2**24 + 1)),
         ("16,777,216", lambda: gpukmeans.Clustering.from_centers(endless(10**14, 3))),
         ("1e+120", lambda: gpukmeans.fit(with_value(X, 3, 2e120), 2)),
+        ("1e-100", lambda: gpukmeans.fit(X, 2, sample_weight=np.full(20, 1e-320))),
         ("1e+45", lambda: gpukmeans.fit(X, 2, sample_weight=np.full(20, 2e45))),
     ],
 )
@@ -128,6 +129,12 @@ def test_a_refusal_names_the_documented_limit(limit, job):
 def test_a_job_beyond_any_memory_is_refused_before_it_starts(job):
     with pytest.raises(MemoryError, match="needs at least"):
         job(endless(10**14, 3))
+
+
+def test_a_weight_that_would_underflow_counts_as_zero():
+    weights = np.float64([1, 1, 1e-320])
+    result = gpukmeans.fit([[0.0], [0.1], [7.3]], 2, init=[[0], [7]], sample_weight=weights)
+    assert sorted(result.centers[:, 0]) == [0, 0.1] and weights[2] > 0
 
 
 def test_the_limits_themselves_are_accepted():

@@ -11,6 +11,9 @@ from gpukmeans.inputs.tables import Table, as_host_array, as_table
 from gpukmeans.options import MOST_CLUSTERS
 
 _UNIT_LENGTH_ULPS = 4
+# Products with a weight must not underflow. One that counts as 0 is lost in any float64 sum anyway.
+_NEGLIGIBLE_WEIGHT = 1e-150
+_LEAST_LARGEST_WEIGHT = 1e-100
 
 
 def as_weights(data: Any, count: int) -> np.ndarray | None:
@@ -18,9 +21,17 @@ def as_weights(data: Any, count: int) -> np.ndarray | None:
     if data is None:
         return None
     weights = as_amounts(data, "sample_weight", count)
-    if not weights.any():
+    smallest, largest = weights.min(), weights.max()
+    if largest == 0:
         raise ValueError("sample_weight is zero for every row")
-    return None if (weights == 1).all() else weights
+    if largest < _LEAST_LARGEST_WEIGHT:
+        raise ValueError(
+            f"sample_weight is below {_LEAST_LARGEST_WEIGHT:g} for every row; "
+            "divide it by its largest value"
+        )
+    if smallest < _NEGLIGIBLE_WEIGHT and weights[weights < _NEGLIGIBLE_WEIGHT].any():
+        return np.where(weights < _NEGLIGIBLE_WEIGHT, 0.0, weights)
+    return None if smallest == largest == 1 else weights
 
 
 def as_amounts(data: Any, name: str, count: int) -> np.ndarray:

@@ -32,6 +32,7 @@ WEIGHTS = {
     "whole": lambda rng, count: rng.integers(4, size=count).astype(float),
     "skewed": lambda rng, count: rng.lognormal(0, 8, count),
     "mostly zero": lambda rng, count: rng.random(count) * (rng.random(count) < 0.1),
+    "underflowing": lambda rng, count: np.r_[1, np.exp(-760 * rng.random(count - 1) ** 0.3)],
     "scaled": lambda rng, count: rng.random(count) * 10 ** rng.uniform(-30, 30),
 }
 
@@ -66,7 +67,7 @@ class Case:
     @property
     def weights(self):
         given = self.options["sample_weight"]
-        return np.ones(len(self.X)) if given is None else given
+        return np.ones(len(self.X)) if given is None else np.where(given < 1e-150, 0, given)
 
     @property
     def center_dtype(self):
