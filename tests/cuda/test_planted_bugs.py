@@ -17,7 +17,7 @@ WRONG_LABELS, WRONG_BOUND = "labels differ", "exceeds its bound"
 
 # The module, the text in it, what replaces it, and the complaint.
 BUGS = {
-    "no barrier": ("tensor", "claim[0])\n            barrier()", "claim[0])", f"{RACE}|outside"),
+    "no barrier": ("tensor", "noted[0])\n            barrier()", "noted[0])", f"{RACE}|outside"),
     "slab replaced early": (
         "tensor",
         "    barrier()\n                ahead",

@@ -187,7 +187,7 @@ class CudaRows(Resident):
         return xp.sum(out, axis=1)
 
     def totals(self, labels: Array, k: int) -> Totals:
-        return sums.RunningTotals(self, *self.dense(labels), k).updated()
+        return sums.RunningTotals(self, self.dense(labels)[0], k).updated()
 
     def means(self, totals: Totals, centers: Array, stale: Array) -> Array:
         out = self.xp.empty(centers.shape, dtype=self.xp.float64)

@@ -132,7 +132,7 @@ class ScreenedSearch(Search):
         if self.route.screen is Screen.TILES:
             return [*launches, self._sweep(singles, job, queue, self.for_float64)]
         arguments = rows.source, rows.framing, singles, job, queue, self.for_float64
-        screen = sweep.narrow_screen(singles.stride)
+        screen = sweep.narrow_screen(singles.stride, rows.framing.shift.dtype == np.float64)
         return [*launches, screen.bind(self._work(THREADS), *arguments)]
 
 

@@ -50,7 +50,6 @@ from gpukmeans.backends.cuda.ptx import (
     registers,
     shifted,
     thread,
-    warp_barrier,
 )
 from gpukmeans.backends.cuda.source import THREADS, Framing, Source, coordinate, own_rows
 
@@ -208,12 +207,12 @@ def sweep_tiles(
 
 
 @cache
-def narrow_screen(stride: int) -> Kernel:
+def narrow_screen(stride: int, reads_doubles: bool) -> Kernel:
     """The float32 screen for rows of up to `stride` columns, which stay in registers."""
-    each = 4 if stride <= 8 else 2  # rows in a lane
+    each = min(4, (16 if reads_doubles else 32) // stride)  # rows in a lane
     room = each * stride
 
-    @kernel(THREADS, resident=2, variant=stride)
+    @kernel(THREADS, resident=2, variant=f"{stride},{each}")
     def screen_narrow(
         stack: Source, framing: Framing, singles: Singles, job: Job, queue: Queue, undecided: Queue
     ) -> None:
@@ -234,8 +233,6 @@ def narrow_screen(stride: int) -> Kernel:
                 for column in range(stride):
                     value = coordinate(source, framing, rows[i], min(column, source.width - 1))
                     x[i * stride + column] = np.float32(value) if column < source.width else zero
-                if stride > 8:  # or the compiler holds all the rows in float64 at once, and spills
-                    warp_barrier()
             for center in range(job.k):
                 for i in range(each):
                     distance = zero

@@ -106,7 +106,7 @@ class Tiling(NamedTuple):
         return max(slabs, len(Standing._fields) * self.holders * self.pitch * 4)
 
     def shared_bytes(self, groups: int = 1) -> int:
-        """After the work come the centres' facts, three words a row, a tile, and the top scores."""
+        """After the work come the centres' facts, three words a row, four notes, and top scores."""
         tops = 0 if groups == 1 else groups
         return self.work_bytes + self.stages * self.centers * 8 + self.rows * 4 * (3 + tops) + 16
 
@@ -115,7 +115,7 @@ class Tour(NamedTuple):
     """The tiles of centres that a tile of rows meets, each known by its first place."""
 
     opening: Any
-    groups: int  # a bit for each
+    groups: Any  # a bit for each
     shift: int  # as in `Groups`
     first_tile: Any  # where this frame's centres start among all
     first_fact: Any
@@ -160,8 +160,8 @@ def tensor_screen(tiling: Tiling, asynchronous: bool, most_groups: int) -> Kerne
     row_slab, center_slab = tile_rows * depth, tile_centers * depth
     facts_at = tiling.work_bytes
     ids_at = facts_at + stages * tile_centers * 8
-    doubts_at, exclusions_at, next_at = (ids_at + 4 * tile_rows * part for part in (1, 2, 3))
-    tops_at, field = next_at + 16, holders * pitch
+    doubts_at, exclusions_at, notes_at = (ids_at + 4 * tile_rows * part for part in (1, 2, 3))
+    tops_at, field = notes_at + 16, holders * pitch
     tile_bits, depth_bits = tile_centers.bit_length() - 1, depth.bit_length() - 1
     rows_each = -(-tile_rows // threads)
 
@@ -180,7 +180,7 @@ def tensor_screen(tiling: Tiling, asynchronous: bool, most_groups: int) -> Kerne
     def following(centers: CenterHalves, tour: Tour, first: Any) -> Any:
         first += tile_centers
         group = first >> tour.shift
-        ahead = tour.groups >> group
+        ahead = np.int64(tour.groups) >> group
         if not ahead & 1:
             first = (group + lowest_bit(ahead)) << tour.shift
         return np.int32(first) if ahead and first < centers.size else _END
@@ -360,7 +360,7 @@ def tensor_screen(tiling: Tiling, asynchronous: bool, most_groups: int) -> Kerne
     @kernel(threads, tiling.shared_bytes(most_groups), resident, f"{tiling},{asynchronous}")
     def screen_tensor(
         rows: RowHalves,
-        all_centers: CenterHalves,
+        centers: CenterHalves,
         job: Job,
         groups: Groups,
         queue: Queue,
@@ -368,34 +368,35 @@ def tensor_screen(tiling: Tiling, asynchronous: bool, most_groups: int) -> Kerne
         verdicts: Verdicts,
     ) -> None:
         """Tours differ in length, so a block claims its next tile rather than counting to it."""
-        first_row, index = my_table(rows.tables) * rows.size, my_block()
-        ids, claim = shared(np.uint32(0), ids_at), shared(np.uint32(0), next_at)
+        index, notes = my_block(), shared(np.uint32(0), notes_at)
         while index < tile_count(job, queue, tiles, tile_rows):
             tile = tile_at(job, queue, tiles, tile_rows, index)
-            centers = seen_from(all_centers, tile.anchor)
             claimed = atomic_add(tiles.claimed, my_problem(), 1) if thread() == 0 else np.uint32(0)
             bound = line_up(job, rows, centers.error, queue, tile, groups.number)
-            if thread() == 0:
-                claim[0] = claimed
+            if thread() == 0:  # the tour has no registers to spare for these
+                notes[0], notes[1], notes[2], notes[3] = claimed, tile.size, tile.anchor, bound
             barrier()
-            opening = np.int32(lowest_bit(tile.groups) << groups.shift)
-            frame = frame_number(all_centers, tile.anchor)
+            frame = frame_number(centers, tile.anchor)
             tour = Tour(
-                opening,
-                tile.groups,
+                np.int32(lowest_bit(tile.groups) << groups.shift),
+                np.uint32(tile.groups),
                 groups.shift,
                 np.uint32(frame * (centers.size >> tile_bits)),
                 np.uint32((frame * PLANES + bound) * centers.size),
             )
-            score(job, rows, all_centers, groups, tour)
-            index = blocks() + np.int64(claim[0])
+            score(job, rows, centers, groups, tour)
+            noted = read_four(notes, 0)
+            index = blocks() + np.int64(noted[0])
             barrier()
-            for place in range(thread(), tile.size, threads):
-                facts = read_four(rows.facts, ROW_FACTS * np.int64(ids[place]))
-                row, gauge = np.int64(ids[place]) - first_row, gauge_of(facts, centers, bound)
+            seen = seen_from(centers, np.int64(noted[2]))
+            for place in range(thread(), np.int64(noted[1]), threads):
+                among_all = np.int64(shared(notes, ids_at)[place])
+                row = among_all - my_table(rows.tables) * rows.size
+                facts = read_four(rows.facts, ROW_FACTS * among_all)
+                gauge = gauge_of(facts, seen, np.int64(noted[3]))
                 if groups.number > 1:
-                    tops = shared(ids, tops_at + 4 * place)
-                    bound_groups(job, groups, gauge, row, tile.groups, tops, tile_rows)
-                conclude(job, groups, centers, gauge, row, collected(place), verdicts)
+                    tops = shared(notes, tops_at + 4 * place)
+                    bound_groups(job, groups, gauge, row, np.int64(tour.groups), tops, tile_rows)
+                conclude(job, groups, seen, gauge, row, collected(place), verdicts)
 
     return screen_tensor

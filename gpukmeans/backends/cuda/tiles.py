@@ -5,7 +5,7 @@ sorts a *window* of rows by home, and then by the first and the last group neede
 the screen reads and writes of a row close to that of the rows around it, within the GPU's cache.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -150,7 +150,7 @@ def _number_the_keys(counts: Pointer) -> int:
 def _number_the_homes(words: Pointer, tile_shift: int, unsure: Queue, tiles: Tiles) -> None:
     rows = count = 0
     for home in range(MOST_ANCHORS + 1):
-        size = np.int64(words[_ROWS_AT + home]) if home < MOST_ANCHORS else 0
+        size: Any = np.int64(words[_ROWS_AT + home]) if home < MOST_ANCHORS else 0
         words[_ROWS_AT + home], words[_TILES_AT + home] = rows, count
         rows, count = rows + size, count + ((size + (1 << tile_shift) - 1) >> tile_shift)
     atomic_add(unsure.sizes, my_problem(), rows)
