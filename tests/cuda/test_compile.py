@@ -29,10 +29,15 @@ ROWS = {
     "float64": (np.float64, False),
     "cosine": (np.float32, True),
 }
+# Each takes about 15 seconds, so the other rows get the capability that the executor needs anyway.
+TARGETS = pytest.mark.parametrize(
+    ("capability", "kind"),
+    [(75, "float32"), (80, "float32"), (80, "cosine"), *((90, kind) for kind in ROWS)],
+)
 
 
 @cache
-def binaries(capability, kind="float32"):
+def binaries(capability, kind):
     """(kernel, kinds, binary) for all that the backend launches on one kind of `ROWS`."""
     found, (dtype, cosine) = {}, ROWS[kind]
 
@@ -85,11 +90,10 @@ def test_no_kernel_is_left_out():
     package = [f"{cuda.__name__}.{module.name}" for module in pkgutil.iter_modules(cuda.__path__)]
     source = "".join(Path(import_module(name).__file__).read_text("utf-8") for name in package)
     written = set(re.findall(r"@kernel\(.*\n\s*def (\w+)", source))
-    assert {kernel.function.__name__ for kernel, _, _ in binaries(90)} == written
+    assert {kernel.function.__name__ for kernel, _, _ in binaries(90, "float32")} == written
 
 
-@CAPABILITIES
-@pytest.mark.parametrize("kind", ROWS)
+@TARGETS
 def test_everything_stays_in_registers(capability, kind):
     clean = "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
     reports = {
@@ -99,10 +103,15 @@ def test_everything_stays_in_registers(capability, kind):
         if frame != clean
     }
     assert not reports
+    crowded_out = {
+        kernel.name
+        for kernel, _, binary in binaries(capability, kind)
+        if f".minnctapersm {kernel.resident}" not in binary.ptx
+    }
+    assert not crowded_out or (capability, kind) == (80, "cosine")
 
 
-@CAPABILITIES
-@pytest.mark.parametrize("kind", ROWS)
+@TARGETS
 def test_float64_is_never_fused(capability, kind):
     for kernel, _, binary in binaries(capability, kind):
         assert not re.search(r"\b(fma|mad)[.\w]*\.f64|\s(add|sub|mul)\.f(32|64)", binary.ptx), (
@@ -113,7 +122,11 @@ def test_float64_is_never_fused(capability, kind):
 @CAPABILITIES
 def test_the_assembler_does_not_fuse_either(capability, tmp_path):
     """Division and the square root are made of fused operations, and round as one."""
-    plain = [b for _, _, b in binaries(capability) if not re.search(r"(div|sqrt)\.rn\.f64", b.ptx)]
+    plain = [
+        b
+        for _, _, b in binaries(capability, "float32")
+        if not re.search(r"(div|sqrt)\.rn\.f64", b.ptx)
+    ]
     plain = [binary for binary in plain if "mul.rn.f64" in binary.ptx]
     assert len(plain) >= 5
     for binary in plain:
@@ -125,7 +138,7 @@ def test_the_assembler_does_not_fuse_either(capability, tmp_path):
 def test_screens_do_no_float64_arithmetic(capability):
     screens = [
         (kernel.name, binary)
-        for kernel, kinds, binary in binaries(capability)
+        for kernel, kinds, binary in binaries(capability, "float32")
         if kernel.name.startswith(("screen", "age", "form"))
         or (kernel.name == "sweep_tiles" and kinds[1])
     ]
@@ -137,7 +150,9 @@ def test_screens_do_no_float64_arithmetic(capability):
 
 @CAPABILITIES
 def test_the_tensor_screen_uses_tensor_cores(capability, tmp_path):
-    _, _, binary = next(each for each in binaries(capability) if "tensor" in each[0].name)
+    _, _, binary = next(
+        each for each in binaries(capability, "float32") if "tensor" in each[0].name
+    )
     instructions, tiling = machine_code(binary, tmp_path), routing.TILINGS[0]
     products = tiling.warp_rows * tiling.warp_centers * tiling.depth
     assert instructions.count("HMMA") == products // (16 * 8 * (8 if capability < 80 else 16))

@@ -48,7 +48,9 @@ def test_distances_and_sums(cupy, count, width, k, weighted, cosine):
     own, totals = definition.own_distances(centers, labels), definition.totals(labels, k)
     term_grid, stale = cost_grid(definition, centers), rng.random((2, k)) < 0.8
     current = np.minimum(own[0], 1e3)
-    constant = 1.5 * 2.0 ** np.ceil(np.log2(1e3 * (definition.weights.sum() if weighted else count)) + 4)
+    constant = 1.5 * 2.0 ** np.ceil(
+        np.log2(1e3 * (definition.weights.sum() if weighted else count)) + 4
+    )
     for name, *arguments in [
         ("distances", centers[0]),
         ("own_distances", centers, labels),

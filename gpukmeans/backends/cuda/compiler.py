@@ -57,14 +57,21 @@ for _shared in (*exact.SCALAR_RULES, *bounds.SCALAR_RULES, *leaders.SCALAR_RULES
 def build(
     function: Callable[..., Any], name: str, kinds: Kind, limits: tuple[int, int], capability: int
 ) -> Binary:
-    """`name` tells the function from others of its source. `limits` are its launch bounds."""
+    """`name` tells the function from others of its source. `limits` are its launch bounds:
+    its threads, and how many blocks should share a processor. Fewer do if it would spill.
+    """
     identity = repr((_DIGEST, name, kinds, limits, capability, _toolchain()))
     digest = hashlib.sha256(identity.encode()).hexdigest()[:24]
     path = cache_folder() / f"{function.__name__}-sm{capability}-{digest}.zip"
     with suppress(OSError, zipfile.BadZipFile, zlib.error), zipfile.ZipFile(path) as archive:
         return Binary(*json.loads(archive.read("text.json")), archive.read("kernel.cubin"))  # type: ignore[call-arg]
     ptx = _translate(function, kinds, limits, capability)
-    binary = Binary(re.findall(r"\.entry (\w+)", ptx)[0], ptx, *assemble(ptx, capability))
+    # Float64 division, under the cosine metric, can need more registers than the limits leave.
+    for resident in range(limits[1], 0, -1):
+        ptx = re.sub(r"\.minnctapersm \d+", f".minnctapersm {resident}", ptx)
+        binary = Binary(re.findall(r"\.entry (\w+)", ptx)[0], ptx, *assemble(ptx, capability))
+        if not re.search(r"[1-9]\d* bytes spill", binary.report):
+            break
     with suppress(OSError):  # with nowhere to write, each process compiles for itself
         _store(binary, path)
     return binary

@@ -72,7 +72,7 @@ def _normalize(lengths: Pointer, rows: Pointer, values: Pointer) -> None:
     if lengths is None:
         return
     for i in range(4):
-        warp_barrier()
+        warp_barrier()  # one division at a time
         values[i] /= lengths[np.int64(np.uint32(rows[i]))]
 
 

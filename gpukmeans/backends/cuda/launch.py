@@ -72,11 +72,12 @@ class Kernel:
     ) -> None:
         self.function, self.threads, self.shared_bytes = function, threads, shared_bytes
         self.name = function.__name__ + ("" if variant is None else f"[{variant}]")
-        self._limits = threads, resident
+        self.resident = resident
         self._loaded: dict[Any, tuple[Any, int]] = {}
 
     def build(self, kinds: compiler.Kind, capability: int) -> compiler.Binary:
-        return compiler.build(self.function, self.name, kinds, self._limits, capability)
+        limits = self.threads, self.resident
+        return compiler.build(self.function, self.name, kinds, limits, capability)
 
     def __getitem__(self, work: tuple[int, int]) -> Callable[..., None]:
         return lambda *arguments: self.bind(work, *arguments)()
@@ -115,7 +116,7 @@ class Kernel:
 def kernel(
     threads: int, shared_bytes: int = 0, resident: int = 4, variant: Any = None
 ) -> Callable[[Callable[..., Any]], Kernel]:
-    """`resident` blocks must fit in a processor's registers. `variant` is what a closure holds."""
+    """`resident` blocks should fit in a processor's registers. `variant` is what a closure holds."""
     return lambda function: Kernel(function, threads, shared_bytes, resident, variant)
 
 

@@ -90,14 +90,17 @@ def _normalized(value: Any, lengths: Pointer, row: int) -> Any:
 
 
 @helper
-def point_as(model: Any, source: Source, row: int, column: int) -> Any:
-    stored = read_as(model, source.values, row * source.width + column)
-    return _normalized(stored, source.lengths, row)
+def _roughly_normalized(value: Any, lengths: Pointer, row: int) -> Any:
+    """One division serves the row's columns. The frame's floor allows for the difference."""
+    if lengths is None:
+        return value
+    return value * (1.0 / lengths[row])
 
 
 @helper
 def point(source: Source, row: int, column: int) -> float:
-    return point_as(0.0, source, row, column)
+    stored = read_as(0.0, source.values, row * source.width + column)
+    return _normalized(stored, source.lengths, row)
 
 
 @helper
@@ -107,11 +110,10 @@ def framed(value: Any, framing: Framing, column: int) -> Any:
 
 
 @helper
-def coordinate(source: Source, framing: Framing | None, row: int, column: int) -> Any:
-    """In float32 if there is a frame, and else the point's own."""
-    if framing is None:
-        return point(source, row, column)
-    return np.float32(framed(point_as(framing.scale, source, row, column), framing, column))
+def coordinate(source: Source, framing: Framing, row: int, column: int) -> Any:
+    """In the frame, as a float32."""
+    stored = read_as(framing.scale, source.values, row * source.width + column)
+    return np.float32(framed(_roughly_normalized(stored, source.lengths, row), framing, column))
 
 
 @helper

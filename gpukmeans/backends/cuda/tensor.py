@@ -38,7 +38,6 @@ from gpukmeans.backends.cuda.ptx import (
     bits_of,
     blocks,
     float_of,
-    from_partner,
     greater,
     lane,
     lesser,
@@ -135,10 +134,13 @@ def _center_of(score: Any, first: Any) -> Any:
 
 
 @helper
-def _traded(a: Any, b: Any, mask: int) -> Any:
-    """Of two partner lanes, the lower gets the higher of their `a`, and the other of their `b`."""
-    kept, given = (b, a) if lane() & mask else (a, b)
-    return greater(kept, from_partner(given, mask))
+def _stagger(four: Pointer) -> None:
+    """Put entry j ^ (lane % 4) at j."""
+    for step in range(2):
+        for j in range(4):
+            if j < j ^ 1 << step:
+                a, b = four[j], four[j ^ 1 << step]
+                four[j], four[j ^ 1 << step] = (b, a) if lane() >> step & 1 else (a, b)
 
 
 @cache
@@ -267,14 +269,14 @@ def tensor_screen(tiling: Tiling, asynchronous: bool, most_groups: int) -> Kerne
             put(scores, places, r, held_rows, standing)
             tops[r] = top
         if groups.number > 1:
-            at = (first >> groups.shift) * tile_rows + my_corner()[0]
-            at += 8 * (lane() & 3) + (lane() >> 2)
+            # A row's four holders take turns. Merging them by shuffles would make the tour spill.
+            words = shared(np.uint32(0), tops_at)
+            at = (first >> groups.shift) * tile_rows + my_corner()[0] + (lane() >> 2)
             for four in range(held_rows // 4):
-                # Four lanes hold the same four rows, and each ends with the top of one.
-                low = _traded(tops[4 * four], tops[4 * four + 1], 1)
-                high = _traded(tops[4 * four + 2], tops[4 * four + 3], 1)
-                top = as_word(_traded(low, high, 2))
-                shared_max(shared(top, tops_at), at + 32 * four, top)
+                _stagger(shifted(tops, 4 * four))
+                for j in range(4):
+                    row = 32 * four + 8 * (j ^ lane() & 3)
+                    shared_max(words, at + row, as_word(tops[4 * four + j]))
 
     @helper
     def hand_in(scores: Pointer, places: Pointer) -> None:
