@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -33,6 +34,8 @@ _COUNT = Interval(Integral, 1, None, closed="left")
 _NATURAL = Interval(Integral, 0, None, closed="left")
 _SHARE = Interval(Real, 0, 1, closed="both")
 _DLPACK_CPU = 1
+# Outside the estimators, which `predict` must not change.
+_MODELS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 def _is_for_gpukmeans(X: Any) -> bool:
@@ -139,9 +142,19 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
     def _per_row(self, method: Callable[..., Any], X: Any) -> Any:
         check_is_fitted(self)
         X = self._checked(X, reset=False)
-        model = gpukmeans.Clustering.from_centers(self.cluster_centers_)
-        answer = self._call(method.__get__(model), X)
+        answer = self._call(method.__get__(self._model()), X)
         return answer if _stays_in_place(X) else np.asarray(answer)
+
+    def _model(self) -> gpukmeans.Clustering:
+        """The same one for as long as the centres are, since it keeps them encoded."""
+        centers, (seen, model) = self.cluster_centers_, _MODELS.get(self, (None, None))
+        is_plain = type(centers) is np.ndarray
+        if is_plain and model and seen.dtype == centers.dtype and np.array_equal(seen, centers):
+            return model
+        model = gpukmeans.Clustering.from_centers(centers)
+        if is_plain:
+            _MODELS[self] = centers.copy(), model
+        return model
 
     def _begin(self, X: Any) -> Any:
         """Check the parameters and a first `X`."""

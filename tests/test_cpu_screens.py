@@ -94,6 +94,16 @@ def test_the_ends_of_float64(screen, scale):
     follow_moving_centres(X, 40, "euclidean", None, np.random.default_rng(0))
 
 
+def test_centres_whose_distance_in_the_frame_overflows(screen):
+    X, centers = noise(100, 20, np.float64) * 1e-100, noise(6, 20, np.float64) * 1e100
+    centers[3] = X[0]
+    rows, distances = CpuRows(X, None, Setting()), oracle.distances(X, centers, "euclidean")
+    labels = rows.nearest(centers[None])
+    assert (labels == 3).all()
+    distances[:, 3] = np.inf
+    assert_array_equal(rows.nearest(centers[None], excluded=labels)[0], distances.argmin(axis=1))
+
+
 def test_rounding_errors_that_all_point_one_way(screen):
     """Each value sits just short of half an int8 step, so the triangle inequality is tight."""
     rng = np.random.default_rng(0)

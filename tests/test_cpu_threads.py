@@ -10,6 +10,7 @@ from gpukmeans.backends.cpu import crew
 from gpukmeans.backends.cpu.jit import kernel
 from gpukmeans.backends.cpu.simd import claimed
 from gpukmeans.backends.cpu.threads import Launch
+from tests.processes import python
 
 
 @kernel
@@ -45,3 +46,18 @@ def test_idle_helpers_go_to_sleep():
     while any(own.desks.any() for own in crew._idle_crews[3]):
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+def test_no_helper_loads_code_which_a_fork_would_leave_locked():
+    code = """
+import threading, gpukmeans
+from tests.data import noise
+from numba.core import event
+class Loaders(event.Listener):
+    def on_start(self, _): print(threading.current_thread().name)
+    def on_end(self, _): pass
+event.register("numba:compiler_lock", Loaders())
+gpukmeans.fit(noise(40_000, 4), 20, max_iter=3, refine=0, threads=2, device="cpu")
+assert threading.active_count() == 2
+"""
+    assert set(python(code).split()) == {"MainThread"}

@@ -183,3 +183,10 @@ def test_a_lazy_frame_is_told_to_collect():
 def test_fit_predict_labels_without_compute_labels():
     estimator = MiniBatchKMeans(3, compute_labels=False, random_state=0)
     np.testing.assert_array_equal(estimator.fit_predict(X), estimator.predict(X))
+
+
+def test_predict_follows_centres_that_are_changed_in_place():
+    estimator, rows = KMeans(2, init=np.array([[0.0], [9]])).fit([[0], [9]]), [[1.0], [8]]
+    assert estimator.predict(rows).tolist() == estimator.predict(rows).tolist() == [0, 1]
+    estimator.cluster_centers_[0] = 8
+    assert estimator.predict(rows).tolist() == [0, 0]

@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from numba import typeof
 
 from gpukmeans.backends.cpu.jit import kernel
 from gpukmeans.backends.cpu.simd import (
@@ -50,9 +51,9 @@ def _serve(desks: Any, desk: int) -> None:
 
 
 @kernel
-def _play(records: Any, used: int, start: int, stop: int, desks: Any) -> int:
-    """Do the tasks and return -1, or first return a desk whose helper the caller must wake."""
-    for desk in range(0, (used - 1) * _DESK_WORDS, _DESK_WORDS):
+def _play(records: Any, used: int, start: int, stop: int, desks: Any, roused: int) -> int:
+    """Do the tasks and return -1; or first return a desk, from `roused` on, that needs waking."""
+    for desk in range(roused, (used - 1) * _DESK_WORDS, _DESK_WORDS):
         if exchange(desks, desk, _ASLEEP, _WATCHING):
             return desk
     # A thread starts on the same rows in every pass, so they are in its cache.
@@ -82,6 +83,8 @@ class _Crew:
 
     def __init__(self, helpers: int) -> None:
         self.desks = np.full(helpers * _DESK_WORDS, _ASLEEP, np.int64)
+        # In a helper this would hold Numba's lock after the caller returns, and so across a fork.
+        _serve.compile((typeof(self.desks), typeof(0)))
         self.pool = ThreadPoolExecutor(helpers, thread_name_prefix="gpukmeans")
 
 
@@ -93,13 +96,14 @@ if hasattr(os, "register_at_fork"):
 def play(records: np.ndarray, used: int, start: int, stop: int, threads: int) -> None:
     """Share out tasks among the first `used` recorded calls, of a caller with so many `threads`."""
     if used == 1:
-        _play(records, used, start, stop, _NO_DESKS)
+        _play(records, used, start, stop, _NO_DESKS, 0)
         return
     try:
         crew = _idle_crews[threads].pop()
     except IndexError:
         crew = _Crew(threads - 1)
-    while (desk := _play(records, used, start, stop, crew.desks)) >= 0:
+    desk = -_DESK_WORDS
+    while (desk := _play(records, used, start, stop, crew.desks, desk + _DESK_WORDS)) >= 0:
         # With no thread to be had, as once the main one has ended, the caller does all the tasks.
         with suppress(RuntimeError):
             crew.pool.submit(_serve, crew.desks, desk)

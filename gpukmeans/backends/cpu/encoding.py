@@ -55,7 +55,7 @@ CENTER_LIMIT, CENTER_OFFSET = {"vnni": (127, 128), "pairs": (63, 64)}.get(
     BYTE_PRODUCTS or "", (127, 0)
 )
 
-_WHOLE = np.float32(1.5 * 2**23)  # the `split` constant that rounds a float32 to a whole number
+WHOLE = np.float32(1.5 * 2**23)  # adding it rounds a float32 to a whole number, in its low bits
 _LEAST_STEP = np.float32(2.0**-55)  # its square is a normal float32
 
 SQUARE, STEP, ERROR, EXTRA = range(4)  # the facts kept about each encoded vector
@@ -136,7 +136,7 @@ def encode(
     code_sum = code_squares = splat(np.int32(0), SINGLES)
     for column in range(0, width, SINGLES):
         x = as_singles(load(spare, column, SINGLES))
-        whole = split(x * per_step, _WHOLE)[0]
+        whole = split(x * per_step, WHOLE)[0]
         residuals = add_square(residuals, x - whole * step)
         codes = convert(whole, np.int32)
         code_sum, code_squares = code_sum + codes, code_squares + codes * codes

@@ -17,12 +17,13 @@ from gpukmeans.backends.cpu.host import DOUBLES, SINGLES
 from gpukmeans.backends.cpu.jit import helper, kernel, subroutine
 from gpukmeans.backends.cpu.lattice import (
     ABSENT,
+    ABSENT_KEY,
     LIMIT,
     NO_KEY,
     QUAD,
     CodedCenters,
     Lattice,
-    encode_rows,
+    encode_members,
     keys_of,
     lower_bounds,
     upper_bounds,
@@ -64,6 +65,8 @@ _OUTSIDE = -1  # the key of a row that is beyond the lattice
 _FOUND, _FOUND_SECOND = 0, 1  # the least keys in the group just met
 _LEAST, _SECOND = 2, 3  # and in all groups met
 _OWN_GROUP, _UNSURE, _UPPER = range(4, 7)
+# `_decide` lists the proven members in planes that it has finished with.
+_PROVEN, _PROVEN_GROUP, _PROVEN_BOUND = _FOUND, _FOUND_SECOND, _SECOND
 
 
 class GroupedSpace(NamedTuple):
@@ -76,9 +79,10 @@ class GroupedSpace(NamedTuple):
     pairs: Pairs
     nearest: Any  # (block,) the least exact distance so far
     debt: Any  # (1,) exact distances measured, beyond the number that is tolerated
+    failed: Any  # (1,) shared: set if the lattice does not suit the data, which ends the pass
 
     @classmethod
-    def of(cls, block: int, lattice: Lattice) -> "GroupedSpace":
+    def of(cls, block: int, lattice: Lattice, failed: np.ndarray) -> "GroupedSpace":
         size = -(-block // TILE) * TILE + TILE + SINGLES  # planes must not be 4 KiB apart
         return cls(
             aligned((_UPPER + 1, size), np.int32, np.empty),
@@ -88,6 +92,7 @@ class GroupedSpace(NamedTuple):
             Pairs.of(_PAIRS + QUAD * TILE),
             np.empty(block),
             np.zeros(1, np.int64),
+            failed,
         )
 
 
@@ -278,7 +283,7 @@ def _decide(job: Job, block: Block, screen: Any, space: GroupedSpace, outside: A
         least, aged = _get(space, _LEAST, at), as_singles(_get(space, _UPPER, at))
         place = maximum(least, 0) & coded.place_mask
         winner = gather(coded.center_in, places, place)
-        is_outside = unsure & ((least | winner) < 0)
+        is_outside = unsure & (((least | winner) < 0) | (least >= ABSENT_KEY))
         if bits(is_outside):
             beyond = append(outside, beyond, counting(block.first + at, SINGLES), is_outside)
         labels = load_part(job.labels, block.base + at, size, SINGLES)
@@ -299,14 +304,15 @@ def _decide(job: Job, block: Block, screen: Any, space: GroupedSpace, outside: A
         if job.lower.shape[1] == 1:
             lower = load_part(job.lower, block.base + at, size, SINGLES)
             store_part(job.lower, block.base + at, select(is_proven, second, lower), size)
-        else:  # three planes that are spent up to here list where it goes
+        else:
             group = convert((convert(place, np.float32) + 0.5) / coded.group_size, np.int32)
-            append(space.state, _FOUND_SECOND * stride + proven, group, is_proven)
-            append(space.state, _SECOND * stride + proven, as_words(second), is_proven)
-            proven = append(space.state, proven, members, is_proven)
+            append(space.state, _PROVEN_GROUP * stride + proven, group, is_proven)
+            append(space.state, _PROVEN_BOUND * stride + proven, as_words(second), is_proven)
+            proven = append(space.state, _PROVEN * stride + proven, members, is_proven)
+            proven -= _PROVEN * stride
     for i in range(proven):
-        at = _lower_start(job, block, _one(space, _FOUND_SECOND, i)) + _one(space, _FOUND, i)
-        store(job.lower, at, load(space.state, _SECOND * stride + i, 1))
+        at = _lower_start(job, block, _one(space, _PROVEN_GROUP, i)) + _one(space, _PROVEN, i)
+        store(job.lower, at, load(space.state, _PROVEN_BOUND * stride + i, 1))
     return listed, beyond
 
 
@@ -324,12 +330,12 @@ def _keep_nearest(source: Source, job: Job, block: Block, paired: int, space: Gr
 
 
 @helper
-def _is_affordable(job: Job, coded: CodedCenters, distances: int, space: GroupedSpace) -> bool:
+def _is_affordable(job: Job, distances: int, space: GroupedSpace) -> bool:
     """Book exact distances. Too many, and another route would be faster."""
     space.debt[0] += distances
     if space.debt[0] > _tolerated(job, job.labels.size // 4 + 256):
-        coded.failed[0] = True
-    return not coded.failed[0]
+        space.failed[0] = True
+    return not space.failed[0]
 
 
 @helper
@@ -362,7 +368,8 @@ def _recheck(
                 if not present & ~bits(beaten(lower_bounds(least, coded, lattice), upper)):
                     continue
                 for i in range(QUAD):
-                    pending = present & ~bits(beaten(lower_bounds(found[i], coded, lattice), upper))
+                    is_out = beaten(lower_bounds(found[i], coded, lattice), upper)
+                    pending = present & ~bits(is_out | (found[i] >= ABSENT_KEY))
                     center = read(coded.center_in, places + place + i)
                     center = block.problem * job.centers.shape[1] + max(center, ~center)
                     while pending:
@@ -371,7 +378,7 @@ def _recheck(
                         write(pairs.centers, paired, center)
                         pending, paired = pending & (pending - 1), paired + 1
                 if paired >= _PAIRS:
-                    if not _is_affordable(job, coded, paired, space):
+                    if not _is_affordable(job, paired, space):
                         return
                     _keep_nearest(source, job, block, paired, space)
                     paired = 0
@@ -395,7 +402,7 @@ def screen_grouped(
     """`words` holds the codes of all rows if it `is_cache`, and is room for a block otherwise."""
     for task in claimed(queue):
         problem, first, size = begin(job, task)
-        if coded.failed[0]:
+        if space.failed[0]:
             continue
         block = Block(problem, first, size, problem * job.labels.shape[1] + first)
         source = table_of(stack, problem, job.labels.shape)
@@ -403,7 +410,7 @@ def screen_grouped(
         slot = table_start(stack, problem, job.labels.shape) + first if is_cache else 0
         screen = lattice, coded, words[slot * lattice.words :]
         if not is_cache:
-            encode_rows(source, first, space.members, listed, lattice, words)
+            encode_members(source, first, space.members, listed, lattice, words)
         groups = job.lower.shape[1] if listed else 0
         for group in range(groups):
             if groups > 1 and not job.fresh[0]:
@@ -415,5 +422,5 @@ def screen_grouped(
         space.debt[0] = max(0, space.debt[0] - _tolerated(job, size))
         _recheck(source, job, block, screen, listed, space)
         # The float64 sweep shares each row's reading among the centres.
-        if _is_affordable(job, coded, outside * job.centers.shape[1] // 3, space):
+        if _is_affordable(job, outside * job.centers.shape[1] // 3, space):
             label_exactly(source, job, problem, outside, exact)

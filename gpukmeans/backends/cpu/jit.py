@@ -19,7 +19,9 @@ _KERNEL_OPTIONS: dict[str, Any] = {**_OPTIONS, "nogil": True, "no_cfunc_wrapper"
 
 def _source_digest() -> str:
     here = Path(__file__).parent
-    files = sorted([*here.glob("*.py"), *here.parent.glob("*.py")])
+    files = sorted(
+        [*here.glob("*.py"), *here.parent.glob("*.py"), *here.parent.glob("sparse/*.py")]
+    )
     return f"{zlib.crc32(b''.join(file.read_bytes() for file in files)):08x}"
 
 

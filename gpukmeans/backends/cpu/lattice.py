@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpukmeans.backends.bounds import Frame, lowered, raised
+from gpukmeans.backends.cpu.encoding import WHOLE
 from gpukmeans.backends.cpu.host import DOUBLES, SINGLES
 from gpukmeans.backends.cpu.jit import helper, kernel, subroutine
 from gpukmeans.backends.cpu.memory import aligned
@@ -46,11 +47,11 @@ MOST_COLUMNS = 1024  # keeps 2 e small beside LIMIT
 MOST_CENTERS = 1 << 16  # leaves a key seven bits of its score
 NO_KEY = np.float32(2.0**40).view(np.int32)
 ABSENT = 3 << 29  # in place of a score, or of a half square, where there is no centre
+ABSENT_KEY = np.float32(ABSENT).view(np.int32)  # and any above it
 QUAD = 4  # centres that meet a tile of rows together
 ROWS_PER_ENCODING = 512
 
 _ROUNDING = 0.51  # half a step, and the float32 that a coordinate passes through
-_WHOLE = np.float32(1.5 * 2**23)  # adding it leaves a rounded number in the low bits
 
 
 class Lattice(NamedTuple):
@@ -83,7 +84,6 @@ class CodedCenters(NamedTuple):
     halves: Any  # (b, places) ⌈‖c'‖² / 2⌉
     center_in: Any  # (b, places) the centre in each place, or its complement if it is pulled in
     place_of: Any  # (b, k)
-    failed: Any  # (1,) set if the lattice does not suit the data, and its labels are incomplete
     group_size: int  # a multiple of QUAD
     place_mask: Any  # int32: the low bits of a key
 
@@ -96,7 +96,6 @@ class CodedCenters(NamedTuple):
             np.full((problems, places), ABSENT, np.int32),
             np.zeros((problems, places), np.int32),
             place_of,
-            np.zeros(1, bool),
             group_size,
             np.int32((1 << (places - 1).bit_length()) - 1),
         )
@@ -106,7 +105,7 @@ class CodedCenters(NamedTuple):
 def _codes(steps: Any, limit: float) -> Any:
     """A vector of coordinates, as half as many words. NaN ends up at the limit too."""
     clamped = minimum(maximum(convert(steps, np.float32), -limit), limit)
-    return as_words(convert(as_words(clamped + _WHOLE), np.int16))
+    return as_words(convert(as_words(clamped + WHOLE), np.int16))
 
 
 @helper
@@ -119,7 +118,7 @@ def _offsets(values: Any, row: int, column: int, inverse: float, lattice: Lattic
 
 
 @subroutine
-def encode_rows(
+def encode_members(
     source: Source, first: int, members: Any, count: int, lattice: Lattice, words: Any
 ) -> None:
     """Encode the rows first + members[:count], which ascend, each to its member's slot in `words`.
@@ -141,12 +140,12 @@ def encode_rows(
 
 
 @kernel
-def encode_all_rows(queue: Any, source: Source, lattice: Lattice, members: Any, words: Any) -> None:
+def encode_rows(queue: Any, source: Source, lattice: Lattice, members: Any, words: Any) -> None:
     """`members` counts up to ROWS_PER_ENCODING."""
     for task in claimed(queue):
         first = task * ROWS_PER_ENCODING
         count = min(ROWS_PER_ENCODING, len(source.values) - first)
-        encode_rows(source, first, members, count, lattice, words[first * lattice.words :])
+        encode_members(source, first, members, count, lattice, words[first * lattice.words :])
 
 
 @kernel
@@ -164,8 +163,6 @@ def encode_centers(
                 steps = _offsets(centers, center, column, 1.0, lattice) * lattice.per_unit
                 squares += steps * steps
             length = np.sqrt(lane_sum(squares))
-            if not length < np.inf:
-                coded.failed[0] = True
             per_unit = -lattice.per_unit * min(1.0, lattice.radius / length)
             total = splat(np.int32(0), SINGLES)
             for column in range(0, width, SINGLES):
@@ -180,7 +177,8 @@ def encode_centers(
             start = (place - place % QUAD) * lattice.words + place % QUAD
             for word in range(lattice.words):
                 write(coded.words, start + word * QUAD, read(spare, word))
-            write(coded.halves, place, (lane_sum(total) + 1) >> 1)
+            # A length that overflows gives codes of zero, and is far beyond `ABSENT`.
+            write(coded.halves, place, (lane_sum(total) + 1) >> 1 if length < np.inf else ABSENT)
             own = center - problem * k
             write(coded.center_in, place, own if length <= lattice.radius else ~own)
 

@@ -17,7 +17,7 @@ from gpukmeans.backends.cpu.distances import (
 )
 from gpukmeans.backends.cpu.encoding import EncodedRows, Encoding
 from gpukmeans.backends.cpu.host import SINGLES
-from gpukmeans.backends.cpu.lattice import ROWS_PER_ENCODING, Lattice, encode_all_rows
+from gpukmeans.backends.cpu.lattice import ROWS_PER_ENCODING, Lattice, encode_rows
 from gpukmeans.backends.cpu.memory import aligned, frozen
 from gpukmeans.backends.cpu.running import RunningTotals
 from gpukmeans.backends.cpu.search import Search
@@ -98,7 +98,7 @@ class CpuRows(Resident):
             words, count = lattice.room(len(self.values)), ROWS_PER_ENCODING
             shared = self.source, lattice, np.arange(count, dtype=np.int32), words
             tasks = _tasks(len(self.values), count)
-            self._run(encode_all_rows, tasks, self.values.size / 4, lambda _: shared)
+            self._run(encode_rows, tasks, self.values.size / 4, lambda _: shared)
             self._on_lattice = words
         return self._on_lattice
 

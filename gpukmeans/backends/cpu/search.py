@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 _NO_FRAME = Frame(np.empty(0), 1.0, 0.0, 1.0)
 _NO_EXCLUSIONS = frozen(np.empty((0, 0), np.int32))
 
-Kept = dict[Screen, Targets]  # one set of centres, encoded by earlier searches
+# One set of centres, as earlier single passes encoded them. Those always have one group.
+Kept = dict[Screen, Targets]
 Extras = Callable[[], tuple[Any, ...]]  # a screen's own arguments, with room for one more thread
 
 
@@ -60,7 +61,7 @@ class Search:
         else:
             self.targets.move_to(centers, self.active)
         self._launch(*self._work)
-        if self.route.screen is Screen.SHORTS and self.targets.coded.failed[0]:
+        if self.route.screen is Screen.SHORTS and self._failed[0]:
             self._leave_lattice()
 
     def _leave_lattice(self) -> None:
@@ -76,10 +77,8 @@ class Search:
     def _start(self, centers: np.ndarray) -> Launch:
         rows, (problems, count), repeated = self.rows, self.labels.shape, self._repeated
         shape = len(rows.values), rows.shape[1], self._k, problems // rows.tables
-        known = (self._kept or {}).get(Screen.SHORTS)
-        suits_lattice = rows.suits_lattice and not (known and known.coded.failed[0])
         self.route = route = routing.choose(
-            *shape, repeated, rows.setting.memory_limit, suits_lattice, self._kept is not None
+            *shape, repeated, rows.setting.memory_limit, rows.suits_lattice, self._kept is not None
         )
         keeps_bounds = route.screen in (Screen.SINGLES, Screen.BYTES) or (
             repeated and route.screen is not Screen.NONE
@@ -144,10 +143,11 @@ class Search:
 
     def _grouped_extras(self) -> Extras:
         block, lattice = self.route.block, self.targets.lattice
+        self._failed = failed = np.zeros(1, bool)
         shared = lattice, self.targets.coded, self.targets.group_of
         codes = self.rows.on_lattice(lattice, make=self.route.keeps_codes)
         return lambda: (
-            GroupedSpace.of(block, lattice),
+            GroupedSpace.of(block, lattice, failed),
             *shared,
             lattice.room(block) if codes is None else codes,
             codes is not None,
