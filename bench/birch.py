@@ -119,7 +119,7 @@ def choices() -> None:
     for name, k in {"ratz": 6, "s1": 15, "a1": 20, "dim032": 16, "ruspini": 4}.items():
         X = _load(name)
         for ks in range(2, 2 * k + 1), range(2, 4 * k + 1):
-            race(features.choices(X, ks[:3]), 0)
+            race(features.choices(X, ks[:3]), 1, warm_up=False)
             own, theirs = race(features.choices(X, ks), 3 if len(X) < 2000 else 1, False).values()
             ratios.append(theirs.seconds / own.seconds)
             found = (", ".join(map(str, sorted(set(t.results)))) for t in (theirs, own))
