@@ -25,7 +25,8 @@ _FEW_ROWS = 12_000
 _FEW_VALUES = 1 << 20
 _FEW_ROWS_PER_CENTER = 128
 _CELLS = 320, 1024
-_ROWS_PER_CELL = 12
+_NARROW = 32  # columns; in more, cells are so wide that centres cut many of them
+_ROWS_PER_CELL = 8, 12  # wide, and narrow
 _LEAST_SHRINKAGE = 4  # a summary that is not so many times smaller does not repay its making
 _CELLS_PER_CENTER = 4, 16  # fewer as the summary nears `_SUMMARY_VALUES`
 _SUMMARY_VALUES = 1 << 24
@@ -53,14 +54,8 @@ def refined(
         return starts
     centers = rows.xp.stack([start.centers for start in starts])
     is_few = count <= max(min(_FEW_ROWS, _FEW_VALUES // width), _FEW_ROWS_PER_CENTER * k)
-    cells = min(max(count // _ROWS_PER_CELL, _CELLS[0]), _CELLS[1])
-    cells = min(max(cells, _CELLS_PER_CENTER[1] * k), _SUMMARY_VALUES // width)
     rows = resident(rows) if is_few else rows
-    searched = None
-    if is_few and (rounds is not None or count <= _LEAST_SHRINKAGE * cells):
-        searched = resident(rows)
-    elif is_few or rounds is not None or cells >= _CELLS_PER_CENTER[0] * k:
-        searched = _summary(rows, centers, max(cells, _CELLS_PER_CENTER[0] * k), rngs)
+    searched = _searched(rows, centers, is_few, rounds is None, rngs)
 
     def is_stopped(centers: Array) -> bool:
         return watch is not None and watch(starts[0].history[-1], centers[0, ...])
@@ -84,6 +79,21 @@ def refined(
         else start
         for start, result in zip(starts, lloyd.bests(lloyd.repair()), strict=True)
     ]
+
+
+def _searched(
+    rows: Rows, centers: Array, is_few: bool, is_automatic: bool, rngs: Generators
+) -> Resident | None:
+    """What swaps are tried on: all rows, a summary, or nothing if that would be too large."""
+    (count, width), k = rows.shape, centers.shape[1]
+    is_narrow = width <= _NARROW
+    cells = min(max(count // _ROWS_PER_CELL[is_narrow], _CELLS[0]), _CELLS[1])
+    cells = min(max(cells, _CELLS_PER_CENTER[1] * k), _SUMMARY_VALUES // width)
+    if is_few and not (is_automatic and is_narrow and count > _LEAST_SHRINKAGE * cells):
+        return resident(rows)
+    if is_automatic and cells < _CELLS_PER_CENTER[0] * k:
+        return None
+    return _summary(rows, centers, max(cells, _CELLS_PER_CENTER[0] * k), rngs)
 
 
 def _summary(rows: Rows, centers: Array, cells: int, rngs: Generators) -> Resident:

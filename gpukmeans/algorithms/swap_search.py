@@ -21,7 +21,7 @@ from gpukmeans.backends.protocol import Array
 from gpukmeans.backends.resident import Resident, ResidentAssignment
 
 _LEAST_GAIN = 1e-4  # a round that gains a smaller share has failed
-_MAJOR_SHIFT = 0.02  # a centre belongs to a swap if its shift costs this share of a scatter
+_MAJOR_SHIFT = 0.15  # a centre belongs to a swap if its shift costs this share of a scatter
 _HOPELESS_COST = 2.0  # times the round's first inertia: no trial is measured beyond that
 _ONE_LIMB = [4 * _HOPELESS_COST]  # a grid on which sums up to that are exact
 _UNITS = 1e-300, 1e100  # the least inertia that is a unit, and the most units in a distance

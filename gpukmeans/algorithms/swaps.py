@@ -19,7 +19,6 @@ _HOPELESS = 3.0  # least loss over largest scatter, beyond which repair cannot m
 # goes part of the way, and cuts the cluster near its middle.
 _MANY_COLUMNS = 16
 _PART_WAY = 0.3
-_NEED_BLUR = 0.5
 
 
 class Chance(NamedTuple):
@@ -68,7 +67,7 @@ class Swaps:
     def propose(self, sizes: np.ndarray, chance: Chance) -> Array:
         """(t × m, k, d) centres, with up to (t, m) `sizes` swapped in each trial."""
         xp, (tables, k, width) = self.rows.xp, self.centers.shape
-        need = (self._need[:, None] + _NEED_BLUR * chance.need).reshape(-1, k)
+        need = (self._need[:, None] + chance.need).reshape(-1, k)
         loss = self._without_neighbours(self._loss[:, None] + chance.loss).reshape(-1, k)
         trial, turn = np.nonzero(np.arange(sizes.max()) < sizes.reshape(-1, 1))
         split, taken = (-need).argsort()[trial, turn], loss.argsort()[trial, turn]

@@ -11,7 +11,7 @@ from gpukmeans.backends.exact import TINIEST
 from gpukmeans.backends.protocol import Array
 from gpukmeans.backends.resident import Resident, ResidentAssignment
 
-_SHARE = 0.7  # of the paying moves made at once: two rows that trade places can undo both gains
+_SHARE = 0.85  # of the paying moves made at once: two rows that trade places can undo both gains
 
 
 def settle_rows(lloyd: Lloyd, rounds: int) -> None:
