@@ -25,7 +25,7 @@ def independent_shares(rngs: Generators, counts: Sequence[int]) -> np.ndarray:
 
 
 def spread_shares(rngs: Generators, counts: Sequence[int]) -> np.ndarray:
-    """The same with one share in each equal stretch, so that only a heavy row comes twice."""
+    """The same with one share in each equal stretch, so that few rows come twice."""
     shares = independent_shares(rngs, counts)
     shares += np.arange(shares.shape[1])
     shares /= np.maximum(counts, 1)[:, None]
@@ -48,9 +48,13 @@ def importance_sample(
     xp = rows.xp
     ids, distances, costs = coverage.draw(xp.asarray(spread_shares(rngs, counts)))
     drawn = rows.take(ids)
-    each = costs[:, None] / max(counts)
-    weights = xp.reshape(each / xp.where(distances > 0, distances, xp.inf), (-1,))
-    borrowed = xp.maximum(weights - (1.0 if drawn.weights is None else drawn.weights), 0.0)
+    weights = costs[:, None] / max(counts) / xp.where(distances > 0, distances, xp.inf)
+    # A light row can come twice, from both sides of a stretch's edge. Heavier ones borrow nothing.
+    copies, are_twins = xp.ones_like(weights), xp.astype(ids[:, 1:] == ids[:, :-1], xp.float64)
+    copies[:, 1:] += are_twins
+    copies[:, :-1] += are_twins
+    weights, held = xp.reshape(weights, (-1,)), xp.reshape(weights * copies, (-1,))
+    borrowed = xp.maximum(held - (1.0 if drawn.weights is None else drawn.weights), 0.0)
     return Sample(rows.like(drawn.values, weights, drawn.tables), distances, borrowed, costs)
 
 
