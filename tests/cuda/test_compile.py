@@ -12,7 +12,7 @@ import pytest
 
 from gpukmeans.backends import cuda, pairs
 from gpukmeans.backends.admission import Candidates, Seeds
-from gpukmeans.backends.cuda import accumulator, launch, routing, selfcheck
+from gpukmeans.backends.cuda import accumulator, launch, leaders, routing, selfcheck
 from gpukmeans.backends.leaders import Leaders, Limits
 from tests.cuda import ON_HARDWARE, emulate
 from tests.cuda.cases import GROUPED, TENSOR, TILES, both, send
@@ -71,7 +71,8 @@ def binaries(capability, kind):
         rows.gains(centers, distances, costs)
         rows.admit(Candidates(*[distances] * 3, ids[0], 1), Seeds(centers, ids[0]))
         rows.group_distances(pairs.Groups(rows, np.arange(3)), yes, pairs.LEAST)
-        rows.lead(Leaders.zeros(rows.xp, 0, 16), Limits(1.0, 1.0, True, 9))
+        limits = Limits(1.0, 1.0, True, 9)
+        leaders._Phase(rows, Leaders.zeros(rows.xp, 9, 16), limits, ids[0], assignment.owners)
     return [(*key, binary) for key, binary in found.items()]
 
 

@@ -5,8 +5,8 @@ import pytest
 
 from gpukmeans.algorithms.costs import cost_grid
 from gpukmeans.backends import leaders, pairs
+from gpukmeans.backends.cuda import leader_guesses, routing
 from gpukmeans.backends.cuda import leaders as cuda_leaders
-from gpukmeans.backends.cuda import routing
 from gpukmeans.backends.leaders import Leaders, Limits
 from gpukmeans.backends.protocol import Totals
 from tests.cuda.cases import HARD, TILES, assert_same, blobs, both, send
@@ -124,7 +124,8 @@ LEADER_DATA = {
 @pytest.mark.parametrize("nearest_only", [True, False])
 @pytest.mark.parametrize("max_mass", [np.inf, 7.0])
 def test_leader_phase(cupy, monkeypatch, kind, nearest_only, max_mass):
-    monkeypatch.setattr(cuda_leaders, "_ROWS_PER_WAIT", 300)
+    monkeypatch.setattr(cuda_leaders, "_BATCHES_PER_WAIT", 2)
+    monkeypatch.setattr(leader_guesses, "MOST_GUESSES", 200)
     rng = np.random.default_rng(0)
     values = LEADER_DATA[kind](rng).astype(np.float32)
     weights = rng.integers(3, size=len(values)) * 0.7 if max_mass < np.inf else None
@@ -134,6 +135,36 @@ def test_leader_phase(cupy, monkeypatch, kind, nearest_only, max_mass):
     expected = leaders.lead(definition, before, limits)
     assert 5 < len(expected[0].mass) < len(values)
     assert_same(rows.lead(Leaders(*map(send, before)), limits), expected)
+
+
+@pytest.mark.parametrize("nearest_only", [True, False])
+@pytest.mark.parametrize("kind", ["blobs", "ties"])
+def test_guessing_alone_gets_through(cupy, monkeypatch, kind, nearest_only):
+    monkeypatch.setattr(cuda_leaders, "_LEAST_SHARE", 0)
+    monkeypatch.setattr(leader_guesses, "MOST_GUESSES", 70)
+    rng = np.random.default_rng(0)
+    values = LEADER_DATA[kind](rng)[:300].astype(np.float32)
+    rows, definition = both(values, rng.integers(3, size=300) * 0.7)
+    limits, before = (
+        Limits(0.3, 9.0, nearest_only, 2**31 - 1),
+        Leaders.zeros(np, 0, values.shape[1]),
+    )
+    expected = leaders.lead(definition, before, limits)
+    assert_same(rows.lead(Leaders(*map(send, before)), limits), expected)
+
+
+def test_rows_that_seldom_meet_are_committed_in_whole_batches(machine):
+    rng = np.random.default_rng(0)
+    values = (
+        rng.normal(size=(200, 3))[rng.integers(200, size=1500)] + rng.normal(size=(1500, 3)) / 999
+    )
+    (rows, definition), limits = both(values.astype(np.float32)), Limits(1e-4, np.inf, True, 999)
+    before = Leaders.zeros(np, 0, 3)
+    assert_same(
+        rows.lead(Leaders(*map(send, before)), limits), leaders.lead(definition, before, limits)
+    )
+    commits = [name for name, *_ in machine.launches if name.startswith("commit")]
+    assert commits == ["commit_guesses"] * 2
 
 
 @pytest.mark.parametrize("more", [0, 3, 150])

@@ -116,7 +116,7 @@ class Kernel:
 def kernel(
     threads: int, shared_bytes: int = 0, resident: int = 4, variant: Any = None
 ) -> Callable[[Callable[..., Any]], Kernel]:
-    """`resident` blocks should fit in a processor's registers. `variant` is what a closure holds."""
+    """`resident` blocks should share a processor. `variant` is what a closure holds."""
     return lambda function: Kernel(function, threads, shared_bytes, resident, variant)
 
 

@@ -1,184 +1,75 @@
 """BIRCH's leader phase, a batch of rows at a time.
 
-The whole GPU measures a batch against the subclusters as they stand, and ranks them for each row.
-One block then commits the rows in order, a thread to each. After a commit, the threads of the later
-rows all measure the one subcluster that has changed. A row whose favourite has drawn away, past
-what it knows of the runner-up, has the block rank its distances again when its turn comes.
+The whole GPU commits a batch by guessing. That gets only a short way where each row depends on the
+ones just before it, as in sorted data, and there one block commits the rows in turn for a while.
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gpukmeans.backends.cuda.compiler import helper
-from gpukmeans.backends.cuda.distances import TILE, TILE_BYTES, fill_distances
-from gpukmeans.backends.cuda.launch import kernel, pieces
-from gpukmeans.backends.cuda.ptx import (
-    Pointer,
-    add_square,
-    barrier,
-    lane,
-    my_tasks,
-    shared,
-    shifted,
-    thread,
-)
-from gpukmeans.backends.cuda.source import THREADS, WARPS, Source, point, weight_of
-from gpukmeans.backends.cuda.sweep import merged, merged_over_lanes, ranked
-from gpukmeans.backends.leaders import UNLABELLED, Leaders, Limits, admits, joined, pulled
+from gpukmeans.backends.cuda import leader_guesses as guesses
+from gpukmeans.backends.cuda.distances import TILE
+from gpukmeans.backends.cuda.launch import Launch, pieces
+from gpukmeans.backends.cuda.leader_batches import Batch, measure_batch, rank_batch
+from gpukmeans.backends.cuda.leader_turns import TURNS, commit_in_turn
+from gpukmeans.backends.cuda.source import WARPS
+from gpukmeans.backends.leaders import Leaders, Limits
 from gpukmeans.backends.protocol import Array
 
 if TYPE_CHECKING:
     from gpukmeans.backends.cuda.rows import CudaRows
 
-BATCH = THREADS
-_ROWS_PER_WAIT = 16 * BATCH  # then the host looks how many subclusters there are, and makes room
-_SHARED_BYTES = 3 * 8 * (WARPS + 1)  # a finding for each warp, and that of the row being committed
-_COUNT, _LABELLED = range(2)
-_UNKNOWN = np.int32(-1)
+_BATCHES_PER_WAIT = 16  # then the host looks how far they got, and makes room
+_TABLE_BYTES = 1 << 29
+_LEAST_SHARE = 0.25  # of the rows that guessing must commit, to be quicker than taking turns
+_LONGEST_PAUSE = 16  # waits, before guessing is tried again
 
 
-class Batch(NamedTuple):
-    start: int
-    stop: int
-    progress: Pointer  # how many subclusters there are, and how many rows have their label
-    table: Pointer  # (BATCH, room) distances; infinite where the rule bars the subcluster
-    room: int
-    columns: Pointer  # (d, BATCH) the points, transposed
-    findings: Pointer  # (BATCH, 3): each row's best subcluster and its two least distances
+class _Phase:
+    """The launches for one batch of either kind, with room for so many subclusters."""
 
+    def __init__(
+        self, rows: CudaRows, leaders: Leaders, limits: Limits, progress: Array, labels: Array
+    ) -> None:
+        xp, (size, width), room = rows.xp, rows.shape, len(leaders.mass)
+        table_bytes = min(_TABLE_BYTES, (rows.setting.memory_limit or 4 * _TABLE_BYTES) // 4)
+        most = min(max(table_bytes // (8 * max(room, 1)), TURNS), guesses.MOST_GUESSES, size)
+        table, findings = (xp.empty((most, each), dtype=xp.float64) for each in (room, 3))
+        batch = Batch(most, progress, table, room, findings, xp.empty(most, dtype=xp.int32))
+        replay = guesses.Replay(
+            Leaders.zeros(xp, most, width),
+            *(xp.zeros(each, dtype=xp.int32) for each in (most, most, room)),  # type: ignore[call-arg]
+            distances=xp.empty((most, most), dtype=xp.float64),
+            doubtful=xp.zeros(guesses.ROUNDS, dtype=xp.uint32),
+        )
+        self.most_guesses = most
+        source, ruled = rows.source, (rows.source, leaders, limits)
 
-@helper
-def _put(findings: Pointer, index: int, found: Any) -> None:
-    findings[3 * index], findings[3 * index + 1], findings[3 * index + 2] = found
+        def ranking(batch: Batch) -> list[Launch]:
+            tiles = pieces(batch.most_rows, TILE) * pieces(room, TILE)
+            return [
+                measure_batch.bind((1, tiles), source, leaders, batch),
+                rank_batch.bind((1, batch.most_rows), *ruled, batch),
+            ]
 
-
-@helper
-def _finding(findings: Pointer, index: int) -> tuple[Any, float, float]:
-    return np.int32(findings[3 * index]), findings[3 * index + 1], findings[3 * index + 2]
-
-
-@helper
-def _as_ruled(mass: float, scatter: float, weight: float, distance: float, limits: Limits) -> float:
-    allowed = limits.nearest_only != 0 or admits(mass, scatter, weight, distance, limits)
-    return distance if allowed else np.inf
-
-
-@helper
-def _ranked_by_block(distances: Pointer, count: int) -> tuple[Any, float, float]:
-    found = _UNKNOWN, np.inf, np.inf
-    for subcluster in range(thread(), count, THREADS):
-        found = ranked(*found, subcluster, distances[subcluster])
-    found, by_warp = merged_over_lanes(found, 5), shared(0.0, 0)
-    if lane() == 0:
-        _put(by_warp, thread() >> 5, found)
-    barrier()
-    found = _finding(by_warp, 0)
-    for warp in range(1, WARPS):
-        found = merged(found, _finding(by_warp, warp))
-    barrier()
-    return found
-
-
-@kernel(THREADS, TILE_BYTES, resident=2)
-def measure_batch(source: Source, leaders: Leaders, batch: Batch) -> None:
-    count = batch.progress[_COUNT]
-    fill_distances(source, batch.start, batch.stop, leaders.centers, count, batch.table, batch.room)
-
-
-@kernel(THREADS, _SHARED_BYTES, resident=1)
-def rank_batch(source: Source, leaders: Leaders, limits: Limits, batch: Batch) -> None:
-    """A block to a row."""
-    count = batch.progress[_COUNT]
-    for place in my_tasks(batch.stop - batch.start):
-        row, distances = batch.start + place, shifted(batch.table, place * batch.room)
-        for column in range(thread(), source.width, THREADS):
-            batch.columns[column * BATCH + place] = point(source, row, column)
-        if not limits.nearest_only:
-            for j in range(thread(), count, THREADS):
-                distances[j] = _as_ruled(
-                    leaders.mass[j],
-                    leaders.scatter[j],
-                    weight_of(source, row),
-                    distances[j],
-                    limits,
-                )
-        found = _ranked_by_block(distances, count)
-        if thread() == 0:
-            _put(batch.findings, place, found)
-
-
-@helper
-def _revised(found: Any, changed: Any, distance: float) -> tuple[Any, float, float]:
-    """A finding once a subcluster has moved to `distance`. Its last number is only a lower bound,
-    and so is the other one if the best subcluster is `_UNKNOWN`.
-    """
-    label, best, second = found
-    if changed != label:
-        return merged(found, (changed, distance, np.inf))
-    if distance <= best or distance < second:
-        return label, distance, second
-    return _UNKNOWN, second, second
-
-
-@kernel(THREADS, _SHARED_BYTES, resident=1)
-def commit_batch(
-    source: Source, leaders: Leaders, limits: Limits, batch: Batch, labels: Pointer
-) -> None:
-    count, labelled = batch.progress[_COUNT], batch.progress[_LABELLED]
-    size, width, turn = batch.stop - batch.start, source.width, shared(0.0, 3 * 8 * WARPS)
-    if labelled < batch.start:  # an earlier batch has met `limits.most`
-        return
-    mine = min(thread(), size - 1)
-    found, my_weight = _finding(batch.findings, mine), weight_of(source, batch.start + mine)
-    my_label = UNLABELLED
-    barrier()
-    for place in range(size):
-        weight = weight_of(source, batch.start + place)
-        if weight == 0:
-            labelled += 1
-            continue
-        if thread() == place:
-            _put(turn, 0, found)
-        barrier()
-        label, distance, _ = _finding(turn, 0)
-        if label == _UNKNOWN and distance < np.inf:
-            label, distance, _ = _ranked_by_block(shifted(batch.table, place * batch.room), count)
-
-        mass, scatter, joins = weight, 0.0, distance < np.inf
-        if joins:
-            held = leaders.mass[label], leaders.scatter[label]
-            joins = admits(*held, weight, distance, limits)
-            if joins:
-                mass, scatter = joined(*held, weight, distance)
-        if not joins:
-            if count >= limits.most:
-                break
-            label, count = np.int32(count), count + 1
-        center = shifted(leaders.centers, label * width)
-        for column in range(thread(), width, THREADS):
-            value = batch.columns[column * BATCH + place]
-            center[column] = pulled(center[column], value, weight, mass) if joins else value
-        barrier()
-
-        labelled += 1
-        if thread() == place:
-            my_label, leaders.mass[label], leaders.scatter[label] = label, mass, scatter
-        elif place < thread() < size:
-            distance = 0.0
-            for column in range(width):
-                distance = add_square(
-                    distance, batch.columns[column * BATCH + mine] - center[column]
-                )
-            distance = _as_ruled(mass, scatter, my_weight, distance, limits)
-            batch.table[mine * batch.room + label] = distance
-            found = _revised(found, label, distance)
-    if thread() < size:
-        labels[batch.start + mine] = my_label
-    if thread() == 0:
-        batch.progress[_COUNT], batch.progress[_LABELLED] = count, labelled
+        self.guessing = ranking(batch)
+        for round_ in range(guesses.ROUNDS):
+            state = batch, replay, round_
+            self.guessing += [
+                guesses.play_chains.bind((1, pieces(most, WARPS)), source, leaders, *state),
+                guesses.measure_versions.bind((1, pieces(most, TILE) ** 2), source, *state),
+                guesses.choose_again.bind((1, most), *ruled, *state),
+            ]
+        self.guessing.append(guesses.commit_guesses.bind((1, 1), *ruled, batch, replay, labels))
+        batch = batch._replace(most_rows=min(TURNS, most))
+        columns = xp.empty((width, TURNS), dtype=xp.float64)
+        self.in_turn = [
+            *ranking(batch),
+            commit_in_turn.bind((1, 1), *ruled, batch, columns, labels),
+        ]
 
 
 def lead(rows: CudaRows, before: Leaders, limits: Limits) -> tuple[Leaders, Array]:
@@ -189,26 +80,31 @@ def lead(rows: CudaRows, before: Leaders, limits: Limits) -> tuple[Leaders, Arra
         bool(limits.nearest_only),
         int(limits.most),
     )
-    labels, progress = xp.empty(size, dtype=xp.int32), xp.asarray(np.array([count, 0], np.int64))
-    columns, findings = (
-        xp.empty(shape, dtype=xp.float64) for shape in ((width, BATCH), (BATCH, 3))
-    )
-    leaders, room, labelled = before, -1, 0
-    for first in range(0, size, _ROWS_PER_WAIT):
-        last = min(first + _ROWS_PER_WAIT, size)
-        most = max(count, min(count + last - first, limits.most))
-        if most > room:
-            room = min(most + most // 2, count + size - first)
-            leaders, smaller = Leaders.zeros(xp, room, width), leaders
+    labels, progress = xp.empty(size, dtype=xp.int32), xp.asarray(np.array([count, 0, 0], np.int64))
+    leaders, phase, labelled, is_full, pause, next_pause = before, None, 0, False, 0, 1
+    while labelled < size and not is_full:
+        left = size - labelled
+        most = max(
+            count, min(count + min(left, _BATCHES_PER_WAIT * guesses.MOST_GUESSES), limits.most)
+        )
+        if phase is None or most > len(leaders.mass):
+            leaders, smaller = (
+                Leaders.zeros(xp, min(most + most // 2, count + left), width),
+                leaders,
+            )
             for field, old in zip(leaders, smaller, strict=True):
                 field[:count] = old[:count]
-            table = xp.empty((BATCH, room), dtype=xp.float64)
-        for start in range(first, last, BATCH):
-            batch = Batch(start, min(start + BATCH, last), progress, table, room, columns, findings)
-            measure_batch[1, BATCH // TILE * pieces(most, TILE)](rows.source, leaders, batch)
-            rank_batch[1, BATCH](rows.source, leaders, limits, batch)
-            commit_batch[1, 1](rows.source, leaders, limits, batch, labels)
-        count, labelled = rows.to_host(progress).tolist()
-        if labelled < last:
-            break
+            phase = None  # so that the pool can reuse its memory
+            phase = _Phase(rows, leaders, limits, progress, labels)
+        each, launches = (TURNS, phase.in_turn) if pause else (phase.most_guesses, phase.guessing)
+        batches = min(_BATCHES_PER_WAIT, pieces(left, each))
+        for launch in launches * batches:
+            launch()
+        count, labelled, is_full = rows.to_host(progress).tolist()
+        if pause:
+            pause -= 1
+        elif labelled - (size - left) < _LEAST_SHARE * batches * each:
+            pause, next_pause = next_pause, min(2 * next_pause, _LONGEST_PAUSE)
+        else:
+            next_pause = 1
     return Leaders(*(xp.asarray(field[:count], copy=True) for field in leaders)), labels[:labelled]
