@@ -17,18 +17,18 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from bench.hardware.speed import SHAPES, summary
+from bench.hardware.cases import SHAPES
+from bench.hardware.speed import summary
 
 ROOT = Path(__file__).parents[2]
 _TOTAL_SECONDS, _TEST_SECONDS, _GRACE_SECONDS = 460, 190, 4
 _SPEED = [sys.executable, "-m", "bench.hardware.speed"]
 _PYTEST = ["-q", "--tb=short", "-rfE", "--continue-on-collection-errors", "-p", "no:cacheprovider"]
-_SANITIZED = ["tests/cuda/test_search.py", "tests/cuda/test_kernels.py", "-k", "not hard_data"]
-# The first has steps of its own. The others run no kernel on a real GPU, and need more packages.
-_NOT_SHARED = [
-    f"--ignore=tests/{name}"
-    for name in ("cuda", "cli", "test_notebooks.py", "scale/test_dask.py", "scale/test_gpu.py")
-]
+_SANITIZED = [f"tests/cuda/test_{name}.py" for name in ("kernels", "rounds", "search")]
+_SANITIZED += ["-k", "not hard_data"]
+# Tests that need a package which an offline machine may lack.
+_NEEDS = {"cli": "duckdb", "test_notebooks.py": "nbformat", "scale/test_dask.py": "distributed"}
+_NEEDS["scale/test_gpu.py"] = "distributed"
 # CuPy's pool would hide an access that strays from one array into the next.
 _UNPOOLED_PYTEST = "import cupy, pytest; cupy.cuda.set_allocator(None); exit(pytest.main())"
 
@@ -72,12 +72,15 @@ def run(title: str, command: list[str], seconds: float) -> Outcome:
 def _tests() -> Iterator[Outcome]:
     """These run side by side, and leave every kernel compiled for the timings."""
     pytest = [sys.executable, "-m", "pytest", *_PYTEST]
-    workers = ["-n", str(max(1, (os.cpu_count() or 1) // 3))] if find_spec("xdist") else []
+    workers = ["-n", str(max(1, (os.cpu_count() or 1) // 4))] if find_spec("xdist") else []
+    left_out = ["cuda", *(name for name, package in _NEEDS.items() if not find_spec(package))]
+    shared = [*pytest, *workers, "tests", *(f"--ignore=tests/{name}" for name in left_out)]
     steps = {
         "Machine": [*_SPEED, "machine"],
-        "CUDA tests": [*pytest, "tests/cuda", "--ignore=tests/cuda/test_large.py"],
+        "CUDA tests": [*pytest, *workers, "tests/cuda", "--ignore=tests/cuda/test_large.py"],
         "Large cases": [*pytest, "tests/cuda/test_large.py"],
-        "Shared tests": [*pytest, *workers, "tests", "-k", "cuda", *_NOT_SHARED],
+        "Shared tests": [*shared, "-k", "cuda"],
+        "All other tests": [*shared, "-k", "not cuda"],
         "Compiling flashlib": [*_SPEED, "warm"],
     }
     for tool in ("memcheck", "racecheck"):

@@ -7,82 +7,32 @@ import math
 import re
 import subprocess
 import sys
-import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable
 from importlib import metadata
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 import gpukmeans
-from bench import timing, workloads
-from gpukmeans.backends import cuda
-from gpukmeans.backends.protocol import Setting
-
-
-class Shape(NamedTuple):
-    rows: int
-    width: int
-    k: int
-
-    def __str__(self) -> str:
-        return f"{self.rows:,} × {self.width}, k={self.k:,}"
-
-
-SHAPES = (
-    Shape(10_000_000, 3, 64),
-    Shape(10_000_000, 32, 256),
-    Shape(1_000_000, 128, 1024),
-    Shape(1_000_000, 128, 4096),
-    Shape(1_000_000, 768, 1024),
-    Shape(262_144, 128, 16384),
+from bench import timing
+from bench.hardware.cases import (
+    DTYPES,
+    ITERATIONS,
+    KINDS,
+    SHAPES,
+    Shape,
+    carrying_on,
+    failures,
+    lloyd,
+    make_data,
+    race,
 )
+from bench.hardware.variants import time_routes, time_variants
+from gpukmeans.backends import cuda
+
 SEEDING, LEADING = SHAPES[2], Shape(1_000_000, 32, 10_000)
-KINDS, DTYPES = ("clustered", "real", "noise"), ("float32", "float16")
-ITERATIONS = 30
-_REAL_ROWS = 50_000
-
-failures: list[str] = []
-
-
-@contextmanager
-def carrying_on(what: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception:
-        failures.append(what)
-        print(f"\n{what} failed:\n{traceback.format_exc(limit=-4)}", flush=True)
-
-
-def make_data(shape: Shape, kind: str) -> Any:
-    import cupy
-
-    rng = cupy.random.default_rng(0)
-    values = rng.standard_normal(shape[:2], dtype=cupy.float32)
-    if kind == "clustered":
-        models = 4 * rng.standard_normal((shape.k, shape.width), dtype=cupy.float32)
-    elif kind == "real":  # patches of photographs, in grey levels, tiled with noise
-        side = math.ceil(math.sqrt(shape.width / 3))
-        models = cupy.asarray(workloads.patches(_REAL_ROWS, side)[:, : shape.width]) / 4
-    else:
-        return values
-    values += models[rng.integers(0, len(models), size=shape.rows)]
-    return values
-
-
-def race(contenders: dict[str, Callable[[], Any]], rounds: int = 3) -> dict[str, timing.Timed]:
-    import cupy
-
-    def finished(contender: Callable[[], Any], _: int) -> Any:
-        result = contender()
-        cupy.cuda.runtime.deviceSynchronize()
-        return result
-
-    waiting = {name: partial(finished, contender) for name, contender in contenders.items()}
-    return timing.race(waiting, rounds, rest=0.0)
+BATCHED, PROBLEMS = Shape(2000, 16, 16), 200
 
 
 def flashlib_fit(values: Any, start: Any, iterations: int) -> tuple[Any, Any, int]:
@@ -104,11 +54,7 @@ def _lloyd_row(shape: Shape, kind: str, values: Any) -> list[Any]:
     import cupy
 
     start = values[: shape.k].copy()
-    contenders: dict[str, Callable[[], Any]] = {
-        "ours": lambda: gpukmeans.fit(
-            values, shape.k, init=start, max_iter=ITERATIONS, tol=0, progress=False
-        )
-    }
+    contenders: dict[str, Callable[[], Any]] = {"ours": lambda: lloyd(values, start)}
     with carrying_on("flashlib"):
         flashlib_fit(values, start, 1)
         contenders["flashlib"] = lambda: flashlib_fit(values, start, ITERATIONS)
@@ -156,33 +102,12 @@ def summary(output: str) -> list[str]:
     return lines
 
 
-def time_routes(shape: Shape) -> None:
-    """One dense pass along every route and tiling, with the rows already encoded."""
-    import cupy
-
-    from gpukmeans.backends.cuda import routing
-
-    values = make_data(shape, "real")
-    rows = cuda.CudaRows(values, None, Setting())
-    centers = values[None, : shape.k].astype(cupy.float64)
-    chosen = routing.choose(rows.card, *shape, 1, repeated=True)
-    copying = 2 * values.nbytes / race({"copy": values.copy})["copy"].seconds
-    names = ["route", "ms", "TFLOP/s", "share of a copy's bandwidth"]
-    timing.print_header(f"One dense pass: {shape}", names)
-    times = {}
-    for route in routing.possible(rows.card, shape.width):
-        with carrying_on(str(route)), routing.forced(route):
-            seconds = times[route] = race({"": lambda: rows.nearest(centers)})[""].seconds
-            read = 2 * shape.rows * route.stride(shape.width) if route.tiling else values.nbytes
-            rates = 2e-12 * math.prod(shape) / seconds, read / seconds / copying
-            timing.print_row([str(route), 1e3 * seconds, *rates])
-    print(f"\nChosen: {chosen}. Fastest: {min(times, key=times.__getitem__)}.")
-
-
 def time_extras() -> None:
     import cupy
 
-    timing.print_header("Seeding, the leader phase and the copy", ["work", "ms", "beside", "ms"])
+    timing.print_header(
+        "Seeding, the copy, batches and the leader phase", ["work", "ms", "beside", "ms"]
+    )
     values = make_data(SEEDING, "clustered")
     with carrying_on("seeding"):
         timed = race({"": lambda: gpukmeans.seed_centers(values, SEEDING.k, seed=0)})
@@ -198,6 +123,8 @@ def time_extras() -> None:
                 "a pinned transfer": lambda: values.set(pinned),
             }
         )
+    with carrying_on("fit_batch"):
+        _time_batch()
     with carrying_on("the leader phase"):
         values = make_data(LEADING, "clustered")
         host, birch = values.get(), gpukmeans.Birch(radius=1.5 * math.sqrt(LEADING.width))
@@ -211,6 +138,25 @@ def time_extras() -> None:
         on_gpu, on_cpu = (each.results[0] for each in timed.values())
         np.testing.assert_array_equal(on_gpu.labels.get(), on_cpu.labels)
         print(f"\nThe leader phase found {len(on_cpu.counts):,} subclusters.")
+
+
+def _time_batch() -> None:
+    stack = make_data(BATCHED._replace(rows=PROBLEMS * BATCHED.rows), "clustered")
+    stack, k = stack.reshape(PROBLEMS, *BATCHED[:2]), BATCHED.k
+    timed = _beside(
+        {
+            f"fit_batch, {PROBLEMS} of {BATCHED}": lambda: gpukmeans.fit_batch(
+                stack, k, seed=0, progress=False
+            ),
+            "one fit after another": lambda: [
+                gpukmeans.fit(table, k, seed=seed, progress=False)
+                for seed, table in enumerate(stack)
+            ],
+        },
+        rounds=1,
+    )
+    together, apart = ([fit.inertia for fit in each.results[0]] for each in timed.values())
+    np.testing.assert_array_equal(together, apart)
 
 
 def _beside(contenders: dict[str, Callable[[], Any]], rounds: int = 3) -> dict[str, timing.Timed]:
@@ -242,6 +188,7 @@ def main(command: str, number: str = "0") -> int:
     if command == "shape":
         time_lloyd(SHAPES[int(number)])
         time_routes(SHAPES[int(number)])
+        time_variants(SHAPES[int(number)])
     else:
         {"machine": describe_machine, "warm": warm_flashlib, "extras": time_extras}[command]()
     return bool(failures)

@@ -36,6 +36,12 @@ def blobs(rng, count, width):
     return centers[rng.integers(12, size=count)] + rng.normal(size=(count, width))
 
 
+def along_a_line(count, width):
+    """Like patches of photographs: tight, overlapping clusters, most of them far from the mean."""
+    rng = np.random.default_rng(0)
+    return (rng.uniform(0, 100, (count, 1)) + rng.normal(size=(count, width))).astype(np.float32)
+
+
 def with_far_rows(rng, count, width):
     values = rng.random((count, width))
     values[[5, 77, 78]] *= np.array([[99999], [1e30], [-1e15]])

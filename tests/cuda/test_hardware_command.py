@@ -6,17 +6,23 @@ from types import SimpleNamespace
 import pytest
 
 from bench.hardware import __main__ as command
-from bench.hardware import speed
+from bench.hardware import cases, speed, variants
+from gpukmeans.backends.cuda import routing
 from tests import oracle
+from tests.cuda.cases import GROUPED, along_a_line, send
 
-TINY = speed.Shape(40, 3, 4)
+TINY = cases.Shape(40, 3, 4)
 
 
 @pytest.fixture
 def tiny(machine, monkeypatch):
     pytest.importorskip("PIL")
-    for name, value in {"SHAPES": [TINY], "SEEDING": TINY, "LEADING": TINY, "failures": []}.items():
+    shapes = dict.fromkeys(["SEEDING", "LEADING", "BATCHED"], TINY)
+    for name, value in (shapes | {"SHAPES": [TINY], "PROBLEMS": 2}).items():
         monkeypatch.setattr(speed, name, value)
+    monkeypatch.setattr(variants, "ITERATIONS", 1)
+    monkeypatch.setattr(routing, "TILINGS", routing.TILINGS[:2])
+    cases.failures.clear()
 
 
 def test_a_rival_is_timed_and_its_wrong_labels_are_counted(tiny, monkeypatch, capsys):
@@ -31,10 +37,19 @@ def test_a_rival_is_timed_and_its_wrong_labels_are_counted(tiny, monkeypatch, ca
     monkeypatch.setattr(speed, "flashlib_fit", rival)
     assert not speed.main("shape", "0")
     output = capsys.readouterr().out
-    rows = [line.split(" | ") for line in output.splitlines() if "| noise |" in line]
+    rows = [line.split(" | ") for line in output.splitlines() if "k=4 | noise |" in line]
     assert [(row[5], row[8]) for row in rows] == [("0", "2")] * 2
     assert ["3 cases" in line for line in speed.summary(output)] == [True, True]
-    assert "Fastest: float" in output
+    assert "Fastest: float" in output and output.count(", anchored |") == 2 * 3
+
+
+def test_the_counted_products_are_those_that_the_tensor_cores_make(machine):
+    values = send(along_a_line(1500, 32))
+    with routing.forced(GROUPED):
+        variants.counted_work(values[:256], values[:256], 0)  # the self-check
+        before = machine.products
+        share, *_ = variants.counted_work(values, values[:256], 2)
+    assert machine.products - before == pytest.approx(share * 3 * values.size * 256)
 
 
 def test_timing_goes_on_without_the_rival(tiny, monkeypatch, capsys):
@@ -42,7 +57,7 @@ def test_timing_goes_on_without_the_rival(tiny, monkeypatch, capsys):
     assert not speed.main("extras")
     speed.time_lloyd(TINY)
     output = capsys.readouterr().out
-    assert speed.failures == ["flashlib"] * 6 and output.count("| 0 | - |") == 6
+    assert cases.failures == ["flashlib"] * 6 and output.count("| 0 | - |") == 6
     assert not speed.summary(output)
 
 

@@ -47,14 +47,12 @@ def test_distances_and_sums(cupy, count, width, k, weighted, cosine):
     labels = rng.integers(max(1, k - 1), size=(2, count), dtype=np.int32)
     own, totals = definition.own_distances(centers, labels), definition.totals(labels, k)
     term_grid, stale = cost_grid(definition, centers), rng.random((2, k)) < 0.8
-    current = np.minimum(own[0], 1e3)
-    constant = 1.5 * 2.0 ** np.ceil(
-        np.log2(1e3 * (definition.weights.sum() if weighted else count)) + 4
-    )
+    current = np.minimum(own, 1e3)
+    costs = np.sum(current * (definition.weights if weighted else 1), axis=1)
     for name, *arguments in [
         ("distances", centers[0]),
         ("own_distances", centers, labels),
-        ("gains", centers[0], current, constant),
+        ("gains", centers, current, 2 * costs),
         ("tally", labels, own, k, term_grid),
         ("totals", labels, k),
     ]:
@@ -155,9 +153,8 @@ def test_guessing_alone_gets_through(cupy, monkeypatch, kind, nearest_only):
 
 def test_rows_that_seldom_meet_are_committed_in_whole_batches(machine):
     rng = np.random.default_rng(0)
-    values = (
-        rng.normal(size=(200, 3))[rng.integers(200, size=1500)] + rng.normal(size=(1500, 3)) / 999
-    )
+    models = rng.normal(size=(750, 3))
+    values = rng.permutation(np.tile(models, (2, 1))) + rng.normal(size=(1500, 3)) / 999
     (rows, definition), limits = both(values.astype(np.float32)), Limits(1e-4, np.inf, True, 999)
     before = Leaders.zeros(np, 0, 3)
     assert_same(

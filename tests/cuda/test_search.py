@@ -14,6 +14,7 @@ from tests.cuda.cases import (
     NARROW,
     TENSOR,
     TILES,
+    along_a_line,
     assert_same,
     blobs,
     both,
@@ -134,12 +135,6 @@ def test_each_problem_reads_its_own_table(cupy, route, cosine):
     rng = np.random.default_rng(0)
     values = 3 + HARD["far groups"](rng, 3 * 150, 7).astype(np.float32) / 1000
     check_lloyd(route, values, 66, tables=3, problems=6, weights=rng.random(450), cosine=cosine)
-
-
-def along_a_line(count, width):
-    """Like patches of photographs: tight, overlapping clusters, most of them far from the mean."""
-    rng = np.random.default_rng(0)
-    return (rng.uniform(0, 100, (count, 1)) + rng.normal(size=(count, width))).astype(np.float32)
 
 
 def test_groups_spare_the_tensor_cores(machine):

@@ -120,7 +120,7 @@ def choose(card: Card, count: int, width: int, k: int, problems: int, repeated: 
         return Route(Screen.TILES)
     is_long = count * k * (width + _RANKING_COLUMNS) >= _LONG_PASS
     groups = MOST_GROUPS if is_long and k >= _GROUPED_CENTERS else 1
-    tiling = _tiling(card, width, k)
+    tiling = _tiling(card, width, k, is_grouped=repeated and groups > 1)
     route = Route(Screen.TENSOR, tiling, groups, anchored=is_long and k >= _ANCHORED_CENTERS)
     return _fitted(route, card, k, repeated, tiling.resident)
 
@@ -149,11 +149,12 @@ def lowers_exactly(card: Card, count: int, width: int, m: int) -> bool:
     return work < _SEARCH_SET_UP * card.processors
 
 
-def _tiling(card: Card, width: int, k: int) -> Tiling:
+def _tiling(card: Card, width: int, k: int, is_grouped: bool) -> Tiling:
     if k <= LIGHT.centers or width <= 2 * LIGHT.depth:
         preferred = [LIGHT]
     elif width <= TALL.stages * TALL.depth:
-        preferred = [TALL, SQUARE]
+        # SQUARE has room for twice the groups, and half the rows to share each one.
+        preferred = [SQUARE] if is_grouped and k > 16 * SQUARE.centers else [TALL, SQUARE]
     else:
         preferred = [BROAD, SQUARE] if -k % BROAD.centers <= k // 8 else [SQUARE]
     return next((t for t in preferred if t.resident * t.shared_bytes() < card.shared_bytes), SMALL)
