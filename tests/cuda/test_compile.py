@@ -72,7 +72,7 @@ def binaries(capability, kind):
         rows.admit(Candidates(*[distances] * 3, ids[0], 1), Seeds(centers, ids[0]))
         rows.group_distances(pairs.Groups(rows, np.arange(3)), yes, pairs.LEAST)
         limits = Limits(1.0, 1.0, True, 9)
-        leaders._Phase(rows, Leaders.zeros(rows.xp, 9, 16), limits, ids[0], assignment.owners)
+        leaders._Phase(rows, Leaders.zeros(rows.xp, 9, 16), limits, 16, ids[0], assignment.owners)
     return [(*key, binary) for key, binary in found.items()]
 
 

@@ -157,9 +157,8 @@ def test_rows_that_seldom_meet_are_committed_in_whole_batches(machine):
     values = rng.permutation(np.tile(models, (2, 1))) + rng.normal(size=(1500, 3)) / 999
     (rows, definition), limits = both(values.astype(np.float32)), Limits(1e-4, np.inf, True, 999)
     before = Leaders.zeros(np, 0, 3)
-    assert_same(
-        rows.lead(Leaders(*map(send, before)), limits), leaders.lead(definition, before, limits)
-    )
+    found = cuda_leaders.lead(rows, Leaders(*map(send, before)), limits)
+    assert_same(found, leaders.lead(definition, before, limits))
     commits = [name for name, *_ in machine.launches if name.startswith("commit")]
     assert commits == ["commit_guesses"] * 2
 

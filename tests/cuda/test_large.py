@@ -14,7 +14,7 @@ from gpukmeans.backends.cuda import launch, routing
 from gpukmeans.inputs import to_numpy
 from tests import oracle
 from tests.cuda import ON_HARDWARE
-from tests.cuda.cases import EXACT, HARD, TENSOR, TILES, assert_same, blobs
+from tests.cuda.cases import EXACT, GROUPED, HARD, TENSOR, TILES, assert_same, blobs
 
 needs_hardware = pytest.mark.skipif(not ON_HARDWARE, reason="needs a real GPU")
 
@@ -46,7 +46,7 @@ def test_many_rows_in_one_cluster(cupy):
     assert result.inertia == pytest.approx(len(X) * X.var(dtype=np.float64), rel=1e-9)
 
 
-@pytest.mark.parametrize("route", [EXACT, TILES, TENSOR], ids=str)
+@pytest.mark.parametrize("route", [EXACT, TILES, TENSOR, GROUPED], ids=str)
 def test_the_last_of_very_many_values_are_read(cupy, route):
     count, width = size(2**25, 2**9) + 3, 129  # past 2³² values
     require_memory(cupy, 4 * count * width)
@@ -73,7 +73,8 @@ def test_every_route_repeats_the_cpu_with_the_gpu_full(cupy, kind, width):
     X = HARD[kind](np.random.default_rng(0), size(100_000, 40), width).astype(np.float32)
     options = {"k": size(700, 5), "init": X[: size(700, 5)], "max_iter": size(5, 1), "tol": 0}
     expected, on_gpu = gpukmeans.fit(X, device="cpu", **options), cupy.asarray(X)
-    for route in routing.possible(launch.current_card(), width)[: size(None, 3)]:
+    routes = routing.possible(launch.current_card(), width)[: size(None, 3)]
+    for route in routes + [r._replace(groups=32, anchored=True) for r in routes if r.tiling]:
         with routing.forced(route):
             result = gpukmeans.fit(on_gpu, **options)
         assert_same((result.labels, result.centers), (expected.labels, expected.centers))

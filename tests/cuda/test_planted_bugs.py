@@ -89,6 +89,15 @@ def test_tensor_cores_that_keep_a_bit_less_are_refused(machine, monkeypatch, cap
         both(np.eye(20, dtype=np.float32))[0].start(1, 3)
 
 
+def test_the_self_check_reaches_every_part(machine, monkeypatch):
+    monkeypatch.setattr(selfcheck, "passed", set())
+    rows = both(np.eye(20, dtype=np.float32))[0]
+    selfcheck.verify(rows, GROUPED)
+    selfcheck.verify_leader_phase(rows)
+    launched = {name for name, *_ in machine.launches}
+    assert launched >= {"find_homes", "form_tiles", "commit_guesses", "commit_in_turn"}
+
+
 def test_arrays_do_not_cross_to_the_host_unseen(machine):
     on_gpu = send(np.ones(3))
     for crossing in (np.asarray, lambda array: array + np.ones(3)):

@@ -58,10 +58,8 @@ def prepare(
 ) -> None:
     """Fill `singles`, `halves` and `record` from (b, k, d) centres, for the active problems."""
     problems, k, width = centers.shape
-    source, frames = (
-        Source(centers, None, NO_DOUBLES, k, width),
-        halves.anchors.number if halves else 1,
-    )
+    source = Source(centers, None, NO_DOUBLES, k, width)
+    frames = halves.anchors.number if halves else 1
     prepare_centers[problems, frames * pieces(k, WARPS)](
         source, active, framing, singles, halves, frames, groups, record
     )

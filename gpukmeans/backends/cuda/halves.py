@@ -1,6 +1,6 @@
 """Rows and centres in float16 for the tensor-core screen, and the bound on that screen's error.
 
-Let x and c be in the frame, x' and c' their float16 copies, and e(x) = ‖x − x'‖, which is measured.
+Let x and c be in a frame, x' and c' their float16 copies, and e(x) = ‖x − x'‖, which is measured.
 The nearest centre has the highest x·c − h, with h = ‖c‖² / 2. Take
 
     X = ‖x‖ + e(x) + 2⁻¹⁴          B = max(‖c‖ + e(c) + 2⁻¹⁴, e(c) / t),

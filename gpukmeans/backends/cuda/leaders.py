@@ -29,23 +29,30 @@ _LONGEST_PAUSE = 16  # waits, before guessing is tried again
 
 
 class _Phase:
-    """The launches for one batch of either kind, with room for so many subclusters."""
+    """The launches for one batch of either kind, with room for all of `leaders`."""
 
     def __init__(
-        self, rows: CudaRows, leaders: Leaders, limits: Limits, progress: Array, labels: Array
+        self,
+        rows: CudaRows,
+        leaders: Leaders,
+        limits: Limits,
+        most: int,
+        progress: Array,
+        labels: Array,
     ) -> None:
-        xp, (size, width), room = rows.xp, rows.shape, len(leaders.mass)
-        table_bytes = min(_TABLE_BYTES, (rows.setting.memory_limit or 4 * _TABLE_BYTES) // 4)
-        most = min(max(table_bytes // (8 * max(room, 1)), TURNS), guesses.MOST_GUESSES, size)
+        """A batch has `most` rows at most."""
+        xp, width, room = rows.xp, rows.shape[1], len(leaders.mass)
         table, findings = (xp.empty((most, each), dtype=xp.float64) for each in (room, 3))
         batch = Batch(most, progress, table, room, findings, xp.empty(most, dtype=xp.int32))
         replay = guesses.Replay(
-            Leaders.zeros(xp, most, width),
-            *(xp.zeros(each, dtype=xp.int32) for each in (most, most, room)),  # type: ignore[call-arg]
+            versions=Leaders.zeros(xp, most, width),
+            guesses=xp.zeros(most, dtype=xp.int32),
+            next_rows=xp.zeros(most, dtype=xp.int32),
+            first_rows=xp.zeros(room, dtype=xp.int32),
             distances=xp.empty((most, most), dtype=xp.float64),
             doubtful=xp.zeros(guesses.ROUNDS, dtype=xp.uint32),
         )
-        self.most_guesses = most
+        self.batch_rows = most
         source, ruled = rows.source, (rows.source, leaders, limits)
 
         def ranking(batch: Batch) -> list[Launch]:
@@ -72,6 +79,14 @@ class _Phase:
         ]
 
 
+def _batch_rows(rows: CudaRows, count: int) -> int:
+    """As many as can guess together, if their table of distances to `count` subclusters fits."""
+    table_bytes = 12 * guesses.MOST_GUESSES * (count + _BATCHES_PER_WAIT * guesses.MOST_GUESSES)
+    limit = rows.setting.memory_limit
+    fits = table_bytes <= _TABLE_BYTES and (limit is None or 2 * table_bytes <= limit)
+    return guesses.MOST_GUESSES if fits else TURNS
+
+
 def lead(rows: CudaRows, before: Leaders, limits: Limits) -> tuple[Leaders, Array]:
     xp, (size, width), count = rows.xp, rows.shape, len(before.mass)
     limits = Limits(
@@ -83,20 +98,15 @@ def lead(rows: CudaRows, before: Leaders, limits: Limits) -> tuple[Leaders, Arra
     labels, progress = xp.empty(size, dtype=xp.int32), xp.asarray(np.array([count, 0, 0], np.int64))
     leaders, phase, labelled, is_full, pause, next_pause = before, None, 0, False, 0, 1
     while labelled < size and not is_full:
-        left = size - labelled
-        most = max(
-            count, min(count + min(left, _BATCHES_PER_WAIT * guesses.MOST_GUESSES), limits.most)
-        )
-        if phase is None or most > len(leaders.mass):
-            leaders, smaller = (
-                Leaders.zeros(xp, min(most + most // 2, count + left), width),
-                leaders,
-            )
+        left, each = size - labelled, min(_batch_rows(rows, count), size)
+        most = max(count, min(count + min(left, _BATCHES_PER_WAIT * each), limits.most))
+        if phase is None or most > len(leaders.mass) or each != phase.batch_rows:
+            smaller, phase = leaders, None  # so that the pool can reuse its memory
+            leaders = Leaders.zeros(xp, min(most + most // 2, count + left), width)
             for field, old in zip(leaders, smaller, strict=True):
                 field[:count] = old[:count]
-            phase = None  # so that the pool can reuse its memory
-            phase = _Phase(rows, leaders, limits, progress, labels)
-        each, launches = (TURNS, phase.in_turn) if pause else (phase.most_guesses, phase.guessing)
+            phase = _Phase(rows, leaders, limits, each, progress, labels)
+        each, launches = (min(TURNS, each), phase.in_turn) if pause else (each, phase.guessing)
         batches = min(_BATCHES_PER_WAIT, pieces(left, each))
         for launch in launches * batches:
             launch()

@@ -16,9 +16,7 @@ from gpukmeans.backends.cuda.launch import Card, pieces
 from gpukmeans.backends.cuda.tensor import Tiling
 
 NARROW_COLUMNS = 16
-_SMALL_PASS = (
-    3e6  # float32 operations for each processor, about as long as a screen's launches take
-)
+_SMALL_PASS = 3e6  # float32 operations a processor, about as long as a screen's launches take
 _SEARCH_SET_UP = 10 * _SMALL_PASS  # its allocations and launches
 _GAINS_CANDIDATES = 128
 _TENSOR_CENTERS = 32  # with fewer, a single pass does not repay the encoding of the rows
@@ -99,9 +97,8 @@ def possible(card: Card, width: int) -> list[Route]:
     if width <= NARROW_COLUMNS:
         routes.append(Route(Screen.NARROW))
     if width <= halves.MOST_COLUMNS:
-        routes += [
-            Route(Screen.TENSOR, t) for t in TILINGS if t.shared_bytes() <= card.shared_bytes
-        ]
+        fitting = (tiling for tiling in TILINGS if tiling.shared_bytes() <= card.shared_bytes)
+        routes += [Route(Screen.TENSOR, tiling) for tiling in fitting]
     return routes
 
 

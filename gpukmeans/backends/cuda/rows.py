@@ -215,6 +215,7 @@ class CudaRows(Resident):
         return out
 
     def lead(self, before: Leaders, limits: Limits) -> tuple[Leaders, Array]:
+        selfcheck.verify_leader_phase(self)
         return leaders.lead(self, before, limits)
 
     def group_distances(self, groups: Groups, wanted: Array, reduction: int) -> Array:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+from itertools import starmap
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpukmeans.backends.cuda import accumulator
+from gpukmeans.backends.cuda import accumulator, leaders
 from gpukmeans.backends.cuda.launch import pieces
 from gpukmeans.backends.cuda.routing import Route, Screen
 from gpukmeans.backends.cuda.search import ScreenedSearch, Search, search_along
+from gpukmeans.backends.leaders import Leaders, Limits
 from gpukmeans.backends.protocol import Setting
 from gpukmeans.backends.reference import ReferenceRows
 from gpukmeans.errors import DeviceError
@@ -32,13 +36,27 @@ def verify(rows: CudaRows, route: Route) -> None:
         width = min(route.stride(rows.shape[1]) - 1, _LONGEST)
         k = route.tiling.centers + 30 if route.groups > 1 else k
     small = route.with_groups(min(route.groups, 2), k)
-    case = rows.card, small, rows.values.dtype, rows.setting.cosine, width
+    _check_once(rows, small, width, partial(_find_fault, route=small, k=k))
+
+
+def verify_leader_phase(rows: CudaRows) -> None:
+    _check_once(rows, "the leader phase", 3, _find_fault_in_leaders)
+
+
+def _check_once(
+    rows: CudaRows,
+    what: Any,
+    width: int,
+    find_fault: Callable[[CudaRows, ReferenceRows], str | None],
+) -> None:
+    case = rows.card, what, rows.values.dtype, rows.setting.cosine, width
     if case in passed:
         return
     values, setting = _values(width).astype(rows.values.dtype), Setting(rows.setting.cosine)
-    if fault := _find_fault(type(rows)(rows.xp.asarray(values), None, setting), values, small, k):
+    on_card = type(rows)(rows.xp.asarray(values), None, setting)
+    if fault := find_fault(on_card, ReferenceRows(values, None, setting)):
         raise DeviceError(
-            f"the CUDA kernels ({route}) failed their self-check on this GPU, of compute "
+            f"the CUDA kernels ({what}) failed their self-check on this GPU, of compute "
             f"capability {rows.card.capability / 10}: {fault}. No result was computed with them; "
             "device='cpu' is not affected"
         )
@@ -49,14 +67,22 @@ def _values(width: int) -> np.ndarray:
     """Scattered rows, and two tight clusters that get anchors. Every dtype holds them."""
     rng = np.random.default_rng(0)
     values, tight = rng.uniform(1, 100, (_ROWS, width)), rng.random(_ROWS) < 0.5
-    values[tight] = (
-        values[tight] / 16 + rng.uniform(1, 100, (2, width))[rng.integers(2, size=tight.sum())]
-    )
+    models = rng.uniform(1, 100, (2, width))[rng.integers(2, size=tight.sum())]
+    values[tight] = models + values[tight] / 16
     return values
 
 
-def _find_fault(rows: CudaRows, values: np.ndarray, route: Route, k: int) -> str | None:
-    xp, definition = rows.xp, ReferenceRows(values, None, rows.setting)
+def _find_fault_in_leaders(rows: CudaRows, definition: ReferenceRows) -> str | None:
+    """The tight clusters make chains too long for guessing, so both kinds of batch take part."""
+    limits = Limits(1e-3 if rows.setting.cosine else 30.0, np.inf, True, _ROWS)
+    found, labels = leaders.lead(rows, Leaders.zeros(rows.xp, 0, rows.shape[1]), limits)
+    expected, expected_labels = definition.lead(Leaders.zeros(np, 0, rows.shape[1]), limits)
+    pairs = zip(map(rows.to_host, (*found, labels)), (*expected, expected_labels), strict=True)
+    return None if all(starmap(np.array_equal, pairs)) else "subclusters differ from the CPU's"
+
+
+def _find_fault(rows: CudaRows, definition: ReferenceRows, route: Route, k: int) -> str | None:
+    xp = rows.xp
     if route.tiling and not accumulator.is_fine_enough(xp, rows.card.asynchronous):
         return "its tensor cores add more coarsely than the screen allows for"
     points = definition.points()

@@ -128,7 +128,7 @@ def _tagged(score: Any, index: int) -> Any:
 
 @helper
 def _center_of(score: Any, first: Any) -> Any:
-    """The centre with a tagged score, in a holder whose centres start at `first`."""
+    """The place with a tagged score, in a holder whose places start at `first`."""
     index = np.int64(bits_of(score) & _INDEX_MASK)
     return np.int32(first + (index >> 1) * 8 + (index & 1))
 
@@ -315,10 +315,8 @@ def tensor_screen(tiling: Tiling, asynchronous: bool, most_groups: int) -> Kerne
         fitting = fitting_bound(rows.facts[ROW_FACTS * (first_row + leader)], upper)
         bound = fitting if label >= 0 else TIGHT
         for i in range(rows_each):
-            place, facts = (
-                i * threads + thread(),
-                read_four(rows.facts, ROW_FACTS * (first_row + own[i])),
-            )
+            facts = read_four(rows.facts, ROW_FACTS * (first_row + own[i]))
+            place = i * threads + thread()
             if place < tile_rows:
                 shared(tops, ids_at)[place] = first_row + own[i]
                 shared(gamma, doubts_at)[place] = doubt_of(facts, gamma, bound)
