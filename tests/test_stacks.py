@@ -54,17 +54,17 @@ def test_each_problem_reads_its_own_table(screen, cosine, monkeypatch):
 
 
 def seeding_round(make_rows, send, cosine, kind="noise", count=300, tries=150):
-    """All that the kernels of a round answer. Problems 1 and 2 have few places, and none."""
-    rng, places = np.random.default_rng(0), np.array([70, 2, 0, 9])
+    """All that the kernels of a round answer. Problems 1 and 2 have few turns, and none."""
+    rng, turns = np.random.default_rng(0), np.array([70, 2, 0, 9])
     values = np.concatenate([hard(kind, count, 33, seed=seed) for seed in range(2)])
     rows = make_rows(send(values), send(np.arange(2 * count) % 4 * 0.3), Setting(cosine), tables=2)
     starts = centers_on(rows.take(send(np.array([[1], [2], [count + 1], [count + 2]]))))
-    seeds, distances = Seeds(padded(rows, starts, 80), send([1] * 4)), rows.lowered(None, starts)
+    seeds, distances = Seeds(padded(rows, starts, 20), send([1] * 4)), rows.lowered(None, starts)
     draws = rows.draw(distances, send(1.1 * rng.random((4, tries))))
     drawn = rows.take(draws.ids)
     gains = rows.gains(centers_on(drawn), distances, 2 * draws.costs)
     limits = draws.distances * send(rng.random((4, tries)))
-    added = drawn.admit(Candidates(gains, draws.distances, limits, send(places), 70), seeds)
+    added = drawn.admit(Candidates(gains, draws.distances, limits, send(turns), 70), seeds)
     nothing = rows.draw(0 * distances, send(np.zeros((4, 1))))
     found = *draws, gains, added, *seeds, rows.lowered(distances, added), *nothing
     return [rows.to_host(array) for array in found]

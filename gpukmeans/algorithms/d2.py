@@ -21,10 +21,10 @@ from gpukmeans.algorithms.sampling import (
     resident,
     spread_shares,
 )
-from gpukmeans.backends.admission import MOST_PLACES, SHORTLIST, Candidates, Seeds
+from gpukmeans.backends.admission import MOST_TURNS, Candidates, Seeds
 from gpukmeans.backends.protocol import Array, Coverage, Rows
 
-_GROWTH = 4  # a greedy round adds one centre for this many that there are
+_GROWTH = 3  # a greedy round adds one centre for this many that there are
 _TRIES = 5  # and ln k more, for each place
 _POOL_ROWS = 1024, 4096
 _POOL_ROWS_PER_CENTER = 16, 64
@@ -64,14 +64,13 @@ def plain_growth(rows: Rows, starts: Array, k: int, rngs: Generators) -> Array:
     xp, growth = rows.xp, _Growth(rows, starts, k)
     for coverage, growing in growth.passes():
         sizes = [
-            grows * min(4 * count + 12, SHORTLIST * (k - count), MOST_PLACES)
+            grows * min(4 * count + 12, 4 * (k - count), MOST_TURNS)
             for count, grows in zip(growth.counts, growing, strict=True)
         ]
-        places = [min(size, k - count) for size, count in zip(sizes, growth.counts, strict=True)]
         ids, distances, _ = coverage.draw(xp.asarray(independent_shares(rngs, sizes)))
         limits = xp.asarray(independent_shares(rngs, sizes)) * distances
         in_turn = xp.zeros_like(distances)
-        candidates = Candidates(in_turn, distances, limits, xp.asarray(places), max(places))
+        candidates = Candidates(in_turn, distances, limits, xp.asarray(sizes), max(sizes))
         rows.take(ids).admit(candidates, growth.seeds)
         growth.look()
     return growth.seeds.centers
@@ -106,7 +105,7 @@ def _grow_on(sample: Sample, growth: _Growth, growing: list[bool], rngs: Generat
     while any(growing):
         planned = [c if grows else k for c, grows in zip(growth.counts, growing, strict=True)]
         for _ in range(_ROUNDS_BETWEEN_WAITS[borrowed is None]):
-            places = [min(count // _GROWTH or 1, k - count, MOST_PLACES) for count in planned]
+            places = [min(count // _GROWTH or 1, k - count, MOST_TURNS) for count in planned]
             if not any(places):
                 break
             planned = [count + more for count, more in zip(planned, places, strict=True)]
@@ -119,8 +118,9 @@ def _grow_on(sample: Sample, growth: _Growth, growing: list[bool], rngs: Generat
             if borrowed is not None:
                 # The rows that a candidate stands for are not really at distance 0 from it.
                 gains -= xp.reshape(xp.take(borrowed, xp.reshape(ids, (-1,))), ids.shape) * near
-            gains = xp.where(near > 0, gains, -xp.inf)  # padding must not crowd the shortlist
-            # A candidate that an admitted one would win was credited with the same gain.
+            gains = xp.where(near > 0, gains, -xp.inf)  # padding must not take a turn
+            # A candidate that an admitted one would win was credited with the same gain. Its place
+            # stays empty: filling it with the next best costs 1-2% of inertia.
             candidates = Candidates(gains, near, near, xp.asarray(places), max(places))
             added = drawn.admit(candidates, growth.seeds)
         growing = growth.look()

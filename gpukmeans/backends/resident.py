@@ -123,7 +123,7 @@ class Resident(ABC):
     def admit(self, candidates: admission.Candidates, seeds: admission.Seeds) -> Array:
         """Add centres on some of each table's rows to its `seeds`, in place.
 
-        Returns the new centres as (t, most_places, d), where the first seed fills any free place.
+        Returns the new centres as (t, min(most_turns, k), d), padded with the first seed.
         """
         return admission.admit(self, candidates, seeds)
 

@@ -32,7 +32,7 @@ def cost(machine, function, X, k, **options):
     return result, machine.waits, len(machine.launches)
 
 
-@pytest.mark.parametrize(("init", "most"), [("k-means++", 4), ("d2", 6), ("farthest", 14)])
+@pytest.mark.parametrize(("init", "most"), [("k-means++", 7), ("d2", 6), ("farthest", 14)])
 def test_seeding_does_not_wait_for_each_seed(machine, init, most):
     X = noise(250, 3)
     centers, waits, _ = cost(machine, gpukmeans.seed_centers, X, 60, init=init)
@@ -45,7 +45,7 @@ def test_seeding_from_samples_waits_only_to_see_whether_they_are_spent(machine, 
     X = noise(1000, 8)
     centers, waits, _ = cost(machine, gpukmeans.seed_centers, X, 30)
     assert_array_equal(centers.get(), gpukmeans.seed_centers(X, 30, seed=0))
-    assert waits <= 10
+    assert waits <= 12
 
 
 def test_a_round_of_swaps_waits_at_most_four_times(machine):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpukmeans.backends.admission import SHORTLIST, Candidates, Seeds
+from gpukmeans.backends.admission import Candidates, Seeds
 from gpukmeans.backends.cpu.distances import Pairs, measure_pairs
 from gpukmeans.backends.cpu.jit import helper, kernel
 from gpukmeans.backends.cpu.simd import claimed, read, write
@@ -51,7 +51,7 @@ def _admit(
     order: Any,
     distances: Any,
     limits: Any,
-    places: Any,
+    turns: Any,
     centers: Any,
     counts: Any,
     added: Any,
@@ -61,9 +61,9 @@ def _admit(
     count, k, room = order.shape[1], centers.shape[1], added.shape[1]
     for problem in claimed(queue):
         first = stop = problem * room
-        for turn in range(min(count, SHORTLIST * places[problem])):
+        for turn in range(turns[problem]):
             row = problem * count + order[problem, turn]
-            if stop - first == places[problem]:
+            if counts[problem] == k:
                 break
             limit = read(limits, row)
             if read(distances, row) > 0 and _is_clear(stack, row, limit, added, first, stop, pairs):
@@ -76,10 +76,11 @@ def _admit(
 
 
 def admit(rows: CpuRows, candidates: Candidates, seeds: Seeds) -> np.ndarray:
-    scores, distances, limits, places, room = candidates
+    scores, distances, limits, turns, most_turns = candidates
+    room = min(most_turns, seeds.centers.shape[1])
     added = np.empty((rows.tables, room, rows.shape[1]))
     order = (-scores).argsort(kind="stable")
-    shared = rows.source, rows.as_centers(), order, distances, limits, places, *seeds, added
+    shared = rows.source, rows.as_centers(), order, distances, limits, turns, *seeds, added
     run(
         _admit,
         range(rows.tables),

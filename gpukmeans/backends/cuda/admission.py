@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from gpukmeans.backends.admission import MOST_PLACES, SHORTLIST, Candidates, Seeds
+from gpukmeans.backends.admission import MOST_TURNS, Candidates, Seeds
 from gpukmeans.backends.cuda.compiler import helper
 from gpukmeans.backends.cuda.distances import TILE, TILE_BYTES, member, team_rows, tile_distances
 from gpukmeans.backends.cuda.launch import kernel, pieces
@@ -74,20 +74,20 @@ def _copy_row(target: Pointer, to: int, source: Pointer, of: int, width: int) ->
         target[to * width + column] = source[of * width + column]
 
 
-@kernel(THREADS, 4 * SHORTLIST * MOST_PLACES)
+@kernel(THREADS, 4 * MOST_TURNS)
 def admit_in_turn(
     listed: Shortlist, candidates: Candidates, seeds: Seeds, k: int, width: int, added: Pointer
 ) -> None:
     """One block takes a problem."""
     problem, is_open = my_problem(), shared(np.int32(0), 0)
-    places, count, admitted = candidates.places[problem], seeds.counts[problem], 0
-    base, turns = problem * listed.size, min(listed.size, SHORTLIST * places)
-    first_added = problem * candidates.most_places
+    turns, count, admitted = candidates.turns[problem], seeds.counts[problem], 0
+    base, room = problem * listed.size, min(listed.size, k)
+    first_added = problem * room
     for turn in range(thread(), turns, THREADS):
         is_open[turn] = candidates.distances[listed.ids[base + turn]] > 0
     barrier()
     for turn in range(turns):
-        if admitted == places:
+        if count + admitted == k:
             break
         if is_open[turn]:
             for later in range(turn + 1 + thread(), turns, THREADS):
@@ -99,7 +99,7 @@ def admit_in_turn(
             _copy_row(added, first_added + admitted, listed.centers, base + turn, width)
             admitted += 1
             barrier()
-    for place in range(admitted, candidates.most_places):
+    for place in range(admitted, room):
         _copy_row(added, first_added + place, seeds.centers, problem * k, width)
     if thread() == 0:
         seeds.counts[problem] = count + admitted
@@ -107,13 +107,13 @@ def admit_in_turn(
 
 def admit(rows: CudaRows, candidates: Candidates, seeds: Seeds) -> Array:
     xp, problems, (m, width) = rows.xp, rows.tables, rows.shape
-    candidates = Candidates(*rows.dense(*candidates[:-1]), candidates.most_places)  # type: ignore[call-arg]
-    size = min(m, SHORTLIST * candidates.most_places)
+    candidates = Candidates(*rows.dense(*candidates[:-1]), candidates.most_turns)  # type: ignore[call-arg]
+    size, k = candidates.most_turns, seeds.centers.shape[1]
     ids = xp.empty(problems * size, dtype=xp.int64)
     rank_candidates[problems, pieces(m, THREADS)](candidates.scores, m, size, ids)
     blocks = xp.empty((problems, size, size), dtype=xp.uint8)
     listed = Shortlist(size, ids, xp.take(rows.as_centers(), ids, axis=0), blocks)
     compare_candidates[problems, pieces(size, TILE) ** 2](rows.source, candidates.limits, listed)
-    added = xp.empty((problems, candidates.most_places, width), dtype=xp.float64)
-    admit_in_turn[problems, 1](listed, candidates, seeds, seeds.centers.shape[1], width, added)
+    added = xp.empty((problems, min(size, k), width), dtype=xp.float64)
+    admit_in_turn[problems, 1](listed, candidates, seeds, k, width, added)
     return added
