@@ -61,6 +61,9 @@ SAME_TABLE = {
     "unnamed total": CLEAN + as_csv([["", *TOTAL[1:]]]),
     "total on top": f"{TOP}\n{as_csv([TOTAL])}{BODY}",
     "total, mean and footnote": CLEAN + as_csv([TOTAL, MEAN]) + "\nSource: a survey\n",
+    "paragraphs among decimal commas": as_csv(
+        [HEADER, *([*row[:3], "One,\ntwo,\nthree, four"] for row in rows(german))], delimiter=";"
+    ),
     "a null character": with_cell(20, 3, "a\0b"),
     "line break in a cell": with_cell(3, 3, 'two\nlines, "quoted"'),
 }
@@ -247,7 +250,7 @@ def test_any_text_and_number_come_through(tmp_path_factory, texts, numbers, deli
     ]
     path = tmp_path_factory.mktemp("table") / "data.csv"
     path.write_bytes(as_csv([["x", "text", "y"], *cells], delimiter=delimiter).encode())
-    with open_table(str(path), Reading()) as table:
+    with open_table(str(path), Reading(delimiter)) as table:
         assert np.array_equal(table.numbers(table.columns[::2]).values, values)
         export.write_text(table, out := io.BytesIO(), np.zeros(4, np.int32), ",", (), False)
     assert list(csv.reader(io.StringIO(out.getvalue().decode())))[1:] == [[*c, "0"] for c in cells]

@@ -5,7 +5,7 @@ import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from itertools import chain, compress, islice
+from itertools import accumulate, chain, compress, islice
 from pathlib import Path
 from typing import TextIO
 
@@ -156,7 +156,10 @@ def _delimiter(lines: Sequence[str]) -> str:
     """A comma for a single column. DuckDB's own guess would cut 1,5;2,5 at its commas."""
     lines = [line for line in lines if line.strip()]
     most = 1 + _SAMPLE_CHARACTERS // max(map(len, lines), default=1)
-    sample = _NO_EVIDENCE.sub("", "".join(lines[len(lines) // 3 :][:most]))  # below any titles
+    # The sample starts below any titles, and not within a quoted cell.
+    quotes = accumulate((line.count('"') for line in lines[: len(lines) // 3]), initial=0)
+    start = max(at for at, above in enumerate(quotes) if above % 2 == 0)
+    sample = _NO_EVIDENCE.sub("", "".join(lines[start:][:most]))
     offered = [mark for mark in _DELIMITERS if mark in sample] or [SPACES]
     dialect = clevercsv.Sniffer().sniff(sample, offered)
     return (dialect.delimiter if dialect else offered[0]) or ","
