@@ -280,3 +280,12 @@ def test_any_layout_gives_the_same_answer_and_is_not_changed(tmp_path):
 def test_predict_does_not_narrow_its_input():
     model = gpukmeans.Clustering.from_centers(np.float32([[0], [2]]))
     assert model.predict([[1 + 1e-12], [1.0]]).tolist() == [1, 0]
+
+
+def test_cosine_centres_a_lone_row_that_the_last_assignment_left():
+    for seed in range(20):
+        X = 1 + 1e-3 * noise(60, 3, seed=seed)
+        result = gpukmeans.fit(X, 30, metric="cosine", init="first", max_iter=1, refine=0)
+        lone = result.counts[result.labels] == 1
+        gaps = oracle.points(X, "cosine") - result.centers[result.labels]
+        assert np.abs(gaps[lone]).max() < 3e-7

@@ -22,7 +22,7 @@ def farthest_centers(rows: Rows, centers: Array, count: int) -> Array:
 
     There are fewer once every row of positive weight has a centre on it.
     """
-    xp, coverage, touching = rows.xp, rows.cover(), _touching(rows)
+    xp, coverage, touching = rows.xp, rows.cover(), touching_distance(rows)
     most = max(_FAR_ROWS[1], _FAR_VALUES // (rows.shape[1] + 4))
     about = min(max(rows.shape[0] // _FAR_SHARE, _FAR_ROWS[0]), most)
     found, burst = [centers[:0, :]], _LEAST_BURST
@@ -44,7 +44,7 @@ def farthest_in_each(rows: Resident, starts: Array, k: int) -> Array:
     """(b, k, d) centres from (b, 1, d) `starts`, with all rows taken as far."""
     if k == 1:
         return starts
-    xp, distances, touching = rows.xp, rows.lowered(None, starts), _touching(rows)
+    xp, distances, touching = rows.xp, rows.lowered(None, starts), touching_distance(rows)
     if rows.weights is not None:
         distances = xp.where(rows.by_problem(rows.weights, starts.shape[0]) > 0, distances, 0.0)
     steps, reaches = _steps(rows, distances, touching, k - 1, k)
@@ -75,7 +75,7 @@ def _steps(
         burst = max(_LEAST_BURST, len(steps) // 2)
 
 
-def _touching(rows: Rows) -> float:
+def touching_distance(rows: Rows) -> float:
     """The distance within which a centre is on a row. Unit centres are rounded off their rows."""
     if not rows.setting.cosine:
         return 0.0

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gpukmeans.algorithms.costs import cost_grid, inertias
-from gpukmeans.algorithms.farthest import farthest_centers
+from gpukmeans.algorithms.farthest import farthest_centers, touching_distance
 from gpukmeans.backends.exact import collapse, roughly
 from gpukmeans.backends.protocol import EMPTIED, MASS, Array, Rows, Totals
 
@@ -116,13 +116,14 @@ class Lloyd:
 
         The last assignment can break either promise. Each repair lowers the inertia.
         """
-        rows, xp = self.rows, self.rows.xp
+        rows, xp, rounding = self.rows, self.rows.xp, touching_distance(self.rows)
         for _ in range(_MOST_REPAIRS):
             self._refill(self._everyone)
             scatter = self.scatter()
             means = rows.means(self.totals, self.centers, self._every_cluster)
             offsets = _squared_offsets(xp, means, self.centers)
-            pure = (offsets > 0) & (roughly(scatter) <= _PURE * self.mass() * offsets)
+            reach = (offsets**0.5 + rounding**0.5) ** 2 if rounding else offsets
+            pure = (offsets > rounding) & (roughly(scatter) <= _PURE * self.mass() * reach)
             if not bool(xp.any(pure)):
                 return scatter
             self.move_to(rows.means(self.totals, self.centers, pure))
