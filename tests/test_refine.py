@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import gpukmeans
-from tests import oracle
+from tests import backends, oracle
 from tests.data import HARD_KINDS, grid_of_clusters, hard, noise
 
 
@@ -69,3 +69,10 @@ def test_auto_leaves_given_centres_to_plain_lloyd():
     X = noise(200, 2)
     auto, plain = (gpukmeans.fit(X, 9, init=X[:9], refine=refine) for refine in ("auto", 0))
     assert_array_equal(auto.centers, plain.centers)
+
+
+def test_few_wide_rows_get_the_same_summary_in_parts(monkeypatch):
+    X = noise(700, 1600)
+    expected = gpukmeans.fit(X, 4, seed=0)
+    backends.BACKENDS["parts"](monkeypatch)
+    assert_array_equal(gpukmeans.fit(X, 4, seed=0).centers, expected.centers)

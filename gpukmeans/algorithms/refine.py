@@ -24,7 +24,7 @@ from gpukmeans.backends.resident import Resident
 _FEW_ROWS = 12_000
 _FEW_VALUES = 1 << 20
 _FEW_ROWS_PER_CENTER = 128
-_CELLS = 320, 1024
+_CELLS = 320, 1024  # for small k: the least, if rows are narrow, and the most
 _NARROW = 32  # columns; in more, cells are so wide that centres cut many of them
 _ROWS_PER_CELL = 8, 12  # wide, and narrow
 _LEAST_SHRINKAGE = 4  # a summary that is not so many times smaller does not repay its making
@@ -87,7 +87,7 @@ def _searched(
     """What swaps are tried on: all rows, a summary, or nothing if that would be too large."""
     (count, width), k = rows.shape, centers.shape[1]
     is_narrow = width <= _NARROW
-    cells = min(max(count // _ROWS_PER_CELL[is_narrow], _CELLS[0]), _CELLS[1])
+    cells = min(max(count // _ROWS_PER_CELL[is_narrow], _CELLS[0] * is_narrow), _CELLS[1])
     cells = min(max(cells, _CELLS_PER_CENTER[1] * k), _SUMMARY_VALUES // width)
     if is_few and not (is_automatic and is_narrow and count > _LEAST_SHRINKAGE * cells):
         return resident(rows)
@@ -100,7 +100,7 @@ def _summary(rows: Rows, centers: Array, cells: int, rngs: Generators) -> Reside
     """Cells round the centres and round rows drawn by cost, so that no far row is averaged away."""
     xp, coverage, (tables, k, width) = rows.xp, rows.cover(), centers.shape
     coverage.extend(centers)
-    if isinstance(rows, Resident) and 4 * tables * cells * width > rows.values.size:
+    if isinstance(rows, Resident) and rows.values.size < min(4 * cells, rows.shape[0]) * width:
         # The rows are sparse, and means are not: a sample is far smaller.
         return importance_sample(rows, coverage, rngs, [_SAMPLED_ROWS_PER_CELL * cells]).rows
     ids = coverage.draw(xp.asarray(spread_shares(rngs, [cells - k] * tables))).ids
