@@ -24,7 +24,8 @@ _LEAST_GAIN = 1e-4  # a round that gains a smaller share has failed
 _MAJOR_SHIFT = 0.15  # a centre belongs to a swap if its shift costs this share of a scatter
 _HOPELESS_COST = 2.0  # times the round's first inertia: no trial is measured beyond that
 _ONE_LIMB = [4 * _HOPELESS_COST]  # a grid on which sums up to that are exact
-_UNITS = 1e-300, 1e100  # the least inertia that is a unit, and the most units in a distance
+_UNITS = 1e-300, 1e200  # the least unit, and the largest that can be multiplied by:
+_MOST_UNITS = 1e100  # the units at which a distance is cut off, lest it overflow
 
 
 def search(
@@ -105,26 +106,21 @@ def _scatter(lloyd: Lloyd, inertias: np.ndarray) -> np.ndarray:
     """(t, m, k) the cost of each cluster. It is summed on a scale that each table sets itself."""
     rows, assignment, (problems, k, _) = lloyd.rows, lloyd.assignment, lloyd.centers.shape
     assert isinstance(rows, Resident) and isinstance(assignment, ResidentAssignment)
-    xp, units = rows.xp, np.maximum(inertias, _UNITS[0])[:, None, None]
+    xp, units = rows.xp, np.maximum(inertias, _UNITS[0])[:, None]
     distances = xp.reshape(rows.own_distances(lloyd.centers, assignment.owners), (len(units), -1))
-    own, most = xp.unstack(
-        xp.asarray(np.stack([units, np.minimum(units, 1e200) * _UNITS[1]])[..., 0])
-    )
-    terms = xp.reshape(xp.minimum(distances, most) / own, (problems, -1))
+    distances = xp.minimum(distances, xp.asarray(np.minimum(units, _UNITS[1]) * _MOST_UNITS))
+    terms = xp.reshape(distances / xp.asarray(units), (problems, -1))
     sums = rows.to_host(rows.tally(assignment.owners, terms, k, _ONE_LIMB))
-    return np.minimum(sums.reshape(len(units), -1, k), _HOPELESS_COST) * units
+    return np.minimum(sums.reshape(len(units), -1, k), _HOPELESS_COST) * units[..., None]
 
 
 def _chosen(lloyd: Lloyd, others: Array, marked: np.ndarray, trials: np.ndarray) -> Array:
     """(t, k, d): in the marked tables, each centre as it is in its one of (t, k) `trials`."""
     xp, (tables, k, width) = lloyd.rows.xp, others.shape
-    trials = (
-        trials + np.arange(0, lloyd.centers.shape[0], lloyd.centers.shape[0] // tables)[:, None]
-    )
-    source = xp.asarray((trials * k + np.arange(k)).ravel())
-    chosen = xp.reshape(
-        xp.take(xp.reshape(lloyd.centers, (-1, width)), source, axis=0), others.shape
-    )
+    centers = xp.reshape(lloyd.centers, (-1, width))
+    firsts = np.arange(0, centers.shape[0], centers.shape[0] // tables)[:, None]
+    source = xp.asarray((firsts + trials * k + np.arange(k)).ravel())
+    chosen = xp.reshape(xp.take(centers, source, axis=0), others.shape)
     return chosen if marked.all() else xp.where(xp.asarray(marked)[:, None, None], chosen, others)
 
 
