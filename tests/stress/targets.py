@@ -76,8 +76,8 @@ TARGETS = {
 def _record(patch, module, name_of, reached):
     choose = module.choose
 
-    def recording(*arguments):
-        route = choose(*arguments)
+    def recording(*arguments, **keywords):
+        route = choose(*arguments, **keywords)
         reached.add(name_of(route, *arguments))
         return route
 
