@@ -143,7 +143,8 @@ def _solved(
     first, limit = problems[0], setting.memory_limit
     passes = passes_of(k, first.plan) * len(problems)  # "auto" is decided for the whole batch
     on_gpu = placement.goes_to_gpu(first.table, device, passes)
-    if on_gpu and device == "auto" and first.table.origin.on_host:
+    has_sparse = any(problem.table.is_sparse for problem in problems)
+    if on_gpu and device == "auto" and first.table.origin.on_host and not has_sparse:
         device = "cuda"
     # A GPU's current device and stream belong to the calling thread, and Dask has its own threads.
     workers = (

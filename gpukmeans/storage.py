@@ -53,8 +53,9 @@ def write(model: Model, path: str | os.PathLike[str]) -> None:
     entries = {field.name: getattr(model, field.name) for field in fields(model)}
     arrays = {name: to_numpy(a) for name in _ARRAYS if (a := entries.pop(name)) is not None}
     details = json.dumps(entries | {"arrays": list(arrays)})
+    stored: dict[str, Any] = {_VERSION_ENTRY: FORMAT_VERSION, "details": details, **arrays}
     with replacing(path) as draft, draft.open("wb") as file:
-        np.savez(file, **{_VERSION_ENTRY: FORMAT_VERSION, "details": details, **arrays})
+        np.savez(file, **stored)
 
 
 def read(path: str | os.PathLike[str]) -> Model:

@@ -47,6 +47,7 @@ BUGS = {
         "= -9 * doubt_of(facts, gamma, bound)",
         WRONG_BOUND,
     ),
+    "rows never leave": ("sums", "count, sign)", "count, abs(sign))", "means or counts differ"),
     "last on a tie": ("sweep", "and rival < label", "and rival > label", WRONG_LABELS),
     "divergent shuffle": (
         "sweep",
@@ -75,7 +76,7 @@ def test_it_is_caught(machine, monkeypatch, bug):
         return build(kernel, *arguments)
 
     monkeypatch.setattr(launch.Kernel, "build", build_apart)
-    monkeypatch.setattr(search, name, planted)
+    monkeypatch.setattr(selfcheck if name == "sums" else search, name, planted)
     monkeypatch.setattr(selfcheck, "passed", set())
     with routing.forced(GROUPED), pytest.raises((KernelFault, DeviceError), match=complaint):
         both(np.eye(200, dtype=np.float32))[0].start(1, 100)

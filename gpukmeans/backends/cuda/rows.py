@@ -112,7 +112,7 @@ class CudaRows(Resident):
             job = footprint.Size(self.tables, *self.shape, problems, k)
             reusable = held.codes.nbytes if held else 0
             route = footprint.affordable(route, job, self.setting.memory_limit, reusable)
-        selfcheck.verify(self, route)
+        selfcheck.verify(self, route, repeated)
         return search_along(route, self, problems, k, repeated)
 
     def magnitudes(self) -> tuple[float, float]:

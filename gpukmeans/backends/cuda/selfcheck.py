@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpukmeans.backends.cuda import accumulator, leaders
+from gpukmeans.backends.cuda import accumulator, leaders, sums
 from gpukmeans.backends.cuda.launch import pieces
 from gpukmeans.backends.cuda.routing import Route, Screen
-from gpukmeans.backends.cuda.search import ScreenedSearch, Search, search_along
+from gpukmeans.backends.cuda.search import ScreenedSearch, Search, TensorSearch, search_along
 from gpukmeans.backends.leaders import Leaders, Limits
 from gpukmeans.backends.protocol import Setting
 from gpukmeans.backends.reference import ReferenceRows
@@ -27,7 +27,7 @@ _LONGEST = 200  # columns enough for every tiling to reuse its stages
 passed: set[Any] = set()
 
 
-def verify(rows: CudaRows, route: Route) -> None:
+def verify(rows: CudaRows, route: Route, with_sums: bool = False) -> None:
     """Raise `DeviceError` unless the kernels for these rows agree with the definition."""
     width, k = 19, _CENTERS
     if route.screen is Screen.NARROW:
@@ -37,6 +37,8 @@ def verify(rows: CudaRows, route: Route) -> None:
         k = route.tiling.centers + 30 if route.groups > 1 else k
     small = route.with_groups(min(route.groups, 2), k)
     _check_once(rows, small, width, partial(_find_fault, route=small, k=k))
+    if with_sums:
+        _check_once(rows, "the sums", 5, _find_fault_in_sums)
 
 
 def verify_leader_phase(rows: CudaRows) -> None:
@@ -72,6 +74,27 @@ def _values(width: int) -> np.ndarray:
     return values
 
 
+def _find_fault_in_sums(rows: CudaRows, definition: ReferenceRows) -> str | None:
+    """Weighted rows join three clusters, and then many of them move."""
+    xp = rows.xp
+    weights, centers = np.random.default_rng(0).random(_ROWS), definition.points()[None, :6]
+    rows = rows.like(rows.values, xp.asarray(weights))
+    definition, labels = (
+        definition.like(definition.values, weights),
+        xp.empty((1, _ROWS), dtype=xp.int32),
+    )
+    running, assignment = sums.RunningTotals(rows, labels, 3), definition.start(1, 3)
+    for own in centers[:, :3], centers[:, 3:]:
+        expected = assignment.assign(own, np.ones(1, bool))
+        labels[...] = xp.asarray(assignment.owners)
+        totals = running.updated()
+    old = np.zeros((1, 3, rows.shape[1])), np.ones((1, 3), bool)
+    found = rows.means(totals, *map(xp.asarray, old)), totals.counts, *rows.churn(totals, 0.1)
+    right = definition.means(expected, *old), expected.counts, *definition.churn(expected, 0.1)
+    is_right = all(map(np.array_equal, map(rows.to_host, found), right))
+    return None if is_right else "means or counts differ from the CPU's"
+
+
 def _find_fault_in_leaders(rows: CudaRows, definition: ReferenceRows) -> str | None:
     """The tight clusters make chains too long for guessing, so both kinds of batch take part."""
     limits = Limits(1e-3 if rows.setting.cosine else 30.0, np.inf, True, _ROWS)
@@ -89,6 +112,9 @@ def _find_fault(rows: CudaRows, definition: ReferenceRows, route: Route, k: int)
     centers = points[:k] + (points[-k:] - points[:k]) / 32
     centers[-3:] = centers[0], centers[0], centers[1]  # ties of three and of two
     search = search_along(route, rows, 1, k, repeated=True)
+    if isinstance(search, TensorSearch):
+        # One block then takes tile after tile, as in a large job. Only later problems step by it.
+        search.tiles = search.tiles._replace(room=1)
     for _ in range(2):  # the second pass starts from aged bounds
         distances, on_card = definition.distances(centers), xp.asarray(centers[None])
         search.relabel(on_card, xp.ones(1, dtype=xp.bool))
