@@ -6,7 +6,6 @@ import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from gpukmeans import options, placement, storage
 from gpukmeans.algorithms import minibatch
 from gpukmeans.algorithms.lloyd import Iteration, Solution
 from gpukmeans.backends.protocol import Rows
+from gpukmeans.caching import cached_property
 from gpukmeans.inputs import (
     NUMPY,
     Origin,

@@ -10,7 +10,7 @@ import gpukmeans
 PACKAGE = Path(gpukmeans.__file__).parent
 FRONT_ENDS = {"cli", "__main__", "sklearn"}
 LAYERS = [  # from the bottom
-    {"errors", "files"},
+    {"caching", "errors", "files"},
     {"backends"},
     {"algorithms"},
     {"inputs", "options"},
@@ -48,6 +48,7 @@ def test_imports_point_downward(source):
         if home == "algorithms":
             assert top not in {"numba", "llvmlite", "cupy", "dask"}, name
             assert rest[:2] not in (["backends", "cpu"], ["backends", "cuda"]), name
+        assert name != "functools.cached_property", "use gpukmeans.caching"
         if top == "llvmlite":
             assert source.stem in {"simd", "host", "ptx"}, name
 

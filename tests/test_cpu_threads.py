@@ -1,5 +1,6 @@
 """Recorded calls do every task once, on any number of threads and for any number of callers."""
 
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +11,7 @@ from gpukmeans.backends.cpu import crew
 from gpukmeans.backends.cpu.jit import kernel
 from gpukmeans.backends.cpu.simd import claimed
 from gpukmeans.backends.cpu.threads import Launch
+from gpukmeans.caching import cached_property
 from tests.processes import python
 
 
@@ -61,3 +63,15 @@ gpukmeans.fit(noise(40_000, 4), 20, max_iter=3, refine=0, threads=2, device="cpu
 assert threading.active_count() == 2
 """
     assert set(python(code).split()) == {"MainThread"}
+
+
+def test_two_threads_compute_a_cached_property_at_once():
+    meeting = threading.Barrier(2)
+
+    class Rows:
+        @cached_property
+        def source(self):
+            return meeting.wait(timeout=30)
+
+    with ThreadPoolExecutor(2) as pool:
+        assert sorted(pool.map(lambda rows: rows.source, (Rows(), Rows()))) == [0, 1]

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import cached_property
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from gpukmeans.backends.protocol import Array
+from gpukmeans.caching import cached_property
 
 if TYPE_CHECKING:
     from gpukmeans.backends.resident import Resident

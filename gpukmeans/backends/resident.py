@@ -10,7 +10,6 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -29,6 +28,7 @@ from gpukmeans.backends.protocol import (
     Setting,
     Totals,
 )
+from gpukmeans.caching import cached_property
 
 _VALUES_PER_SEARCH = 1 << 20
 

@@ -2,10 +2,11 @@
 
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
+from gpukmeans.caching import cached_property
 from gpukmeans.cli import roles
 from gpukmeans.cli.cells import Cells
 from gpukmeans.cli.naming import Names

@@ -8,7 +8,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from gpukmeans.algorithms.costs import cost_grid
 from gpukmeans.backends.exact import Span, collapse, divide, double_length, grid
 from gpukmeans.backends.protocol import MASS, Array, Rows
 from gpukmeans.backends.resident import Resident
+from gpukmeans.caching import cached_property
 
 _BYTES_PER_ENTRY = 48  # of a table of distances, with all that is derived from it
 _VALUES_PER_DIVISION = 1 << 14  # it makes a dozen arrays along the way

@@ -1,6 +1,5 @@
 """The CPU kernels, behind the protocol."""
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -27,6 +26,7 @@ from gpukmeans.backends.cpu.threads import run
 from gpukmeans.backends.leaders import Leaders, Limits
 from gpukmeans.backends.protocol import Churn, Draws, Setting, Totals
 from gpukmeans.backends.resident import Resident, ResidentAssignment
+from gpukmeans.caching import cached_property
 
 _FRAME_ROWS = 64
 _MODEST = 1e80  # a frame round smaller values reaches nothing near `LARGEST_VALUE`

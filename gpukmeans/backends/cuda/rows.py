@@ -1,6 +1,5 @@
 """The CUDA kernels, behind the protocol."""
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -39,6 +38,7 @@ from gpukmeans.backends.leaders import Leaders, Limits
 from gpukmeans.backends.pairs import OF_NO_POINTS, Groups
 from gpukmeans.backends.protocol import Array, Churn, Draws, Totals
 from gpukmeans.backends.resident import Resident, ResidentAssignment
+from gpukmeans.caching import cached_property
 
 MOST_ROWS = 2**32 - 1  # queues number the rows in 32 bits
 _SAMPLE_ROWS = 128

@@ -15,7 +15,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property, partial, reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -37,6 +37,7 @@ from gpukmeans.backends.partitioned.lazy import (
 from gpukmeans.backends.partitioned.part import Part, Visit
 from gpukmeans.backends.partitioned.streamed import answers, lead_through, sliced
 from gpukmeans.backends.protocol import Array, Merge, Setting
+from gpukmeans.caching import cached_property
 
 _CREW_BYTES = 1 << 30  # Dask spills and moves a crew whole
 _PARTS_PER_WORKER = 8  # merging small chunks leaves about this many, to even out the load

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from array_api_compat import is_cupy_array, is_dask_array
 from gpukmeans.backends.partitioned import memory
 from gpukmeans.backends.protocol import Array
 from gpukmeans.backends.resident import Resident
+from gpukmeans.caching import cached_property
 
 _PADDING_COLUMNS = 72  # up to a whole tile, and four float32 facts
 

@@ -9,7 +9,7 @@ import itertools
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -21,6 +21,7 @@ from gpukmeans.backends.partitioned.devices import Device
 from gpukmeans.backends.partitioned.part import Covering, Labelling, Part, Visit
 from gpukmeans.backends.protocol import Array, Churn, Draws, Merge, Picks, Profile, Setting, Totals
 from gpukmeans.backends.resident import Resident
+from gpukmeans.caching import cached_property
 
 
 class PartitionedRows(ABC):

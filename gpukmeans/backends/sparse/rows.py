@@ -8,7 +8,6 @@ At large d one (k, d) array is as large as all the rows. So none is kept here be
 """
 
 from collections.abc import Callable, Iterator
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -24,6 +23,7 @@ from gpukmeans.backends.protocol import LARGEST_VALUE, Churn, Draws, Totals
 from gpukmeans.backends.resident import Resident, UnboundedAssignment
 from gpukmeans.backends.sparse import kernels
 from gpukmeans.backends.sparse.kernels import ROWS_PER_TASK, Centers, Csr, Space
+from gpukmeans.caching import cached_property
 
 _CHEAP_NONZEROS = 64  # a centre with no more is always measured exactly
 _SUMS_PER_THREAD = 1 << 18
