@@ -2,7 +2,7 @@
 
 Neighbours of one shape and dtype are fitted as a *stack*, which shares each kernel launch and each
 wait. A GPU takes large stacks, one after another. On the CPU a stack fits one core's cache, and
-each thread takes whole stacks.
+in a large batch each thread takes whole stacks.
 """
 
 import math
@@ -30,6 +30,7 @@ from gpukmeans.progress import Bar, asks_to_stop
 from gpukmeans.summary import Birch
 
 _STACK_BYTES = 1 << 24, 1 << 30  # on the CPU, and on a GPU
+_VALUES_FOR_WORKERS = 1 << 20  # with fewer, threads would mostly wait for the GIL
 _BYTES_PER_LABEL = 48  # with its bounds, queues and distances
 _COPIES_OF_CENTERS = 8
 _TRIALS = 8  # side by side in local search, typically
@@ -150,6 +151,8 @@ def _solved(
     workers = (
         min(setting.threads, len(problems)) if first.table.origin.on_host and not on_gpu else 1
     )
+    if sum(problem.table.values.size for problem in problems) < _VALUES_FOR_WORKERS:
+        workers = 1
     if workers > 1 and limit is not None:
         least = (placement.least_host_bytes(p.table, k, p.weights is not None) for p in problems)
         workers = max(1, min(workers, limit // max(least)))

@@ -143,6 +143,8 @@ def test_a_thousand_fits_leak_nothing(tmp_path):
     code = f"""
 import contextlib, gc, psutil, numpy as np
 from itertools import cycle, islice
+import gpukmeans.batch
+gpukmeans.batch._VALUES_FOR_WORKERS = 0
 path, narrow, wide = {str(tmp_path / "model")!r}, noise(8000, 4), noise(600, 80)
 common = dict(threads=3, max_iter=3, device="cpu")
 def refused(X):
