@@ -23,9 +23,9 @@ def draw() -> Figure:
     for column, (shape, marker) in enumerate(zip(shapes, "xo^sD", strict=True), 2):
         axes.scatter([float(row[column]) for row in rows], names, 16, marker=marker, label=shape)
     axes.set(xscale="log", xlabel="The fastest peer's time over ours", ylim=(len(rows), -1))
-    axes.axvspan(axes.get_xlim()[0], 1, color="0.92", zorder=0)
+    left, _ = axes.set_xlim(axes.get_xlim())  # so that the shading does not widen the axis
+    axes.axvspan(left, 1, color="0.92", zorder=0)
     axes.axvline(2, color="0.4", linestyle=":")
-    axes.margins(x=0)
     axes.xaxis.set_major_formatter("{x:g}×")
     axes.tick_params(labelsize=8)
     axes.grid(axis="y", alpha=0.25)

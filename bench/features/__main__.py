@@ -51,10 +51,18 @@ def scale(features: list[Feature], rounds: int) -> None:
         print_row([feature.name, f"{len(large):,}", many / few, more / less])
 
 
+def _generated(shape: str) -> Input:
+    count, width, k = map(int, shape.split("x"))
+    return Input(shape, lambda: mixture(count, width), k)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.features", description=__doc__)
     parser.add_argument("--areas", nargs="+", choices=AREAS, default=AREAS)
     parser.add_argument("--inputs", nargs="+", choices=[given.name for given in INPUTS])
+    parser.add_argument(
+        "--shapes", nargs="+", metavar="NxDxK", type=_generated, help="other inputs, generated"
+    )
     parser.add_argument("--match", default="", help="only features with this in their name")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--times", action="store_true", help="show our time beside each ratio")
@@ -68,7 +76,7 @@ def main() -> None:
         scale(features, asked.rounds)
     else:
         inputs = [given for given in INPUTS if not asked.inputs or given.name in asked.inputs]
-        compare(features, inputs, asked.rounds, asked.times)
+        compare(features, asked.shapes or inputs, asked.rounds, asked.times)
 
 
 if __name__ == "__main__":
