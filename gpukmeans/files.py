@@ -1,6 +1,5 @@
 """Writing a file so that a failure leaves the old one whole."""
 
-import errno
 import os
 import secrets
 import shutil
@@ -8,7 +7,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-_NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG  # these errors name no file
+
+@contextmanager
+def naming(name: str | os.PathLike[str], draft: Path | None = None) -> Iterator[None]:
+    """Put `name` in an error that names no file, as a failed write does, or names the draft."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None or error.filename not in (None, str(draft)):
+            raise
+        raise OSError(error.errno, error.strerror, str(name)) from None
 
 
 @contextmanager
@@ -22,17 +30,19 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         raise OSError(f"{path} is not a regular file")
     draft = target.with_name(f".{secrets.token_hex(8)}{target.suffix}")
     try:
-        draft.touch(exist_ok=False)
-        if target.exists():
-            shutil.copymode(target, draft)
-        yield draft
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        draft.replace(target)
-    except OSError as error:
-        if error.filename == str(draft) or error.errno in _NO_ROOM:
-            raise OSError(error.errno, error.strerror, str(path)) from None
-        raise
+        with naming(path, draft):
+            draft.touch(exist_ok=False)
+            if target.exists():
+                shutil.copymode(target, draft)
+            yield draft
+            sync(draft)
+            draft.replace(target)
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+def sync(path: Path) -> None:
+    """Wait for the disk, which may only now turn out to be full."""
+    with naming(path), path.open("rb+") as file:
+        os.fsync(file.fileno())

@@ -10,7 +10,7 @@ import gpukmeans
 PACKAGE = Path(gpukmeans.__file__).parent
 FRONT_ENDS = {"cli", "__main__", "sklearn"}
 LAYERS = [  # from the bottom
-    {"caching", "errors", "files"},
+    {"caching", "errors", "files", "interrupts"},
     {"backends"},
     {"algorithms"},
     {"inputs", "options"},

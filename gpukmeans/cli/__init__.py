@@ -7,34 +7,30 @@ import os
 import signal
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 
-from gpukmeans import DeviceError
 from gpukmeans.cli.arguments import parse
 from gpukmeans.cli.wording import printable
+from gpukmeans.errors import DeviceError
+from gpukmeans.interrupts import TERMINATING, deferred_interrupt
 
 _ALLOCATIONS_PER_COLLECTION = 1_000_000
 _SIGNALLED = 128  # a shell adds the signal's number to this
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if sys.stderr is None:  # `print` would fall back on standard output
+        sys.stderr = io.StringIO()
+    if sys.stdout is None:
+        return _fail("standard output is closed")
     for stream in sys.stdout, sys.stderr:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    arguments = parse(argv)
-    if argv is None:
-        # The process is ours. Collecting among Numba's objects, as they load and again at exit,
-        # would take a quarter of a small run.
-        gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
-        atexit.register(gc.freeze)
     try:
         with _cleaning_up_when_terminated():
-            status = import_module(f"{__name__}.{arguments.command}").run(arguments)
-            sys.stdout.flush()
-            return status
+            return _run(argv)
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except OSError as error:
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
@@ -48,18 +44,43 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         _fail("interrupted")
         return _SIGNALLED + signal.SIGINT
+    finally:
+        _drop_unwritten_output()
+
+
+def _run(argv: Sequence[str] | None) -> int:
+    arguments = parse(argv)
+    if argv is None:
+        # The process is ours. Collecting among Numba's objects, as they load and again at exit,
+        # would take a quarter of a small run.
+        gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+        atexit.register(gc.freeze)
+    with deferred_interrupt():  # an extension module would report it as an ImportError
+        command = import_module(f"{__name__}.{arguments.command}")
+    return command.run(arguments)
 
 
 def _fail(message: str) -> int:
-    print(f"gpukmeans: error: {printable(message)}", file=sys.stderr)
+    with suppress(OSError):  # the terminal may have hung up
+        print(f"gpukmeans: error: {printable(message)}", file=sys.stderr)
     return 1
+
+
+def _drop_unwritten_output() -> None:
+    """Python would try it again at exit, and report the failure in its own words."""
+    for stream in sys.stdout, sys.stderr:
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 @contextmanager
 def _cleaning_up_when_terminated() -> Iterator[None]:
-    """Drafts and scratch copies of the user's data must not outlive a `kill`."""
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
+    """Drafts and scratch copies of the user's data must not outlive a `kill` or the terminal."""
+    with ExitStack() as stack:
+        for number in TERMINATING:
+            if signal.getsignal(number) == signal.SIG_DFL:  # `nohup` ignores one
+                signal.signal(number, signal.default_int_handler)
+                stack.callback(signal.signal, number, signal.SIG_DFL)
         yield
-    finally:
-        signal.signal(signal.SIGTERM, before)

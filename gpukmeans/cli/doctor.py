@@ -13,6 +13,7 @@ from gpukmeans.diagnosis import devices
 _CORE = "numpy", "numba", "llvmlite", "duckdb", "chardet", "clevercsv"
 _CUDA = "cupy", "cupy-cuda12x", "cupy-cuda13x", "numba-cuda"
 _EXTRAS = {
+    "pyarrow": ("parquet", "Parquet in and out"),
     "matplotlib": ("plot", "--plot"),
     "scikit-learn": ("sklearn", "gpukmeans.sklearn"),
     "dask": ("dask", "Dask arrays"),
@@ -31,7 +32,7 @@ def run(arguments: Namespace) -> int:
             if package in _EXTRAS:
                 extra, purpose = _EXTRAS[package]
                 _say(package, f"not installed; for {purpose}, {install_command(extra)}")
-    print()
+    print(flush=True)
     failed = False
     for device in devices():
         _say(

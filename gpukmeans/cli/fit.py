@@ -2,7 +2,9 @@
 
 import math
 from argparse import Namespace
+from collections.abc import Mapping
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,9 @@ from gpukmeans.cli.arguments import AUTO_KS
 from gpukmeans.cli.columns import Columns
 from gpukmeans.cli.outputs import drafts
 from gpukmeans.cli.rows import select_rows
+from gpukmeans.cli.tables import Table
 from gpukmeans.cli.wording import counted, install_command
+from gpukmeans.files import naming
 
 _MOST_WORK_FOR_DUNN = 1e10  # rows² × columns, were no pair spared
 
@@ -23,34 +27,41 @@ def run(arguments: Namespace) -> int:
     if arguments.plot is not None and find_spec("matplotlib") is None:
         raise ValueError(f"--plot needs Matplotlib: {install_command('plot')}")
     asked = {"--out": arguments.out, "--save": arguments.save, "--plot": arguments.plot}
-    with drafts(asked, [arguments.data]) as files, job.opened(arguments) as table:
-        columns = Columns(table, arguments)
-        columns.judge()
-        rows = select_rows(columns.cells, columns.used)
-        scaling = rows.standard_scaling() if arguments.scale == "standard" else None
-        values = rows.values if scaling is None else rows.scaled(scaling)
-        result, choice = _cluster(values, arguments)
-        names = [column.name for column in columns.used]
-        model = result.with_columns(names, scaling, arguments.missing)
-        labels = model.labels
-        table.notes += advice(columns, scaling is not None, choice)
-        report = job.conclude(arguments, files, columns, rows, model, labels) | {
-            "inertia": model.inertia,
-            "dunn": _dunn(values, labels, arguments.device),
-            "n_iter": model.n_iter,
-            "converged": model.converged,
-            "device": model.device,
-            "seed": model.seed,
-            "choice": choice and _scores(choice),
-        }
-        if "--save" in files:
-            model.save(files["--save"])
-        if "--plot" in files:
-            from gpukmeans.cli.figure import draw
-
-            draw(files["--plot"], arguments.plot, report, rows.values, model, choice)
-    job.show(arguments, report)
+    with drafts(asked, [arguments.data]) as files:
+        with job.opened(arguments) as table:
+            report = _fit(arguments, table, files)
+        job.show(arguments, report)
     return 0
+
+
+def _fit(arguments: Namespace, table: Table, files: Mapping[str, Path]) -> job.Report:
+    columns = Columns(table, arguments)
+    columns.judge()
+    rows = select_rows(columns.cells, columns.used)
+    scaling = rows.standard_scaling() if arguments.scale == "standard" else None
+    values = rows.values if scaling is None else rows.scaled(scaling)
+    result, choice = _cluster(values, arguments)
+    names = [column.name for column in columns.used]
+    model = result.with_columns(names, scaling, arguments.missing)
+    labels = model.labels
+    table.notes += advice(columns, scaling is not None, choice)
+    report = job.conclude(arguments, files, columns, rows, model, labels) | {
+        "inertia": model.inertia,
+        "dunn": _dunn(values, labels, arguments.device),
+        "n_iter": model.n_iter,
+        "converged": model.converged,
+        "device": model.device,
+        "seed": model.seed,
+        "choice": choice and _scores(choice),
+    }
+    if "--save" in files:
+        model.save(files["--save"])
+    if "--plot" in files:
+        from gpukmeans.cli.figure import draw
+
+        with naming(arguments.plot):
+            draw(files["--plot"], arguments.plot, report, rows.values, model, choice)
+    return report
 
 
 def _cluster(values: np.ndarray, arguments: Namespace) -> tuple[Any, Any]:

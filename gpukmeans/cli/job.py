@@ -5,18 +5,19 @@ import sys
 import warnings
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from gpukmeans.cli.columns import Columns
-from gpukmeans.cli.outputs import STANDARD_STREAM, write_labelled
+from gpukmeans.cli.outputs import STANDARD_OUTPUT, STANDARD_STREAM, check_out, write_labelled
 from gpukmeans.cli.rows import Rows
 from gpukmeans.cli.summary import as_text
 from gpukmeans.cli.tables import Reading, Table, open_table
 from gpukmeans.cli.tables.notation import MISSING_WORDS
+from gpukmeans.files import naming
 
 Report = dict[str, Any]
 
@@ -30,6 +31,7 @@ def opened(arguments: Namespace) -> Iterator[Table]:
     )
     with open_table(arguments.data, reading) as table, warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: table.notes.append(f"{message}.")  # type: ignore[assignment,misc]
+        check_out(table, arguments.out)
         yield table
 
 
@@ -72,5 +74,11 @@ def conclude(
 
 
 def show(arguments: Namespace, report: Report) -> None:
-    stream = sys.stderr if arguments.out == STANDARD_STREAM else sys.stdout
-    print(json.dumps(report, allow_nan=False) if arguments.json else as_text(report), file=stream)
+    """Call this before the drafts replace anything, since it too can fail."""
+    text = json.dumps(report, allow_nan=False) if arguments.json else as_text(report)
+    stream, name = sys.stdout, STANDARD_OUTPUT
+    if arguments.out == STANDARD_STREAM:
+        stream, name = sys.stderr, "standard error"
+    # A reader such as `head` has seen all that it wants, and the files are still to be written.
+    with suppress(BrokenPipeError), naming(name):
+        print(text, file=stream, flush=True)

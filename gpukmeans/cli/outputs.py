@@ -10,11 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from gpukmeans.cli.columns import Columns
-from gpukmeans.cli.tables import export
+from gpukmeans.cli.tables import Table, export
 from gpukmeans.cli.wording import counted
-from gpukmeans.files import replacing
+from gpukmeans.files import naming, replacing, sync
+from gpukmeans.interrupts import deferred_interrupt
 
-STANDARD_STREAM = "-"
+STANDARD_STREAM, STANDARD_OUTPUT = "-", "standard output"
 _SUFFIXES = {"--save": (".npz",), "--plot": (".png", ".svg", ".pdf", ".jpg", ".jpeg")}
 _NOT_TABLES = {".xlsx", ".xls", ".ods", ".json", ".zip", ".bz2", ".xz", ".zst"}.union(
     *_SUFFIXES.values()
@@ -32,6 +33,10 @@ def drafts(asked: Mapping[str, str | None], inputs: Sequence[str]) -> Iterator[d
                 _check(option, name, inputs)
                 made[option] = stack.enter_context(replacing(name))
         yield made
+        for draft in made.values():
+            sync(draft)  # all can still fail together
+        with deferred_interrupt():
+            stack.close()
 
 
 def _check(option: str, name: str, inputs: Sequence[str]) -> None:
@@ -51,17 +56,23 @@ def _check(option: str, name: str, inputs: Sequence[str]) -> None:
         raise ValueError(f"{option} {name}: it writes .csv, .tsv, .gz, .parquet or .npy")
 
 
+def check_out(table: Table, name: str | None) -> None:
+    """Refuse a format that would change this table."""
+    if name is not None and _suffix(name) == ".parquet":
+        table.check_parquet_output()
+
+
 def write_labelled(
     columns: Columns, clusters: np.ndarray, name: str, draft: Path | None, verbatim: bool
 ) -> None:
     """Write in the format that `name` asks for, to the draft or else to standard output."""
     table = columns.table
-    name = name.lower()
-    with ExitStack() as stack:
+    with naming(name if draft else STANDARD_OUTPUT), ExitStack() as stack:
         file = stack.enter_context(draft.open("wb") if draft else nullcontext(sys.stdout.buffer))
-        if name.endswith(".gz"):
+        stack.callback(file.flush)
+        if name.lower().endswith(".gz"):
             file = stack.enter_context(gzip.GzipFile("", "wb", _QUICK_GZIP_LEVEL, file, mtime=0))  # type: ignore[arg-type]
-        suffix = Path(name.removesuffix(".gz")).suffix
+        suffix = _suffix(name)
         if suffix == ".npy":
             np.save(file, clusters)
         elif suffix == ".parquet":
@@ -73,6 +84,10 @@ def write_labelled(
                     f"A spreadsheet would run {counted(marked, 'cell')} as a formula, so each was "
                     "written after an apostrophe. --verbatim leaves them as typed."
                 )
+
+
+def _suffix(name: str) -> str:
+    return Path(name.lower().removesuffix(".gz")).suffix
 
 
 def _delimiter(suffix: str, own: str) -> str:

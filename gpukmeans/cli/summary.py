@@ -63,6 +63,8 @@ def _clusters(report: Mapping[str, Any]) -> Iterator[str]:
     if _width(lines[0]) > shutil.get_terminal_size((100, 0)).columns:
         turned = _aligned(list(zip(*columns, strict=True)))
         lines = min(lines, turned, key=lambda table: _width(table[0]))
+    if "model" in report:
+        yield f"The rows are this file's. The centres are the model's, from {report['model']}."
     yield from lines
     if len(counts) < report["k"] or len(names) < len(report["columns"]):
         yield "(--json gives all the centres)"

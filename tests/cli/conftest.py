@@ -45,7 +45,7 @@ class Shell:
         return name
 
     def cells(self, name, delimiter=","):
-        with open(name, encoding="utf-8", newline="") as file:
+        with open(name, encoding="utf-8-sig", newline="") as file:
             return list(csv.reader(file, delimiter=delimiter))
 
 

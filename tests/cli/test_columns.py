@@ -111,7 +111,7 @@ def test_a_label_among_the_asked_columns_is_not_clustered(shell):
 
 @pytest.mark.parametrize(
     ("cell", "options"),
-    [("", []), (" NA ", []), ("NaN", []), ("?", []), ("ill", ["--missing", "ill"])]
+    [("", []), (" NA ", []), ("NaN", []), ("?", []), ("..", []), ("ill", ["--missing", "ill"])]
     + [(cell, ["--missing", "-999"]) for cell in ("-999", "-999.0")],
 )
 def test_a_row_with_a_gap_is_reported_and_kept(shell, cell, options):

@@ -1,5 +1,6 @@
 import gzip
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import pytest
 
 import gpukmeans
 from gpukmeans.diagnosis import Device
+from gpukmeans.interrupts import TERMINATING
 from tests.cli.samples import (
     CLEAN,
     GROUPS,
@@ -22,6 +24,7 @@ from tests.cli.samples import (
     with_cell,
     with_column,
 )
+from tests.processes import needs_posix
 
 ENVIRONMENT = {**os.environ, "PYTHONPATH": str(Path(gpukmeans.__file__).parents[1])}
 
@@ -177,12 +180,14 @@ def test_a_late_failure_leaves_every_old_file(shell, monkeypatch):
 
     monkeypatch.setattr("gpukmeans.cli.figure.draw", disk_full)
     old = [shell.write("old", name) for name in ("out.csv", "model.npz", "plot.png")]
-    assert "No space" in shell.refusal(CLEAN, "--out", old[0], "--save", old[1], "--plot", old[2])
+    assert "plot.png: No space" in shell.refusal(
+        CLEAN, "--out", old[0], "--save", old[1], "--plot", old[2]
+    )
     assert [Path(name).read_text() for name in old] == ["old"] * 3
     assert len(os.listdir()) == 4
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("stop", TERMINATING)
 def test_an_interrupted_run_leaves_nothing(tmp_path, stop):
     command = [sys.executable, "-m", "gpukmeans", "fit", "-", "-k", "3", "--out", "out.csv"]
     pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -191,7 +196,7 @@ def test_an_interrupted_run_leaves_nothing(tmp_path, stop):
         command,
         cwd=tmp_path,
         env=environment,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        preexec_fn=lambda: signal.signal(stop, signal.SIG_DFL),
         **pipes,
     ) as process:
         while process.poll() is None and not list(tmp_path.glob("*/piped")):
@@ -199,6 +204,52 @@ def test_an_interrupted_run_leaves_nothing(tmp_path, stop):
         process.send_signal(stop)
         assert process.communicate()[1] == b"gpukmeans: error: interrupted\n"
     assert process.returncode == 130 and not list(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+@pytest.mark.parametrize(
+    ("rest", "cause"),
+    [
+        ("--out - >/dev/full", "standard output: No space left on device"),
+        ("--out out.csv >/dev/full", "standard output: No space left on device"),
+        ("--out out.csv >&-", "standard output is closed"),
+    ],
+)
+def test_a_failed_standard_output_is_named_and_replaces_nothing(shell, rest, cause):
+    old = [shell.write("old", name) for name in ("out.csv", "model.npz")]
+    done = in_shell(f"fit {shell.write(CLEAN)} -k 3 --save model.npz {rest}")
+    assert (done.returncode, done.stderr) == (1, f"gpukmeans: error: {cause}\n")
+    assert [Path(name).read_text() for name in old] == ["old"] * 2 and len(os.listdir()) == 3
+
+
+@needs_posix
+def test_other_closed_streams(shell):
+    assert "standard input: it is closed" in in_shell("fit - -k 3 <&-").stderr
+    assert len(in_shell(f"fit {shell.write(CLEAN)} -k 3 --out - 2>&-").stdout.splitlines()) == 31
+    assert not in_shell("fit data.csv -k 3 --out out.csv | true").stderr
+    assert len(shell.cells("out.csv")) == 31
+
+
+def in_shell(arguments):
+    command = f"{shlex.quote(sys.executable)} -m gpukmeans {arguments}"
+    return subprocess.run(command, shell=True, env=ENVIRONMENT, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+def test_a_disk_that_is_full_at_the_end_is_named_and_replaces_nothing(shell, monkeypatch, failing):
+    old = [shell.write("old", name) for name in ("out.csv", "plot.png")]
+
+    def fsync(descriptor):
+        drafts = Path().glob(f".*{Path(old[failing]).suffix}")
+        if any(os.path.samestat(os.fstat(descriptor), draft.stat()) for draft in drafts):
+            raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    status, _, err = shell.run(
+        "fit", shell.write(CLEAN), "-k", 3, "--out", old[0], "--plot", old[1]
+    )
+    assert status == 1 and f"{old[failing]}: No space" in err
+    assert [Path(name).read_text() for name in old] == ["old"] * 2
 
 
 @pytest.fixture
@@ -217,6 +268,10 @@ def test_predict_matches_columns_by_name_and_scales_them(shell, fitted):
     )
     assert report["inertia"] == pytest.approx(gpukmeans.load("model.npz").inertia)
     assert report["columns_left"]["more"] == "not in the model"
+
+
+def test_predict_says_whose_centres_it_shows(shell, fitted):
+    assert "The centres are the model's" in shell.text("predict", "model.npz", "data.csv")
 
 
 def test_predict_takes_one_row_and_rows_without_names(shell, fitted):

@@ -66,6 +66,20 @@ SAME_TABLE = {
     ),
     "a null character": with_cell(20, 3, "a\0b"),
     "line break in a cell": with_cell(3, 3, 'two\nlines, "quoted"'),
+    "an address in a cell": with_cell(3, 3, "Flat 2,\n12, High Street,\nRome, 00100, Lazio, IT"),
+    "R's write.table": '"income" "Größe" "town"\n'
+    + "".join(f'"{row}" {x} {y} "{town}"\n' for row, x, y, town in rows()),
+    "R's row names, with commas": CLEAN.removeprefix("id,"),
+    "R's row names in words": "income\tGröße\n"
+    + "".join(f"car {row}\t{x}\t{y}\n" for row, x, y, _ in rows()),
+    "NumPy's savetxt": "# income Größe\n" + "".join(f"{x} {y}\n" for x, y in VALUES),
+    "doubled tabs": written(str, delimiter="\t").replace("\t", "\t\t", 30),
+    "tabs and spaces": "income  Größe\tcar\n"
+    + "".join(f'{x}   {y}\t"{town}, new"\n' for _, x, y, town in rows()),
+    "decimal commas between spaces": "income Größe\n"
+    + "".join(f"{x} {y}\n" for x, y in VALUES).replace(".", ","),
+    "tabs beside phone numbers": "phone\tincome\tGröße\n"
+    + "".join(f"020 7946 0{row}\t{x}\t{y}\n" for row, x, y, _ in rows()),
 }
 
 
@@ -91,11 +105,15 @@ def numbers_only(number, delimiter):
         numbers_only(lambda x: str(x).replace(".", ","), ";"),
         numbers_only(lambda x: str(x).replace(".", ","), "\t"),
         numbers_only("{:12}".format, " "),
+        "A survey of May\n" + numbers_only(str, " "),
+        numbers_only(str, "\t").replace("\t", "\t\t", 1),
+        numbers_only(str, "   ").replace("\n", '\t"make a"\n'),
     ],
 )
 def test_the_first_row_is_data_when_there_is_no_header(shell, content):
     report = shell.fit(content)
     assert (report["rows"], report["inertia"]) == (30, pytest.approx(INERTIA))
+    assert any("no header" in note for note in report["notes"])
 
 
 def test_a_gap_in_the_first_row_does_not_make_it_a_header(shell):
@@ -109,6 +127,46 @@ def test_numbers_as_names_are_recognised_or_questioned(shell, names):
     whole = f"{names}\n{numbers_only('{:.0f}'.format, ',')}"
     assert "--header 1" in shell.refusal(whole)
     assert [shell.fit(whole, "--header", line)["rows"] for line in (1, 0)] == [30, 31]
+
+
+RISING = 1000 * np.arange(1, 9)[:, None] + 7 * np.arange(12) ** 2
+
+
+@pytest.mark.parametrize(
+    ("above", "names", "values"),
+    [
+        ("", range(2001, 2007), RISING + 0.5),
+        ("", range(2012, 2000, -1), RISING),
+        ("Source,A bank,\n\nUpdated,2020-01-02,\n\n", range(1960, 1972), RISING),
+        (",Year,Year,Year\n", [1990, 2000, 2015], RISING),
+        ("", [2001, 2002, 2003, "Change"], RISING),
+        ("", [0, 2, 6, 24], RISING + 0.5),
+        ("", [100, 10, 1], RISING + 0.5),
+    ],
+)
+def test_years_and_times_are_names_though_rows_rise_too(shell, above, names, values):
+    values = values[:, : len(names)]
+    cells = [["place", *names], *([f"place {at}", *row] for at, row in enumerate(values))]
+    report = shell.fit(above + as_csv(cells), "--columns", *names, k=1)
+    assert (report["rows"], report["centers"]) == (8, [values.mean(axis=0).tolist()])
+    assert any("taken as column names" in note for note in report["notes"])
+
+
+@pytest.mark.parametrize("names", ["0,2,6,24", "1043,877,1200,950", "0,0,2,24"])
+def test_other_whole_numbers_above_fractions_are_questioned(shell, names):
+    content = f"{names}\n" + as_csv(np.random.default_rng(0).random((20, 4)))
+    assert "--header 1" in shell.refusal(content)
+
+
+@pytest.mark.parametrize("first", ["0,0,0", "1.5,2.5,3.5", "5,3.5,1"])
+def test_an_ordinary_first_row_is_not_questioned(shell, first):
+    assert shell.fit(f"{first}\n" + as_csv(np.random.default_rng(0).random((20, 3))))["rows"] == 21
+
+
+def test_two_tabs_are_a_gap_unless_the_line_is_full_without_it(shell):
+    report = shell.fit("1.5\t2.5\t4.5\n" * 300 + "1.5\t\t4.5\n1.5\t\t2.5\t4.5\n", k=1)
+    assert (report["rows_used"], report["centers"]) == (301, [[1.5, 2.5, 4.5]])
+    assert report["rows_left"][0]["first"] == "line 301"
 
 
 @pytest.mark.parametrize("content", ["a;b\n1,250;3\n2,500;4\n", "a,b\n1.250,3\n750,4\n"])
@@ -140,6 +198,10 @@ def test_a_decimal_mark_that_could_be_a_thousands_separator_is_questioned(shell,
         (bytes(range(256)) * 4, "not a text table"),
         (b"PAR1\x15" + bytes(50), "data.csv"),
         (",".join(["1.5"] * 10_001), "the limit is 10,000"),
+        (b"1," * 1_100_000, "a line of over 2 MB"),
+        (CLEAN.encode() + b"x" * 2_200_000, "a line of over 2 MB"),
+        # The limit is met before the damaged end is.
+        (gzip.compress(b"1," * 5_000_000, mtime=0)[:-20], "a line of over 2 MB"),
     ],
     ids=lambda value: ascii(value[:24]),
 )
@@ -163,12 +225,67 @@ def test_another_encoding_can_be_named(shell):
     assert shell.fit(content, "--encoding", "cp1251")["columns"] == ["income", "Рост"]
 
 
+@pytest.mark.parametrize(
+    ("encoding", "town", "options"),
+    [
+        ("cp1250", "Plzeň", []),
+        ("cp1251", "Москва", []),
+        ("gb18030", "北京", []),
+        ("cp932", "東京", ["--encoding", "cp932"]),
+        ("utf-8", "Plzeň", ["--encoding", "utf-8"]),
+        ("utf-8-sig", "Plzeň", ["--encoding", "utf-8"]),
+        ("utf-8-sig", "Plzeň", []),
+    ],
+)
+def test_out_has_the_bytes_of_the_input(shell, encoding, town, options):
+    content = as_csv([[town, "x", "y"], *([town, *row] for row in VALUES)]).encode(encoding)
+    shell.fit(content, "--out", "out.csv", *options)
+    written = Path("out.csv").read_bytes().splitlines()
+    assert [line.rpartition(b",")[0] for line in written] == content.splitlines()
+
+
+def test_utf_16_is_written_as_utf_8_with_a_byte_order_mark(shell):
+    shell.fit(CLEAN.encode("utf-16"), "--out", "out.csv")
+    assert Path("out.csv").read_bytes().startswith(TOP.encode("utf-8-sig"))
+
+
+def test_an_assumed_encoding_never_reaches_parquet(shell):
+    content = as_csv([["town", "x", "y"], *(["Plzeň", *row] for row in VALUES)]).encode("cp1250")
+    assert "--encoding" in shell.refusal(content, "--out", "out.parquet")
+    shell.fit(content, "--out", "out.parquet", "--encoding", "cp1250")
+    assert duckdb.sql("SELECT DISTINCT town FROM 'out.parquet'").fetchall() == [("Plzeň",)]
+
+
 def test_standard_input(shell, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(gzip.compress(CLEAN.encode()))))
     assert shell.report("fit", "-", "-k", 3)["inertia"] == pytest.approx(INERTIA)
 
 
+def test_parquet_keeps_the_types_that_duckdb_lacks(shell):
+    parquet, pandas = pytest.importorskip("pyarrow.parquet"), pytest.importorskip("pandas")
+    frame = pandas.DataFrame(VALUES, columns=["x", "y"]).assign(
+        when=pandas.date_range("2020-01-01", periods=30, freq="7ns", tz="Europe/Prague"),
+        took=pandas.to_timedelta(np.arange(30), "s"),
+        size=pandas.Categorical(["S", "L"] * 15, ["S", "M", "L"], ordered=True),
+    )
+    frame.set_axis([f"row {row}" for row in range(30)]).to_parquet("data.parquet", row_group_size=7)
+    shell.text("fit", "data.parquet", "-k", 3, "--columns", "x,y", "--out", "out.parquet")
+    assert parquet.read_table("out.parquet").drop("cluster") == parquet.read_table("data.parquet")
+    after = pandas.read_parquet("out.parquet")
+    clusters = after.pop("cluster").tolist()
+    pandas.testing.assert_frame_equal(after, pandas.read_parquet("data.parquet"))
+    assert clusters == clusters[:3] * 10 and len(set(clusters)) == 3
+
+
+def test_parquet_in_and_out_says_what_to_install(shell, monkeypatch):
+    duckdb.execute(f"COPY (FROM '{shell.write(CLEAN)}') TO 'data.parquet'")
+    monkeypatch.setattr("gpukmeans.cli.tables.parquet.find_spec", lambda name: None)
+    assert "[parquet]" in shell.error("fit", "data.parquet", "-k", 3, "--out", "out.parquet")
+    assert shell.report("fit", "data.parquet", "-k", 3, "--out", "out.csv")["rows"] == 30
+
+
 def test_parquet_keeps_its_types(shell):
+    pytest.importorskip("pyarrow")
     duckdb.execute(
         f"""COPY (SELECT id, income::DECIMAL(9, 2) AS "a ""b"" *", "Größe"::VARCHAR AS size,
         [1] AS list, DATE '2020-01-02' AS day FROM '{shell.write(with_cell(2, 1, ""))}')

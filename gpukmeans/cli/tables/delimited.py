@@ -2,62 +2,57 @@
 
 import codecs
 import re
-import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from itertools import accumulate, chain, compress, islice
+from functools import partial
+from itertools import chain, compress, islice
 from pathlib import Path
 from typing import TextIO
 
 import chardet
-import clevercsv
 import duckdb
 import numpy as np
 
+from gpukmeans.cli.tables.census import take_census
 from gpukmeans.cli.tables.database import literal, only_file
-from gpukmeans.cli.tables.layout import SPACES, Layout, Record, find_layout, records
+from gpukmeans.cli.tables.delimiters import find_delimiter, find_rewrite
+from gpukmeans.cli.tables.layout import Layout, find_layout
+from gpukmeans.cli.tables.lines import checked_blocks
 from gpukmeans.cli.tables.loaded import LoadedTable, check_width
+from gpukmeans.cli.tables.records import SPACES, Record, records
 from gpukmeans.cli.tables.table import Column
-from gpukmeans.cli.wording import counted, quoted
 
-_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-_DELIMITERS = "\t;|,"  # the first that occurs wins a tie
-_NO_EVIDENCE = re.compile(
-    r"\0|(?<=\d)[ \xa0]?[^\s\d.,;|\"-]+(?=[;\t|\n])"
-)  # nulls, and units after numbers
+_UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+# Offered more code pages, chardet takes the £ or °C of a Western table for Polish or Thai.
+_ENCODINGS = ["ascii", *_UNICODE, "cp1252"]
 _BLOCK = 1 << 16
 _HEAD_LINES = 200
-_SAMPLE_CHARACTERS = 20_000
 _RFC_4180 = """quote = '"', escape = '"', comment = '', null_padding = true"""
 
 
 class DelimitedTable(LoadedTable):
-    _lines_above_data: int
+    _layout: Layout
     _typed_delimiter: str
 
     def read(self, path: Path) -> None:
-        encoding = self.reading.encoding or _encoding(path)
+        encoding = self._find_encoding(path)
         try:
             with path.open(encoding=encoding) as text:
-                layout = self._copy_data(text)
+                lines = self._copy_data(text)
         except UnicodeError as error:
             raise ValueError(
                 f"it is not {encoding} text throughout ({getattr(error, 'reason', error)}); "
                 "name its encoding with --encoding"
             ) from None
-        if not self.reading.encoding and codecs.lookup(encoding).name == "cp1252":
-            self.notes.append("The file is not UTF-8, and was read as Windows-1252 (--encoding).")
-        if titles := layout.titles:
-            self.notes.append(
-                f"Skipped {counted(len(titles), 'line')} above the table, "
-                f"from {quoted(self.delimiter.join(titles[0].cells).rstrip(self.delimiter))}."
-            )
-        self.header = layout.header.cells if layout.header else None
-        self._lines_above_data = layout.lines_above_data
+        self.header = self._layout.names
+        self.notes += self._layout.notes()
         try:
-            self._load_data(layout.width)
+            self._load_data()
         except duckdb.InvalidInputException as error:
-            raise self._explained(error, layout) from None
+            raise self._explained(error) from None
+        if self.rows != lines:
+            self._account_for_lines()
+        self.describe_columns()
 
     def place(self, row: int) -> str:
         return self._line_of(row, count_blank=False)
@@ -72,32 +67,58 @@ class DelimitedTable(LoadedTable):
             for record in compress(rows, kept):
                 if len(record.cells) < len(self.columns):
                     raise ValueError(
-                        f"line {self._lines_above_data + record.line}: it has only "
+                        f"line {record.line}: it has only "
                         f"{len(record.cells)} of {len(self.columns)} cells"
                     )
 
-    def _copy_data(self, text: TextIO) -> Layout:
-        """Give DuckDB the lines below the header, in UTF-8 with one kind of line end."""
+    def _find_encoding(self, path: Path) -> str:
+        """The encoding to read in. This also sets the one to write in."""
+        with path.open("rb") as file:
+            content = b"".join(checked_blocks(file))
+        name = self.reading.encoding
+        if name is None:
+            telling = _BLOCK if content.isascii() else len(content)
+            found = chardet.detect(content, max_bytes=telling, include_encodings=_ENCODINGS)
+            if found["encoding"] is None:
+                raise ValueError("it is not a text table, a Parquet file or a .npy file")
+            name = codecs.lookup(found["encoding"]).name
+            self.is_encoding_assumed = name == "cp1252"
+        if self.is_encoding_assumed:
+            self.notes.append(
+                "The file is not UTF-8, and was read as Windows-1252. If letters look wrong here, "
+                "name its encoding with --encoding. --out keeps them either way."
+            )
+        if content.startswith(codecs.BOM_UTF8) or name.startswith(("utf-16", "utf-32")):
+            self.encoding = "utf-8-sig"  # without the mark, Excel assumes a code page
+        elif name not in ("ascii", *_UNICODE):
+            self.encoding = name
+        return name
+
+    def _copy_data(self, text: TextIO) -> int:
+        """Give DuckDB the lines below the header, in UTF-8 with one kind of line end.
+
+        Returns their number, without the empty ones at the end.
+        """
         lines = list(islice(text, _HEAD_LINES))
-        delimiter = self.reading.delimiter or _delimiter(lines)
-        head = [record for record in records(lines, delimiter) if not record.blank]
+        self._typed_delimiter = typed = self.reading.delimiter or find_delimiter(lines)
+        self.delimiter = "\t" if typed == SPACES else typed
+        rest: Iterator[str] = iter(partial(text.read, _BLOCK), "")
+        if rewrite := find_rewrite(lines, typed):
+            lines = [*map(rewrite, lines)]
+            batches = iter(partial(text.readlines, _BLOCK), [])
+            rest = ("".join(map(rewrite, batch)) for batch in batches)
+        head = []
+        for record in records(lines, self.delimiter):
+            check_width(len(record.cells))
+            if not record.blank:
+                head.append(record)
         if not head:
             raise ValueError("it is empty")
-        check_width(max(len(record.cells) for record in head))
-        layout = find_layout(head, self.reading.header)
-        rest = lines[layout.lines_above_data :]
-        with (self.scratch / "table").open("w", encoding="utf-8", newline="\n") as copy:
-            if delimiter == SPACES:
-                copy.writelines("\t".join(line.split()) + "\n" for line in chain(rest, text))
-            else:
-                copy.writelines(rest)
-                shutil.copyfileobj(text, copy, _BLOCK)
-        self._typed_delimiter = delimiter
-        self.delimiter = "\t" if delimiter == SPACES else delimiter
-        return layout
+        self._layout = find_layout(head, self.reading.header, typed)
+        return _write(chain(lines[self._layout.lines_above_data :], rest), self.scratch / "table")
 
-    def _load_data(self, width: int) -> None:
-        names = [f"c{position}" for position in range(width)]
+    def _load_data(self) -> None:
+        names = [f"c{position}" for position in range(self._layout.width)]
         types = ", ".join(f"{name}: 'VARCHAR'" for name in names)
         source = (
             f"read_csv({only_file(self.scratch / 'table')}, auto_detect = false, header = false, "
@@ -114,17 +135,28 @@ class DelimitedTable(LoadedTable):
                 raise
             self.load(f"FROM {source}, parallel = false) WHERE {filled}")
 
+    def _account_for_lines(self) -> None:
+        """Explain why there are fewer rows than lines. DuckDB can drop rows without an error."""
+        census = take_census(self._records(), self._layout, self.delimiter)
+        if census.rows != self.rows:
+            raise ValueError(
+                f"only {self.rows:,} of its {census.rows:,} rows could be read; "
+                f"check the quotes from {self.place(min(self.rows, census.rows - 1))} on"
+            )
+        self.notes += census.notes
+
     def _records(self) -> Iterator[Record]:
         with (self.scratch / "table").open(encoding="utf-8", newline="\n") as copy:
-            yield from records(copy, self.delimiter)
+            yield from records(copy, self.delimiter, self._layout.lines_above_data)
 
     def _line_of(self, index: int, count_blank: bool) -> str:
         with closing(self._records()) as every:  # type: ignore[type-var]
             lines = (record.line for record in every if count_blank or not record.blank)
-            return f"line {self._lines_above_data + next(islice(lines, index, None), index + 1)}"
+            beyond = self._layout.lines_above_data + index + 1
+            return f"line {next(islice(lines, index, None), beyond)}"
 
-    def _explained(self, error: Exception, layout: Layout) -> Exception:
-        message = str(error)
+    def _explained(self, error: Exception) -> Exception:
+        message, layout = str(error), self._layout
         if not (record := re.search(r"CSV Error on Line: (\d+)", message)):
             return error
         if "Expected Number of Columns" in message:
@@ -143,23 +175,13 @@ class DelimitedTable(LoadedTable):
         return ValueError(f"{self._line_of(int(record[1]) - 1, count_blank=True)}: {cause}")
 
 
-def _encoding(path: Path) -> str:
-    content = path.read_bytes()
-    telling = _BLOCK if content.isascii() else len(content)
-    found = chardet.detect(content, max_bytes=telling, include_encodings=_ENCODINGS)
-    if found["encoding"] is None:
-        raise ValueError("it is not a text table, a Parquet file or a .npy file")
-    return found["encoding"]
-
-
-def _delimiter(lines: Sequence[str]) -> str:
-    """A comma for a single column. DuckDB's own guess would cut 1,5;2,5 at its commas."""
-    lines = [line for line in lines if line.strip()]
-    most = 1 + _SAMPLE_CHARACTERS // max(map(len, lines), default=1)
-    # The sample starts below any titles, and not within a quoted cell.
-    quotes = accumulate((line.count('"') for line in lines[: len(lines) // 3]), initial=0)
-    start = max(at for at, above in enumerate(quotes) if above % 2 == 0)
-    sample = _NO_EVIDENCE.sub("", "".join(lines[start:][:most]))
-    offered = [mark for mark in _DELIMITERS if mark in sample] or [SPACES]
-    dialect = clevercsv.Sniffer().sniff(sample, offered)
-    return (dialect.delimiter if dialect else offered[0]) or ","
+def _write(blocks: Iterable[str], path: Path) -> int:
+    """Returns the number of the last line that is not empty."""
+    breaks = last_filled = 0
+    with path.open("w", encoding="utf-8", newline="\n") as file:
+        for block in blocks:
+            file.write(block)
+            breaks += block.count("\n")
+            if filled := len(block.rstrip("\n")):
+                last_filled = breaks - (len(block) - filled) + 1
+    return last_filled

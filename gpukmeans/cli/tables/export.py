@@ -1,5 +1,6 @@
 """Write a table again, with a cluster for each row."""
 
+import codecs
 import csv
 import io
 import re
@@ -11,6 +12,7 @@ from typing import IO
 import numpy as np
 
 from gpukmeans.cli.tables.database import Database, identifier, in_parallel, literal
+from gpukmeans.cli.tables.parquet import ParquetTable
 from gpukmeans.cli.tables.table import NO_CLUSTER, Column, Table
 
 # Text that a spreadsheet would compute. After a sign or @ that takes a call, an operator or a link,
@@ -23,6 +25,8 @@ _AS_TEXT = "'"
 
 
 def write_parquet(table: Table, file: IO[bytes], clusters: np.ndarray) -> None:
+    if isinstance(table, ParquetTable):
+        return table.copy_with(clusters, file)
     everything = slice(0, table.rows)
     _move(_export(table, table.database, everything, clusters, (), "FORMAT parquet"), file)
 
@@ -36,7 +40,9 @@ def write_text(
     verbatim: bool,
 ) -> int:
     """Returns how many formulas were marked as text, which none are if `verbatim`."""
-    marked = 0
+    marked, encoding = 0, table.encoding.removesuffix("-sig")
+    if encoding != table.encoding:
+        file.write(codecs.BOM_UTF8)
     if table.header is not None:
         names = [
             name if verbatim or not re.fullmatch(_FORMULA, name) else _AS_TEXT + name
@@ -46,7 +52,7 @@ def write_text(
         header = io.StringIO()
         writer = csv.writer(header, delimiter=delimiter, lineterminator="\n")
         writer.writerow([*names, table.cluster_column])
-        file.write(header.getvalue().encode())
+        file.write(header.getvalue().encode(encoding))
     options = f"FORMAT csv, HEADER false, DELIMITER {literal(delimiter)}"
     texts = (
         [] if verbatim else [each for each in table.columns if each.notation or not each.numeric]
@@ -61,7 +67,7 @@ def write_text(
 
     with in_parallel(table.database, export, table.rows) as parts:
         for part, count in parts:
-            _move(part, file)
+            _move(part, file, encoding)
             marked += count
     return marked
 
@@ -104,7 +110,11 @@ def _export(
     return path
 
 
-def _move(path: Path, file: IO[bytes]) -> None:
+def _move(path: Path, file: IO[bytes], encoding: str = "utf-8") -> None:
+    """DuckDB writes UTF-8, which is copied as it is."""
     with path.open("rb") as source:
-        shutil.copyfileobj(source, file)
+        if encoding == "utf-8":
+            shutil.copyfileobj(source, file)
+        else:
+            file.writelines(codecs.iterencode(codecs.iterdecode(source, "utf-8"), encoding))
     path.unlink()

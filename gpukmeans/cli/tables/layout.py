@@ -4,67 +4,93 @@ DuckDB's own guess takes a title for the header, and a first row too if one cell
 A table for k-means has numbers, so here the data starts where they start.
 """
 
-import csv
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from gpukmeans.cli.tables.notation import Notation, is_missing, is_number
-from gpukmeans.cli.tables.table import YEARS
+from gpukmeans.cli.tables.notation import is_missing, is_number
+from gpukmeans.cli.tables.numeric_names import are_names, are_years
+from gpukmeans.cli.tables.records import SPACES, Record
+from gpukmeans.cli.wording import counted, quoted
 
-SPACES = " "  # as a delimiter: any run of white space
-_RISING_BY_DESIGN = 10  # so many numbers do not rise in a row by chance
 _BODY_ROWS = 20
-
-
-class Record(NamedTuple):
-    line: int  # from 1
-    last_line: int
-    cells: list[str]
-
-    @property
-    def blank(self) -> bool:
-        return not "".join(self.cells).strip(" \t")
 
 
 class Layout(NamedTuple):
     titles: Sequence[Record]
     header: Record | None
+    names: list[str] | None  # one for each column
     width: int
+    numeric: Sequence[int]  # the positions that hold numbers
 
     @property
     def lines_above_data(self) -> int:
         above = self.header or (self.titles[-1] if self.titles else None)
         return above.last_line if above else 0
 
+    def notes(self) -> Iterator[str]:
+        """What was decided, unless it is that a first line of words is the header."""
+        if self.titles:
+            text = " ".join(filter(None, self.titles[0].cells))
+            lines = counted(len(self.titles), "line")
+            yield f"Skipped {lines} above the table, from {quoted(text)}."
+        if self.header is None:
+            yield "The file was read with no header. If it has one, give its line with --header."
+        elif len(self.header.cells) < self.width:
+            yield "The header is one name short, so the first column was taken as the rows' names."
+        elif _numbers_and_words(self.header, self.numeric)[0]:
+            yield f"The numbers on line {self.header.line} were taken as column names (--header)."
 
-def records(lines: Iterable[str], delimiter: str) -> Iterator[Record]:
-    if delimiter == SPACES:
-        lines = (" ".join(line.split()) for line in lines)
-    csv.field_size_limit(2**31 - 1)
-    reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 1
-    for cells in reader:
-        yield Record(line, reader.line_num, cells)
-        line = reader.line_num + 1
 
-
-def find_layout(head: Sequence[Record], header_line: int | None) -> Layout:
+def find_layout(head: Sequence[Record], header_line: int | None, delimiter: str) -> Layout:
     """`head` is the file's first records, none of them blank."""
     body = head[len(head) // 2 :][:_BODY_ROWS]
     widths = Counter(len(record.cells) for record in body)
     width = max(widths, key=lambda own: (widths[own], own))
     numeric = _numeric_positions(body)
+    rows = [record.cells for record in body if len(record.cells) == width]
+    named_rows = _may_have_row_names(rows, delimiter)
+
+    def aligned(record: Record) -> Record:
+        """With each name above its column."""
+        cells = record.cells
+        if cells[0] == "#" and len(cells) == width + 1:  # NumPy's savetxt
+            return record._replace(cells=cells[1:])
+        is_short = named_rows and len(cells) == width - 1
+        if is_short and not any(map(is_number, cells)):  # R's write.table
+            return record._replace(cells=["", *cells])
+        return record
+
     if header_line is None:
-        header = _find_header(head, numeric, width)
-    else:
-        header = next((record for record in head if record.line == header_line), None)
-        if header_line and header is None:
-            raise ValueError(f"--header {header_line}: no row near the top starts on that line")
+        # Spaces cut a sentence into any number of cells.
+        fitting = (
+            each for each in map(aligned, head) if delimiter != SPACES or len(each.cells) <= width
+        )
+        found = _find_header(list(fitting), numeric, width)
+        header_line = found.line if found else 0
+    header = next((record for record in head if record.line == header_line), None)
     if header is not None:
-        return Layout(head[: head.index(header)], header, len(header.cells))
+        names = aligned(header).cells
+        return Layout(head[: head.index(header)], header, names, len(names), numeric)
+    if header_line:
+        raise ValueError(f"--header {header_line}: no row near the top starts on that line")
     start = next((at for at, row in enumerate(head) if not _is_title(row, numeric, width)), 0)
-    return Layout(head[:start], None, width)
+    return Layout(head[:start], None, None, width, numeric)
+
+
+def _may_have_row_names(rows: Sequence[Sequence[str]], delimiter: str) -> bool:
+    """Whether the first cells could be row names, and the last are no trailing delimiter."""
+    firsts = [cells[0] for cells in rows]
+    if len(set(firsts)) < len(firsts) or not any(cells[-1] for cells in rows):
+        return False
+    if not any(map(is_number, firsts)):
+        return True
+    if not all(map(str.isdecimal, firsts)):
+        return False
+    # An unquoted 1,5 also makes one cell too many.
+    return delimiter != "," or (
+        len(rows[0]) > 2 and int(firsts[-1]) - int(firsts[0]) == len(rows) - 1
+    )
 
 
 def _numeric_positions(body: Sequence[Record]) -> list[int]:
@@ -99,44 +125,14 @@ def _find_header(head: Sequence[Record], numeric: Sequence[int], width: int) -> 
         apart = index + 1 < len(head) and head[index + 1].line > record.last_line + 1
         if len(record.cells) != width and apart:
             continue
-        # Rows of groups above the names, and of units below them, repeat themselves or have gaps.
-        names = len({cell.strip() for cell in record.cells} - {""})
-        merit = len(record.cells) >= width, names, not apart, index if width == 1 else -index
         if words > numbers and 2 * words >= len(numeric):
-            candidates[index] = merit
+            # Rows of groups above the names, and of units below, repeat themselves or have gaps.
+            names = len({cell.strip() for cell in record.cells} - {""})
+            order = index if width == 1 else -index
+            candidates[index] = len(record.cells) >= width, names, not apart, order
         elif 2 * numbers > len(numeric) and len(record.cells) >= width:
-            if not candidates and _names_by_number(record, head[index + 1 :][:_BODY_ROWS], numeric):
-                candidates[index] = merit
+            below = head[index + 1 :]
+            if are_years(record, below) or (not candidates and are_names(record, below)):
+                return record
             break
     return head[max(candidates, key=candidates.__getitem__)] if candidates else None
-
-
-def _names_by_number(first: Record, below: Sequence[Record], numeric: Sequence[int]) -> bool:
-    """Whether a row such as 0, 1, 2 or 2019, 2020, 2021 is a header."""
-    if not below or not _counts_up(first) or any(map(_counts_up, below)):
-        return False
-    whole = [value.is_integer() for record in below for value in _values(record)]
-    whole_above_fractions = all(map(float.is_integer, _values(first))) and 4 * sum(whole) < len(
-        whole
-    )
-    if whole_above_fractions or (0 in numeric and not first.cells[0].strip()):
-        return True
-    raise ValueError(
-        f"line {first.line} counts upward, so it may be column names or data; "
-        f"say --header {first.line} if it is names, or --header 0 if it is data"
-    )
-
-
-def _values(record: Record) -> list[float]:
-    values = (Notation("," if "," in cell else ".").number(cell) for cell in record.cells)
-    return [value for value in values if value is not None]
-
-
-def _counts_up(record: Record) -> bool:
-    values = _values(record)
-    steps = {after - before for before, after in pairwise(values)}
-    if not steps or min(steps) <= 0:
-        return False
-    if len(values) >= _RISING_BY_DESIGN or all(value in YEARS for value in values):
-        return True
-    return len(steps) == 1 and (len(values) > 3 or (steps == {1} and values[0] < len(values) - 1))

@@ -30,6 +30,8 @@ class LoadedTable(Table):
         """Fill the table `cells` from a query whose columns are c0, c1, ..."""
         self.database.execute(f"CREATE TABLE cells AS {query}")
         self.rows = self.database.sql("SELECT count(*) FROM cells").fetchall()[0][0]
+
+    def describe_columns(self) -> None:
         if not self.rows:
             below = (
                 f" below the header {listed([quoted(n) for n in self.header], 4)}"

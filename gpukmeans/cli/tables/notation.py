@@ -8,9 +8,16 @@ from dataclasses import dataclass
 
 from gpukmeans.cli.tables.database import literal
 
-MISSING_WORDS = frozenset(
-    ["", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n", "?", ".", "-", "--", "–", "—"]
-)
+MISSING_WORDS = frozenset(["", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n", "?"]) | {
+    ".",
+    "..",
+    "...",
+    "…",
+    "-",
+    "--",
+    "–",
+    "—",
+}
 
 _SHARE_WITH_UNIT = 0.9
 _CURRENCY = "[$€£¥₹₩₽]"

@@ -59,6 +59,8 @@ class Table(ABC):
     reading: Reading
     header: Sequence[str] | None = None  # as typed
     delimiter: str = ","
+    encoding: str = "utf-8"  # to write it in
+    is_encoding_assumed: bool = False  # if so, its text is right only in that encoding
     rows: int = 0
     columns: list[Column] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -75,6 +77,14 @@ class Table(ABC):
 
     def check_alignment(self, used: Sequence[Column], kept: np.ndarray) -> None:  # noqa: B027
         """Raise if the cells of a kept row may have slid into the wrong columns."""
+
+    def check_parquet_output(self) -> None:
+        """Raise if the table could not be written as Parquet unchanged."""
+        if self.is_encoding_assumed:
+            raise ValueError(
+                "it is not UTF-8, and Parquet output needs its encoding for certain; "
+                "name it, such as --encoding cp1252 for Western Europe"
+            )
 
     def allocate(self, shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:
         """Room for a part of `numbers`."""

@@ -1,0 +1,57 @@
+"""Count a text file's rows without DuckDB, and explain the lines that start none."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from gpukmeans.cli.tables.layout import Layout
+from gpukmeans.cli.tables.notation import is_missing, is_number
+from gpukmeans.cli.tables.records import Record
+from gpukmeans.cli.wording import counted
+
+_CUT = "\r"  # no line holds one
+
+
+class Census(NamedTuple):
+    rows: int
+    notes: list[str]
+
+
+def take_census(records: Iterable[Record], layout: Layout, delimiter: str) -> Census:
+    rows, empty, spanning = 0, [], []
+    for record in records:
+        if record.blank:
+            empty.append(record.line)
+            continue
+        rows += 1
+        if record.last_line > record.line:
+            _check_quotes(record, layout, delimiter)
+            spanning.append(record.line)
+    notes = []
+    if empty:
+        notes.append(f"Skipped {counted(len(empty), 'empty line')}, from line {empty[0]}.")
+    if spanning:
+        notes.append(
+            f"A quoted cell holds a line break in {counted(len(spanning), 'row')}, "
+            f"from line {spanning[0]}."
+        )
+    return Census(rows, notes)
+
+
+def _check_quotes(record: Record, layout: Layout, delimiter: str) -> None:
+    """Refuse a cell that holds other rows. Two stray quotes, such as ditto marks, make one."""
+    cut = (cell.replace(delimiter, _CUT) if "\n" in cell else cell for cell in record.cells)
+    if sum(_is_row(line.split(_CUT), layout) for line in _CUT.join(cut).split("\n")) > 1:
+        raise ValueError(
+            f"line {record.line}: a quote is not closed at the end of its cell, and takes in the "
+            f"rows up to line {record.last_line}"
+        )
+
+
+def _is_row(cells: list[str], layout: Layout) -> bool:
+    """Text may hold the delimiter, so a number's position counts from either end."""
+    spare = len(cells) - layout.width
+    if spare < 0:
+        return False
+    pairs = [(cells[at].strip('"'), cells[at + spare].strip('"')) for at in layout.numeric]
+    filled = [pair for pair in pairs if not is_missing(pair[0])]
+    return bool(filled) and all(any(map(is_number, pair)) for pair in filled)

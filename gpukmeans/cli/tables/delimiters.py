@@ -1,0 +1,76 @@
+"""Find what separates a text file's cells. Runs of white space are rewritten as single tabs."""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate, dropwhile
+
+import clevercsv
+
+from gpukmeans.cli.tables.notation import is_missing, is_number
+from gpukmeans.cli.tables.records import SPACES, records
+
+_DELIMITERS = "\t;|,"  # the first that occurs wins a tie
+_NULLS_AND_UNITS = re.compile(r"\0|(?<=\d)[ \xa0]?[^\s\d.,;|\"-]+(?=[;\t|\n])")
+_SPACED_CELL = re.compile(r'(?:"[^"]*")+[^ \t\n]*|[^ \t\n]+')
+_SAMPLE_CHARACTERS = 20_000
+_SAMPLE_LINES = 20
+_SAMPLE_CELLS = 100  # of each line
+
+Rewrite = Callable[[str], str]
+
+
+def find_delimiter(head: Sequence[str]) -> str:
+    """A comma for a single column. DuckDB's own guess would cut 1,5;2,5 at its commas."""
+    lines = [line for line in head if line.strip()]
+    most = 1 + _SAMPLE_CHARACTERS // max(map(len, lines), default=1)
+    # The sample starts below any titles, and not within a quoted cell.
+    quotes = accumulate((line.count('"') for line in lines[: len(lines) // 3]), initial=0)
+    start = max(at for at, above in enumerate(quotes) if above % 2 == 0)
+    sample = [line[: 5 * _SAMPLE_CHARACTERS] for line in lines[start:][:most]]
+    text = _NULLS_AND_UNITS.sub("", "".join(sample))
+    offered = [mark for mark in _DELIMITERS if mark in text] or [SPACES]
+    dialect = clevercsv.Sniffer().sniff(text, offered)
+    found = (dialect.delimiter if dialect else offered[0]) or ","
+    return SPACES if _is_spaced(lines, sample[:_SAMPLE_LINES], found) else found
+
+
+def _is_spaced(lines: Sequence[str], sample: Sequence[str], found: str) -> bool:
+    """Whether white space cuts the lines evenly, and frees numbers that `found` leaves joined."""
+    numbers, words = _numbers_and_words([_spaces_to_tabs(line) for line in sample], "\t")
+    its_numbers, its_words = _numbers_and_words(sample, found)
+    if numbers < max(its_numbers, 1) or words >= its_words:
+        return False
+    table = dropwhile(lambda line: found not in line, lines)
+    return len({len(_SPACED_CELL.findall(line)) for line in table}) == 1
+
+
+def _numbers_and_words(lines: Sequence[str], delimiter: str) -> tuple[int, int]:
+    cells = (cell for record in records(lines, delimiter) for cell in record.cells[:_SAMPLE_CELLS])
+    kinds = [is_number(cell) for cell in cells if not is_missing(cell)]
+    return kinds.count(True), kinds.count(False)
+
+
+def find_rewrite(head: Sequence[str], delimiter: str) -> Rewrite | None:
+    """What leaves one tab between the cells of a line, if the file may have more."""
+    if delimiter == SPACES:
+        return _spaces_to_tabs
+    if delimiter != "\t":
+        return None
+    rows = [line.rstrip("\n").split("\t") for line in head]
+    width = max((sum(map(bool, cells)) for cells in rows), default=0)
+    is_table_width = any(len(cells) == width and all(cells) for cells in rows[len(rows) // 3 :])
+    return partial(_without_spare_tabs, width) if is_table_width else None
+
+
+def _spaces_to_tabs(line: str) -> str:
+    is_plain = line.isascii() and '"' not in line
+    return "\t".join(line.split() if is_plain else _SPACED_CELL.findall(line)) + "\n"
+
+
+def _without_spare_tabs(width: int, line: str) -> str:
+    """Two tabs stand for an empty cell, unless the line has all its cells without that one."""
+    if "\t\t" not in line or '"' in line:
+        return line
+    cells = [cell for cell in line.rstrip("\n").split("\t") if cell]
+    return "\t".join(cells) + "\n" if len(cells) == width else line
