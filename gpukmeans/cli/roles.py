@@ -15,6 +15,8 @@ _A_DATE = "a date, by its name"
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+|#")
 _CLASS = re.compile(r"(label|class|target|cluster)s?")
 _DATE = re.compile(r"(.+ )?(?<!to )(date|datetime|timestamp)")
+_DAY = re.compile(r"day|date .+|dob|birthday|datum|fecha")
+_SERIAL_DAYS = range(10_000, 60_000)  # how a spreadsheet stores the days from 1927 to 2064
 _ID = re.compile(
     r"(id|uid|uuid) .+|(.+ )?(id|uid|uuid|guid|identifier|isbn|ean|upc|sku|fips)"
     r"|(.+ )?(zip|post(al)?|(tele)?phone) ?(code|number)|(.+ )?(zip|phone)"
@@ -58,11 +60,17 @@ def as_code(column: Column, sample: np.ndarray) -> str | None:
     if is_class_name(column):
         return CLASS
     words, codes = _words(column), np.unique(sample)
+    if len(codes) and _DAY.fullmatch(words) and _lie_in(codes, _SERIAL_DAYS):
+        return _A_DATE
     if not 0 < len(codes) <= min(MOST_CATEGORIES, len(sample) // 2):
         return None
-    if _YEAR.fullmatch(words) and YEARS[0] <= codes[0] and codes[-1] <= YEARS[-1]:
+    if _YEAR.fullmatch(words) and _lie_in(codes, YEARS):
         return _A_DATE
     return CATEGORY if _CATEGORY.fullmatch(words) else None
+
+
+def _lie_in(rising: np.ndarray, span: range) -> bool:
+    return bool(span[0] <= rising[0] and rising[-1] <= span[-1])
 
 
 def by_name(column: Column) -> str | None:

@@ -44,6 +44,7 @@ SAME_TABLE = {
     "euros": written(lambda x: f"{german(x)} €", delimiter=";"),
     "units": written("{} kg".format),
     "minus signs": CLEAN.replace("-", "−"),
+    "full width": written(lambda x: "".join(chr(ord(char) + 0xFEE0) for char in str(x))),
     "exponents": written("{:E}".format),
     "padded": written("  {} ".format).replace(",", ", "),
     "title": f"Survey of 2020\n\n{CLEAN}",
@@ -101,6 +102,7 @@ def numbers_only(number, delimiter):
     [
         BODY,
         f"A title\n\n{BODY}",
+        f"A title\nAnd its author\n{BODY}",
         f"A title,,,\n{BODY}",
         numbers_only(lambda x: str(x).replace(".", ","), ";"),
         numbers_only(lambda x: str(x).replace(".", ","), "\t"),

@@ -50,6 +50,7 @@ def find_layout(head: Sequence[Record], header_line: int | None, delimiter: str)
     numeric = _numeric_positions(body)
     rows = [record.cells for record in body if len(record.cells) == width]
     named_rows = _may_have_row_names(rows, delimiter)
+    has_points = any("." in cell for cells in rows for cell in cells)
 
     def aligned(record: Record) -> Record:
         """With each name above its column."""
@@ -61,12 +62,14 @@ def find_layout(head: Sequence[Record], header_line: int | None, delimiter: str)
             return record._replace(cells=["", *cells])
         return record
 
+    def may_be_header(record: Record) -> bool:
+        if len(record.cells) > width:
+            return delimiter != SPACES  # which cuts a title into any number of cells
+        # One name can only stand above several cells if an unquoted 1,5 made them.
+        return len(record.cells) > 1 or width == 1 or not has_points
+
     if header_line is None:
-        # Spaces cut a sentence into any number of cells.
-        fitting = (
-            each for each in map(aligned, head) if delimiter != SPACES or len(each.cells) <= width
-        )
-        found = _find_header(list(fitting), numeric, width)
+        found = _find_header([*filter(may_be_header, map(aligned, head))], numeric, width)
         header_line = found.line if found else 0
     header = next((record for record in head if record.line == header_line), None)
     if header is not None:

@@ -19,6 +19,7 @@ MISSING_WORDS = frozenset(["", "na", "n/a", "#n/a", "<na>", "nan", "null", "none
     "—",
 }
 
+_TO_ASCII = str.maketrans("−\uff0d\uff0b\uff0e\uff0c", "--+.,")  # the minus sign; full width
 _SHARE_WITH_UNIT = 0.9
 _CURRENCY = "[$€£¥₹₩₽]"
 _UNIT = re.compile(
@@ -42,7 +43,7 @@ class Notation:
     unit: str = ""
 
     def number(self, cell: str) -> float | None:
-        text = cell.replace(self.unit, "", 1).strip().replace("−", "-")
+        text = cell.replace(self.unit, "", 1).strip().translate(_TO_ASCII)
         if negative := _ACCOUNTANTS_NEGATIVE.fullmatch(text):
             text = f"-{negative[1] or negative[2]}"
         if not _NUMBER[self.mark].fullmatch(text):
