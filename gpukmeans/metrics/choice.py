@@ -1,6 +1,8 @@
 """`choose_k` and its result."""
 
+import warnings
 from collections.abc import Iterable
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -8,15 +10,20 @@ from typing import Any
 import numpy as np
 
 from gpukmeans import options, placement
+from gpukmeans.algorithms.kmeans import Plan
 from gpukmeans.backends.partitioned.budget import Training
 from gpukmeans.clustering import Clustering, warn_of_empty_clusters
 from gpukmeans.inputs import as_table, as_weights
-from gpukmeans.metrics.ladder import best_rung, climb
+from gpukmeans.metrics.ladder import climb
 from gpukmeans.prediction import Centers, nearest_labels
+from gpukmeans.progress import Bar, asks_to_stop
 
 _SAMPLE_ROWS = 4000
 _SAMPLE_ROWS_PER_CLUSTER = 20
-_TYPICAL_ITERATIONS = 10
+_TYPICAL_ITERATIONS = 30
+# Kaufman and Rousseeuw (1990) call the structure weak up to 0.5, and strong above 0.7. In one
+# column, even uniform noise scores over 0.6.
+_WEAK_SILHOUETTE, _WEAK_IN_ONE_COLUMN = 0.5, 0.7
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -32,7 +39,7 @@ class Choice:
     davies_bouldin: np.ndarray
     calinski_harabasz: np.ndarray
     k: int  # the one with the highest silhouette
-    best: Clustering  # the fit for `k`; its `seed` repeats `choose_k`, not `fit`
+    best: Clustering  # the fit for `k`; its `seed` repeats `choose_k`
 
     @property
     def elbow(self) -> int:
@@ -62,17 +69,20 @@ def choose_k(
     seed: int | np.random.Generator | None = None,
     threads: int | None = None,
     memory_limit: int | None = None,
+    progress: Any = "auto",
 ) -> Choice:
     """Fit `X` for each of `ks`, such as `range(2, 21)`, and recommend one by its silhouette.
 
     Parameters
     ----------
-    refine : rounds of local search for every k; "auto" gives `fit`'s budget to the best k and its
-        neighbours.
     sample : rows that the silhouette is computed on. The default is 4,000, or 20 for each cluster
-        of the largest k if that is more. Fits and the other scores use all rows.
+        of the largest k if that is more. A small cluster gets some more. Fits and the other scores
+        use all rows.
+    progress : "auto", True or False for a bar over the values of k. A callback is given each k once
+        it is scored, and returns True to stop: the choice is then among the values so far.
 
-    The other arguments are those of `fit`.
+    The other arguments are those of `fit`. It warns if the groups are weak, or if one is a single
+    row, and raises `ValueError` if no k has a silhouette.
     """
     table = as_table(X)
     count = table.values.shape[0]
@@ -89,19 +99,50 @@ def choose_k(
     setting, seed = options.setting(metric, threads, memory_limit), options.seed_number(seed)
     passes = sum(tried) * _TYPICAL_ITERATIONS
     training = Training(seeds=True, searches=rounds != 0)
-    with placement.place(
-        table, weights, setting, device, passes, k=tried[-1], training=training
-    ) as rows:
-        rungs = climb(rows, tried, rounds, sample, np.random.default_rng(seed))
-        index = best_rung(rungs)
+    with (
+        closing(Bar(False if callable(progress) else progress, "fits", len(tried))) as bar,
+        placement.place(
+            table, weights, setting, device, passes, k=tried[-1], training=training
+        ) as rows,
+    ):
+        rungs = []
+        for k, rung in zip(
+            tried, climb(rows, tried, Plan(refine=rounds), sample, seed), strict=True
+        ):
+            rungs.append(rung)
+            bar.advance(f"k={k}")
+            if callable(progress) and asks_to_stop(progress(k)):
+                break
+        scores = np.array([(rung.solution.inertia, *rung[1:]) for rung in rungs])
+        inertia, silhouette, davies_bouldin, calinski_harabasz = scores.T.copy()
+        if np.isnan(silhouette).all():
+            raise ValueError(
+                "no k can be recommended: a silhouette needs at least 2 clusters of distinct rows, "
+                "and more rows than clusters"
+            )
+        index = int(np.nanargmax(silhouette))
         solution = rungs[index].solution
         labels = rows.per_row(
             partial(nearest_labels, centers=Centers(rows.to_host(solution.centers)))
         )
         best = Clustering._from_solution(replace(solution, labels=labels), rows, table, seed)
     warn_of_empty_clusters(best)
-    scores = np.array([(rung.solution.inertia, *rung[1:]) for rung in rungs])
-    inertia, silhouette, davies_bouldin, calinski_harabasz = scores.T.copy()
-    return Choice(
-        np.array(tried), inertia, silhouette, davies_bouldin, calinski_harabasz, tried[index], best
-    )
+    _warn_of_doubts(best, silhouette[index])
+    ks = np.array(tried[: len(rungs)])
+    return Choice(ks, inertia, silhouette, davies_bouldin, calinski_harabasz, tried[index], best)
+
+
+def _warn_of_doubts(best: Clustering, silhouette: float) -> None:
+    k, width = best._model.centers.shape
+    if silhouette <= (_WEAK_SILHOUETTE if width > 1 else _WEAK_IN_ONE_COLUMN):
+        warnings.warn(
+            f"The groups are weak: the best silhouette is only {silhouette:.2f}, at k={k}, "
+            "so the rows may have no natural clusters",
+            stacklevel=3,
+        )
+    if single := np.count_nonzero(best._model.counts == 1):
+        which = "a cluster is" if single == 1 else f"each of {single} clusters is"
+        warnings.warn(
+            f"At k={k}, {which} one row. An outlier can decide k, and hide the groups of the others",
+            stacklevel=3,
+        )
