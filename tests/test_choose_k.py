@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
@@ -7,6 +9,7 @@ import gpukmeans
 from gpukmeans import choose_k, metrics, plot
 from tests import oracle
 
+pytestmark = pytest.mark.filterwarnings("ignore:The groups are weak", "ignore:At k=")
 CORNERS = [[1, 1], [1, 9], [9, 1], [9, 9]]
 
 
@@ -62,10 +65,85 @@ def test_more_clusters_than_distinct_rows():
     assert not choice.inertia[3:].any()
 
 
-def test_no_recommendation_without_a_score():
-    assert choose_k(corners(8), [8], seed=0).k == 8
-    with pytest.warns(UserWarning, match="only 1 distinct rows"):
-        assert choose_k(np.ones((9, 2)), [2, 3]).k == 2
+@pytest.mark.parametrize(("X", "ks"), [(corners(8), [1, 8]), (np.ones((9, 2)), [2, 3])])
+def test_no_recommendation_without_a_score(X, ks):
+    with pytest.raises(ValueError, match="no k can be recommended"):
+        choose_k(X, ks)
+
+
+@pytest.mark.parametrize(("count", "width"), [(200, 3), (1500, 6), (1500, 40), (13_000, 3)])
+@pytest.mark.parametrize("ks", [range(2, 11), [3, 4, 5, 9]])
+def test_each_k_is_as_good_as_its_fit(count, width, ks):
+    X = np.random.default_rng(0).lognormal(0, 0.7, (count, width))
+    fitted = np.array([gpukmeans.fit(X, k, seed=1).inertia for k in ks])
+    assert (choose_k(X, ks, seed=1).inertia <= 1.01 * fitted).all()
+
+
+@pytest.mark.parametrize("options", [{}, {"metric": "cosine"}, {"sample_weight": np.arange(1100)}])
+def test_the_sweeps_give_a_whole_clustering_in_any_memory(options):
+    X = corners(1100).astype(np.float32)
+    choice = choose_k(X, range(1, 7), seed=0, **options)
+    again = gpukmeans.fit(X, choice.k, init=choice.best.centers, max_iter=0, **options)
+    assert again.inertia == choice.best.inertia and (np.diff(choice.inertia) <= 0).all()
+    np.testing.assert_array_equal(again.counts, choice.best.counts)
+    streamed = choose_k(X[::-1].copy()[::-1], range(1, 7), seed=0, memory_limit=1e6, **options)
+    np.testing.assert_array_equal(streamed.inertia, choice.inertia)
+
+
+def test_a_sweep_runs_on_every_backend(backend, monkeypatch):
+    monkeypatch.setattr("gpukmeans.metrics.ladder._LEAST_ROWS", 0)
+    X = corners(48)
+    choice = choose_k(X, [1, 2, 3], seed=0, progress=lambda k: k == 2)
+    assert choice.inertia[1] == pytest.approx(oracle.inertia(X, choice.best.centers))
+    assert choice.best.counts.tolist() == [24, 24]
+
+
+def test_many_rows_of_few_values():
+    choice = choose_k(np.repeat(np.array(CORNERS, float), 300, axis=0), range(1, 9), seed=0)
+    assert choice.k == 4 and not choice.inertia[3:].any()
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_two_far_rows_are_a_cluster(seed):
+    X = np.vstack([np.random.default_rng(0).normal(size=(1000, 2)), [[30, 0], [30, 1]]])
+    choice = choose_k(X, range(2, 9), seed=seed)
+    assert sorted(choice.best.counts) == [2, 1000]
+
+
+@pytest.mark.parametrize("weights", [None, 1 + np.arange(20_004) % 3])
+def test_the_sample_holds_a_tiny_cluster(weights):
+    X = np.random.default_rng(0).normal(size=(20_004, 2))
+    X[-4:, 0] += 3000
+    choice = choose_k(X, range(2, 5), sample=200, sample_weight=weights, seed=0)
+    assert choice.k == 2 and choice.silhouette[0] > 0.99 and np.isfinite(choice.silhouette).all()
+
+
+def test_a_small_cluster_counts_for_its_share_only():
+    rng = np.random.default_rng(0)
+    X = np.vstack([rng.normal(size=(3000, 2)), rng.normal(500, 0.1, size=(20, 2))])
+    choice = choose_k(X, [3], sample=40, seed=0)
+    assert choice.silhouette[0] < 0.45  # 8 of 48 rows at a score of 1 would lift it above
+
+
+@pytest.mark.parametrize("width", [1, 2, 10])
+def test_noise_is_called_weak(width):
+    with pytest.warns(UserWarning, match="groups are weak"):
+        choose_k(np.random.default_rng(0).random((500, width)), range(2, 8), seed=0)
+
+
+def test_only_an_outlier_draws_a_warning_from_clear_groups():
+    with warnings.catch_warnings(action="error"):
+        assert choose_k(corners(80), range(2, 8), seed=0).k == 4
+    with pytest.warns(UserWarning, match="a cluster is one row"):
+        choose_k(np.vstack([corners(80), [[900, 900]]]), range(2, 8), seed=0)
+
+
+def test_progress_is_shown_and_can_stop_it(capsys):
+    choose_k(corners(40), range(2, 6), progress=True)
+    assert "1/8" in capsys.readouterr().err
+    seen = []
+    choice = choose_k(corners(1200), range(2, 9), progress=lambda k: seen.append(k) or k == 4)
+    assert seen == choice.ks.tolist() == [2, 3, 4] and choice.k == 4
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,8 +13,8 @@ from gpukmeans.algorithms.kmeans import Plan
 from gpukmeans.backends.partitioned.budget import Training
 from gpukmeans.clustering import Clustering, warn_of_empty_clusters
 from gpukmeans.inputs import as_table, as_weights
-from gpukmeans.metrics.ladder import climb
-from gpukmeans.prediction import Centers, nearest_labels
+from gpukmeans.metrics.ladder import Ladder, labels_of, scores_of
+from gpukmeans.metrics.stratified import StratifiedSample
 from gpukmeans.progress import Bar, asks_to_stop
 
 _SAMPLE_ROWS = 4000
@@ -39,7 +38,7 @@ class Choice:
     davies_bouldin: np.ndarray
     calinski_harabasz: np.ndarray
     k: int  # the one with the highest silhouette
-    best: Clustering  # the fit for `k`; its `seed` repeats `choose_k`
+    best: Clustering  # the fit for `k`; its `seed` repeats `choose_k`, not `fit`
 
     @property
     def elbow(self) -> int:
@@ -79,7 +78,7 @@ def choose_k(
         of the largest k if that is more. A small cluster gets some more. Fits and the other scores
         use all rows.
     progress : "auto", True or False for a bar over the values of k. A callback is given each k once
-        it is scored, and returns True to stop: the choice is then among the values so far.
+        it is fitted, and returns True to stop: the choice is then among the values so far.
 
     The other arguments are those of `fit`. It warns if the groups are weak, or if one is a single
     row, and raises `ValueError` if no k has a silhouette.
@@ -100,35 +99,35 @@ def choose_k(
     passes = sum(tried) * _TYPICAL_ITERATIONS
     training = Training(seeds=True, searches=rounds != 0)
     with (
-        closing(Bar(False if callable(progress) else progress, "fits", len(tried))) as bar,
+        closing(Bar(False if callable(progress) else progress, "steps", 2 * len(tried))) as bar,
         placement.place(
             table, weights, setting, device, passes, k=tried[-1], training=training
         ) as rows,
     ):
-        rungs = []
-        for k, rung in zip(
-            tried, climb(rows, tried, Plan(refine=rounds), sample, seed), strict=True
-        ):
-            rungs.append(rung)
-            bar.advance(f"k={k}")
+        ladder = Ladder(rows, Plan(refine=rounds), seed)
+        for k in tried:
+            ladder.climb(k, is_last=k == tried[-1])
+            bar.advance(f"fitting k={k}")
             if callable(progress) and asks_to_stop(progress(k)):
                 break
-        scores = np.array([(rung.solution.inertia, *rung[1:]) for rung in rungs])
-        inertia, silhouette, davies_bouldin, calinski_harabasz = scores.T.copy()
+        sampled = StratifiedSample(rows, sample, np.random.default_rng(seed).spawn(1)[0])
+        solutions, scores = [], []
+        for solution in ladder.finish():
+            solutions.append(solution)
+            scores.append((solution.inertia, *scores_of(rows, solution, sampled)))
+            bar.advance("scoring")
+        inertia, silhouette, davies_bouldin, calinski_harabasz = np.array(scores).T.copy()
         if np.isnan(silhouette).all():
             raise ValueError(
                 "no k can be recommended: a silhouette needs at least 2 clusters of distinct rows, "
                 "and more rows than clusters"
             )
         index = int(np.nanargmax(silhouette))
-        solution = rungs[index].solution
-        labels = rows.per_row(
-            partial(nearest_labels, centers=Centers(rows.to_host(solution.centers)))
-        )
-        best = Clustering._from_solution(replace(solution, labels=labels), rows, table, seed)
+        chosen = replace(solutions[index], labels=labels_of(rows, solutions[index]))
+        best = Clustering._from_solution(chosen, rows, table, seed)
     warn_of_empty_clusters(best)
     _warn_of_doubts(best, silhouette[index])
-    ks = np.array(tried[: len(rungs)])
+    ks = np.array(tried[: len(solutions)])
     return Choice(ks, inertia, silhouette, davies_bouldin, calinski_harabasz, tried[index], best)
 
 
@@ -143,6 +142,6 @@ def _warn_of_doubts(best: Clustering, silhouette: float) -> None:
     if single := np.count_nonzero(best._model.counts == 1):
         which = "a cluster is" if single == 1 else f"each of {single} clusters is"
         warnings.warn(
-            f"At k={k}, {which} one row. An outlier can decide k, and hide the groups of the others",
+            f"At k={k}, {which} one row. An outlier can decide k, and hide the others' groups",
             stacklevel=3,
         )

@@ -1,4 +1,4 @@
-"""A fit for each of some rising values of k, with its scores."""
+"""A fit for each of some rising values of k, and its scores."""
 
 import math
 from collections.abc import Iterator
@@ -10,43 +10,84 @@ import numpy as np
 
 from gpukmeans.algorithms.kmeans import Plan, cluster
 from gpukmeans.algorithms.lloyd import Solution
+from gpukmeans.algorithms.sampling import resident
 from gpukmeans.algorithms.seeding import greedy_d2
-from gpukmeans.backends.protocol import Rows
+from gpukmeans.backends.protocol import Array, Rows
 from gpukmeans.metrics.labels import renumbered
+from gpukmeans.metrics.neighbours import with_one_less, with_one_more
 from gpukmeans.metrics.pairwise import silhouette
 from gpukmeans.metrics.partition import Partition, weighted_count
 from gpukmeans.metrics.stratified import StratifiedSample
+from gpukmeans.prediction import Centers, nearest_labels
+
+# A table is small up to here. On a larger one `fit` searches a summary, and is the faster.
+_SMALL_ROWS, _SMALL_VALUES = 12_000, 1 << 20
+# With fewer rows, in all or to a cluster, sweeps alone can end over 1% above `fit`.
+_LEAST_ROWS, _LEAST_ROWS_PER_CLUSTER = 1000, 16
 
 
-class Rung(NamedTuple):
-    solution: Solution  # without its labels
+class Scores(NamedTuple):
     silhouette: float = math.nan
     davies_bouldin: float = math.nan
     calinski_harabasz: float = math.nan
 
 
-def climb(rows: Rows, ks: list[int], plan: Plan, sample: int, seed: int) -> Iterator[Rung]:
-    """One rung for each of the rising `ks`, with the silhouette of about `sample` rows."""
-    sampled = StratifiedSample(rows, sample, np.random.default_rng([seed, 1]))
-    below = None
-    for k in ks:
-        solution = cluster(rows, k, plan, np.random.default_rng(seed))
-        if below is not None and solution.inertia > below.inertia:
-            # More centres beside those of the last k cannot cost more than they did.
-            grown = replace(plan, seeding=partial(greedy_d2, start=below.centers))
-            solution = cluster(rows, k, grown, np.random.default_rng(seed))
-        rung = _scored(rows, solution, sampled)
-        below = solution = rung.solution  # frees the labels
-        yield rung
+class Ladder:
+    """`climb` gives each k a solution, and `finish` improves them from their neighbours."""
+
+    def __init__(self, rows: Rows, plan: Plan, seed: int) -> None:
+        count, width = rows.shape
+        self._sweeps = plan.refine is None and count <= min(_SMALL_ROWS, _SMALL_VALUES // width)
+        self._rows = resident(rows) if self._sweeps else rows
+        self._plan, self._seed = plan, seed
+        self._found: dict[int, Solution] = {}  # without their labels
+        self._unconverged: set[int] = set()
+
+    def climb(self, k: int, is_last: bool) -> None:
+        rows, below = self._rows, self._found.get(k - 1)
+        has_many = weighted_count(rows) >= max(_LEAST_ROWS, _LEAST_ROWS_PER_CLUSTER * k)
+        if self._sweeps and has_many and not is_last and below and below.inertia:
+            rng = np.random.default_rng([self._seed, k])
+            self._keep(k, with_one_more(resident(rows), below, rng))
+            self._unconverged.add(k)
+        else:
+            self._fit(k, self._plan)
+
+    def finish(self) -> Iterator[Solution]:
+        """The solutions in rising k. Their inertia never rises."""
+        for k, own in reversed(self._found.items()) if self._sweeps else ():
+            above = self._found.get(k + 1)
+            if k > 1 and above and above.inertia:
+                merged = with_one_less(resident(self._rows), above, own)
+                if k in self._unconverged or merged.inertia < own.inertia:
+                    self._keep(k, merged)
+            elif k in self._unconverged:
+                self._fit(k, self._plan)
+        below = None
+        for k, own in self._found.items():
+            if below and own.inertia > below.inertia:
+                # More centres beside those of the last k cannot cost more than they did.
+                self._fit(k, replace(self._plan, seeding=partial(greedy_d2, start=below.centers)))
+            below = self._found[k]
+            yield below
+
+    def _fit(self, k: int, plan: Plan) -> None:
+        self._keep(k, cluster(self._rows, k, plan, np.random.default_rng(self._seed)))
+
+    def _keep(self, k: int, solution: Solution) -> None:
+        self._found[k] = replace(solution, labels=None)
 
 
-def _scored(rows: Rows, solution: Solution, sampled: StratifiedSample) -> Rung:
-    labels, bare = rows.to_host(solution.labels), replace(solution, labels=None)
+def labels_of(rows: Rows, solution: Solution) -> Array:
+    return rows.per_row(partial(nearest_labels, centers=Centers(rows.to_host(solution.centers))))
+
+
+def scores_of(rows: Rows, solution: Solution, sample: StratifiedSample) -> Scores:
     live = rows.to_host(solution.mass) > 0
     if not 2 <= np.count_nonzero(live) < weighted_count(rows):
-        return Rung(bare)
+        return Scores()
+    labels = rows.to_host(labels_of(rows, solution))
     if not live.all():  # rows of weight zero may be all that a cluster has
         labels = renumbered(np.where(live[labels], labels, live.argmax()))
     whole = Partition(rows, labels)
-    score = silhouette(sampled.of(whole))
-    return Rung(bare, score, whole.davies_bouldin(), whole.calinski_harabasz())
+    return Scores(silhouette(sample.of(whole)), whole.davies_bouldin(), whole.calinski_harabasz())

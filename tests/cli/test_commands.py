@@ -73,6 +73,13 @@ def test_k_is_chosen_and_drawn(shell, k, ks):
     assert "30 rows in 3 clusters" in picture and "silhouette" in picture.lower()
 
 
+def test_doubts_about_a_chosen_k_are_notes(shell):
+    noise = as_csv(np.random.default_rng(0).random((200, 2)))
+    assert "Note: The groups are weak" in shell.text("fit", shell.write(noise), "-k", "2-6")
+    notes = shell.fit(with_cell(4, 1, "900000.5"), k="auto")["notes"]
+    assert any("a cluster is one row" in note for note in notes)
+
+
 @pytest.mark.parametrize("columns", ["income", "1-3"])
 def test_any_number_of_columns_is_drawn(shell, columns):
     shell.fit(CLEAN, "--plot", "plot.PNG", "--columns", columns)
