@@ -1,14 +1,20 @@
 """The model file: a versioned .npz of plain arrays. docs/api.md lists its entries."""
 
 import json
+import math
 import os
+import warnings
 import zipfile
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from functools import partial
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
+from numpy.lib import format as npy
 
 from gpukmeans import options
 from gpukmeans.algorithms.lloyd import Iteration
@@ -18,13 +24,29 @@ from gpukmeans.inputs import as_amounts, as_centers, as_scaling, to_numpy
 FORMAT_VERSION = 1
 _VERSION_ENTRY = "gpukmeans_format"
 _ARRAYS = "centers", "counts", "mass", "labels", "scaling"
+_DETAILS: dict[str, Any] = {
+    "metric": str,
+    "inertia": float | int | None,
+    "history": list,
+    "converged": bool,
+    "device": str,
+    "seed": int | None,
+    "columns": list | None,
+    "missing": list,
+    "arrays": list,
+}
+_BLOCK = 1 << 20
 # What zipfile, NumPy and json raise on bytes that they cannot make sense of.
 _READING_ERRORS = (
     zlib.error,
+    ArithmeticError,
+    AttributeError,
     EOFError,
     KeyError,
     OSError,
     RuntimeError,
+    SyntaxError,
+    TokenError,
     TypeError,
     ValueError,
 )
@@ -51,6 +73,9 @@ class Model:
 
 def write(model: Model, path: str | os.PathLike[str]) -> None:
     entries = {field.name: getattr(model, field.name) for field in fields(model)}
+    if _has_repeats(model.columns or ()):
+        warnings.warn(f"some column names repeat, so {path} holds none", stacklevel=3)
+        entries["columns"] = None
     arrays = {name: to_numpy(a) for name in _ARRAYS if (a := entries.pop(name)) is not None}
     details = json.dumps(entries | {"arrays": list(arrays)})
     stored: dict[str, Any] = {_VERSION_ENTRY: FORMAT_VERSION, "details": details, **arrays}
@@ -64,8 +89,10 @@ def read(path: str | os.PathLike[str]) -> Model:
             with np.lib.npyio.NpzFile(file) as stored:
                 if _VERSION_ENTRY not in stored:
                     raise ValueError("it is an archive of something else")
-                _check_sums(stored.zip)
+                _check_entries(stored.zip)
                 version = int(stored[_VERSION_ENTRY])
+                if version < 1:
+                    raise ValueError(f"there is no format {version}")
                 if version <= FORMAT_VERSION:
                     return _checked(_parse(stored))
         except zipfile.BadZipFile:
@@ -80,21 +107,43 @@ def read(path: str | os.PathLike[str]) -> Model:
     )
 
 
-def _check_sums(archive: Any) -> None:
+def _has_repeats(names: Sequence[str]) -> bool:
+    return len(set(names)) < len(names)
+
+
+def _check_entries(archive: Any) -> None:
+    if _has_repeats(archive.namelist()):
+        raise ValueError("the names of its entries repeat")
     # NumPy would not read an entry with a damaged shape to its end, where the CRC is tested.
     if damaged := archive.testzip():
         raise ValueError(f"its entry {damaged} is damaged")
+    for name in archive.namelist():
+        # NumPy allocates the declared shape before it reads.
+        with archive.open(name) as entry:
+            is_first_version = npy.read_magic(entry) == (1, 0)
+            header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+            shape, _, dtype = header(entry)
+            size = sum(map(len, iter(partial(entry.read, _BLOCK), b"")))
+        if not dtype.hasobject and math.prod(shape) * max(dtype.itemsize, 1) != size:
+            raise ValueError(f"its entry {name} does not hold the shape {shape} that it declares")
 
 
 def _parse(stored: Any) -> Model:
     entries = dict(json.loads(str(stored["details"])))
-    entries |= {name: stored[name] for name in entries.pop("arrays")}
+    if entries.keys() != _DETAILS.keys():
+        raise ValueError(f"its details must be {', '.join(_DETAILS)}")
+    for name, kind in _DETAILS.items():
+        if not isinstance(entries[name], kind):
+            raise ValueError(f"its {name} is of the wrong type, {type(entries[name]).__name__}")
+    if not set(arrays := entries.pop("arrays")) <= set(_ARRAYS):
+        raise ValueError(f"its arrays must be among {', '.join(_ARRAYS)}")
+    entries |= {name: stored[name] for name in arrays}
     for name, dtype in ("counts", np.int64), ("labels", np.int32):
         if name in entries:  # in either byte order
             entries[name] = entries[name].astype(dtype, casting="equiv", copy=False)
     entries["history"] = tuple(Iteration(*map(float, step)) for step in entries["history"])
-    entries["columns"] = entries["columns"] and tuple(entries["columns"])
-    entries["missing"] = tuple(map(str, entries["missing"]))
+    entries["columns"] = None if entries["columns"] is None else tuple(entries["columns"])
+    entries["missing"] = tuple(entries["missing"])
     entries["centers"] = as_centers(entries["centers"], "centers", cosine=False)
     entries["mass"] = as_amounts(entries["mass"], "mass", len(entries["centers"]))
     if "scaling" in entries:
@@ -107,6 +156,17 @@ def _checked(model: Model) -> Model:
     options.setting(model.metric, 1, None)
     if model.counts.shape != (k,) or (model.columns is not None and len(model.columns) != width):
         raise ValueError("its arrays do not match in shape")
+    if not all(isinstance(text, str) for text in (*(model.columns or ()), *model.missing)):
+        raise ValueError("its columns and missing values must be text")
+    if _has_repeats(model.columns or ()):
+        raise ValueError("its column names repeat")
+    for name, least in (
+        ("counts", model.counts.min()),
+        ("seed", model.seed),
+        ("inertia", model.inertia),
+    ):
+        if least is not None and not 0 <= least < math.inf:
+            raise ValueError(f"its {name} cannot be {least}")
     if labels is not None and not (labels.ndim == 1 and 0 <= labels.min() <= labels.max() < k):
         raise ValueError("its labels are not those of its centres")
     return model

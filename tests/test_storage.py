@@ -1,4 +1,6 @@
+import io
 import json
+import zipfile
 
 import numpy as np
 import pytest
@@ -107,12 +109,49 @@ def test_a_foreign_file_is_refused(path, write):
         ({"labels": np.full(12, 0.5)}, "float64.*int32"),
         ({"scaling": np.zeros((2, 2))}, "nonzero scales"),
         ({"details": {"metric": "manhattan"}}, "metric"),
+        ({"gpukmeans_format": 0}, "no format 0"),
+        ({"gpukmeans_format": np.inf}, "infinity"),
+        ({"counts": np.int64([14, -1, -1])}, "counts cannot be -1"),
+        ({"details": {"inertia": "x"}}, "inertia is of the wrong type"),
+        ({"details": {"inertia": np.nan}}, "inertia cannot be nan"),
+        ({"details": {"seed": -1}}, "seed"),
+        ({"details": {"converged": "no"}}, "converged"),
+        ({"details": {"device": 0}}, "device"),
+        ({"details": {"columns": ["a", "a"]}}, "names repeat"),
+        ({"details": {"columns": "ab"}}, "columns"),
+        ({"details": {"columns": [1, 2]}}, "must be text"),
+        ({"details": {"missing": "NA"}}, "missing"),
+        ({"details": {"history": [[10**400, 0]]}}, "too large"),
+        ({"details": {"labels": [0]}}, "details must be"),
+        ({"details": {"arrays": ["details"]}}, "arrays must be"),
     ],
 )
 def test_an_altered_file_is_refused(path, changes, message):
     rewrite(path, **changes)
     with pytest.raises(ValueError, match=message):
         gpukmeans.load(path)
+
+
+@pytest.mark.parametrize("entry", ["centers", "labels", "details", "gpukmeans_format"])
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((10**12, 2), "f8"), ((10**30,), "i4"), ((10**12,), "S0")]
+)
+def test_a_huge_declared_shape_is_refused(path, entry, shape, dtype):
+    with zipfile.ZipFile(path) as archive:
+        entries = {name: archive.read(name) for name in archive.namelist()}
+    header = {"descr": dtype, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(huge := io.BytesIO(), header)
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in (entries | {f"{entry}.npy": huge.getvalue()}).items():
+            archive.writestr(name, content)
+    with pytest.raises(ValueError, match="does not hold the shape"):
+        gpukmeans.load(path)
+
+
+def test_repeated_names_are_not_saved(model, path):
+    with pytest.warns(UserWarning, match="names repeat"):
+        model.with_columns(["a", "a"]).save(path)
+    assert_same(gpukmeans.load(path), model.with_columns(None))
 
 
 @needs_posix
