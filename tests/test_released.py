@@ -1,0 +1,51 @@
+"""Files that version 0.1.0 (commit 2321b53) wrote still open, and answer as they did there.
+
+Never write those in released/ again. expected.json holds that version's answers for rows.csv.
+"""
+
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import gpukmeans
+from gpukmeans.cli import main
+
+pandas = pytest.importorskip("pandas")
+pytestmark = pytest.mark.filterwarnings("ignore:Trying to unpickle estimator")
+
+FOLDER = Path(__file__).with_name("released")
+EXPECTED = json.loads((FOLDER / "expected.json").read_text(encoding="utf-8"))
+ROWS = pandas.read_csv(FOLDER / "rows.csv")
+
+
+def opened(name):
+    if name.endswith(".npz"):
+        return gpukmeans.load(FOLDER / name)
+    if name != "clustering.pickle":
+        pytest.importorskip("sklearn")
+    return pickle.loads((FOLDER / name).read_bytes())
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_it_opens_whole_and_predicts_the_same(name):
+    model, expected = opened(name), EXPECTED[name]
+    assert model.predict(ROWS).tolist() == expected["labels"]
+    assert model.transform(ROWS)[0].tolist() == expected["distances"]
+    for member, value in expected["members"].items():
+        assert np.asarray(getattr(model, member)).tolist() == value, member
+
+
+def test_the_command_line_takes_the_scaled_model(tmp_path):
+    pytest.importorskip("duckdb")
+    paths = [str(path) for path in (FOLDER / "scaled.npz", FOLDER / "rows.csv", tmp_path / "o.npy")]
+    assert main(["predict", *paths[:2], "--out", paths[2]]) == 0
+    assert np.load(paths[2]).tolist() == EXPECTED["scaled.npz"]["labels"]
+
+
+def test_the_mini_batch_estimator_goes_on():
+    estimator = opened("minibatch.pickle").partial_fit(ROWS)
+    assert estimator.n_steps_ == 2
+    assert estimator.inertia_ <= EXPECTED["minibatch.pickle"]["members"]["inertia_"]
