@@ -11,7 +11,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 import gpukmeans
-from gpukmeans.inputs import refuse_lazy_frame
+from gpukmeans.inputs import is_frame, names_of, read_frame, refuse_lazy_frame
+from gpukmeans.options import seed_number
 
 try:
     from sklearn.base import (
@@ -40,8 +41,8 @@ _MODELS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 def _is_for_gpukmeans(X: Any) -> bool:
     """Whether `X` is a frame or another library's array: scikit-learn's check would copy it."""
-    marks = "columns", "__dlpack__", "__dask_graph__"
-    return not isinstance(X, np.ndarray) and any(hasattr(X, mark) for mark in marks)
+    marks = "__dlpack__", "__dask_graph__"
+    return not isinstance(X, np.ndarray) and (is_frame(X) or any(hasattr(X, m) for m in marks))
 
 
 def _stays_in_place(X: Any) -> bool:
@@ -118,12 +119,18 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
             return X  # scikit-learn's check takes longer than labelling a thousand rows
         refuse_lazy_frame(X, "X")
         if reset:
-            self._columns = list(getattr(X, "columns", ()))
+            self._columns = names_of(X) if is_frame(X) else ()
         if _is_for_gpukmeans(X):
             X = _with_known_shape(X) if hasattr(X, "__dask_graph__") else X
             X = validate_data(self, X, reset=reset, skip_check_array=True)
-            return _in_order(X, getattr(self, "_columns", []))
+            return self._values_of(X, "X") if is_frame(X) else X
         return validate_data(self, X, reset=reset, accept_sparse="csr", ensure_all_finite=False)
+
+    def _values_of(self, frame: Any, name: str) -> Any:
+        """In the order of the fit. scikit-learn notices another order of text names only."""
+        wanted = tuple(map(str, getattr(self, "_columns", ())))
+        is_same_set = sorted(names_of(frame)) == sorted(wanted)
+        return read_frame(frame, name, wanted if is_same_set else None, categories=True)[0]
 
     def _is_plain_match(self, X: Any) -> bool:
         is_plain = type(X) is np.ndarray and X.dtype.kind == "f" and X.size > 0
@@ -192,10 +199,7 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
         inits, n_init = [self.init], self._n_init
         if callable(self.init):
             generator = self._generator()
-            data = np.asarray(X) if hasattr(X, "columns") else X
-            inits = [
-                self.init(data, self.n_clusters, random_state=generator) for _ in range(n_init)
-            ]
+            inits = [self.init(X, self.n_clusters, random_state=generator) for _ in range(n_init)]
             n_init = 1
         options |= {"n_init": n_init, "seed": self._seed()}
         options["progress"] = _report if self.verbose else False
@@ -208,7 +212,9 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
     def _matching(self, init: Any) -> Any:
         if isinstance(init, str | gpukmeans.Birch):
             return init
-        if not _is_for_gpukmeans(init):
+        if is_frame(init):
+            init = read_frame(init, "init", self._columns or None, categories=True)[0]
+        elif not _is_for_gpukmeans(init):
             init = check_array(init, accept_sparse=True, input_name="init")
         shape, start = tuple(init.shape), f"The shape of the initial centers {tuple(init.shape)}"
         if shape[0] != self.n_clusters:
@@ -376,13 +382,7 @@ class MiniBatchKMeans(_Estimator):
         if hasattr(self, "_mass"):
             X = self._checked(X, reset=False)
         else:
-            X = self._begin(X)
-            weights = _weights(sample_weight, X)
-            start = self._best(
-                gpukmeans.fit, X, max_iter=0, sample=self._init_size, sample_weight=weights
-            )
-            self._keep(start, X)
-            self._mass, self._first_seed, self.n_steps_ = np.zeros(self.n_clusters), start.seed, 0
+            X = self._start_partial_fit(X, sample_weight)
         model = gpukmeans.Clustering.from_centers(self.cluster_centers_, mass=self._mass)
         result = self._call(
             model.update,
@@ -397,6 +397,24 @@ class MiniBatchKMeans(_Estimator):
         self.n_steps_ += 1
         return self
 
+    def _start_partial_fit(self, X: Any, sample_weight: Any) -> Any:
+        """Centres that were assigned to `cluster_centers_` are the start. Returns the checked X."""
+        if hasattr(self, "cluster_centers_"):
+            self._validate_params()
+            X = self._checked(X, reset=True)
+            self.cluster_centers_ = self._matching(self.cluster_centers_)
+            seed = seed_number(self._seed())
+        else:
+            X = self._begin(X)
+            weights = _weights(sample_weight, X)
+            start = self._best(
+                gpukmeans.fit, X, max_iter=0, sample=self._init_size, sample_weight=weights
+            )
+            self._keep(start, X)
+            seed = start.seed
+        self._mass, self._first_seed, self.n_steps_ = np.zeros(self.n_clusters), seed, 0
+        return X
+
     def _begin(self, X: Any) -> Any:
         X = super()._begin(X)
         size = self.init_size or 3 * min(self.batch_size, X.shape[0])
@@ -409,13 +427,6 @@ class MiniBatchKMeans(_Estimator):
             size = 3 * self.n_clusters
         self._init_size = min(size, X.shape[0])
         return X
-
-
-def _in_order(X: Any, columns: list[Any]) -> Any:
-    """Undo a reordering of a frame's columns. scikit-learn notices one of text names only."""
-    given = list(X.columns) if hasattr(X, "iloc") and X.ndim == 2 else columns
-    is_reordered = given != columns and set(given) == set(columns) and len(set(given)) == len(given)
-    return X[columns] if is_reordered else X
 
 
 def _with_known_shape(X: Any) -> Any:

@@ -1,3 +1,6 @@
+import gc
+import pickle
+import weakref
 from decimal import Decimal
 
 import numpy as np
@@ -20,14 +23,17 @@ def assert_same(result, expected):
     np.testing.assert_array_equal(np.asarray(result.labels), expected.labels, strict=True)
 
 
-@pytest.fixture(params=["pandas", "polars"])
-def library(request):
-    return pytest.importorskip(request.param)
+@pytest.fixture(
+    params=["pandas.DataFrame", "polars.DataFrame", "pyarrow.table", "pyarrow.record_batch"]
+)
+def make_frame(request):
+    library, name = request.param.split(".")
+    return getattr(pytest.importorskip(library), name)
 
 
 @pytest.fixture
-def frame(library):
-    return library.DataFrame(dict(zip(NAMES, X.T, strict=True)))
+def frame(make_frame):
+    return make_frame(dict(zip(NAMES, X.T, strict=True)))
 
 
 @pytest.fixture
@@ -47,8 +53,8 @@ def test_a_frame_gives_the_result_of_its_array(frame):
     assert type(result.labels) is type(result.predict(frame)) is np.ndarray
 
 
-def test_columns_are_matched_by_name(frame, tmp_path):
-    shuffled, result = frame[["age", "height", "weight"]], fitted(frame)
+def test_columns_are_matched_by_name(make_frame, frame, tmp_path):
+    shuffled, result = make_frame({NAMES[at]: X[:, at] for at in (2, 0, 1)}), fitted(frame)
     result.save(tmp_path / "model")
     for model in result, gpukmeans.load(tmp_path / "model"):
         np.testing.assert_array_equal(model.predict(shuffled), result.labels)
@@ -58,8 +64,8 @@ def test_columns_are_matched_by_name(frame, tmp_path):
     assert_same(fitted(frame, init=shuffled[:4]), fitted(X, init=X[:4]))
 
 
-def test_other_columns_are_named(library, frame):
-    other = library.DataFrame({"height": [1.0], "weight": [2.0], "year": [3.0]})
+def test_other_columns_are_named(make_frame, frame):
+    other = make_frame({"height": [1.0], "weight": [2.0], "year": [3.0]})
     with pytest.raises(ValueError, match="lacks 'age' and also has 'year'"):
         fitted(frame).predict(other)
 
@@ -75,30 +81,30 @@ def test_repeated_names_cannot_be_reordered():
 @pytest.mark.parametrize(
     "values", [["x", "y"], ["1", "2"], np.array(["2020-01-01", "2020-01-02"], "datetime64[ms]")]
 )
-def test_a_column_that_is_not_numbers_is_named(library, values):
+def test_a_column_that_is_not_numbers_is_named(make_frame, values):
     with pytest.raises(TypeError, match="column 'city' of X holds"):
-        gpukmeans.fit(library.DataFrame({"size": [1.0, 2.0], "city": values}), 1)
+        gpukmeans.fit(make_frame({"size": [1.0, 2.0], "city": values}), 1)
 
 
 @pytest.mark.parametrize("values", [[1.5, None], [1, None], [True, None], [1.0, np.nan]])
-def test_a_missing_value_is_named(library, values):
+def test_a_missing_value_is_named(make_frame, values):
     with pytest.raises(ValueError, match=r"column 'age' of X has a missing value .* in row 1"):
-        gpukmeans.fit(library.DataFrame({"size": [1.0, 2.0], "age": values}), 1)
+        gpukmeans.fit(make_frame({"size": [1.0, 2.0], "age": values}), 1)
 
 
-def test_an_infinite_value_is_named(library):
+def test_an_infinite_value_is_named(make_frame):
     with pytest.raises(ValueError, match="column 'age' of X holds -inf in row 0"):
-        gpukmeans.fit(library.DataFrame({"size": [1.0], "age": [-np.inf]}), 1)
+        gpukmeans.fit(make_frame({"size": [1.0], "age": [-np.inf]}), 1)
 
 
-def test_mixed_columns_lose_nothing(library):
+def test_mixed_columns_lose_nothing(make_frame):
     columns = {
         "single": np.float32([0.5, 1]),
         "whole": np.int32([2**24 + 1, 3]),
         "flag": [True, False],
         "money": [Decimal("0.1"), Decimal("2.5")],
     }
-    result = gpukmeans.fit(library.DataFrame(columns), 2, init="first")
+    result = gpukmeans.fit(make_frame(columns), 2, init="first")
     assert result.centers.tolist() == [[0.5, 2**24 + 1, 1, 0.1], [1, 3, 0, 2.5]]
 
 
@@ -115,13 +121,54 @@ def test_the_dtypes_of_pandas(dtype):
         gpukmeans.fit(frame, 2)
 
 
-def test_empty_frames_and_a_column_as_weights(library, frame):
+@pytest.mark.parametrize("dense", [[], ["c7"]])
+def test_a_frame_of_sparse_columns_stays_sparse(dense):
+    pandas, sparse = pytest.importorskip("pandas"), pytest.importorskip("scipy.sparse")
+    matrix = sparse.random_array((200, 30), density=0.1, random_state=0).tocsr()
+    frame = pandas.DataFrame(matrix.toarray()).add_prefix("c").astype(pandas.SparseDtype(float, 0))
+    frame = frame.astype(dict.fromkeys(dense, float))
+    assert as_table(frame).values.nnz == matrix.nnz
+    result = fitted(frame)
+    assert_same(result, fitted(matrix))
+    np.testing.assert_array_equal(result.predict(frame.iloc[:, ::-1]), result.labels)
+    frame["c3"] = pandas.arrays.SparseArray([0.0] * 199 + [np.nan], fill_value=0)
+    with pytest.raises(ValueError, match=r"column 'c3' of X has a missing value .* in row 199"):
+        fitted(frame)
+
+
+def test_sparse_columns_that_omit_another_value():
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame({"a": pandas.arrays.SparseArray([7, 1], fill_value=7)})
+    assert gpukmeans.fit(frame, 2, init="first").centers.tolist() == [[7], [1]]
+
+
+def test_unusual_pandas_frames():
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame(X, columns=pandas.MultiIndex.from_product([["x"], NAMES]), copy=False)
+    assert np.shares_memory(as_table(frame).values, X)
+    for each in frame, frame.astype(object), frame.astype("Float32"):
+        result = fitted(each)
+        np.testing.assert_array_equal(result.predict(each.iloc[:, ::-1]), result.labels)
+
+
+def test_no_model_keeps_its_rows(make_frame):
+    rows = np.random.default_rng(0).normal(size=(2, 5000))
+    frame, kept = make_frame({"x": rows[0], "y": rows[1]}), weakref.ref(rows)
+    models = [fitted(frame), gpukmeans.fit_batch([frame], 2)[0]]
+    models += [models[0].update(frame), gpukmeans.fit_minibatch(frame, 2)]
+    del rows, frame
+    gc.collect()
+    assert kept() is None and all(len(pickle.dumps(model)) < 25_000 for model in models)
+
+
+def test_empty_frames_and_a_column_as_weights(make_frame, frame):
     with pytest.raises(ValueError, match="no rows"):
         fitted(frame[:0])
     with pytest.raises(ValueError, match="no columns"):
-        fitted(library.DataFrame())
+        fitted(make_frame({}))
     assert_same(
-        fitted(frame, sample_weight=abs(frame["age"])), fitted(X, sample_weight=abs(X[:, 2]))
+        fitted(frame, sample_weight=make_frame({"w": abs(X[:, 2])})["w"]),
+        fitted(X, sample_weight=abs(X[:, 2])),
     )
 
 

@@ -175,6 +175,48 @@ def test_columns_named_by_integers_are_matched(Estimator):
     assert fitted.score(frame[[2, 0, 1]]) == fitted.score(frame)
 
 
+@both
+@pytest.mark.parametrize("name", ["table", "record_batch"])
+@pytest.mark.filterwarnings("ignore:X has feature names")
+def test_arrow_goes_by_name_and_is_not_kept(Estimator, name):
+    table = getattr(pytest.importorskip("pyarrow"), name)(dict(zip("abc", X.T, strict=True)))
+    fitted = Estimator(3, init=table[:3].select(list("cab")), random_state=0).fit(table)
+    expected = Estimator(3, init=X[:3], random_state=0).fit(X)
+    np.testing.assert_array_equal(fitted.cluster_centers_, expected.cluster_centers_)
+    assert len(pickle.dumps(Estimator(3).fit(table))) < X.nbytes / 2
+    try:
+        np.testing.assert_array_equal(fitted.predict(table.select(list("cab"))), fitted.labels_)
+    except ValueError as error:  # where scikit-learn reads the names itself
+        assert "same order" in str(error)
+
+
+@both
+def test_categories_that_are_numbers_count_as_in_scikit_learn(Estimator):
+    frame = pytest.importorskip("pandas").DataFrame({"x": X[:, 0], "n": np.arange(200) % 3 * 10})
+    fitted = Estimator(3, random_state=0).fit(coded := frame.astype({"n": "category"}))
+    np.testing.assert_array_equal(
+        fitted.cluster_centers_, clone(fitted).fit(frame).cluster_centers_
+    )
+    np.testing.assert_array_equal(fitted.predict(coded), fitted.labels_)
+    with pytest.raises(TypeError, match="column 'n'"):
+        fitted.fit(frame.astype({"n": str}).astype({"n": "category"}))
+
+
+def test_partial_fit_goes_on_from_assigned_centres():
+    estimator = MiniBatchKMeans(3, random_state=0)
+    estimator.cluster_centers_ = start = 8 * np.eye(3)[[2, 0, 1]]
+    expected = MiniBatchKMeans(3, init=start, random_state=0).partial_fit(X).cluster_centers_
+    np.testing.assert_array_equal(estimator.partial_fit(X).cluster_centers_, expected)
+    estimator.cluster_centers_ = expected[::-1]
+    np.testing.assert_allclose(
+        estimator.partial_fit(X[:99]).cluster_centers_, expected[::-1], atol=0.2
+    )
+    estimator = MiniBatchKMeans(4)
+    estimator.cluster_centers_ = start
+    with pytest.raises(ValueError, match="does not match the number of clusters"):
+        estimator.partial_fit(X)
+
+
 def test_a_lazy_frame_is_told_to_collect():
     with pytest.raises(TypeError, match="collect"):
         KMeans(3).fit(pytest.importorskip("polars").LazyFrame(X))

@@ -1,37 +1,21 @@
-"""pandas, Polars and Dask frames. Their errors name the column."""
+"""Data frames of any library, through Narwhals. Their errors name the column."""
 
 import sys
 from collections import Counter
 from collections.abc import Sequence
+from decimal import Decimal
+from importlib import import_module
+from importlib.util import find_spec
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from gpukmeans.backends.protocol import LARGEST_VALUE
 
-_NUMBER_OBJECTS = "boolean", "decimal", "empty", "floating", "integer", "mixed-integer-float"
+_REAL = Real, Decimal, np.bool
 _NAMES_SHOWN = 5
-
-
-def is_frame(data: Any) -> bool:
-    return any(is_a(data, library, "DataFrame") for library in _READERS)
-
-
-def read_frame(
-    frame: Any, name: str, wanted: tuple[str, ...] | None
-) -> tuple[Any, tuple[str, ...]]:
-    """A frame's values and column names. If names are `wanted`, the columns come in that order."""
-    library = next(library for library in _READERS if is_a(frame, library, "DataFrame"))
-    columns = tuple(map(str, frame.columns))
-    if wanted is not None and columns != wanted:
-        order = _positions(columns, wanted, name)
-        frame, columns = frame[:, order] if library == "polars" else frame.iloc[:, order], wanted
-    if not columns:
-        raise ValueError(f"{name} has no columns")
-    values = _READERS[library](frame, name)
-    if isinstance(values, np.ndarray) and values.dtype.kind == "f" and values.size:
-        _check_values(values, columns, name)
-    return values, columns
+_VALUES_PER_BLOCK, _LEAST_BLOCK_ROWS = 1 << 17, 1024  # a block is transposed in the cache
 
 
 def is_a(data: Any, library: str, kind: str) -> bool:
@@ -39,55 +23,144 @@ def is_a(data: Any, library: str, kind: str) -> bool:
     return isinstance(data, getattr(sys.modules.get(library), kind, ()))
 
 
-def _not_numbers(name: str, column: Any, dtype: Any) -> TypeError:
-    return TypeError(
-        f"column {str(column)!r} of {name} holds {dtype}, not real numbers; drop it or encode it"
+def is_frame(data: Any) -> bool:
+    return hasattr(type(data), "columns")
+
+
+def names_of(frame: Any) -> tuple[str, ...]:
+    is_arrow = hasattr(type(frame), "column_names")  # whose `columns` are the data
+    return tuple(map(str, frame.column_names if is_arrow else frame.columns))
+
+
+def read_frame(
+    frame: Any, name: str, wanted: tuple[str, ...] | None, categories: bool = False
+) -> tuple[Any, tuple[str, ...]]:
+    """A frame's values and column names. If names are `wanted`, the columns come in that order.
+
+    With `categories`, those that are numbers count as numbers.
+    """
+    if is_a(frame, "dask.dataframe", "DataFrame"):
+        return _read_dask(frame, name, wanted)
+    wrapped, columns = _wrapped(frame, name), names_of(frame)
+    if wanted is not None and columns != wanted:
+        wrapped, columns = wrapped[:, _positions(columns, wanted, name)], wanted
+    if not columns:
+        raise ValueError(f"{name} has no columns")
+    if _is_mostly_sparse(wrapped.to_native()):
+        return _sparse_values(wrapped, columns, name, categories), columns
+    kind, *others = set(wrapped.schema.dtypes())
+    if wrapped.implementation.is_pandas() and kind.is_float() and not others:
+        values = wrapped.to_numpy()  # a view, which can be streamed
+    else:
+        pairs = zip(wrapped.iter_columns(), columns, strict=True)
+        values = _stacked([_numbers(*pair, name, categories) for pair in pairs])
+    if values.dtype.kind == "f" and values.size:
+        _check_values(values, columns, name)
+    return values, columns
+
+
+def refuse_lazy_frame(data: Any, name: str) -> None:
+    """For a caller that needs a frame's shape before its values."""
+    if is_frame(data) and not hasattr(data, "__dask_graph__"):
+        _wrapped(data, name)
+
+
+def _wrapped(frame: Any, name: str) -> Any:
+    """An eager Narwhals frame. Its own names may differ, since Narwhals lets none repeat."""
+    import narwhals.stable.v2 as nw
+
+    if is_a(frame, "pyarrow", "RecordBatch"):
+        frame = import_module("pyarrow").table(frame)
+    try:
+        wrapped = nw.from_native(frame)
+    except nw.exceptions.DuplicateError:
+        numbers = [*map(str, range(len(frame.columns)))]
+        is_pandas = hasattr(frame, "set_axis")
+        return _wrapped(
+            frame.set_axis(numbers, axis=1) if is_pandas else frame.rename_columns(numbers), name
+        )
+    if not isinstance(wrapped, nw.DataFrame):
+        raise TypeError(f"{name} is a lazy frame; collect its rows first, as by {name}.collect()")
+    return wrapped
+
+
+def _numbers(series: Any, column: str, name: str, categories: bool) -> np.ndarray:
+    """A missing value becomes NaN."""
+    import narwhals.stable.v2 as nw
+
+    if series.dtype in (nw.Int128, nw.UInt128):
+        series = series.cast(nw.Float64)
+    is_refused = series.dtype.is_nested() or (series.dtype == nw.Categorical and not categories)
+    values = None if is_refused else series.to_numpy()
+    if values is not None and values.dtype == object:
+        values = np.where(series.is_null().to_numpy(), np.nan, values)
+        if all(issubclass(kind, _REAL) for kind in set(map(type, values))):
+            values = values.astype(np.float64)
+    if values is None or values.dtype.kind not in "biuf":
+        raise TypeError(
+            f"column {column!r} of {name} holds {str(series.dtype).lower()} values, "
+            "not real numbers; drop it or encode it"
+        )
+    return values
+
+
+def _stacked(columns: Sequence[np.ndarray]) -> np.ndarray:
+    dtype = np.result_type(*{column.dtype for column in columns})
+    values = np.empty((len(columns[0]), len(columns)), dtype)
+    step = max(_LEAST_BLOCK_ROWS, _VALUES_PER_BLOCK // len(columns))
+    for block in (slice(start, start + step) for start in range(0, len(values), step)):
+        values[block] = np.array([column[block] for column in columns], dtype).T
+    return values
+
+
+def _omits_zeros(dtype: Any) -> bool:
+    return (
+        is_a(dtype, "pandas", "SparseDtype")
+        and dtype.kind in "biuf"
+        and isinstance(dtype.fill_value, _REAL)
+        and dtype.fill_value == 0
     )
 
 
-def _pandas_values(frame: Any, name: str) -> np.ndarray:
-    from pandas.api.types import infer_dtype
-
-    dtypes, all_plain = set(), True
-    for position, given in enumerate(frame.dtypes):
-        dtype = getattr(given, "numpy_dtype", given)
-        if dtype.kind not in "biuf":
-            holds = infer_dtype(frame.iloc[:, position])
-            if holds not in _NUMBER_OBJECTS:
-                raise _not_numbers(name, frame.columns[position], f"{holds} values")
-            dtype = np.float64
-        dtypes.add(getattr(dtype, "subtype", dtype))
-        all_plain = all_plain and dtype is given
-    common = np.result_type(*dtypes)
-    if all_plain or not frame.isna().to_numpy().any():
-        return frame.to_numpy(common)
-    return frame.astype(object).to_numpy(na_value=np.nan).astype(np.float64)
+def _is_mostly_sparse(frame: Any) -> bool:
+    """Only pandas has sparse columns, and Narwhals would fill them in."""
+    if not is_a(frame, "pandas", "DataFrame"):
+        return False
+    return 2 * sum(map(_omits_zeros, frame.dtypes)) > frame.shape[1] and bool(find_spec("scipy"))
 
 
-def _polars_values(frame: Any, name: str) -> np.ndarray:
-    import polars
+def _sparse_values(wrapped: Any, columns: Sequence[str], name: str, categories: bool) -> Any:
+    from scipy.sparse import csc_array
 
-    casts: dict[str, Any] = {}
-    for column, dtype in frame.schema.items():
-        if dtype == polars.Boolean:
-            casts[column] = polars.UInt8
-        elif not dtype.is_numeric():
-            raise _not_numbers(name, column, f"{dtype} values")
-        elif dtype.is_decimal() or str(dtype).endswith("128"):
-            casts[column] = polars.Float64
-    return (frame.cast(casts) if casts else frame).to_numpy(order="c")  # a null becomes NaN
-
-
-def _dask_values(frame: Any, name: str) -> Any:
-    empty = _pandas_values(frame._meta, name)
-    if not np.can_cast(empty.dtype, np.float32):
-        # Dask only guesses at dtypes. These give the same result as float64, which holds any other.
-        empty = empty.astype(np.float64)
-    return frame.map_partitions(_partition_values, name, empty.dtype, meta=empty)
+    rows, values = [], []
+    for series, column in zip(wrapped.iter_columns(), columns, strict=True):
+        if _omits_zeros((stored := series.to_native().array).dtype):
+            rows.append(stored.sp_index.indices)
+            values.append(stored.sp_values)
+        else:
+            dense = _numbers(series, column, name, categories)
+            rows.append(np.flatnonzero(dense))
+            values.append(dense[rows[-1]])
+        if values[-1].size:
+            _check_values(values[-1][:, None], [column], name, rows[-1])
+    starts = np.cumsum([0, *map(len, rows)])
+    return csc_array((np.concatenate(values), np.concatenate(rows), starts), wrapped.shape)
 
 
-def _partition_values(partition: Any, name: str, dtype: np.dtype) -> np.ndarray:
-    values, columns = read_frame(partition, f"a partition of {name}", None)
+def _read_dask(
+    frame: Any, name: str, wanted: tuple[str, ...] | None
+) -> tuple[Any, tuple[str, ...]]:
+    empty, columns = read_frame(frame._meta, name, wanted)
+    # Dask only guesses at dtypes. Wide ones give the same result as float64, which holds any other.
+    empty = np.empty(empty.shape, empty.dtype if np.can_cast(empty.dtype, np.float32) else float)
+    return frame.map_partitions(_partition_values, name, columns, empty.dtype, meta=empty), columns
+
+
+def _partition_values(
+    partition: Any, name: str, columns: tuple[str, ...], dtype: np.dtype
+) -> np.ndarray:
+    values = read_frame(partition, f"a partition of {name}", columns)[0]
+    values = values if isinstance(values, np.ndarray) else values.toarray()
     if np.can_cast(values.dtype, dtype):
         return values.astype(dtype, copy=False)
     with np.errstate(invalid="ignore", over="ignore"):
@@ -100,14 +173,15 @@ def _partition_values(partition: Any, name: str, dtype: np.dtype) -> np.ndarray:
     return cast
 
 
-_READERS = {"pandas": _pandas_values, "polars": _polars_values, "dask.dataframe": _dask_values}
-
-
-def _check_values(values: np.ndarray, columns: Sequence[str], name: str) -> None:
+def _check_values(
+    values: np.ndarray, columns: Sequence[str], name: str, rows: np.ndarray | None = None
+) -> None:
+    """`rows` are the row numbers of the values, if some are left out."""
     if float(values.min()) >= -LARGEST_VALUE and float(values.max()) <= LARGEST_VALUE:
         return
     row, column = np.argwhere(~(np.abs(values) <= np.float64(LARGEST_VALUE)))[0]
     place, value = f"column {columns[column]!r} of {name}", values[row, column]
+    row = row if rows is None else rows[row]
     if np.isnan(value):
         raise ValueError(f"{place} has a missing value (NaN) in row {row}")
     raise ValueError(

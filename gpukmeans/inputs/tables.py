@@ -37,22 +37,16 @@ class Table:
 
 def as_table(data: Any, name: str = "X", wanted: tuple[str, ...] | None = None) -> Table:
     """A frame must have the `wanted` columns, if any, and they are put in that order."""
-    refuse_lazy_frame(data, name)
     columns = None
     if is_frame(data):
         data, columns = read_frame(data, name, wanted)
     if _is_sparse(data):
         _check_shape(data.shape, name)
-        return Table(_canonical(data, name))
+        return Table(_canonical(data, name), columns=columns)
     values, origin = viewed(data, name)
     values = as_host_array(values, name) if origin is NUMPY else _real(values, name)
     _check_shape(values.shape, name)
     return Table(values, origin, columns)
-
-
-def refuse_lazy_frame(data: Any, name: str) -> None:
-    if is_a(data, "polars", "LazyFrame"):
-        raise TypeError(f"{name} is a LazyFrame; pass {name}.collect()")
 
 
 def _is_sparse(data: Any) -> bool:
