@@ -4,6 +4,8 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from gpukmeans.interrupts import deferred_interrupt
+
 if TYPE_CHECKING:
     from gpukmeans.api import fit as fit
     from gpukmeans.api import seed_centers as seed_centers
@@ -45,11 +47,13 @@ __all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    if name in _SUBMODULES:
-        return import_module(f"{__name__}.{name}")
-    if name not in _HOMES:
+    if name not in (*_HOMES, *_SUBMODULES):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    globals()[name] = value = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    # NumPy and Numba cannot be imported again after Ctrl-C has cut their import short.
+    with deferred_interrupt():
+        import_module("numba")
+        home = import_module(f"{__name__}.{_HOMES.get(name, name)}")
+    globals()[name] = value = home if name in _SUBMODULES else getattr(home, name)
     return value
 
 

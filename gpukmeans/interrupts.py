@@ -2,26 +2,40 @@
 
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 # Windows has no SIGHUP.
-TERMINATING = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+TERMINATING: list[int] = [
+    each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")
+]
 
 
 @contextmanager
-def deferred_interrupt() -> Iterator[None]:
-    """Python's handlers for Ctrl-C and its like run at the end of the block, not within it."""
+def deferred_interrupt() -> Iterator[Callable[[], None]]:
+    """Python's handlers for Ctrl-C and its like wait for the end of the block.
+
+    The block is given a function that runs them sooner, to call where it is safe to stop.
+    """
+    handlers: dict[int, Callable[..., object]] = {}
     received: list[int] = []
+
+    def deliver() -> None:
+        while received and _is_main_thread():
+            handlers[number := received.pop(0)](number, None)
+
     try:
-        with ExitStack() as stack:
-            # Handlers run in the main thread only.
-            is_main = threading.current_thread() is threading.main_thread()
-            for number in TERMINATING if is_main else ():
-                if callable(handler := signal.getsignal(number)):
-                    stack.callback(signal.signal, number, handler)
-                    signal.signal(number, lambda number, _: received.append(number))
-            yield
+        for number in TERMINATING if _is_main_thread() else ():
+            if callable(handler := signal.getsignal(number)):
+                handlers[number] = handler
+                signal.signal(number, lambda number, _: received.append(number))
+        yield deliver
     finally:
-        for pending in dict.fromkeys(received):
-            signal.raise_signal(pending)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        deliver()
+
+
+def _is_main_thread() -> bool:
+    """No other runs handlers, or may set them."""
+    return threading.current_thread() is threading.main_thread()

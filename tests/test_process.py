@@ -120,6 +120,56 @@ model.predict(X, device="cpu")
             child.kill()
 
 
+@needs_posix
+@pytest.mark.parametrize(
+    "module", ["numba.core.types.misc", "numba.core.typing.npydecl", "numba.np.arraymath"]
+)
+def test_fits_work_after_ctrl_c_during_an_import(module):
+    code = f"""
+import signal
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+class Interrupting:
+    def find_spec(self, name, *_):
+        if name == {module!r}:
+            self.find_spec = lambda *_: None
+            signal.raise_signal(signal.SIGINT)
+
+sys.meta_path.insert(0, Interrupting())
+for attempt in range(2):
+    try:
+        print(gpukmeans.fit([[0.0], [2.0]], 1, device="cpu").inertia)
+    except KeyboardInterrupt:
+        print("interrupted")
+"""
+    assert python("import gpukmeans, sys" + code).split() == ["interrupted", "2.0"]
+
+
+@needs_posix
+def test_ctrl_c_in_a_callback_of_the_compiler_is_not_lost(tmp_path):
+    code = """
+import signal
+from numba.core.codegen import CPUCodeLibrary
+signal.signal(signal.SIGINT, signal.default_int_handler)
+hook, pending = CPUCodeLibrary._object_compiled_hook, [signal.SIGINT]
+
+def interrupting(*arguments):
+    while pending:
+        signal.raise_signal(pending.pop())
+    hook(*arguments)
+
+CPUCodeLibrary._object_compiled_hook = interrupting
+model = gpukmeans.Clustering.from_centers([[0.0], [2.0]])
+for attempt in range(2):
+    try:
+        print(model.predict([[3.0]], device="cpu"))
+    except KeyboardInterrupt:
+        print("interrupted")
+"""
+    answers = python(PREAMBLE + code, NUMBA_CACHE_DIR=str(tmp_path))
+    assert answers.split() == ["interrupted", "[1]"]
+
+
 X86_HOSTS = {
     "haswell": "+avx,+avx2,+fma,+bmi,+bmi2,+popcnt",
     "x86-64": "+sse2",

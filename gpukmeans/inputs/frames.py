@@ -4,6 +4,7 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 from decimal import Decimal
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from numbers import Real
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from gpukmeans.backends.protocol import LARGEST_VALUE
+from gpukmeans.interrupts import deferred_interrupt
 
 _REAL = Real, Decimal, np.bool
 _NAMES_SHOWN = 5
@@ -65,10 +67,16 @@ def refuse_lazy_frame(data: Any, name: str) -> None:
         _wrapped(data, name)
 
 
+@cache
+def _narwhals() -> Any:
+    """Arrays do not wait for this import."""
+    with deferred_interrupt():
+        return import_module("narwhals.stable.v2")
+
+
 def _wrapped(frame: Any, name: str) -> Any:
     """An eager Narwhals frame. Its own names may differ, since Narwhals lets none repeat."""
-    import narwhals.stable.v2 as nw
-
+    nw = _narwhals()
     if is_a(frame, "pyarrow", "RecordBatch"):
         frame = import_module("pyarrow").table(frame)
     try:
@@ -86,8 +94,7 @@ def _wrapped(frame: Any, name: str) -> Any:
 
 def _numbers(series: Any, column: str, name: str, categories: bool) -> np.ndarray:
     """A missing value becomes NaN."""
-    import narwhals.stable.v2 as nw
-
+    nw = _narwhals()
     if series.dtype in (nw.Int128, nw.UInt128):
         series = series.cast(nw.Float64)
     is_refused = series.dtype.is_nested() or (series.dtype == nw.Categorical and not categories)

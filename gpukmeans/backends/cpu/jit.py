@@ -3,14 +3,17 @@
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from numba import njit
+from numba.core import event
 from numba.extending import register_jitable
 
 from gpukmeans.backends import bounds, exact
 from gpukmeans.backends.cpu.cache import KernelCache
+from gpukmeans.interrupts import deferred_interrupt
 
 # Without the runtime a kernel cannot allocate, and threads do not contend for reference counts.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
@@ -35,7 +38,31 @@ def kernel(function: Callable[..., Any]) -> Any:
     compiled = njit(**_KERNEL_OPTIONS)(function)
     with suppress(RuntimeError):  # no folder can be written to
         compiled._cache = KernelCache(function)
+    compiled.compile = partial(_compile, compiled.compile)
     return compiled
+
+
+def _compile(compile_or_load: Callable[[Any], Any], signature: Any) -> Any:
+    """Ctrl-C waits for the compiler's next pass.
+
+    Elsewhere it could break one of Numba's late imports for good, or be lost in a callback of LLVM.
+    """
+    with (
+        deferred_interrupt() as deliver,
+        event.install_listener("numba:run_pass", _BeforeEachPass(deliver)),
+    ):
+        return compile_or_load(signature)
+
+
+class _BeforeEachPass(event.Listener):
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+
+    def on_start(self, event: Any) -> None:
+        self._action()
+
+    def on_end(self, event: Any) -> None:
+        pass
 
 
 def helper(function: Callable[..., Any]) -> Any:
