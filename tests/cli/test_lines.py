@@ -36,6 +36,18 @@ def test_two_stray_quotes_do_not_hide_the_rows_between_them(shell, count, other)
     assert "line 52: a quote is not closed" in message and f"up to line {other}" in message
 
 
+@pytest.mark.parametrize("top", ['x,y,name,"remark', '"Survey\nx,y,name,remark'])
+@pytest.mark.parametrize("closing", ['1.5,2.5,Bob,6"', "1.5,2.5,Bob,6"])
+def test_a_stray_quote_above_the_rows_hides_none(shell, top, closing):
+    lines = [top, *table(SMALL)[1:]]
+    lines[5] = closing
+    assert "line 1: a quote is not closed" in shell.refusal("\n".join(lines))
+
+
+def test_a_name_may_span_lines(shell):
+    assert shell.fit(CLEAN.replace("income", '"income,\n2020"'))["columns"][0] == "income, 2020"
+
+
 def test_lines_that_start_no_row_are_counted(shell):
     lines = table(SMALL)
     lines[9:9] = ["", ",,,", '1.5,2.5,Bob,"one', "", 'two"']

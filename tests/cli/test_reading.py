@@ -75,6 +75,9 @@ SAME_TABLE = {
     + "".join(f"car {row}\t{x}\t{y}\n" for row, x, y, _ in rows()),
     "NumPy's savetxt": "# income Größe\n" + "".join(f"{x} {y}\n" for x, y in VALUES),
     "doubled tabs": written(str, delimiter="\t").replace("\t", "\t\t", 30),
+    "spare tabs beside quotes": written(str, delimiter="\t", quoting=csv.QUOTE_ALL).replace(
+        '"009"', '"009"\t '
+    ),
     "tabs and spaces": "income  Größe\tcar\n"
     + "".join(f'{x}   {y}\t"{town}, new"\n' for _, x, y, town in rows()),
     "decimal commas between spaces": "income Größe\n"
@@ -158,6 +161,20 @@ def test_years_and_times_are_names_though_rows_rise_too(shell, above, names, val
 def test_other_whole_numbers_above_fractions_are_questioned(shell, names):
     content = f"{names}\n" + as_csv(np.random.default_rng(0).random((20, 4)))
     assert "--header 1" in shell.refusal(content)
+
+
+@pytest.mark.parametrize(
+    ("names", "decimals"), [("0,2,6,24", 0), ("0,0.5,1,2", 3), ("0,24", 3), ("2010", 3)]
+)
+def test_a_doubtful_row_beside_names_is_questioned(shell, names, decimals):
+    values = np.random.default_rng(0).uniform(1, 99, (30, names.count(",") + 1)).round(decimals)
+    body = as_csv([f"gene {at}", *row] for at, row in enumerate(values))
+    assert "--header 1" in shell.refusal(f"gene,{names}\n{body}")
+
+
+def test_years_above_the_row_names_of_r(shell):
+    body = "".join(f'"place {at}" {a} {b} {c}\n' for at, (a, b, c) in enumerate(RISING[:, :3]))
+    assert shell.fit(f'"2001" "2002" "2003"\n{body}')["rows"] == 8
 
 
 @pytest.mark.parametrize("first", ["0,0,0", "1.5,2.5,3.5", "5,3.5,1"])

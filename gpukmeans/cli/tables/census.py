@@ -1,6 +1,6 @@
 """Count a text file's rows without DuckDB, and explain the lines that start none."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from gpukmeans.cli.tables.layout import Layout
@@ -24,7 +24,9 @@ def take_census(records: Iterable[Record], layout: Layout, delimiter: str) -> Ce
             continue
         rows += 1
         if record.last_line > record.line:
-            _check_quotes(record, layout, delimiter)
+            # Two stray quotes, such as ditto marks, make one cell of the rows between them.
+            if _rows_within(record, layout, delimiter) > 1:
+                raise _stray_quote(record)
             spanning.append(record.line)
     notes = []
     if empty:
@@ -37,14 +39,26 @@ def take_census(records: Iterable[Record], layout: Layout, delimiter: str) -> Ce
     return Census(rows, notes)
 
 
-def _check_quotes(record: Record, layout: Layout, delimiter: str) -> None:
-    """Refuse a cell that holds other rows. Two stray quotes, such as ditto marks, make one."""
+def check_above_data(head: Sequence[Record], layout: Layout, delimiter: str) -> None:
+    """Refuse a title or a header whose quote takes in rows, or all that is left of `head`."""
+    for record in head:
+        if record.line < record.last_line <= layout.lines_above_data and (
+            record is head[-1] or _rows_within(record, layout, delimiter)
+        ):
+            raise _stray_quote(record)
+
+
+def _stray_quote(record: Record) -> ValueError:
+    return ValueError(
+        f"line {record.line}: a quote is not closed at the end of its cell, and takes in the "
+        f"rows up to line {record.last_line}"
+    )
+
+
+def _rows_within(record: Record, layout: Layout, delimiter: str) -> int:
+    """How many of a record's lines would be rows, were their line breaks not quoted."""
     cut = (cell.replace(delimiter, _CUT) if "\n" in cell else cell for cell in record.cells)
-    if sum(_is_row(line.split(_CUT), layout) for line in _CUT.join(cut).split("\n")) > 1:
-        raise ValueError(
-            f"line {record.line}: a quote is not closed at the end of its cell, and takes in the "
-            f"rows up to line {record.last_line}"
-        )
+    return sum(_is_row(line.split(_CUT), layout) for line in _CUT.join(cut).split("\n"))
 
 
 def _is_row(cells: list[str], layout: Layout) -> bool:

@@ -13,7 +13,7 @@ import chardet
 import duckdb
 import numpy as np
 
-from gpukmeans.cli.tables.census import take_census
+from gpukmeans.cli.tables.census import check_above_data, take_census
 from gpukmeans.cli.tables.database import literal, only_file
 from gpukmeans.cli.tables.delimiters import find_delimiter, find_rewrite
 from gpukmeans.cli.tables.layout import Layout, find_layout
@@ -115,6 +115,7 @@ class DelimitedTable(LoadedTable):
         if not head:
             raise ValueError("it is empty")
         self._layout = find_layout(head, self.reading.header, typed)
+        check_above_data(head, self._layout, self.delimiter)
         return _write(chain(lines[self._layout.lines_above_data :], rest), self.scratch / "table")
 
     def _load_data(self) -> None:

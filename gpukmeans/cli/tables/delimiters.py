@@ -12,6 +12,7 @@ from gpukmeans.cli.tables.records import SPACES, records
 
 _DELIMITERS = "\t;|,"  # the first that occurs wins a tie
 _NULLS_AND_UNITS = re.compile(r"\0|(?<=\d)[ \xa0]?[^\s\d.,;|\"-]+(?=[;\t|\n])")
+_LONG_WORD = re.compile(r'[^\s,;|"]{100,}')  # CleverCSV's time grows with its square
 _SPACED_CELL = re.compile(r'(?:"[^"]*")+[^ \t\n]*|[^ \t\n]+')
 _SAMPLE_CHARACTERS = 20_000
 _SAMPLE_LINES = 20
@@ -28,7 +29,7 @@ def find_delimiter(head: Sequence[str]) -> str:
     quotes = accumulate((line.count('"') for line in lines[: len(lines) // 3]), initial=0)
     start = max(at for at, above in enumerate(quotes) if above % 2 == 0)
     sample = [line[: 5 * _SAMPLE_CHARACTERS] for line in lines[start:][:most]]
-    text = _NULLS_AND_UNITS.sub("", "".join(sample))
+    text = _NULLS_AND_UNITS.sub("", _LONG_WORD.sub("x", "".join(sample)))
     offered = [mark for mark in _DELIMITERS if mark in text] or [SPACES]
     dialect = clevercsv.Sniffer().sniff(text, offered)
     found = (dialect.delimiter if dialect else offered[0]) or ","
@@ -57,10 +58,14 @@ def find_rewrite(head: Sequence[str], delimiter: str) -> Rewrite | None:
         return _spaces_to_tabs
     if delimiter != "\t":
         return None
-    rows = [line.rstrip("\n").split("\t") for line in head]
-    width = max((sum(map(bool, cells)) for cells in rows), default=0)
-    is_table_width = any(len(cells) == width and all(cells) for cells in rows[len(rows) // 3 :])
+    width = max((len(_filled(line)) for line in head), default=0)
+    body = head[len(head) // 3 :]
+    is_table_width = any(len(_filled(line)) == line.count("\t") + 1 == width for line in body)
     return partial(_without_spare_tabs, width) if is_table_width else None
+
+
+def _filled(line: str) -> list[str]:
+    return [cell for cell in line.rstrip("\n").split("\t") if cell.strip(" ")]
 
 
 def _spaces_to_tabs(line: str) -> str:
@@ -70,7 +75,8 @@ def _spaces_to_tabs(line: str) -> str:
 
 def _without_spare_tabs(width: int, line: str) -> str:
     """Two tabs stand for an empty cell, unless the line has all its cells without that one."""
-    if "\t\t" not in line or '"' in line:
+    if line.count("\t") < width:
         return line
-    cells = [cell for cell in line.rstrip("\n").split("\t") if cell]
-    return "\t".join(cells) + "\n" if len(cells) == width else line
+    cells = _filled(line)
+    is_within_quotes = any(cell.count('"') % 2 for cell in cells)
+    return "\t".join(cells) + "\n" if len(cells) == width and not is_within_quotes else line

@@ -57,8 +57,7 @@ def find_layout(head: Sequence[Record], header_line: int | None, delimiter: str)
         cells = record.cells
         if cells[0] == "#" and len(cells) == width + 1:  # NumPy's savetxt
             return record._replace(cells=cells[1:])
-        is_short = named_rows and len(cells) == width - 1
-        if is_short and not any(map(is_number, cells)):  # R's write.table
+        if named_rows and len(cells) == width - 1:  # R's write.table
             return record._replace(cells=["", *cells])
         return record
 

@@ -8,16 +8,10 @@ from dataclasses import dataclass
 
 from gpukmeans.cli.tables.database import literal
 
-MISSING_WORDS = frozenset(["", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n", "?"]) | {
-    ".",
-    "..",
-    "...",
-    "…",
-    "-",
-    "--",
-    "–",
-    "—",
-}
+_MISSING_MARKS = "", "?", ":", ".", "..", "...", "…", "-", "--", "–", "—"
+MISSING_WORDS = frozenset(
+    [*_MISSING_MARKS, "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n"]
+)
 
 _TO_ASCII = str.maketrans("−\uff0d\uff0b\uff0e\uff0c", "--+.,")  # the minus sign; full width
 _SHARE_WITH_UNIT = 0.9

@@ -10,7 +10,7 @@ from gpukmeans.cli.tables.table import YEARS
 _FEWEST_TO_TRUST = 3  # any two numbers are in order
 _RISING_BY_DESIGN = 10  # so many numbers do not rise in a row by chance
 _COMPARED_ROWS = 50
-_MANY_FRACTIONS = 40  # if none of so many numbers is whole, a whole row is no chance
+_MANY_FRACTIONS = 20  # if none of so many numbers is whole, a whole row is no chance
 
 
 def are_years(first: Record, below: Sequence[Record]) -> bool:
@@ -21,21 +21,20 @@ def are_years(first: Record, below: Sequence[Record]) -> bool:
 def are_names(first: Record, below: Sequence[Record]) -> bool:
     """Raises if the row is unlike the others, but could still be data."""
     values, others = _values(first), [v for row in below[:_COMPARED_ROWS] for v in _values(row)]
-    if len(values) < 2 or len(set(values)) < min(len(values), _FEWEST_TO_TRUST):
+    has_repeats = len(set(values)) < min(len(values), _FEWEST_TO_TRUST)
+    if has_repeats or (len(values) < 2 and not any(value in YEARS for value in values)):
         return False
-    has_pattern = any(_stands_out(each, first, below) for each in (_are_years, _counts_up, _rises))
+    corner = first.cells[0].strip()
+    patterns = [_are_years, _counts_up, _rises, *([] if is_number(corner) else [_rises_from_zero])]
+    has_pattern = any(_stands_out(pattern, first, below) for pattern in patterns)
     whole = sum(map(float.is_integer, others))
     above_fractions = all(map(float.is_integer, values)) and 4 * whole < len(others)
     in_order = above_fractions and len(values) >= _FEWEST_TO_TRUST and _is_monotonic(values)
-    corner = first.cells[0].strip()
     lacks_name = not corner and all(row.cells[0].strip() for row in below)
     if (has_pattern and (above_fractions or lacks_name)) or (in_order and not is_number(corner)):
         return True
-    if (
-        has_pattern
-        or in_order
-        or (above_fractions and not whole and len(others) >= _MANY_FRACTIONS)
-    ):
+    is_rare = len(values) == 1 or (not whole and len(others) >= _MANY_FRACTIONS)
+    if has_pattern or in_order or (above_fractions and is_rare):
         raise ValueError(
             f"line {first.line} is unlike the rows below it, so it may be column names or data; "
             f"say --header {first.line} if it is names, or --header 0 if it is data"
@@ -70,6 +69,11 @@ def _are_years(values: list[float]) -> bool:
 
 def _rises(values: list[float]) -> bool:
     return len(values) >= _RISING_BY_DESIGN and _is_monotonic(values)
+
+
+def _rises_from_zero(values: list[float]) -> bool:
+    """As times and doses do."""
+    return len(values) > _FEWEST_TO_TRUST and values[0] == 0 and min(_steps(values)) > 0
 
 
 def _counts_up(values: list[float]) -> bool:
