@@ -7,27 +7,30 @@ taken in bursts, without waiting to see whether they still count.
 
 import numpy as np
 
-from gpukmeans.algorithms.sampling import centers_on
-from gpukmeans.backends.protocol import Array, Rows
+from gpukmeans.backends.protocol import Array, Coverage, Rows
 from gpukmeans.backends.resident import Resident
 
 _FAR_SHARE = 16
 _FAR_ROWS = 256, 16384
 _FAR_VALUES = 1 << 20  # narrow rows can be more
 _LEAST_BURST = 2
+_QUEUED_BURST = 16  # on a GPU, so many steps take about as long as one wait
 
 
-def farthest_centers(rows: Rows, centers: Array, count: int) -> Array:
+def farthest_centers(rows: Rows, centers: Array, count: int, coverage: Coverage | None = None) -> Array:
     """Up to `count` more (m, d) centres, each on the first row that is farthest from all before.
 
-    There are fewer once every row of positive weight has a centre on it.
+    There are fewer once every row of positive weight has a centre on it. A `coverage` by the
+    `centers` spares a pass.
     """
-    xp, coverage, touching = rows.xp, rows.cover(), touching_distance(rows)
+    xp, touching, is_covered = rows.xp, touching_distance(rows), coverage is not None
+    coverage = coverage or rows.cover()
     most = max(_FAR_ROWS[1], _FAR_VALUES // (rows.shape[1] + 4))
     about = min(max(rows.shape[0] // _FAR_SHARE, _FAR_ROWS[0]), most)
-    found, burst = [centers[:0, :]], _LEAST_BURST
+    found, burst = [centers[:0, :]], _QUEUED_BURST if rows.is_asynchronous else _LEAST_BURST
     while count > 0:
-        coverage.extend(centers[None, ...])
+        if not is_covered:
+            coverage.extend(centers[None, ...])
         (ids, distances), floor = coverage.farthest(about)
         floor = max(floor, touching)
         steps, reaches = _steps(rows.take(ids), distances[None, :], floor, count, burst)
@@ -36,6 +39,7 @@ def farthest_centers(rows: Rows, centers: Array, count: int) -> Array:
         # The first step is on the very farthest row, even if others tie with it.
         centers = steps[0, : max(1, int(np.count_nonzero(reaches > floor))), :]
         found.append(centers)
+        is_covered = False
         count, burst = count - centers.shape[0], centers.shape[0] + _LEAST_BURST
     return xp.concat(found)
 
@@ -58,21 +62,14 @@ def _steps(
     """(b, m, d) centres on the farthest rows, and how far those were: `count` of them, or fewer if
     the last are within `floor` in every problem.
     """
-    xp, problems = far.xp, distances.shape[0]
-    firsts = xp.asarray(far.first_id(np.arange(problems)[:, None], problems))
-    steps: list[Array] = []
-    reaches: list[Array] = []
+    steps, reaches = [], np.empty((distances.shape[0], 0))
     while True:
-        for _ in range(min(burst, count - len(steps))):
-            if steps:
-                distances = far.lowered(distances, steps[-1])
-            ids = xp.argmax(distances, axis=1, keepdims=True)
-            reaches.append(xp.max(distances, axis=1, keepdims=True))
-            steps.append(centers_on(far.take(ids + firsts)))
-        known = far.to_host(xp.concat(reaches, axis=1))
-        if len(steps) == count or known[:, -1].max() <= floor:
-            return xp.concat(steps, axis=1), known
-        burst = max(_LEAST_BURST, len(steps) // 2)
+        centers, found, distances = far.farthest_steps(distances, min(burst, count - reaches.shape[1]))
+        steps.append(centers)
+        reaches = np.concatenate([reaches, far.to_host(found)], axis=1)
+        if reaches.shape[1] == count or reaches[:, -1].max() <= floor:
+            return far.xp.concat(steps, axis=1), reaches
+        burst = max(_LEAST_BURST, reaches.shape[1] // 2)
 
 
 def touching_distance(rows: Rows) -> float:

@@ -5,10 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gpukmeans.algorithms.costs import cost_grid, inertias
 from gpukmeans.algorithms.farthest import farthest_centers, touching_distance
 from gpukmeans.backends.exact import collapse, roughly
-from gpukmeans.backends.protocol import EMPTIED, MASS, Array, Rows, Totals
+from gpukmeans.backends.protocol import EMPTIED, MASS, Array, Coverage, Rows, Totals
 
 _PURE = 1 + 1e-6  # scatter over (mass × the centre's offset²) of a cluster of equal rows, at most
 _MOST_REPAIRS = 1000
@@ -34,6 +36,15 @@ class Solution:
     inertia: float
     history: list[Iteration]
     converged: bool
+
+
+class _Outcome(NamedTuple):
+    """An iteration's centres and `Churn`, whose report may still be on its way."""
+
+    centers: Array
+    stale: Array
+    active: Array
+    report: Callable[[], np.ndarray]
 
 
 class Lloyd:
@@ -73,12 +84,16 @@ class Lloyd:
         weights, has_empty = [*map(math.fsum, mass.tolist())], not mass.all()
         limits = max_iter if isinstance(max_iter, list) else [max_iter] * len(running)
         self.converged, shortest = [False] * len(running), min(limits)
+        ahead = None
         for done in range(1, max(limits) + 1):
             if has_empty and self._refill(active):
                 stale = self._every_cluster & active[:, None]
-            self.move_to(rows.means(self.totals, self.centers, stale), active)
-            stale, active, report = rows.churn(self.totals, tol)
-            status = rows.to_host(report).tolist()  # the one wait
+            centers, stale, active, report = ahead or self._iterate(stale, active, tol)
+            # A GPU gets the next iteration before this one's report is read. That changes nothing
+            # in a problem that has converged. Clusters mostly empty early on, or after a refill.
+            is_safe = rows.is_asynchronous and not has_empty and 1 < done < shortest
+            ahead = self._iterate(stale, active, tol) if is_safe else None
+            status = report().tolist()  # the one wait
 
             first, ran, running, has_empty = running[0], running, [], False
             for problem in ran:
@@ -88,12 +103,20 @@ class Lloyd:
                 if churn > tol and done < limits[problem]:
                     running.append(problem)
                     has_empty |= churn > EMPTIED / 2
-            stopped = watch and watch(self.history[first][-1], self.centers[first, ...])
+            stopped = watch and watch(self.history[first][-1], centers[first, ...])
+            if ahead and (stopped or has_empty):
+                ahead = None
+                self.move_to(centers, active)
             if stopped or not running:
                 break
             if done >= shortest:
                 active = active & rows.xp.asarray([done < limit for limit in limits])
                 stale = stale & active[:, None]
+
+    def _iterate(self, stale: Array, active: Array, tol: float) -> _Outcome:
+        self.move_to(self.rows.means(self.totals, self.centers, stale), active)
+        stale, active, report = self.rows.churn(self.totals, tol)
+        return _Outcome(self.centers, stale, active, self.rows.to_host_later(report))
 
     def glide(self, overshoots: int, plain: int, active: Array) -> None:
         """So many iterations of the (b,) active problems, with no wait, record or refilling.
@@ -152,23 +175,23 @@ class Lloyd:
         """Move the centres of empty clusters to the farthest rows. Returns whether any moved."""
         xp, start = self.rows.xp, self.centers
         # A new centre can take all rows from another, but each one lowers the inertia.
-        while (needy := self.rows.to_host(xp.any(self.mass() == 0, axis=1) & active)).any():
-            centers, empty = xp.asarray(self.centers, copy=True), self.mass() == 0
-            for problem in needy.nonzero()[0].tolist():
-                table = self.rows.table_of(problem, len(needy))
-                centers[problem, ...] = _refilled(table, centers[problem, ...], empty[problem, :])
+        while (empty := self.rows.to_host((self.mass() == 0) & active[:, None])).any():
+            centers = xp.asarray(self.centers, copy=True)
+            for problem in np.flatnonzero(empty.any(axis=1)).tolist():
+                table, own = self.rows.table_of(problem, len(empty)), self.centers[problem, ...]
+                coverage = self.assignment.coverage(problem, own)
+                centers[problem, ...] = _refilled(table, own, coverage, empty[problem])
             if bool(xp.all(centers == self.centers)):
                 break
             self.move_to(centers, active)
         return self.centers is not start
 
 
-def _refilled(rows: Rows, centers: Array, empty: Array) -> Array:
-    xp, k, live = rows.xp, centers.shape[0], centers[~empty]
-    found = farthest_centers(rows, live, k - live.shape[0])
-    rank = xp.cumulative_sum(xp.astype(empty, xp.int64)) - 1
-    source = xp.where(empty & (rank < found.shape[0]), k + rank, xp.arange(k))
-    return xp.take(xp.concat([centers, found]), source, axis=0)
+def _refilled(rows: Rows, centers: Array, coverage: Coverage, empty: np.ndarray) -> Array:
+    xp, places, source = rows.xp, np.flatnonzero(empty), np.arange(len(empty))
+    found = farthest_centers(rows, centers, len(places), coverage)
+    source[places[: found.shape[0]]] = len(empty) + np.arange(found.shape[0])
+    return xp.take(xp.concat([centers, found]), xp.asarray(source), axis=0)
 
 
 def _squared_offsets(xp: Any, means: Array, centers: Array) -> Array:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-_POWER_STEPS = 2
+POWER_STEPS = 2
 
 
 def neighbourly_order(centers: np.ndarray, group_size: int) -> np.ndarray:
@@ -18,7 +18,7 @@ def neighbourly_order(centers: np.ndarray, group_size: int) -> np.ndarray:
         offsets /= max(offsets.max(), -offsets.min()) or 1
         # einsum, because the threads of a BLAS call would go on spinning beside our own.
         positions = np.einsum("ij,j->i", offsets, offsets[0])
-        for _ in range(_POWER_STEPS):
+        for _ in range(POWER_STEPS):
             axis = np.einsum("ij,i->j", offsets, positions / (np.abs(positions).max() or 1))
             positions = np.einsum("ij,j->i", offsets, axis)
         members = members[np.argsort(positions)]

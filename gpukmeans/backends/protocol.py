@@ -109,6 +109,9 @@ class Assignment(Protocol):
     def scatter(self, centers: Array, cost_grid: list[float]) -> Array:
         """(b, k, limbs): the sum of weight × distance from each cluster's rows to its centre."""
 
+    def coverage(self, problem: int, centers: Array) -> Coverage:
+        """That of one problem by its (k, d) centres, which the rows are labelled against."""
+
     def labels(self, problem: int) -> Array:
         """(n,) int32, valid until the next `assign`."""
 
@@ -167,6 +170,13 @@ class Rows(Protocol):
 
     def to_host(self, array: Array) -> np.ndarray:
         """Wait for an array and give it as NumPy."""
+
+    @property
+    def is_asynchronous(self) -> bool:
+        """Whether calls only queue their work, so that the host can run ahead of it."""
+
+    def to_host_later(self, array: Array) -> Callable[[], np.ndarray]:
+        """A `to_host` that will not wait for any work that is queued from now on."""
 
     def take(self, ids: Array) -> Resident:
         """These rows, in this order, with their weights. (t, m) ids give a stack."""

@@ -41,6 +41,7 @@ class Resident(ABC):
 
     xp: Any
     device: str
+    is_asynchronous = False
 
     def __init__(
         self,
@@ -105,6 +106,22 @@ class Resident(ABC):
         """An assignment that keeps whatever speeds up its next pass."""
 
     # Kernels that a device may supply. Without them, the array API and the host do the work.
+
+    def to_host_later(self, array: Array) -> Callable[[], np.ndarray]:
+        return lambda: self.to_host(array)
+
+    def farthest_steps(self, distances: Array, count: int) -> tuple[Array, Array, Array]:
+        """Put a centre on the first farthest row, so many times. Returns the (b, count, d) centres,
+        how far those rows were, and the lowered (b, n) `distances`, which it may overwrite.
+        """
+        xp, problems, centers, reaches = self.xp, distances.shape[0], [], []
+        firsts = xp.asarray(self.first_id(np.arange(problems)[:, None], problems))
+        for _ in range(count):
+            reaches.append(xp.max(distances, axis=1, keepdims=True))
+            taken = self.take(xp.argmax(distances, axis=1, keepdims=True) + firsts)
+            centers.append(taken.as_centers()[:, None, :])
+            distances = self.lowered(distances, centers[-1])
+        return xp.concat(centers, axis=1), xp.concat(reaches, axis=1), distances
 
     def lowered(self, distances: Array | None, centers: Array) -> Array:
         """(b, n) `distances`, which it may overwrite, once (b, m, d) centres have been added."""
@@ -313,6 +330,10 @@ class ResidentAssignment(ABC):
     def scatter(self, centers: Array, cost_grid: list[float]) -> Array:
         distances = self.rows.own_distances(centers, self.owners)
         return self.rows.tally(self.owners, distances, centers.shape[1], cost_grid)
+
+    def coverage(self, problem: int, centers: Array) -> ResidentCoverage:
+        table, labels = self.rows.table_of(problem, self.owners.shape[0]), self.labels(problem)
+        return ResidentCoverage(table, table.own_distances(centers[None, ...], labels[None, :]))
 
     def labels(self, problem: int) -> Array:
         return self.owners[problem, :]

@@ -1,5 +1,6 @@
 """The driver's part, on the CPU: load a compiled kernel, and launch it on `cupy_model` arrays."""
 
+import ctypes
 import struct
 import sys
 import threading
@@ -14,7 +15,9 @@ from tests.cuda.translation import Program
 
 _DEFAULT_SHARED_BYTES = 48 * 1024
 _build = launch.Kernel.build
+_start = launch.Launch.__call__
 _one_launch = threading.Lock()
+_starting = threading.local()
 _registers = np.empty(1 << 23, np.int64)
 
 built = {}  # for each cubin that the backend has asked for: its kernel, argument kinds and binary
@@ -40,22 +43,19 @@ class Function:
         self.name, self.program, self.ptr = name, program, self
         self.gpu, self.shared_bytes = cupy_model.current.gpu, _DEFAULT_SHARED_BYTES
 
-    def __call__(self, grid, block, arguments, shared_bytes):
+    def run(self, grid, block, shared_bytes, buffer, arrays):
         machine, program = cupy_model.machine, self.program
-        assert grid[0] < 2**31 and grid[1] < 2**16 and block == (program.threads,)
+        assert grid[0] < 2**31 and grid[1] < 2**16 and grid[2] == 1
+        assert block == (program.threads, 1, 1)
         assert shared_bytes <= self.shared_bytes and self.gpu == cupy_model.current.gpu
-        packed, extents = [], []
-        for argument, size in zip(arguments, program.parameter_bytes, strict=True):
-            if isinstance(argument, cupy_model.MemoryPointer):
-                assert argument.array.device.id == self.gpu
-                if cupy_model.check_order(argument.array.held):
-                    cupy_model.note_write(argument.array.held)
-                extents += argument.ptr, argument.ptr + argument.size
-                argument = argument.ptr if argument.size else 0
-            code = {int: "q", float: "d", np.float64: "d", np.float32: "f"}[type(argument)]
-            assert struct.calcsize(code) == size
-            packed.append(struct.pack(code, argument).ljust(8, b"\0"))
-        parameters = np.frombuffer(b"".join(packed), np.int64)
+        layout = "".join({4: "I", 8: "q"}[size] for size in program.parameter_bytes)
+        parameters, extents = np.array(struct.unpack(layout, buffer), np.int64), []
+        for array in arrays:
+            if array.data.ptr in parameters:  # it may have been replaced
+                assert array.device.id == self.gpu
+                if cupy_model.check_order(array.held):
+                    cupy_model.note_write(array.held)
+                extents += array.data.ptr, array.data.ptr + array.nbytes
         with _one_launch:
             machine.launches.append((self.name, self.gpu, cupy_model.get_current_stream()))
             registers = _registers[: block[0] * program.registers].reshape(block[0], -1)
@@ -65,7 +65,7 @@ class Function:
                 parameters,
                 extents,
                 registers,
-                grid,
+                grid[:2],
                 shared_bytes,
                 seed,
                 machine.sum_bits,
@@ -89,9 +89,30 @@ def _set_attribute(function, attribute, value):
     function.shared_bytes = value
 
 
+def _noting_start(own, *leading):
+    """The driver sees only addresses. The checks need the arrays too."""
+    _starting.launch = own
+    _start(own, *leading)
+    del _starting.launch
+
+
+def _launch_kernel(function, *numbers):
+    *grid_and_block, shared_bytes, stream, parameters, options = numbers
+    assert stream == cupy_model.get_current_stream().ptr and not parameters
+    pointer_key, buffer, size_key, size, end = (ctypes.c_size_t * 5).from_address(options)
+    assert (pointer_key, size_key, end) == (1, 2, 0)
+    packed = ctypes.string_at(buffer, ctypes.c_size_t.from_address(size).value)
+    arrays = _starting.launch.arrays + _starting.launch.replacements
+    grid, block = tuple(grid_and_block[:3]), tuple(grid_and_block[3:])
+    function.run(grid, block, shared_bytes, packed, arrays)
+
+
+cupy_model.ndarray._c_contiguous = property(lambda array: array.flags.c_contiguous)
 cupy_model.cupy.cuda.Module = Module
 cupy_model.cupy.cuda.driver = SimpleNamespace(
-    funcSetAttribute=_set_attribute, occupancyMaxActiveBlocksPerMultiprocessor=lambda *_: 2
+    funcSetAttribute=_set_attribute,
+    launchKernel=_launch_kernel,
+    occupancyMaxActiveBlocksPerMultiprocessor=lambda *_: 2,
 )
 
 
@@ -101,5 +122,6 @@ def install(monkeypatch, **card):
         monkeypatch.setitem(sys.modules, name, module)
     monkeypatch.setattr(cupy_model, "machine", cupy_model.Machine(**card))
     monkeypatch.setattr(launch.Kernel, "build", _recording_build)
+    monkeypatch.setattr(launch.Launch, "__call__", _noting_start)
     launch._describe.cache_clear()
     return cupy_model.machine

@@ -17,11 +17,12 @@ from numba.extending import intrinsic
 
 # A thread's first registers. It leaves operands in the mailbox, and finds results there.
 RESUME, THREAD, BLOCK_X, BLOCK_Y, GRID_X, GRID_Y, MAILBOX = range(7)
-RESERVED = MAILBOX + 10
+COLUMNS = MAILBOX + 130  # of a wgmma
+RESERVED = COLUMNS + 1
 
-# Why a thread has stopped. It goes straight on after the first three.
-COPY, COMMIT, WAIT, EXIT, BARRIER, WARP_BARRIER, SHUFFLE, BUTTERFLY, BALLOT = range(9)
-READ_FRAGMENT, MULTIPLY_16, MULTIPLY_8 = range(9, 12)
+# Why a thread has stopped. It goes straight on after those before EXIT.
+COPY, COMMIT, WAIT, PROXY_FENCE, EXIT, BARRIER, WARP_BARRIER, SHUFFLE, BUTTERFLY, BALLOT = range(10)
+READ_FRAGMENT, MULTIPLY_16, MULTIPLY_8, GROUP_MULTIPLY, GROUP_COMMIT, GROUP_WAIT = range(10, 16)
 
 GLOBAL_READ, GLOBAL_WRITE, SHARED_READ, SHARED_WRITE, SHARED_ATOMIC = range(5)
 
@@ -33,15 +34,17 @@ FAULTS = (
     "race in shared memory",
     "read of shared memory that holds no value",
     "threads diverge at a barrier or a warp operation",
+    "wgmma reads shared memory with no proxy fence after the copies to it",
 )
-_OUTSIDE_ARRAYS, _OUTSIDE_SHARED, _MISALIGNED, _RACE, _UNDEFINED, _DIVERGENT = range(1, 7)
+_OUTSIDE_ARRAYS, _OUTSIDE_SHARED, _MISALIGNED, _RACE, _UNDEFINED, _DIVERGENT, _UNFENCED = range(1, 8)
 
 # The words of the state that a launch shares with `locate`.
 FAULT, _WHO, _EPOCH, _WARP_EPOCH, _SHARED, _SHARED_BYTES, _SHADOW, _LAST, ARRAYS = range(9)
-_SINK, _SUM_BITS, _PRODUCTS, EXTENTS, STATE_WORDS = 10, 12, 13, 16, 256
+_SINK, _SUM_BITS, _PRODUCTS, _DIRTY, EXTENTS, STATE_WORDS = 10, 12, 13, 14, 16, 256
 _SEVERAL_LANES, _SEVERAL_WARPS = 1 << 12, 1 << 13
 _BY_ATOMICS = 1 << 14
 _MOST_COPIES = 256
+_MOST_PRODUCTS = 32  # of a warp, under way at once
 _HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float64)
 
 
@@ -129,7 +132,9 @@ def locate(state_address, access, address, size):
 
 @njit(cache=True)
 def _serve(state, reason, box, copies, counts):
-    """Copies land as late as they may. `counts` holds those pending, and the groups so far."""
+    """Copies land as late as they may. `counts` holds those pending, the groups so far, and
+    whether any has landed since the last proxy fence.
+    """
     shadow = _words_at(state[_SHADOW])
     if reason == COPY:
         _locate(state.ctypes.data, SHARED_WRITE, box[0], 16)
@@ -142,12 +147,15 @@ def _serve(state, reason, box, copies, counts):
             counts[0] += 1
     elif reason == COMMIT:
         counts[1] += 1
+    elif reason == PROXY_FENCE:
+        counts[2] = 0
     else:
         kept = 0
         for i in range(counts[0]):
             if copies[i, 2] < counts[1] - box[0]:
                 target = _words_at(_locate(state.ctypes.data, SHARED_WRITE, copies[i, 0], 16))
                 target[0], target[1] = _words_at(copies[i, 1])[0], _words_at(copies[i, 1])[1]
+                counts[2] = 1
             else:
                 for field in range(3):
                     copies[kept, field] = copies[i, field]
@@ -155,11 +163,80 @@ def _serve(state, reason, box, copies, counts):
         counts[0] = kept
 
 
+@njit(inline="always")
+def _accumulated(word, a, row, b, column, bits):
+    """Four products at a time are aligned with the sum to the largest exponent, and cut to so many
+    `bits`. With 24 that is the coarsest that tensor cores are known to be.
+    """
+    total = np.float64(np.uint32(word).view(np.float32))
+    for first in range(0, a.shape[1], 4):
+        largest = abs(total)
+        for j in range(first, first + 4):
+            largest = max(largest, abs(a[row, j] * b[column, j]))
+        if largest > 0:
+            exponent = np.float64(largest).view(np.int64) & (0x7FF << 52)
+            unit = np.int64(exponent - ((bits - 1) << 52)).view(np.float64)
+            per_unit = 1 / unit
+            units = math.trunc(total * per_unit)
+            for j in range(first, first + 4):
+                units += math.trunc(a[row, j] * b[column, j] * per_unit)
+            total = np.int64(np.float64(units * unit).view(np.int64) >> 29 << 29).view(np.float64)
+    return np.float32(total).view(np.uint32)
+
+
+@njit(cache=True)
+def _add_products(boxes, sums_at, a, b, bits):
+    """The sums are fragments of 16 rows by 8 columns. They end up first in the boxes."""
+    for lane in range(32):
+        for i in range(len(b) // 2):
+            row, column = (lane >> 2) + 4 * (i & 2), 8 * (i >> 2) + (lane & 3) * 2 + (i & 1)
+            boxes[lane, i] = _accumulated(boxes[lane, sums_at + i], a, row, b, column, bits)
+
+
+@njit(cache=True)
+def _described(state, descriptor, first, count, halves):
+    """16 columns of some vectors of the swizzled, K-major matrix that a wgmma descriptor names."""
+    start, stride = (descriptor & 0x3FFF) << 4, (descriptor >> 32 & 0x3FFF) << 4
+    vector_bytes, values = 256 >> (descriptor >> 62 & 3), np.empty((count, 16))
+    for vector in range(first, first + count):
+        for chunk in range(2):
+            at = start + (vector >> 3) * stride + (vector & 7) * vector_bytes + 16 * chunk
+            at ^= at >> 3 & (vector_bytes - 16)
+            words = _words_at(_locate(state.ctypes.data, SHARED_READ, at, 16))
+            for e in range(8):
+                code = words[e >> 2] >> 16 * (e & 3) & 0xFFFF
+                values[vector - first, 8 * chunk + e] = halves[code]
+    return values
+
+
+@njit(cache=True)
+def _multiply_in_warpgroup(state, reason, boxes, warp, halves, products):
+    """One warp's part of wgmma. It reads shared memory as it starts, and again as it is awaited.
+
+    `products` has a row for each under way: two descriptors, the columns, and its age in commits.
+    """
+    state[_WHO] = 32 * warp
+    if reason == GROUP_MULTIPLY:
+        if state[_DIRTY]:
+            state[FAULT] = _UNFENCED
+        own = products[np.argmin(products[:, 2])]
+        own[0], own[1], own[2], own[3] = boxes[0, 0], boxes[0, 1], boxes[0, COLUMNS - MAILBOX], 0
+        a = _described(state, own[0], 16 * (warp & 3), 16, halves)
+        state[_PRODUCTS] += 16 * 16 * own[2]
+        _add_products(boxes, 2, a, _described(state, own[1], 0, own[2], halves), state[_SUM_BITS])
+    elif reason == GROUP_COMMIT:
+        products[:, 3] += 1
+    else:
+        for own in products:
+            if own[2] and own[3] > boxes[0, 0]:
+                _described(state, own[0], 16 * (warp & 3), 16, halves)
+                _described(state, own[1], 0, own[2], halves)
+                own[2] = 0
+
+
 @njit(cache=True)
 def _multiply(boxes, depth, halves, bits):
-    """mma.m16n8k8 or k16. Four products at a time are aligned with the sum to the largest exponent,
-    and cut to so many `bits`. With 24 that is the coarsest that tensor cores are known to be.
-    """
+    """mma.m16n8k8 or k16."""
     a, b, words = np.empty((16, depth)), np.empty((8, depth)), depth // 8
     for lane in range(32):
         group, pair = lane >> 2, (lane & 3) * 2
@@ -169,25 +246,7 @@ def _multiply(boxes, depth, halves, bits):
                 a[group, column] = halves[boxes[lane, 2 * word] >> 16 * e & 0xFFFF]
                 a[group + 8, column] = halves[boxes[lane, 2 * word + 1] >> 16 * e & 0xFFFF]
                 b[group, column] = halves[boxes[lane, 2 * words + word] >> 16 * e & 0xFFFF]
-    for lane in range(32):
-        for i in range(4):
-            row, column = (lane >> 2) + 8 * (i >> 1), (lane & 3) * 2 + (i & 1)
-            total = np.float64(np.uint32(boxes[lane, 3 * words + i]).view(np.float32))
-            for first in range(0, depth, 4):
-                largest = abs(total)
-                for j in range(first, first + 4):
-                    largest = max(largest, abs(a[row, j] * b[column, j]))
-                if largest > 0:
-                    exponent = np.float64(largest).view(np.int64) & (0x7FF << 52)
-                    unit = np.int64(exponent - ((bits - 1) << 52)).view(np.float64)
-                    per_unit = 1 / unit
-                    units = math.trunc(total * per_unit)
-                    for j in range(first, first + 4):
-                        units += math.trunc(a[row, j] * b[column, j] * per_unit)
-                    total = np.int64(np.float64(units * unit).view(np.int64) >> 29 << 29).view(
-                        np.float64
-                    )
-            boxes[lane, i] = np.float32(total).view(np.uint32)
+    _add_products(boxes, 3 * words, a, b, bits)
 
 
 @njit(cache=True)
@@ -217,7 +276,7 @@ def _cooperate(state, reason, boxes, first_thread, halves, spare):
 
 
 @njit(cache=True)
-def _run_warp(step, parameters, state, registers, warp, copies, counts, halves, spare):
+def _run_warp(step, parameters, state, registers, warp, copies, counts, halves, spare, products):
     """Run a warp to its next block barrier or its end. Returns which of the two."""
     lanes = registers[32 * warp : 32 * warp + 32]
     state[_WARP_EPOCH] = 0
@@ -241,7 +300,11 @@ def _run_warp(step, parameters, state, registers, warp, copies, counts, halves, 
         if first_reason <= BARRIER:
             return first_reason
         state[_WARP_EPOCH] += first_reason == WARP_BARRIER
-        _cooperate(state, first_reason, lanes[:, MAILBOX:RESERVED], 32 * warp, halves, spare)
+        boxes = lanes[:, MAILBOX:RESERVED]
+        if first_reason >= GROUP_MULTIPLY:
+            _multiply_in_warpgroup(state, first_reason, boxes, warp, halves, products[warp])
+        else:
+            _cooperate(state, first_reason, boxes, 32 * warp, halves, spare)
 
 
 @njit(cache=True)
@@ -253,11 +316,11 @@ def _run_grid(step, parameters, state, registers, grid, shared_bytes, seed, halv
     state[_SHADOW] = shadow.ctypes.data
     copies, counts = (
         np.empty((threads, _MOST_COPIES, 3), np.int64),
-        np.empty((threads, 2), np.int64),
+        np.empty((threads, 3), np.int64),
     )
-    warps = np.arange(threads // 32)
+    warps, products = np.arange(threads // 32), np.empty((threads // 32, _MOST_PRODUCTS, 4), np.int64)
     for block in np.random.permutation(grid[0] * grid[1]):
-        shadow[:], counts[:], state[_EPOCH] = 0, 0, 0
+        shadow[:], counts[:], products[:], state[_EPOCH] = 0, 0, 0, 0
         for thread in range(threads):
             own = registers[thread]
             own[RESUME], own[THREAD], own[GRID_X], own[GRID_Y] = 0, thread, grid[0], grid[1]
@@ -265,10 +328,11 @@ def _run_grid(step, parameters, state, registers, grid, shared_bytes, seed, halv
         reason = BARRIER
         while reason == BARRIER:
             state[_EPOCH] += 1
+            state[_DIRTY] = counts[:, 2].max()
             np.random.shuffle(warps)
             for warp in warps:
                 reason = _run_warp(
-                    step, parameters, state, registers, warp, copies, counts, halves, spare
+                    step, parameters, state, registers, warp, copies, counts, halves, spare, products
                 )
                 if (
                     not state[FAULT]

@@ -25,9 +25,10 @@ ROUTES = pytest.mark.parametrize("route", [EXACT, NARROW, TILES, TENSOR, GROUPED
 
 
 def queue_sizes(search):
-    """How many rows were unsure, fought a duel, and were left for float32 and for float64."""
-    duels, _, undecided = getattr(search, "verdicts", [None] * 3)
-    queues = getattr(search, "unsure", None), duels, undecided, getattr(search, "for_float64", None)
+    """How many rows were unsure, had candidates, and were left for float32 and for float64."""
+    listed = search.candidates.queue if search.route.tiling else None
+    unsure, *left = (getattr(search, name, None) for name in ("unsure", "undecided", "for_float64"))
+    queues = unsure, listed, *left
     return [queue.sizes.get().sum() if queue else 0 for queue in queues]
 
 
@@ -108,9 +109,10 @@ def test_narrow_widths(cupy, width):
 
 
 @pytest.mark.parametrize("tiling", routing.TILINGS, ids=str)
-@pytest.mark.parametrize("beyond", [0, 1], ids=["rows stay", "rows are fetched again"])
+@pytest.mark.parametrize("beyond", [0, 1], ids=["longest rows that stay", "longer, or shortest"])
 def test_tilings(cupy, tiling, beyond):
-    width = tiling.stages * tiling.depth + beyond
+    width = tiling.row_stages * tiling.depth + beyond
+    width = width if tiling.takes(width) else 3
     values = np.random.default_rng(0).normal(size=(tiling.rows + 30, width)).astype(np.float32)
     check_lloyd(
         Route(Screen.TENSOR, tiling, groups=1 + beyond), values, tiling.centers + 9, passes=2

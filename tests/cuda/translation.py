@@ -21,6 +21,7 @@ _SPECIAL = {
 }
 _FLOATS = {"f16": "half", "f32": "float", "f64": "double"}
 _TYPE = re.compile(r"[bsuf](8|16|32|64)|pred")
+_QUICK_ROOT = "sqrt", "approx", "ftz", "f32"  # computed exactly here
 _PLAIN = {"add", "sub", "mul", "and", "or", "xor"}
 _ORDERS = {"lo": "lt", "ls": "le", "hi": "gt", "hs": "ge"}
 _FLOAT_FUNCTIONS = {"abs": "fabs", "sqrt": "sqrt", "fma": "fma", "min": "minnum", "max": "maxnum"}
@@ -33,12 +34,17 @@ _WARP_OPERATIONS = {
     "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32": scheduler.MULTIPLY_16,
     "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32": scheduler.MULTIPLY_8,
 }
+_WARPGROUP_PRODUCT = r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k16\.f32\.f16\.f16"
+_ORDERINGS = {"membar.gl", "wgmma.fence.sync.aligned"}  # only one thread runs at a time
 _STATEMENTS = {
     "bar.sync": scheduler.BARRIER,
     "bar.warp.sync": scheduler.WARP_BARRIER,
     "cp.async.cg.shared.global": scheduler.COPY,
     "cp.async.commit_group": scheduler.COMMIT,
     "cp.async.wait_group": scheduler.WAIT,
+    "fence.proxy.async.shared::cta": scheduler.PROXY_FENCE,
+    "wgmma.commit_group.sync.aligned": scheduler.GROUP_COMMIT,
+    "wgmma.wait_group.sync.aligned": scheduler.GROUP_WAIT,
 }
 
 
@@ -65,7 +71,7 @@ class Program:
         self._parameters = [name for _, name in parameters]
         self._slots, self._names, self._stops = dict(_SPECIAL), count(), 0
         self._lines, self._declared = [], set()
-        for statement in re.findall(r"[\w$]+:|[^;\s{}][^;]*;", body):
+        for statement in re.findall(r"[\w$]+:(?!:)|[^;\s{}][^;]*;", body):
             self._statement(statement[:-1].strip(), is_label=statement.endswith(":"))
         self.registers = RESERVED + len(self._slots)
         self._engine = self._compile()
@@ -186,6 +192,8 @@ class Program:
         kinds = [word for word in words if _TYPE.fullmatch(word)]
         if name in _WARP_OPERATIONS or name in _STATEMENTS:
             self._request(name, operands)
+        elif shape := re.fullmatch(_WARPGROUP_PRODUCT, name):
+            self._multiply_in_warpgroup(int(shape[1]), *operands)
         elif operation == "bra":
             self._lines += [f"br label %{operands[0]}", f"b{next(self._names)}:"]
         elif operation == "ret":
@@ -198,7 +206,7 @@ class Program:
             self._repack(_bits(kinds[0]), *operands)
         elif operation == "cvt":
             self._write(operands[0], kinds[0], self._converted(operands[1], words, *kinds))
-        elif operation != "membar":  # only one thread runs at a time
+        elif name not in _ORDERINGS:
             self._write(operands[0], *self._computed(operation, words, kinds[0], operands[1:]))
 
     def _request(self, name, operands):
@@ -210,6 +218,17 @@ class Program:
                 self._write(MAILBOX + place, "u32", self._read(operand, "u32"))
         self._stop((_WARP_OPERATIONS | _STATEMENTS)[name])
         for place, register in enumerate(results):
+            self._write(register, "u32", self._read(MAILBOX + place, "u32"))
+
+    def _multiply_in_warpgroup(self, columns, sums, a, b, *modes):
+        assert modes == ("1", "1", "1", "0", "0")  # it adds, negates nothing, and both are K-major
+        self._write(scheduler.COLUMNS, "u64", columns)
+        for place, descriptor in enumerate((a, b)):
+            self._write(MAILBOX + place, "u64", self._read(descriptor, "u64"))
+        for place, register in enumerate(_elements(sums)):
+            self._write(MAILBOX + 2 + place, "u32", self._read(register, "u32"))
+        self._stop(scheduler.GROUP_MULTIPLY)
+        for place, register in enumerate(_elements(sums)):
             self._write(register, "u32", self._read(MAILBOX + place, "u32"))
 
     def _move(self, stores, words, kind, operands):
@@ -297,7 +316,7 @@ class Program:
 
     def _of_floats(self, operation, words, kind, operands):
         values, type_ = [self._read(operand, kind) for operand in operands], _llvm(kind)
-        assert set(words) <= {"rn", kind}, words
+        assert set(words) <= {"rn", kind} or (operation, *words) == _QUICK_ROOT, words
         if operation in _FLOAT_FUNCTIONS:
             return self._call(_FLOAT_FUNCTIONS[operation], kind, *values)
         if operation == "neg":

@@ -12,30 +12,35 @@ from typing import Any
 import numpy as np
 
 from gpukmeans.backends.cuda.halves import LEAST_NORMAL_HALF, LOSS_PER_COLUMN
-from gpukmeans.backends.cuda.launch import Kernel, kernel
+from gpukmeans.backends.cuda.launch import Generation, Kernel, kernel
 from gpukmeans.backends.cuda.ptx import (
-    WARP,
     Pointer,
     lane,
     my_problem,
     registers,
+    shared,
     shifted,
-    tensor_operations,
+    thread,
 )
+from gpukmeans.backends.cuda.slabs import CHUNK, Tiling, slab_operations
 
 _DEPTH = 16
 _ROOT = 2.0**12  # of the large term
+_TILING = Tiling(64, 16, 16, depth=2 * _DEPTH, stages=2, row_stages=2, resident=1)
 
 
-def is_fine_enough(xp: Any, asynchronous: bool) -> bool:
+def is_fine_enough(xp: Any, generation: Generation) -> bool:
     a, b, starts = _operands()
-    words = (xp.asarray(each.astype(np.float16).view(np.uint32)) for each in (a, b))
-    sums = xp.asarray(starts.astype(np.float32))
-    _multiplier(asynchronous)[len(a), 1](*words, sums)
+    # The operands are repeated to fill a tile, and the other columns of its slab are zero.
+    vectors = np.concatenate([np.tile(a, (1, 4, 1)), np.tile(b, (1, 2, 1))], axis=1)
+    codes = np.concatenate([vectors, np.zeros_like(vectors)], axis=2).astype(np.float16)
+    sums = xp.asarray(np.tile(starts, (1, 4, 1)).astype(np.float32))
+    _multiplier(generation)[len(a), 1](xp.asarray(codes), sums)
     exact = starts + np.einsum("pmk,pnk->pmn", a, b)
     sizes = [np.abs(each) + LEAST_NORMAL_HALF for each in (a, b)]
     bound = np.abs(starts) + np.einsum("pmk,pnk->pmn", *sizes)
-    return bool(np.all(np.abs(sums.get() - exact) <= _DEPTH * LOSS_PER_COLUMN * bound))
+    errors = np.abs(sums.get().reshape(len(a), 4, 16, 8) - exact[:, None])
+    return bool(np.all(errors <= _DEPTH * LOSS_PER_COLUMN * bound[:, None]))
 
 
 def _operands() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -58,17 +63,26 @@ def _operands() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 @cache
-def _multiplier(asynchronous: bool) -> Kernel:
-    multiply = tensor_operations(asynchronous)[-1]
+def _multiplier(generation: Generation) -> Kernel:
+    _, swizzled, _, copy, commit, await_slab, add_slab, await_sums = slab_operations(
+        _TILING, generation
+    )
+    threads, depth, centers_at = _TILING.threads, _TILING.depth, _TILING.rows * _TILING.depth
+    chunks, size = depth // CHUNK, centers_at + _TILING.centers * depth
 
-    @kernel(WARP, variant=asynchronous)
-    def multiply_once(all_a: Pointer, all_b: Pointer, all_sums: Pointer) -> None:
-        """Add a × bᵀ to the sums. A word of `a` or `b` is two columns."""
-        at = (lane() >> 2) * 8 + (lane() & 3)
-        a, b = shifted(all_a, my_problem() * 128 + at), shifted(all_b, my_problem() * 64 + at)
-        mine, sums = shifted(all_sums, my_problem() * 128 + 2 * lane()), registers(all_sums, 4)
-        sums[0], sums[1], sums[2], sums[3] = mine[0], mine[1], mine[64], mine[65]
-        multiply(sums, (a[0], a[64], a[4], a[68]), b[0], b[4])
+    @kernel(threads, _TILING.slab_bytes, variant=generation.name)
+    def multiply_once(all_codes: Pointer, all_sums: Pointer) -> None:
+        """Add rows × centresᵀ to (64, 8) sums, as the screen would."""
+        codes, sums = shifted(all_codes, my_problem() * size), registers(all_sums, 8)
+        for at in range(thread(), size // CHUNK, threads):
+            copy(shared(codes, 0), swizzled(at // chunks, at % chunks), shifted(codes, at * CHUNK))
+        commit()
+        await_slab()
+        mine = shifted(all_sums, (4 * my_problem() + (thread() >> 5)) * 128 + 2 * lane())
+        for i in range(8):
+            sums[i] = mine[(i & 2) * 32 + (i & 1)]
+        add_slab(sums, 0, centers_at)
+        await_sums(sums)
         mine[0], mine[1], mine[64], mine[65] = sums[0], sums[1], sums[2], sums[3]
 
     return multiply_once

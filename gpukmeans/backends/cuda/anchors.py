@@ -6,16 +6,21 @@ has a *home* among a few *anchors*, and is encoded in the frame whose origin is 
 are encoded in every one of those frames. All frames have one scale, so their bounds mix freely.
 """
 
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from gpukmeans.backends.bounds import CLAMP
 from gpukmeans.backends.cuda.compiler import helper
+from gpukmeans.backends.cuda.landmarks import put_in_order
 from gpukmeans.backends.cuda.launch import NO_BYTES, kernel, pieces
 from gpukmeans.backends.cuda.ptx import Pointer, add_square, my_tasks, registers, shifted, thread
 from gpukmeans.backends.cuda.source import THREADS, Framing, Source, coordinate, lane_sum
-from gpukmeans.backends.grouping import neighbourly_order
+
+if TYPE_CHECKING:
+    from gpukmeans.backends.cuda.rows import CudaRows
 
 MOST_ANCHORS = 8
 _LANES = 8  # for a row
@@ -28,19 +33,21 @@ class Anchors(NamedTuple):
     homes: Pointer  # (n,) uint8, or null if there is one anchor
 
     @classmethod
-    def single(cls, framing: Framing) -> "Anchors":
+    def single(cls, framing: Framing) -> Anchors:
         return cls(framing.shift, 1, NO_BYTES)
 
 
-def anchors_for(sample: np.ndarray, source: Source, framing: Framing, xp: Any) -> Anchors:
-    """The means of equal parts of an (m, d) sample of points, or the frame's own origin alone."""
-    scaled = np.clip(sample * float(framing.scale), -(CLAMP**2), CLAMP**2)
-    each = pieces(len(sample), MOST_ANCHORS)
-    parts = np.split(scaled[neighbourly_order(scaled, each)], range(each, len(sample), each))
+def anchors_for(rows: CudaRows) -> Anchors:
+    """The means of equal parts of a sample of the points, or the frame's own origin alone."""
+    xp, source, framing, (on_card, sample) = rows.xp, rows.source, rows.framing, rows.sample
+    each, (members, places) = pieces(len(sample), MOST_ANCHORS), xp.empty((2, len(sample)), dtype=xp.uint32)
+    put_in_order(rows, on_card, each, members, places)
+    scaled = np.clip(sample * float(framing.scale), -(CLAMP**2), CLAMP**2)[rows.to_host(members)]
+    parts = np.split(scaled, range(each, len(sample), each))
     shifts = np.array([part.mean(axis=0) for part in parts])
     near = np.concatenate([part - shift for part, shift in zip(parts, shifts, strict=True)])
-    far = np.concatenate(parts) - np.median(shifts, axis=0)
-    shortened = _SHORTENING * np.linalg.norm(near, axis=1) < np.linalg.norm(far, axis=1)
+    far = scaled - np.sort(shifts, axis=0)[len(parts) // 2]
+    shortened = _SHORTENING**2 * np.einsum("ij,ij->i", near, near) < np.einsum("ij,ij->i", far, far)
     if each < 2 or shortened.sum() < each:
         return Anchors.single(framing)
     count = source.tables * source.size

@@ -10,18 +10,17 @@ from gpukmeans.backends.cuda.compiler import helper
 from gpukmeans.backends.cuda.groups import ONE_GROUP, Groups, looked_up
 from gpukmeans.backends.cuda.halves import CenterHalves, encode_center
 from gpukmeans.backends.cuda.jobs import NO_DRIFT, Drift, exact_bounds
-from gpukmeans.backends.cuda.launch import NO_BYTES, NO_DOUBLES, kernel, pieces
+from gpukmeans.backends.cuda.launch import NO_BYTES, NO_DOUBLES, Launch, kernel, pieces
 from gpukmeans.backends.cuda.ptx import (
     WARP,
     Pointer,
     add_square,
-    atomic_max,
-    bits_of,
     lane,
     my_block,
     my_problem,
     my_tasks,
     present,
+    raise_to,
     thread,
 )
 from gpukmeans.backends.cuda.source import THREADS, WARPS, Framing, Source, framed, lane_sum
@@ -47,7 +46,7 @@ def room_for_singles(xp: Any, problems: int, k: int, width: int) -> Singles:
     return Singles(coordinates, stride, lengths, np.float32(difference_error(width)))
 
 
-def prepare(
+def preparing(
     centers: Array,
     active: Array,
     framing: Framing,
@@ -55,14 +54,16 @@ def prepare(
     halves: CenterHalves | None = None,
     groups: Groups = ONE_GROUP,
     record: Record = NO_RECORD,
-) -> None:
-    """Fill `singles`, `halves` and `record` from (b, k, d) centres, for the active problems."""
+) -> Launch:
+    """What fills `singles`, `halves` and `record` from (b, k, d) centres, for the active problems.
+
+    It can be given other centres, and other active problems.
+    """
     problems, k, width = centers.shape
-    source = Source(centers, None, NO_DOUBLES, k, width)
     frames = halves.anchors.number if halves else 1
-    prepare_centers[problems, frames * pieces(k, WARPS)](
-        source, active, framing, singles, halves, frames, groups, record
-    )
+    targets = singles, halves, frames, groups, record
+    work = problems, frames * pieces(k, WARPS)
+    return prepare_centers.bind(work, centers, active, k, width, framing, *targets)
 
 
 @helper
@@ -85,13 +86,15 @@ def _copy_center(
         singles.lengths[row] = length
         if present(record.centers):
             record.drift.each[row] = step
-            atomic_max(record.drift.largest, group, bits_of(step))
+            raise_to(record.drift.largest, group, step)
 
 
 @kernel(THREADS, resident=2)
 def prepare_centers(
-    centers: Source,
+    values: Pointer,
     active: Pointer,
+    k: int,
+    width: int,
     framing: Framing,
     singles: Singles,
     halves: CenterHalves | None,
@@ -99,7 +102,8 @@ def prepare_centers(
     groups: Groups,
     record: Record,
 ) -> None:
-    """A warp to a centre and a frame. `centers` has the k rows of one problem after another."""
+    """A warp to a centre and a frame."""
+    centers = Source(values, None, values, k, width, 1)  # nothing here reads its weights
     problem, each = my_problem(), pieces(centers.size, WARPS)
     if present(record.active) and my_block() == 0 and thread() == 0:
         record.active[problem] = active[problem]

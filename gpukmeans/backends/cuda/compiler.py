@@ -158,9 +158,10 @@ def assemble(ptx: str, capability: int) -> tuple[str, bytes]:
     """The assembler's report, and the cubin, which unlike PTX loads under an older driver too."""
     from cuda.core import Linker, LinkerOptions, ObjectCode
 
-    options = LinkerOptions(
-        arch=f"sm_{capability}", verbose=True, ptxas_options=["-v"], no_cache=True
-    )
+    target = f"sm_{capability}"
+    if "wgmma" in ptx:  # Hopper's own instructions have a target of their own
+        ptx, target = ptx.replace(f".target {target}", f".target {target}a"), f"{target}a"
+    options = LinkerOptions(arch=target, verbose=True, ptxas_options=["-v"], no_cache=True)
     linker = Linker(ObjectCode.from_ptx(ptx.encode()), options=options)
     cubin = bytes(linker.link("cubin").code)
     return linker.get_info_log(), cubin

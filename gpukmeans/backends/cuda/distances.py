@@ -36,7 +36,7 @@ _PITCH = TILE + 4  # the padding spreads a team's stores over the banks
 TILE_BYTES = 2 * TEAM * _PITCH * 8
 
 _STRIP = 16  # columns that a warp reads side by side for one pair
-_READS_IN_FLIGHT = 4
+_READS_IN_FLIGHT = 8
 _FEW_COLUMNS = 8
 PAIR_BYTES = THREADS * (_STRIP + 1) * 8
 
@@ -139,6 +139,15 @@ def all_distances(source: Source, centers: Pointer, m: int, out: Pointer) -> Non
 
 
 @helper
+def lone_distance(source: Source, row: int, center: Pointer) -> float:
+    """By one lane."""
+    total = 0.0
+    for column in range(source.width):
+        total = add_square(total, point(source, row, column) - center[column])
+    return total
+
+
+@helper
 def pair_distance(source: Source, row: int, centers: Pointer, center: Any) -> float:
     """From this lane's row to this lane's centre. The whole warp calls this.
 
@@ -146,9 +155,7 @@ def pair_distance(source: Source, row: int, centers: Pointer, center: Any) -> fl
     """
     width, total = source.width, 0.0
     if width <= _FEW_COLUMNS:
-        for column in range(width):
-            total = add_square(total, point(source, row, column) - centers[center * width + column])
-        return total
+        return lone_distance(source, row, shifted(centers, center * width))
     squares = shared(0.0, (thread() >> 5) * WARP * (_STRIP + 1) * 8)
     steps, half, offset = registers(0.0, _READS_IN_FLIGHT), lane() >> 4, lane() & (_STRIP - 1)
     for start in range(0, width, _STRIP):

@@ -27,7 +27,7 @@ That *diffuse* bound grows with ‖x‖ ‖c‖. It suits data whose centres are
 to their rows. For the rest there is a *tight* one. Put x' and c' in the place of x and c above,
 with e = t = 0. That bounds ‖x' − c'‖, and ‖x − c‖ is within e(x) + e(c) of it. A lower bound takes
 for e(c) the largest of them, or float16's own error, 2⁻¹¹ (X + ‖x' − c'‖) + 2⁻¹⁸, if that is less:
-clamping to float16's range only moves points closer. Each tile of rows takes one of the two bounds.
+clamping to float16's range only moves points closer. Each warp takes one of the two bounds.
 """
 
 import math
@@ -35,7 +35,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukmeans.backends.bounds import DOWN, FAR, REACH, UP, lowered, raised
+from gpukmeans.backends.bounds import DOWN, FAR, REACH, ROUNDOFF, UP, lowered, raised
 from gpukmeans.backends.cuda.anchors import Anchors, frame_at
 from gpukmeans.backends.cuda.compiler import helper
 from gpukmeans.backends.cuda.launch import kernel, pieces
@@ -43,31 +43,35 @@ from gpukmeans.backends.cuda.ptx import (
     WARP,
     Pointer,
     add_square,
-    atomic_max,
-    bits_of,
     float_of,
     greater,
     lane,
     lesser,
+    like,
     my_problem,
     my_tasks,
     present,
+    quick_root,
+    raise_to,
     registers,
     shifted,
     thread,
     write_halves,
 )
-from gpukmeans.backends.cuda.source import THREADS, Framing, Source, framed, lane_sum, point
+from gpukmeans.backends.cuda.source import THREADS, Framing, Source, coordinate_as, lane_sum
 from gpukmeans.backends.protocol import Array
 
 MOST_COLUMNS = 1 << 14  # keeps γ far below the tenth that `tensor_error` has to spare
-INDEX_BITS = 5  # the low bits of a score that the screen overwrites
 NEVER = np.float32(-(2.0**120))  # the score of a centre that is not there
 LOSS_PER_COLUMN = 1.5 * 2.0**-23  # six truncations for four products; `accumulator` tests it
 
 _ROW_LANES = 8
+# A row's facts may be summed in float32, with d / 8 + 7 roundings. That is less than this share of
+# γ. Squares are rounded down by it, so the true ones are less than three times that higher.
+_SUM_ERROR = np.float32(1 / 8)
 _LARGEST_HALF, LEAST_NORMAL_HALF = 65504.0, 2.0**-14
 _RATIO = 2.0**-12  # t, a little above the usual e(c) / ‖c‖
+_MARGIN = np.float32(1 + 2.0**-18)  # more than the bounds are rounded outward by
 _HALF_ERROR, _SUBNORMAL_ERROR = np.float32(1.001 * 2.0**-11), np.float32(2.0**-18)
 
 # The facts of a row are ‖x‖², ‖x'‖², e(x) and X. The centres of a problem have three planes of two
@@ -112,7 +116,6 @@ class Gauge(NamedTuple):
 
     bound: int
     square: Any  # ‖x‖² or ‖x'‖²
-    exact_square: Any
     residue: Any
     size: Any
     doubt: Any  # a
@@ -120,8 +123,8 @@ class Gauge(NamedTuple):
 
 
 def tensor_error(stride: int) -> np.float32:
-    """γ: the truncations, the overwritten bits, and the rounding of the start."""
-    return np.float32(1.1 * (LOSS_PER_COLUMN * stride + (2**INDEX_BITS + 8) * 2.0**-23))
+    """γ: the truncations, and the rounding of the start."""
+    return np.float32(1.1 * (LOSS_PER_COLUMN * stride + 8 * 2.0**-23))
 
 
 def encoded_rows(
@@ -133,7 +136,8 @@ def encoded_rows(
         xp.empty((count, ROW_FACTS), dtype=xp.float32),
     )
     rows = RowHalves(codes, facts, source.size, stride, source.tables, anchors)
-    encode_rows[1, pieces(count * _ROW_LANES, THREADS)](source, framing, rows)
+    error = tensor_error(stride) * _SUM_ERROR
+    encode_rows[1, pieces(count * _ROW_LANES, THREADS)](source, framing, rows, error)
     return rows
 
 
@@ -167,22 +171,22 @@ def _encode(
     slab: Slab | None,
     slot: int,
     lanes: int,
-) -> tuple[float, float, float]:
-    """Write a point's codes, four columns to each of a few `lanes`. Returns ‖x‖², ‖x'‖², e(x)."""
-    exact, singles = registers(0.0, 4), registers(halves.facts, 4)
-    square = coded_square = residue = 0.0
+    model: Any,
+) -> tuple[Any, Any, Any]:
+    """Write a point's codes, four columns to each of a few `lanes`. Returns ‖x‖², ‖x'‖² and e(x),
+    in the precision of the `model`.
+    """
+    exact, singles, zero = registers(model, 4), registers(halves.facts, 4), like(model, 0)
+    square = coded_square = residue = zero
     for start in range((thread() & (lanes - 1)) * 4, halves.stride, lanes * 4):
         for i in range(4):
-            column = min(start + i, source.width - 1)
-            value = framed(point(source, row, column), framing, column)
-            exact[i] = value if start + i < source.width else 0.0
+            value = coordinate_as(model, source, framing, row, min(start + i, source.width - 1))
+            exact[i] = value if start + i < source.width else zero
             singles[i] = lesser(greater(np.float32(exact[i]), -_LARGEST_HALF), _LARGEST_HALF)
         rounded = write_halves(halves.codes, _position(halves.stride, slab, slot, start), singles)
         for i in range(4):
-            square, residue = (
-                add_square(square, exact[i]),
-                add_square(residue, exact[i] - rounded[i]),
-            )
+            square = add_square(square, exact[i])
+            residue = add_square(residue, exact[i] - rounded[i])
             coded_square = add_square(coded_square, rounded[i])
     return (
         lane_sum(square, lanes),
@@ -192,23 +196,28 @@ def _encode(
 
 
 @helper
-def _size(square: float, residue: float) -> float:
-    return math.sqrt(square) + residue + LEAST_NORMAL_HALF
+def _size(square: Any, residue: Any) -> Any:
+    return math.sqrt(square) + residue + like(square, LEAST_NORMAL_HALF)
 
 
 @kernel(THREADS, resident=3)
-def encode_rows(source: Source, framing: Framing, rows: RowHalves) -> None:
+def encode_rows(source: Source, framing: Framing, rows: RowHalves, error: Any) -> None:
+    """The facts are rounded outward by the relative `error` of their sums."""
+    down, up = np.float32(1) - error, np.float32(1) + error
     count, anchors = source.tables * source.size, rows.anchors
     for task in my_tasks(pieces(count * _ROW_LANES, THREADS)):
         # Lanes past the last row write it again, with the same bits.
         row = min((task * THREADS + thread()) // _ROW_LANES, count - 1)
         home = np.int64(anchors.homes[row]) if present(anchors.homes) else 0
         frame = frame_at(anchors, home, framing, source.width)
-        square, coded_square, residue = _encode(source, row, frame, rows, None, row, _ROW_LANES)
+        found = _encode(source, row, frame, rows, None, row, _ROW_LANES, framing.scale)
+        square, coded_square = np.float32(found[0]), np.float32(found[1])
         if thread() & (_ROW_LANES - 1) == 0:
+            # The coordinates that the residue was measured from may have been rounded themselves.
+            residue = np.float32(found[2]) + math.sqrt(square) * np.float32(2 * ROUNDOFF)
             facts = shifted(rows.facts, ROW_FACTS * row)
-            facts[0], facts[1] = square, coded_square
-            facts[2], facts[3] = np.float32(residue) * UP, np.float32(_size(square, residue)) * UP
+            facts[0], facts[1] = square * down, coded_square * down
+            facts[2], facts[3] = residue * up, _size(square, residue) * up
 
 
 @helper
@@ -217,10 +226,9 @@ def frame_number(centers: CenterHalves, anchor: int) -> int:
 
 
 @helper
-def seen_from(centers: CenterHalves, anchor: int) -> CenterHalves:
-    """The centres of this block's problem in one anchor's frame."""
+def in_frame(centers: CenterHalves, frame: int) -> CenterHalves:
+    """The centres of one problem in one anchor's frame."""
     codes, facts, largest_residue, size, stride, slab, error, anchors = centers
-    frame = frame_number(centers, anchor)
     codes, facts = shifted(codes, frame * size * stride), shifted(facts, frame * PLANES * size * 2)
     largest_residue = shifted(largest_residue, frame)
     return CenterHalves(codes, facts, largest_residue, size, stride, slab, error, anchors)
@@ -238,9 +246,11 @@ def encode_center(
     """By a whole warp."""
     if halves is None:
         return
-    centers = seen_from(halves, anchor)
+    centers = in_frame(halves, frame_number(halves, anchor))
     frame = frame_at(centers.anchors, anchor, framing, source.width)
-    square, coded_square, residue = _encode(source, row, frame, centers, centers.slab, place, WARP)
+    square, coded_square, residue = _encode(
+        source, row, frame, centers, centers.slab, place, WARP, 0.0
+    )
     if lane() == 0:
         diffuse, tight = plane_of(centers, DIFFUSE), plane_of(centers, TIGHT)
         shrink, reach = (centers.error - 1.0) / 2, greater(_size(square, residue), residue / _RATIO)
@@ -249,41 +259,50 @@ def encode_center(
         tight[2 * place + 1] = _size(coded_square, 0.0) * UP
         raised_residue = np.float32(residue) * UP
         plane_of(centers, _RESIDUES)[2 * place] = raised_residue
-        atomic_max(centers.largest_residue, 0, bits_of(raised_residue))
+        raise_to(centers.largest_residue, 0, raised_residue)
 
 
 @helper
-def fitting_bound(square: Any, upper: Any) -> int:
-    """For a row that was within `upper` of its centre, for which ‖c‖² is about ‖x‖² − upper²."""
-    return DIFFUSE if (upper + upper) * upper > square else TIGHT
+def suits_diffuse_bound(facts: Any, label: Any, upper: Any, some_start: Any) -> bool:
+    """Whether a row's centre is short beside it. If the row had one within `upper`, ‖c‖² is about
+    ‖x‖² − upper². If not, some other centre stands in.
+    """
+    square = facts[0] - upper * upper if label >= 0 else -(some_start + some_start)
+    return bool(square + square < facts[0])
 
 
 @helper
-def doubt_of(facts: Any, gamma: Any, bound: int) -> Any:
-    """a. Twice γ more than covers the division by 1 − γ, and the rounding here."""
-    _, _, residue, size = facts
+def gauge_of(facts: Any, gamma: Any, largest_residue: Any, bound: int) -> Gauge:
+    square, coded_square, residue, size = facts
     doubt = gamma * size
     if bound == DIFFUSE:
         doubt += residue + np.float32(_RATIO) * size
-    return doubt * (np.float32(1) + gamma + gamma)
+    # Twice γ more than covers the division by 1 − γ, and the rounding here.
+    doubt *= np.float32(1) + gamma + gamma
+    scored = square if bound == DIFFUSE else coded_square
+    return Gauge(bound, scored, residue, size, doubt, float_of(largest_residue))
 
 
 @helper
-def gauge_of(facts: Any, centers: CenterHalves, bound: int) -> Gauge:
-    square, coded_square, residue, size = facts
-    doubt, largest = doubt_of(facts, centers.error, bound), float_of(centers.largest_residue[0])
-    scored = square if bound == DIFFUSE else coded_square
-    return Gauge(bound, scored, square, residue, size, doubt, largest)
+def _residues(gauge: Gauge, distance: Any) -> Any:
+    """e(x) + e(c), for a centre whose copy is at this distance from the row's."""
+    theirs = (gauge.size + distance) * _HALF_ERROR + _SUBNORMAL_ERROR
+    return raised(gauge.residue, lesser(theirs, gauge.largest_residue))
 
 
 @helper
 def distance_above(gauge: Gauge, score: Any) -> Any:
     """A lower bound on the distance to every centre whose score is no higher."""
-    lower = lesser(math.sqrt(greater(gauge.square * DOWN - (score + score), 0)), FAR)
-    if gauge.bound == DIFFUSE:
-        return lower
-    theirs = lesser((gauge.size + lower) * _HALF_ERROR + _SUBNORMAL_ERROR, gauge.largest_residue)
-    return lowered(lower, raised(gauge.residue, theirs))
+    lower = lesser(quick_root(greater(gauge.square * DOWN - (score + score), 0)), FAR)
+    return lower if gauge.bound == DIFFUSE else lowered(lower, _residues(gauge, lower))
+
+
+@helper
+def score_beyond(gauge: Gauge, distance: Any) -> Any:
+    """About the score whose `distance_above` is a little more than this. No proof rests on it."""
+    if gauge.bound == TIGHT:
+        distance += _residues(gauge, distance)
+    return (gauge.square * DOWN - distance * distance * _MARGIN) * np.float32(0.5)
 
 
 @helper
@@ -292,7 +311,8 @@ def distance_below(gauge: Gauge, centers: CenterHalves, score: Any, place: int) 
     facts, gamma = plane_of(centers, gauge.bound), centers.error
     start, reach = facts[2 * place], facts[2 * place + 1]
     margin = gauge.doubt * reach - start * gamma * (np.float32(1) + gamma + gamma)
-    upper = math.sqrt(gauge.square * UP - (score + score) + np.float32(4) * margin * UP * UP)
+    square = gauge.square * (UP + np.float32(3) * _SUM_ERROR * gamma)
+    upper = quick_root(square - (score + score) + np.float32(4) * margin * UP * UP) * UP
     if gauge.bound == TIGHT:
         upper = raised(upper, raised(gauge.residue, plane_of(centers, _RESIDUES)[2 * place]))
-    return upper if gauge.exact_square < REACH * REACH else np.float32(np.inf)
+    return upper if gauge.size < REACH else np.float32(np.inf)

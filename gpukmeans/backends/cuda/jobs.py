@@ -7,6 +7,7 @@ import numpy as np
 
 from gpukmeans.backends.bounds import FAR, beaten, lowered, raised
 from gpukmeans.backends.cuda.compiler import helper
+from gpukmeans.backends.cuda.groups import ONE_GROUP, Groups
 from gpukmeans.backends.cuda.launch import NO_IDS, NO_SINGLES, kernel, pieces
 from gpukmeans.backends.cuda.ptx import (
     WARP,
@@ -16,12 +17,14 @@ from gpukmeans.backends.cuda.ptx import (
     bit_count,
     float_of,
     from_lane,
+    greater,
     lane,
     lesser,
     my_problem,
     my_tasks,
     present,
     registers,
+    shifted,
     thread,
 )
 from gpukmeans.backends.cuda.source import THREADS
@@ -41,6 +44,7 @@ class Job(NamedTuple):
     lower: Pointer  # (b, n) bounds on the distance to every other centre that it met, or null
     scale: float  # of the frame
     floor: np.float32
+    groups: Groups = ONE_GROUP
 
 
 class Queue(NamedTuple):
@@ -86,6 +90,27 @@ def enqueue(job: Job, queue: Queue, row: int) -> None:
 
 
 @helper
+def _reserved(queue: Queue, count: int) -> int:
+    """By a whole warp: the first of so many places in a queue."""
+    start = np.uint32(0)
+    if lane() == 0 and count:
+        start = atomic_add(queue.sizes, my_problem(), count)
+    return np.int64(from_lane(start, 0))  # type: ignore[return-value]
+
+
+@helper
+def _fill(job: Job, queue: Queue, place: int, row: int, votes: int) -> None:
+    if votes >> lane() & 1:
+        queue.rows[slot_of(job, place + bit_count(votes & ((1 << lane()) - 1)))] = row
+
+
+@helper
+def enqueue_together(job: Job, queue: Queue, row: int, votes: int) -> None:
+    """By a whole warp: the rows of the lanes that have a bit in `votes`."""
+    _fill(job, queue, _reserved(queue, bit_count(votes)), row, votes)
+
+
+@helper
 def exclusion(excluded: Pointer, slot: int) -> Any:
     """What `is_excluded` needs to know about a row."""
     if excluded is None:
@@ -107,6 +132,20 @@ def record(job: Job, row: int, label: int, upper: Any, lower: Any) -> None:
     job.labels[slot] = label
     if present(job.upper):
         job.upper[slot], job.lower[slot] = upper, lower
+
+
+@helper
+def group_bound(job: Job, row: int, group: int) -> Pointer:
+    return shifted(job.groups.lower, (my_problem() * job.groups.number + group) * job.size + row)
+
+
+@helper
+def record_among_all(job: Job, row: int, label: int, upper: Any, lower: Any) -> None:
+    """For a row that has met every centre, so that `lower` holds for each group."""
+    record(job, row, label, upper, lower)
+    for group in range(job.groups.number if job.groups.number > 1 else 0):
+        bound = group_bound(job, row, group)
+        bound[0] = greater(bound[0], lower)
 
 
 @helper
@@ -139,12 +178,7 @@ def age_bounds(job: Job, drift: Drift, unsure: Queue) -> None:
                 job.upper[slot_of(job, row)], job.lower[slot_of(job, row)] = uppers[i], lower
             votes[i] = ballot(row < job.size and not settled)
             count += bit_count(votes[i])
-        start = np.uint32(0)
-        if lane() == 0 and count:
-            start = atomic_add(unsure.sizes, problem, count)
-        place = np.int64(from_lane(start, 0))
+        place = _reserved(unsure, count)
         for i in range(_ROWS_PER_LANE):
-            if votes[i] >> lane() & 1:
-                before_me = bit_count(votes[i] & ((1 << lane()) - 1))
-                unsure.rows[slot_of(job, place + before_me)] = first + i * WARP
+            _fill(job, unsure, place, first + i * WARP, votes[i])
             place += bit_count(votes[i])

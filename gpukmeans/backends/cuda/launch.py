@@ -5,8 +5,11 @@ and does not wait. Each problem gets some blocks, which share out its tasks by `
 Arrays arrive as bare pointers, and a dtype stands for a null pointer to such numbers.
 """
 
+import ctypes
+import struct
 from collections.abc import Callable
-from functools import cache, partial
+from enum import Enum
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +23,15 @@ _SCALARS = {int: "q", bool: "q", float: "d", np.float64: "d", np.int64: "q", np.
 NO_DOUBLES, NO_SINGLES, NO_IDS = np.dtype(np.float64), np.dtype(np.float32), np.dtype(np.uint32)
 NO_BYTES = np.dtype(np.uint8)
 
-Launch = Callable[[], None]
+_BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0  # the driver's keys for parameters in one buffer
+
+
+class Generation(Enum):
+    """Of tensor cores, as far as the kernels tell them apart."""
+
+    TURING = "mma.sync"
+    AMPERE = "mma.sync with asynchronous copies"
+    HOPPER = "wgmma"
 
 
 class Card(NamedTuple):
@@ -31,9 +42,10 @@ class Card(NamedTuple):
     double_cost: int  # the time of a float64 operation, in float32 ones
 
     @property
-    def asynchronous(self) -> bool:
-        """Whether it has asynchronous copies, and the longer multiplication."""
-        return self.capability >= 80
+    def generation(self) -> Generation:
+        if self.capability == 90:  # later cards have dropped wgmma
+            return Generation.HOPPER
+        return Generation.AMPERE if self.capability >= 80 else Generation.TURING
 
 
 def current_card() -> Card:
@@ -61,6 +73,40 @@ def pieces(count: int, each: int) -> int:
 compiler.helper(pieces)
 
 
+class Launch:
+    """A kernel with its parameters packed, to be started any number of times.
+
+    It calls the driver itself: CuPy makes an object for each parameter, of which a screen has a
+    hundred, and takes longer over that than many a kernel runs.
+    """
+
+    def __init__(self, configuration: tuple[int, ...] | None, arguments: "_Arguments") -> None:
+        """`configuration` is the function, grid, block and shared bytes, or None for no work."""
+        import cupy
+
+        self._configuration, self._cuda, self._kinds = configuration, cupy.cuda, arguments.kinds
+        self.arrays = arguments.arrays  # which must outlive the launch
+        packed = struct.pack("".join(arguments.codes), *arguments.values)
+        self._parameters = ctypes.create_string_buffer(packed, len(packed))
+        self._options = options = (ctypes.c_size_t * 6)()
+        size_at = ctypes.addressof(options) + 5 * ctypes.sizeof(ctypes.c_size_t)
+        buffer = ctypes.addressof(self._parameters)
+        options[:] = _BUFFER_POINTER, buffer, _BUFFER_SIZE, size_at, _END, len(packed)
+        self.replacements: list[Any] = []
+
+    def __call__(self, *leading: Any) -> None:
+        """`leading` replace the first arguments, and are of the same kinds."""
+        if self._configuration is None:
+            return
+        if leading:
+            new = _Arguments(leading)
+            assert new.kinds == self._kinds[: len(leading)]
+            struct.pack_into("".join(new.codes), self._parameters, 0, *new.values)
+            self.replacements = new.arrays
+        stream, options = self._cuda.get_current_stream().ptr, ctypes.addressof(self._options)
+        self._cuda.driver.launchKernel(*self._configuration, stream, 0, options)
+
+
 class Kernel:
     def __init__(
         self,
@@ -84,21 +130,19 @@ class Kernel:
 
     def bind(self, work: tuple[int, int], *arguments: Any) -> Launch:
         """A launch to repeat. It spares the host the work on the arguments."""
-        problems, tasks = work
+        (problems, tasks), flat = work, _Arguments(arguments)
         if problems == 0 or tasks == 0:
-            return lambda: None
-        card = current_card()
-        flat: list[Any] = []
-        function, at_once = self._loaded_for(card, _flatten(arguments, flat))
+            return Launch(None, flat)
+        function, at_once = self._loaded_for(current_card(), flat.kinds)
         # A queue may be empty, and blocks that start only to find that out still take their time.
         blocks = at_once if problems == 1 else pieces(_WAVES * at_once, problems)
         # Only the first axis of a grid goes past 65,535.
-        grid = problems, min(tasks, blocks)
-        return partial(function, grid, (self.threads,), flat, self.shared_bytes)
+        grid, block = (problems, min(tasks, blocks), 1), (self.threads, 1, 1)
+        return Launch((function.ptr, *grid, *block, self.shared_bytes), flat)
 
     def _loaded_for(self, card: Card, kinds: compiler.Kind) -> tuple[Any, int]:
         """The function on this card, and how many of its blocks the card runs at once."""
-        if (card, kinds) not in self._loaded:
+        if (loaded := self._loaded.get((card, kinds))) is None:
             import cupy
 
             binary = self.build(kinds, card.capability)
@@ -109,8 +153,8 @@ class Kernel:
             resident = driver.occupancyMaxActiveBlocksPerMultiprocessor(
                 function.ptr, self.threads, self.shared_bytes
             )
-            self._loaded[card, kinds] = function, max(resident, 1) * card.processors
-        return self._loaded[card, kinds]
+            loaded = self._loaded[card, kinds] = function, max(resident, 1) * card.processors
+        return loaded
 
 
 def kernel(
@@ -120,21 +164,31 @@ def kernel(
     return lambda function: Kernel(function, threads, shared_bytes, resident, variant)
 
 
-def _flatten(arguments: tuple[Any, ...], flat: list[Any]) -> compiler.Kind:
-    """Append each parameter to `flat`, in the order in which Numba unpacks tuples."""
-    kinds: list[compiler.Kind] = []
-    for argument in arguments:
-        if scalar := _SCALARS.get(type(argument)):
-            kinds.append(scalar)
-            flat.append(int(argument) if scalar == "q" else argument)
-        elif isinstance(argument, tuple):
-            kinds.append((type(argument), *_flatten(argument, flat)))
-        elif argument is None or isinstance(argument, np.dtype):
-            kinds.append(None if argument is None else argument.char + "*")
-            flat.append(0)
-        elif argument.flags.c_contiguous:
-            kinds.append(argument.dtype.char + "*")
-            flat.append(argument.data)
-        else:
-            raise ValueError("a kernel was given an array that is not C-contiguous")
-    return tuple(kinds)
+class _Arguments:
+    """A launch's parameters, in the order in which Numba unpacks tuples."""
+
+    def __init__(self, arguments: tuple[Any, ...]) -> None:
+        self.values: list[Any] = []
+        self.codes: list[str] = []  # for `struct`, whose native alignment is the GPU's too
+        self.arrays: list[Any] = []
+        self.kinds = self._add(arguments)
+
+    def _add(self, arguments: tuple[Any, ...]) -> compiler.Kind:
+        kinds: list[compiler.Kind] = []
+        for argument in arguments:
+            if kind := _SCALARS.get(type(argument)):
+                code, value = kind, argument
+            elif isinstance(argument, tuple):
+                kinds.append((type(argument), *self._add(argument)))
+                continue
+            elif argument is None or isinstance(argument, np.dtype):
+                kind, code, value = None if argument is None else argument.char + "*", "Q", 0
+            elif argument._c_contiguous:
+                kind, code, value = argument.dtype.char + "*", "Q", argument.data.ptr
+                self.arrays.append(argument)
+            else:
+                raise ValueError("a kernel was given an array that is not C-contiguous")
+            kinds.append(kind)
+            self.codes.append(code)
+            self.values.append(value)
+        return tuple(kinds)

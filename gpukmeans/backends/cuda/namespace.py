@@ -30,7 +30,10 @@ def _repaired(xp: Any) -> ModuleType:
         return out
 
     repaired = ModuleType(xp.__name__)
-    vars(repaired).update(vars(xp), astype=astype)
+    # The wrappers that let these take a device cost more than an allocation does.
+    cupy = import_module("cupy")
+    direct = {name: getattr(cupy, name) for name in ("empty", "full", "ones", "zeros")}
+    vars(repaired).update(vars(xp), astype=astype, **direct)
     return repaired
 
 

@@ -1,4 +1,4 @@
-"""Every intrinsic that the kernels use.
+"""Every intrinsic that the kernels use, but those of the tensor cores, in `ptx_matrix`.
 
 Memory is reached through bare pointers with 64-bit offsets. A *model* is a number or a pointer
 whose type says which type is wanted. All 32 lanes of a warp must reach a warp operation together.
@@ -22,15 +22,18 @@ _SINGLE, _DOUBLE = ir.FloatType(), ir.DoubleType()
 _CONSTRAINTS = {_HALF: "h", _WORD: "r", _LONG: "l", _SINGLE: "f", _DOUBLE: "d"}
 _GLOBAL, _SHARED = 1, 3  # LLVM's numbers for the address spaces
 _ALL_LANES = 0xFFFFFFFF
-_FRAGMENT, _FOUR_SINGLES = types.UniTuple(types.uint32, 4), types.UniTuple(types.float32, 4)
+_FOUR_SINGLES = types.UniTuple(types.float32, 4)
 
 
 def _assembly(
-    builder: Any, text: str, results: list[Any], *operands: Any, pure: bool = False
+    builder: Any, text: str, results: list[Any], *operands: Any, pure: bool = False, tied: int = 0
 ) -> Any:
-    """Inline PTX. Its results, as a list, come before its operands in the numbering."""
-    constraints = [f"={_CONSTRAINTS[result]}" for result in results]
-    constraints += [_CONSTRAINTS[operand.type] for operand in operands]
+    """Inline PTX. Its results, as a list, come before its operands in the numbering.
+
+    The first `tied` operands share their registers with the results.
+    """
+    constraints = [f"={_CONSTRAINTS[result]}" for result in results] + [*map(str, range(tied))]
+    constraints += [_CONSTRAINTS[operand.type] for operand in operands[tied:]]
     constraints += [] if pure else ["~{memory}"]
     returned = ir.LiteralStructType(results) if results[1:] else (*results, ir.VoidType())[0]
     signature = ir.FunctionType(returned, [operand.type for operand in operands])
@@ -167,7 +170,7 @@ def shared(_: Any, model: Any, offset: Any) -> Any:
             memory = ir.GlobalVariable(
                 builder.module, ir.ArrayType(_BYTE, 0), "block_memory", _SHARED
             )
-            memory.linkage, memory.align = "external", 128
+            memory.linkage, memory.align = "external", 1024  # wgmma swizzles by the address
         start = builder.addrspacecast(memory, _BYTE.as_pointer())
         pointer = context.get_value_type(signature.return_type)
         return builder.bitcast(builder.gep(start, [args[1]], inbounds=True), pointer)
@@ -230,10 +233,15 @@ def _atomic(instructions: dict[Any, str]) -> Any:
     return operation
 
 
-atomic_add = _atomic({types.float64: "red.global.add.f64", types.uint32: "atom.global.add.u32"})
+atomic_add = _atomic(
+    {
+        types.float64: "red.global.add.f64",
+        types.float32: "red.global.add.f32",
+        types.uint32: "atom.global.add.u32",
+    }
+)
 atomic_max = _atomic({types.uint64: "red.global.max.u64", types.uint32: "red.global.max.u32"})
 shared_add = _atomic({types.uint32: "atom.shared.add.u32"})
-shared_max = _atomic({types.uint32: "red.shared.max.u32"})
 shared_or = _atomic({types.uint32: "red.shared.or.b32"})
 
 
@@ -272,6 +280,13 @@ bits_of = _reinterpretation({types.float32: types.uint32, types.float64: types.u
 float_of = _reinterpretation({types.uint32: types.float32})
 
 
+@helper
+def raise_to(pointer: Pointer, index: int, value: Any) -> None:
+    """Keep the bits of the largest float that is not negative. Most calls need no atomic."""
+    if bits_of(value) > pointer[index]:
+        atomic_max(pointer, index, bits_of(value))
+
+
 @intrinsic
 def add_square(_: Any, total: Any, value: Any) -> Any:
     """total + value². In float64 it rounds twice, as the exact distance does."""
@@ -294,6 +309,16 @@ def _fused(builder: Any, *singles: Any) -> Any:
 def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
     """a × b + c in float32, rounded once."""
     return types.float32(*[types.float32] * 3), lambda c, builder, s, args: _fused(builder, *args)
+
+
+@intrinsic
+def quick_root(_: Any, value: Any) -> Any:
+    """The square root of a float32, to within 2⁻²³ of itself. A subnormal one counts as 0."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _assembly(builder, "sqrt.approx.ftz.f32 $0, $1;", [_SINGLE], *args, pure=True)[0]
+
+    return types.float32(types.float32), generate
 
 
 def _extreme(name: str) -> Any:
@@ -355,6 +380,15 @@ from_partner = _shuffle("bfly")  # (value, mask): the value of the lane whose nu
 
 
 @helper
+def running_sum(count: Any) -> Any:
+    """The sum of a uint32 over this lane and those before it."""
+    for step in range(5):
+        before = from_lane(count, (lane() - (1 << step)) & (WARP - 1))
+        count = types.uint32(count + (before if lane() >= 1 << step else types.uint32(0)))
+    return count
+
+
+@helper
 def ballot(condition: bool) -> int:
     """A bit for each lane in which the condition holds."""
     return types.int64(types.uint32(cuda.ballot_sync(_ALL_LANES, condition)))
@@ -373,77 +407,3 @@ def lowest_bit(bits: int) -> int:
 @helper
 def highest_bit(bits: int) -> int:
     return 31 - types.int64(cuda.clz(types.uint32(bits)))
-
-
-# Tensor cores. Fragments are laid out as the PTX ISA says for mma.m16n8k16 with float16 operands.
-
-
-def tensor_operations(asynchronous: bool) -> tuple[Callable[..., Any], ...]:
-    """`copy`, `commit`, `wait` and `multiply`. Turing copies at once, and multiplies twice."""
-
-    @intrinsic
-    def copy(_: Any, target: Any, at: Any, source: Any) -> Any:
-        """Start to copy 16 bytes from global to shared memory."""
-
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            if asynchronous:
-                to = _address(builder, *args[:2], space=_SHARED)
-                text = "cp.async.cg.shared.global [$0], [$1], 16;"
-                _assembly(builder, text, [], to, _address(builder, args[2], _LONG(0)))
-            else:
-                vector = ir.VectorType(_WORD, 4).as_pointer()
-                to = builder.bitcast(builder.gep(args[0], [args[1]], inbounds=True), vector)
-                builder.store(
-                    builder.load(builder.bitcast(args[2], vector), align=16), to, align=16
-                )
-            return context.get_dummy_value()
-
-        return types.void(target, types.int64, source), generate
-
-    commit = _instruction("cp.async.commit_group;" if asynchronous else None)
-
-    @intrinsic
-    def wait(_: Any, pending: Any) -> Any:
-        """Wait for all of this thread's committed groups of copies but the latest few."""
-        if not isinstance(pending, types.IntegerLiteral):
-            return None
-        text = f"cp.async.wait_group {pending.literal_value};"
-        return types.void(pending), _statement(text if asynchronous else None)
-
-    @intrinsic
-    def multiply(_: Any, sums: Any, a: Any, b_low: Any, b_high: Any) -> Any:
-        """sums[:4] += the (16, 16) fragment a × the (16, 8) fragment b."""
-
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            slots = [builder.gep(args[0], [_WORD(i)]) for i in range(4)]
-            held, words = (
-                [builder.load(slot) for slot in slots],
-                cgutils.unpack_tuple(builder, args[1]),
-            )
-            steps = [(*words[:2], args[2]), (*words[2:], args[3])]
-            shape, operands = "m16n8k8", "{$4,$5}, {$6}, {$7,$8,$9,$10}"
-            if asynchronous:
-                steps = [(*words, *args[2:])]
-                shape, operands = "m16n8k16", "{$4,$5,$6,$7}, {$8,$9}, {$10,$11,$12,$13}"
-            text = f"mma.sync.aligned.{shape}.row.col.f32.f16.f16.f32 {{$0,$1,$2,$3}}, {operands};"
-            for step in steps:
-                held = _assembly(builder, text, [_SINGLE] * 4, *step, *held)
-            for slot, value in zip(slots, held, strict=True):
-                builder.store(value, slot)
-            return context.get_dummy_value()
-
-        return types.void(sums, _FRAGMENT, types.uint32, types.uint32), generate
-
-    return copy, commit, wait, multiply
-
-
-@intrinsic
-def read_fragment(_: Any, pointer: Any, index: Any) -> Any:
-    """Four (8, 8) blocks of float16 from shared memory. Lane 8i + r points to row r of block i."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        text = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0,$1,$2,$3}, [$4];"
-        words = _assembly(builder, text, [_WORD] * 4, _address(builder, *args, space=_SHARED))
-        return context.make_tuple(builder, _FRAGMENT, words)
-
-    return _FRAGMENT(pointer, types.int64), generate

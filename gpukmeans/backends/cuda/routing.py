@@ -13,7 +13,7 @@ from typing import NamedTuple
 from gpukmeans.backends.cuda import halves
 from gpukmeans.backends.cuda.groups import MOST_GROUPS, group_size
 from gpukmeans.backends.cuda.launch import Card, pieces
-from gpukmeans.backends.cuda.tensor import Tiling
+from gpukmeans.backends.cuda.slabs import Tiling
 
 NARROW_COLUMNS = 16
 _SMALL_PASS = 3e6  # float32 operations a processor, about as long as a screen's launches take
@@ -60,23 +60,26 @@ class Route(NamedTuple):
         return pieces(width, self.tiling.depth) * self.tiling.depth
 
 
-# Short rows stay in shared memory, so a tall tile fetches least. Long rows are fetched again for
-# each tile of centres, which favours a broad one. With little work a row, more blocks hide more
-# waiting. SMALL is for cards with little shared memory. The unnamed ones are there to be timed.
-LIGHT = Tiling(128, 64, 32, 64, depth=32, stages=4, resident=3)
-TALL = Tiling(256, 64, 64, 64, depth=32, stages=4, resident=2)
-BROAD = Tiling(128, 256, 64, 64, depth=64, stages=3, resident=1)
-SQUARE = Tiling(128, 128, 64, 64, depth=32, stages=4, resident=2)
-SMALL = Tiling(128, 64, 32, 64, depth=32, stages=2, resident=2)
+# Short rows stay in shared memory. Long rows are fetched again for each tile of centres, which
+# favours a broad one. SMALL is for cards with little shared memory.
+LIGHT = Tiling(128, 64, 32, depth=32, stages=4, row_stages=4, resident=3)
+SHORT = Tiling(128, 128, 32, depth=32, stages=4, row_stages=3, resident=2)
+SQUARE = Tiling(128, 128, 32, depth=64, stages=4, row_stages=2, resident=2)
+LONG = Tiling(128, 128, 32, depth=32, stages=5, row_stages=5, resident=2)
+BROAD = Tiling(128, 256, 16, depth=64, stages=4, row_stages=4, resident=1)
+SMALL = Tiling(128, 64, 32, depth=32, stages=2, row_stages=2, resident=2)
 TILINGS = (
     LIGHT,
-    TALL,
-    BROAD,
+    SHORT,
     SQUARE,
+    LONG,
+    BROAD,
     SMALL,
-    Tiling(256, 64, 64, 64, depth=64, stages=2, resident=2),
-    Tiling(128, 128, 64, 64, depth=64, stages=3, resident=2),
-    Tiling(128, 128, 32, 128, depth=64, stages=2, resident=2),
+    Tiling(128, 128, 32, depth=64, stages=3, row_stages=3, resident=2),
+    Tiling(128, 128, 32, depth=32, stages=4, row_stages=8, resident=2),
+    Tiling(128, 64, 32, depth=64, stages=4, row_stages=2, resident=3),
+    Tiling(128, 64, 16, depth=32, stages=4, row_stages=4, resident=2),
+    Tiling(256, 128, 32, depth=64, stages=4, row_stages=4, resident=1),
 )
 
 _forced: ContextVar[Route | None] = ContextVar("forced", default=None)
@@ -97,7 +100,7 @@ def possible(card: Card, width: int) -> list[Route]:
     if width <= NARROW_COLUMNS:
         routes.append(Route(Screen.NARROW))
     if width <= halves.MOST_COLUMNS:
-        fitting = (tiling for tiling in TILINGS if tiling.shared_bytes() <= card.shared_bytes)
+        fitting = (t for t in TILINGS if t.shared_bytes <= card.shared_bytes and t.takes(width))
         routes += [Route(Screen.TENSOR, tiling) for tiling in fitting]
     return routes
 
@@ -107,7 +110,7 @@ def choose(card: Card, count: int, width: int, k: int, problems: int, repeated: 
     if k < 2:
         return Route(Screen.NONE)
     if (route := _forced.get()) and Route(*route[:2]) in possible(card, width):
-        return _fitted(route, card, k, repeated, resident=1)
+        return route.with_groups(route.groups if repeated else 1, k)
     exact_work = problems * count * max(k, 64) * (width + 2) * 3 * card.double_cost
     if exact_work < _SMALL_PASS * card.processors:
         return Route(Screen.NONE)
@@ -116,21 +119,9 @@ def choose(card: Card, count: int, width: int, k: int, problems: int, repeated: 
     if width > halves.MOST_COLUMNS or (k < _TENSOR_CENTERS and not repeated):
         return Route(Screen.TILES)
     is_long = count * k * (width + _RANKING_COLUMNS) >= _LONG_PASS
-    groups = MOST_GROUPS if is_long and k >= _GROUPED_CENTERS else 1
-    tiling = _tiling(card, width, k, is_grouped=repeated and groups > 1)
-    route = Route(Screen.TENSOR, tiling, groups, anchored=is_long and k >= _ANCHORED_CENTERS)
-    return _fitted(route, card, k, repeated, tiling.resident)
-
-
-def _fitted(route: Route, card: Card, k: int, repeated: bool, resident: int) -> Route:
-    """With no more groups than leave shared memory for `resident` blocks."""
-    if route.tiling is None:
-        return route
-    room = (card.shared_bytes + _RESERVED_BYTES) // resident - _RESERVED_BYTES
-    most = route.groups if repeated else 1
-    while most > 1 and route.tiling.shared_bytes(most) > room:
-        most -= 1
-    return route.with_groups(most, k)
+    groups = MOST_GROUPS if repeated and is_long and k >= _GROUPED_CENTERS else 1
+    anchored = is_long and k >= _ANCHORED_CENTERS
+    return Route(Screen.TENSOR, _tiling(card, width, k), anchored=anchored).with_groups(groups, k)
 
 
 def screens_gains(card: Card, count: int, width: int, m: int) -> bool:
@@ -146,12 +137,13 @@ def lowers_exactly(card: Card, count: int, width: int, m: int) -> bool:
     return work < _SEARCH_SET_UP * card.processors
 
 
-def _tiling(card: Card, width: int, k: int, is_grouped: bool) -> Tiling:
-    if k <= LIGHT.centers or width <= 2 * LIGHT.depth:
+def _tiling(card: Card, width: int, k: int) -> Tiling:
+    if k <= LIGHT.centers or width <= LIGHT.depth:
         preferred = [LIGHT]
-    elif width <= TALL.stages * TALL.depth:
-        # SQUARE has room for twice the groups, and half the rows to share each one.
-        preferred = [SQUARE] if is_grouped and k > 16 * SQUARE.centers else [TALL, SQUARE]
+    elif SQUARE.takes(width):
+        preferred = [SHORT] if -width % SQUARE.depth >= SHORT.depth else [SQUARE]
     else:
-        preferred = [BROAD, SQUARE] if -k % BROAD.centers <= k // 8 else [SQUARE]
-    return next((t for t in preferred if t.resident * t.shared_bytes() < card.shared_bytes), SMALL)
+        preferred = [BROAD, LONG] if -k % BROAD.centers <= k // 8 else [LONG]
+    room = card.shared_bytes + _RESERVED_BYTES
+    fitting = (t for t in preferred if t.resident * (t.shared_bytes + _RESERVED_BYTES) <= room)
+    return next(fitting, SMALL)

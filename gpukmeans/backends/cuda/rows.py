@@ -1,5 +1,7 @@
 """The CUDA kernels, behind the protocol."""
 
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,10 +11,12 @@ from gpukmeans.backends.bounds import frame_of
 from gpukmeans.backends.cuda import (
     admission,
     distances,
+    farthest,
     footprint,
     gains,
     halves,
     leaders,
+    ledger,
     lottery,
     pairs,
     routing,
@@ -40,13 +44,14 @@ from gpukmeans.backends.protocol import Array, Churn, Draws, Totals
 from gpukmeans.backends.resident import Resident, ResidentAssignment
 from gpukmeans.caching import cached_property
 
-MOST_ROWS = 2**32 - 1  # queues number the rows in 32 bits
+MOST_ROWS = 2**31 - 1  # each can make two moves, which are numbered in 32 bits
 _SAMPLE_ROWS = 128
 
 
 class CudaRows(Resident):
     """CuPy arrays on the current GPU. No method waits for it unless it returns a host value."""
 
+    is_asynchronous = True
     _codes: halves.RowHalves | None = None
 
     @cached_property
@@ -64,6 +69,22 @@ class CudaRows(Resident):
     def to_host(self, array: Array) -> np.ndarray:
         return array if isinstance(array, np.ndarray) else np.asarray(array.get())
 
+    def to_host_later(self, array: Array) -> Callable[[], np.ndarray]:
+        import cupy
+
+        memory, done = cupy.cuda.alloc_pinned_memory(array.nbytes), cupy.cuda.Event(False, True)
+        copy = np.frombuffer(memory, array.dtype, array.size).reshape(array.shape)
+        array.get(out=copy, blocking=False)
+        done.record()
+
+        def arrived() -> np.ndarray:
+            done.synchronize()
+            return copy
+
+        # Were the copy dropped unread, its buffer could be reused before the GPU had written it.
+        weakref.finalize(arrived, lambda _: done.synchronize(), copy)
+        return arrived
+
     def dense(self, *arrays: Array) -> list[Array]:
         """Arrays as kernels need them."""
         return [None if array is None else self.xp.ascontiguousarray(array) for array in arrays]
@@ -77,22 +98,20 @@ class CudaRows(Resident):
         return Source(values, lengths, weights, *self.shape, self.tables)
 
     @cached_property
-    def _sample(self) -> np.ndarray:
-        """Some points of all the tables, on the host."""
-        xp, count = self.xp, len(self.values)
-        ids = xp.arange(0, count, pieces(count, _SAMPLE_ROWS))
-        return self.to_host(
-            CudaRows(xp.take(self.values, ids, axis=0), None, self.setting).points()
-        )
+    def sample(self) -> tuple[Array, np.ndarray]:
+        """Some points of all the tables, on the GPU and on the host."""
+        step = pieces(len(self.values), _SAMPLE_ROWS)
+        points = CudaRows(*self.dense(self.values[::step]), None, self.setting).points()
+        return points, self.to_host(points)
 
     @cached_property
     def framing(self) -> Framing:
         cosine = self.setting.cosine
-        return Framing.of(frame_of(self._sample, cosine), self.narrow and not cosine, self.xp)
+        return Framing.of(frame_of(self.sample[1], cosine), self.narrow and not cosine, self.xp)
 
     @cached_property
     def _anchors(self) -> Anchors:
-        return anchors_for(self._sample, self.source, self.framing, self.xp)
+        return anchors_for(self)
 
     def codes(self, stride: int, anchored: bool) -> halves.RowHalves:
         """The rows in float16."""
@@ -154,7 +173,8 @@ class CudaRows(Resident):
         work = problems * pieces(m, TILE), pieces(count, TILE)
         if routing.screens_gains(self.card, problems * count, width, m):
             singles = preparation.room_for_singles(xp, problems, m, width)
-            preparation.prepare(candidates, xp.ones(problems, dtype=xp.bool), self.framing, singles)
+            everyone = xp.ones(problems, dtype=xp.bool)
+            preparation.preparing(candidates, everyone, self.framing, singles)()
             gains.add_screened_gains[work](self.source, self.framing, singles, contest)
         else:
             gains.add_gains[work](self.source, contest)
@@ -171,17 +191,27 @@ class CudaRows(Resident):
     def draw(self, distances: Array, shares: Array) -> Draws:
         return lottery.draw(self, *self.dense(distances, shares))
 
+    def farthest_steps(self, distances: Array, count: int) -> tuple[Array, Array, Array]:
+        return farthest.farthest_steps(self, *self.dense(distances), count)
+
     def admit(self, candidates: Candidates, seeds: Seeds) -> Array:
         return admission.admit(self, candidates, seeds)
 
-    def grid(self, constants: list[float]) -> sums.Grid:
-        return sums.Grid(self.xp.asarray(np.array(constants)), len(constants))
+    def grid(self, constants: list[float]) -> ledger.Grid:
+        return ledger.Grid(self.xp.asarray(np.array(constants)), len(constants))
+
+    @cached_property
+    def grids(self) -> tuple[ledger.Grid, ledger.Grid]:
+        """Those of the sums and of the weights, sent together."""
+        of_sums, of_mass = self.profile.sum_grid(), self.profile.mass_grid()
+        both, cut = self.grid(of_sums + of_mass).constants, len(of_sums)
+        return ledger.Grid(both[:cut], cut), ledger.Grid(both[cut:], len(of_mass))
 
     def tally(self, labels: Array, terms: Array, k: int, term_grid: list[float]) -> Array:
         xp, (problems, count), limbs = self.xp, labels.shape, len(term_grid)
-        replicas = sums.replicas_for(problems * k * limbs, count)
+        replicas = ledger.replicas_for(problems * k * limbs, count)
         out = xp.zeros((problems, replicas, k, limbs), dtype=xp.float64)
-        sums.tally[problems, pieces(count, THREADS)](
+        ledger.tally[problems, pieces(count, THREADS)](
             self.source, *self.dense(labels, terms), self.grid(term_grid), k, replicas, out
         )
         return xp.sum(out, axis=1)

@@ -3,7 +3,7 @@
 Rows go down a chain of queues. Each kernel settles what it can prove and passes on the rest:
 
     aged bounds -> float16 screen -> float32 screen -> float64 sweep
-                         \\-> exact duel between two centres
+                         \\-> a few candidates, in float32 and then float64
 """
 
 from __future__ import annotations
@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from gpukmeans.backends.cuda import centers as preparation
-from gpukmeans.backends.cuda import halves, jobs, sweep, tensor, tiles
+from gpukmeans.backends.cuda import candidates, halves, jobs, maxima, sweep, tensor, tiles
 from gpukmeans.backends.cuda.distances import TILE
-from gpukmeans.backends.cuda.groups import ONE_GROUP, groups_of
+from gpukmeans.backends.cuda.groups import ONE_GROUP, Groups
 from gpukmeans.backends.cuda.jobs import NO_DRIFT, Drift, Job, Queue
+from gpukmeans.backends.cuda.landmarks import put_in_order
 from gpukmeans.backends.cuda.launch import NO_DOUBLES, NO_IDS, NO_SINGLES, Launch, pieces
 from gpukmeans.backends.cuda.routing import Route, Screen
-from gpukmeans.backends.cuda.source import THREADS
-from gpukmeans.backends.cuda.standings import Verdicts
+from gpukmeans.backends.cuda.source import THREADS, WARPS
 from gpukmeans.backends.protocol import Array
 
 if TYPE_CHECKING:
@@ -107,13 +107,15 @@ class ScreenedSearch(Search):
     def relabel(self, centers: Array, active: Array, excluded: Array | None = None) -> None:
         framing, record = self.rows.framing, self._record
         self._counters.fill(0)
-        preparation.prepare(
-            centers, active, framing, self._singles, self._halves, self.groups, record
-        )
+        if self._passes == 0:
+            self._prepare = preparation.preparing(
+                centers, active, framing, self._singles, self._halves, self.groups, record
+            )
+        self._prepare(centers, active)
         if self._passes < 2:  # all later passes are the second again, on the record's copies
             arguments = record[:2] if self._passes else (centers, active)
             job = self._job(*arguments, excluded)
-            job = job._replace(scale=float(framing.scale), floor=framing.floor)
+            job = job._replace(scale=float(framing.scale), floor=framing.floor, groups=self.groups)
             self._launches = self._screens(job, record.drift if self._passes else NO_DRIFT)
             self._launches.append(self._sweep(None, job, self.for_float64, _EVERY_ROW))
         self._passes += 1
@@ -144,28 +146,41 @@ class TensorSearch(ScreenedSearch):
         xp, self._tiling = rows.xp, route.tiling
         self.codes = rows.codes(route.stride(rows.shape[1]), route.anchored)
         anchors = self.codes.anchors.number
-        super().__init__(rows, problems, k, route, repeated, counters=4 + anchors)
-        duels, undecided, tile_counts, claimed = self._spare_counters[:4]
-        residues = self._spare_counters[4:].reshape(problems, anchors)
+        super().__init__(rows, problems, k, route, repeated, counters=3 + anchors)
+        listed, undecided, tile_counts = self._spare_counters[:3]
+        residues = self._spare_counters[3:].reshape(problems, anchors)
         slab = halves.Slab(self._tiling.centers, self._tiling.depth)
         self._halves = halves.room_for_centers(self.codes, k, slab, residues, xp)
         self.groups = ONE_GROUP._replace(lower=self.lower)
 
+        self.candidates = candidates.Candidates(
+            Queue(xp.empty(self.labels.shape, dtype=xp.uint32), listed),
+            xp.empty((*self.labels.shape, candidates.WORDS), dtype=xp.uint32),
+            self._tiling.centers // maxima.STRIP,
+        )
         # The float32 screen writes to the first queue, which by then has been read.
-        duels = Queue(xp.empty(self.labels.shape, dtype=xp.uint32), duels)
-        rivals = xp.empty(self.labels.shape, dtype=xp.int32)
-        self.verdicts = Verdicts(duels, rivals, Queue(self.for_float64.rows, undecided))
+        self.undecided = Queue(self.for_float64.rows, undecided)
         self.for_float64 = self.for_float64._replace(rows=self.unsure.rows)
 
         room, records = tiles.room_for(rows.shape[0], self._tiling.rows, anchors), NO_IDS
         if anchors > 1 or route.groups > 1:
             records = xp.empty((problems, room, 4), dtype=xp.uint32)
-        self.tiles = tiles.Tiles(records, room, tile_counts, claimed)
+        self.tiles = tiles.Tiles(records, room, tile_counts)
 
     def relabel(self, centers: Array, active: Array, excluded: Array | None = None) -> None:
         if self._passes == 0 and self.route.groups > 1:
-            self.groups = groups_of(self.rows, centers, self.route.group_size(self._k))
+            self.groups = self._groups_of(centers)
         super().relabel(centers, active, excluded)
+
+    def _groups_of(self, centers: Array) -> Groups:
+        """The centres move little later on, so the first groups are kept."""
+        xp, (problems, count), k = self.rows.xp, self.labels.shape, self._k
+        size, number = self.route.group_size(k), self.route.groups
+        members, places = xp.empty((2, problems, k), dtype=xp.uint32)
+        for problem in range(problems):
+            put_in_order(self.rows, centers[problem], size, members[problem], places[problem])
+        lower = xp.empty((problems, number, count), dtype=xp.float32)
+        return Groups(number, size.bit_length() - 1, members, places, lower)
 
     def _ageing(self, job: Job, drift: Drift) -> tuple[list[Launch], Queue]:
         if self.tiles.records is NO_IDS:
@@ -173,7 +188,6 @@ class TensorSearch(ScreenedSearch):
         forming = tiles.form_tiles.bind(
             self._work(tiles.WINDOW),
             job._replace(excluded=None),
-            self.groups,
             drift,
             self.codes.anchors,
             self.codes.tables,
@@ -184,13 +198,14 @@ class TensorSearch(ScreenedSearch):
         return [forming], self.unsure
 
     def _screens(self, job: Job, drift: Drift) -> list[Launch]:
-        rows, verdicts, (launches, queue) = self.rows, self.verdicts, self._ageing(job, drift)
-        screen = tensor.tensor_screen(self._tiling, rows.card.asynchronous, self.groups.number)
-        arguments = self.codes, self._halves, job, self.groups, queue, self.tiles, verdicts
-        duels = rows.source, job, verdicts.duels, verdicts.rivals
+        rows, listed, (launches, queue) = self.rows, self.candidates, self._ageing(job, drift)
+        screen = tensor.tensor_screen(self._tiling, rows.card.generation)
+        arguments = self.codes, self._halves, job, queue, self.tiles, listed
+        singles = candidates.for_whole_warps(self._singles)
+        choice = rows.source, rows.framing, singles, job, listed, self.undecided
         return [
             *launches,
             screen.bind((len(self.labels), self.tiles.room), *arguments),
-            sweep.settle_duels.bind(self._work(THREADS // 2), *duels),
-            self._sweep(self._singles, job, verdicts.undecided, self.for_float64),
+            candidates.settle_candidates.bind(self._work(WARPS), *choice),
+            self._sweep(self._singles, job, self.undecided, self.for_float64),
         ]

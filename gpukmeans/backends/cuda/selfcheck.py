@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from gpukmeans.backends.cuda.rows import CudaRows
 
 _ROWS, _CENTERS = 300, 70
-_LONGEST = 200  # columns enough for every tiling to reuse its stages
+_LONGEST = 300  # columns enough for every tiling to reuse its stages
 
 passed: set[Any] = set()
 
@@ -106,7 +106,7 @@ def _find_fault_in_leaders(rows: CudaRows, definition: ReferenceRows) -> str | N
 
 def _find_fault(rows: CudaRows, definition: ReferenceRows, route: Route, k: int) -> str | None:
     xp = rows.xp
-    if route.tiling and not accumulator.is_fine_enough(xp, rows.card.asynchronous):
+    if route.tiling and not accumulator.is_fine_enough(xp, rows.card.generation):
         return "its tensor cores add more coarsely than the screen allows for"
     points = definition.points()
     centers = points[:k] + (points[-k:] - points[:k]) / 32

@@ -110,10 +110,16 @@ def framed(value: Any, framing: Framing, column: int) -> Any:
 
 
 @helper
+def coordinate_as(model: Any, source: Source, framing: Framing, row: int, column: int) -> Any:
+    """In the frame."""
+    stored = read_as(model, source.values, row * source.width + column)
+    return framed(_roughly_normalized(stored, source.lengths, row), framing, column)
+
+
+@helper
 def coordinate(source: Source, framing: Framing, row: int, column: int) -> Any:
     """In the frame, as a float32."""
-    stored = read_as(framing.scale, source.values, row * source.width + column)
-    return np.float32(framed(_roughly_normalized(stored, source.lengths, row), framing, column))
+    return np.float32(coordinate_as(framing.scale, source, framing, row, column))
 
 
 @helper

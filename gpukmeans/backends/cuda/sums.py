@@ -1,205 +1,231 @@
-"""Exact sums by cluster.
+"""Totals that follow the labels, by moving only the rows whose label has changed.
 
-Limbs add without rounding, so atomics give the same bits in any order. Blocks add to several
-*replicas* of the sums, so that few clusters do not mean a queue at each address.
+A narrow row goes to the ledger by an atomic for each limb. Wide rows would make too many of those,
+so their moves are first sorted by cluster, and runs of them are added up in registers.
 """
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from gpukmeans.backends.cuda.compiler import helper
-from gpukmeans.backends.cuda.launch import kernel, pieces
+from gpukmeans.backends.cuda.launch import NO_IDS, Launch, kernel, pieces
+from gpukmeans.backends.cuda.ledger import (
+    Ledger,
+    add_limbs,
+    book_changes,
+    move_weight,
+    my_changes,
+    new_ledger,
+)
 from gpukmeans.backends.cuda.ptx import (
     WARP,
     Pointer,
     atomic_add,
-    ballot,
     from_lane,
     lane,
-    lowest_bit,
     my_block,
     my_problem,
     my_tasks,
     present,
+    read_four,
+    registers,
+    running_sum,
     shifted,
     thread,
 )
 from gpukmeans.backends.cuda.source import THREADS, Source, own_rows, point, weight_of
 from gpukmeans.backends.exact import split, two_product
-from gpukmeans.backends.protocol import GAINED, LOST, MASS, Array, Totals
+from gpukmeans.backends.protocol import Array, Totals
 
 if TYPE_CHECKING:
     from gpukmeans.backends.cuda.rows import CudaRows
 
-_FEW_COLUMNS = 8  # up to here a lane moves a row; beyond, a warp does
-_ADDRESSES_WANTED = 1 << 17
-_MOST_REPLICAS = 64
+_FEW_COLUMNS = 8
+_BUCKETS_WANTED = 1 << 13  # fewer clusters get several each, so that their counts do not queue
+_RUN, _READS_IN_FLIGHT = 32, 8  # moves that a thread adds up in one column
+_LIMBS_AT_ONCE = 3
 
 
-class Grid(NamedTuple):
-    constants: Pointer
-    limbs: int
+class Moves(NamedTuple):
+    """Rows that join or leave a cluster, sorted into buckets by that cluster."""
+
+    records: Pointer  # (b, room, 2) uint32: the row; twice the cluster, plus 1 if it leaves
+    room: int
+    total: Pointer  # (b,) uint32
+    counts: Pointer  # (b, buckets) uint32, zero between passes
+    cursors: Pointer  # (b, buckets) uint32
+    buckets: int
+    shift: int  # a cluster has 2**shift buckets
 
 
-class Ledger(NamedTuple):
-    """Changes to the totals that have not been booked yet. All zero between passes."""
-
-    changes: Pointer  # (b, replicas, k, entries): sums, weight gained, weight lost, and the count
-    replicas: int  # a power of two
-    k: int
-    entries: int
-    sums: Grid
-    mass: Grid
-
-
-def replicas_for(addresses: int, rows: int) -> int:
-    wanted = min(_ADDRESSES_WANTED // addresses, rows // THREADS, _MOST_REPLICAS)
-    return 1 << max(0, wanted.bit_length() - 1)
+_UNSORTED = Moves(NO_IDS, 0, NO_IDS, NO_IDS, NO_IDS, 0, 0)
 
 
 @helper
-def _my_replica(sums: Pointer, replicas: int, size: int) -> Pointer:
-    return shifted(sums, (my_problem() * replicas + (my_block() & (replicas - 1))) * size)
+def _bucket(moves: Moves, cluster: Any, task: int) -> int:
+    within = task & ((1 << moves.shift) - 1)
+    return my_problem() * moves.buckets + (np.int64(cluster) << moves.shift) + within
 
 
 @helper
-def _add(sums: Pointer, at: int, stride: int, grid: Grid, value: float, sign: float) -> None:
-    for index in range(grid.limbs):
-        limb, value = split(value, grid.constants[index])
-        if limb != 0:
-            atomic_add(sums, at + index * stride, sign * limb)
-
-
-@helper
-def _transfer(
-    changes: Pointer, ledger: Ledger, old: int, new: int, at: int, stride: int, value: float
-) -> None:
-    _add(changes, new * ledger.entries + at, stride, ledger.sums, value, 1.0)
-    if old >= 0:
-        _add(changes, old * ledger.entries + at, stride, ledger.sums, value, -1.0)
-
-
-@helper
-def _move_coordinate(
-    source: Source, row: int, column: int, changes: Pointer, ledger: Ledger, old: int, new: int
-) -> None:
-    value = point(source, row, column)
-    if present(source.weights):
-        value, error = two_product(source.weights[row], value)
-        _transfer(changes, ledger, old, new, column, source.width, error)
-    _transfer(changes, ledger, old, new, column, source.width, value)
-
-
-@helper
-def _move_weight(changes: Pointer, ledger: Ledger, cluster: int, weight: float, sign: int) -> None:
-    count = (cluster + 1) * ledger.entries - 1
-    _add(changes, count - (2 if sign > 0 else 1) * ledger.mass.limbs, 1, ledger.mass, weight, 1.0)
-    atomic_add(changes, count, sign)
+def _change(before: Pointer, after: Pointer, size: int, row: int) -> tuple[Any, Any]:
+    """A row's old and new label, or two equal ones past the last row."""
+    if row >= size:
+        return np.int32(0), np.int32(0)
+    return before[my_problem() * size + row], np.int32(after[my_problem() * size + row])
 
 
 @kernel(THREADS)
-def move_rows(stack: Source, before: Pointer, after: Pointer, ledger: Ledger) -> None:
-    """Note the change from the (b, n) labels `before`, where -1 is none, and overwrite them."""
-    source, base = own_rows(stack), my_problem() * stack.size
-    changes = _my_replica(ledger.changes, ledger.replicas, ledger.k * ledger.entries)
-    for task in my_tasks(pieces(source.size, THREADS)):
-        row = task * THREADS + thread()
-        old = new = np.int32(0)
-        if row < source.size:
-            old, new = before[base + row], np.int32(after[base + row])
+def count_moves(before: Pointer, after: Pointer, size: int, moves: Moves) -> None:
+    if my_block() == 0 and thread() == 0:
+        moves.total[my_problem()] = 0
+    for task in my_tasks(pieces(size, THREADS)):
+        old, new = _change(before, after, size, task * THREADS + thread())
         if old != new:
-            before[base + row] = new
-            _move_weight(changes, ledger, new, weight_of(source, row), 1)
+            atomic_add(moves.counts, _bucket(moves, new, task), 1)
             if old >= 0:
-                _move_weight(changes, ledger, old, weight_of(source, row), -1)
-            if source.width <= _FEW_COLUMNS:
-                for column in range(source.width):
-                    _move_coordinate(source, row, column, changes, ledger, old, new)
-        pending = ballot(old != new and source.width > _FEW_COLUMNS)
-        while pending:
-            mover = lowest_bit(pending)
-            pending &= pending - 1
-            its = from_lane(old, mover), from_lane(new, mover)
-            for column in range(lane(), source.width, WARP):
-                _move_coordinate(source, row - lane() + mover, column, changes, ledger, *its)
+                atomic_add(moves.counts, _bucket(moves, old, task), 1)
+
+
+@kernel(THREADS)
+def place_buckets(moves: Moves) -> None:
+    """Only neighbouring buckets need lie together, so each warp takes its room where it finds it."""
+    for task in my_tasks(pieces(moves.buckets, THREADS)):
+        bucket, count = task * THREADS + thread(), np.uint32(0)
+        at = my_problem() * moves.buckets + bucket
+        if bucket < moves.buckets:
+            count, moves.counts[at] = moves.counts[at], 0
+        end, start = running_sum(count), np.uint32(0)
+        if lane() == WARP - 1 and end:
+            start = atomic_add(moves.total, my_problem(), end)
+        start = from_lane(start, WARP - 1)
+        if bucket < moves.buckets:
+            moves.cursors[at] = start + end - count
 
 
 @helper
-def _drained(ledger: Ledger, cluster: int, entry: int) -> float:
-    """An entry's sum over the replicas, which are left at zero."""
-    size = ledger.k * ledger.entries
-    at = my_problem() * ledger.replicas * size + cluster * ledger.entries + entry
-    total, touched = 0.0, False
-    for replica in range(ledger.replicas):
-        change = ledger.changes[at + replica * size]
-        total, touched = total + change, touched | (change != 0)
-    if touched:
-        for replica in range(ledger.replicas):
-            ledger.changes[at + replica * size] = 0.0
-    return total
-
-
-@kernel(THREADS)
-def book_changes(ledger: Ledger, totals: Totals) -> None:
-    """Bring the totals up to date, and clear the ledger."""
-    limbs = ledger.mass.limbs
-    sums = ledger.entries - 2 * limbs - 1
-    for task in my_tasks(pieces(ledger.k * ledger.entries, THREADS)):
-        cluster, entry = divmod(task * THREADS + thread(), ledger.entries)
-        among_all = my_problem() * ledger.k + cluster
-        if cluster >= ledger.k:
-            break
-        if entry < sums:
-            change = _drained(ledger, cluster, entry)
-            if change != 0:
-                totals.sums[among_all * sums + entry] += change
-        elif entry < sums + limbs:
-            gained, lost = (
-                _drained(ledger, cluster, entry),
-                _drained(ledger, cluster, entry + limbs),
-            )
-            flow = shifted(totals.flow, among_all * 3 * limbs + entry - sums)
-            flow[GAINED * limbs], flow[LOST * limbs] = gained, lost
-            flow[MASS * limbs] += gained - lost
-        elif entry == ledger.entries - 1:
-            totals.counts[among_all] += np.int64(_drained(ledger, cluster, entry))
-
-
-@kernel(THREADS)
-def tally(
-    stack: Source, labels: Pointer, terms: Pointer, grid: Grid, k: int, replicas: int, out: Pointer
+def _move(
+    source: Source, row: int, cluster: Any, sign: int, ledger: Ledger, moves: Moves, task: int
 ) -> None:
-    """Add weight × (b, n) `terms` to (b, replicas, k, limbs) `out`, by label."""
-    source, base = own_rows(stack), my_problem() * stack.size
-    sums = _my_replica(out, replicas, k * grid.limbs)
+    changes = my_changes(ledger)
+    move_weight(changes, ledger, cluster, weight_of(source, row), sign)
+    if present(moves.records):
+        place = np.int64(atomic_add(moves.cursors, _bucket(moves, cluster, task), 1))
+        record = shifted(moves.records, 2 * (my_problem() * moves.room + place))
+        record[0], record[1] = row, 2 * cluster + (sign < 0)
+        return
+    for column in range(source.width):
+        at, value = cluster * ledger.entries + column, point(source, row, column)
+        if present(source.weights):
+            value, error = two_product(source.weights[row], value)
+            add_limbs(changes, at, source.width, ledger.sums, error, sign)
+        add_limbs(changes, at, source.width, ledger.sums, value, sign)
+
+
+@kernel(THREADS)
+def move_rows(stack: Source, before: Pointer, after: Pointer, ledger: Ledger, moves: Moves) -> None:
+    """Note the change from the (b, n) labels `before`, where -1 is none, and overwrite them."""
+    source = own_rows(stack)
     for task in my_tasks(pieces(source.size, THREADS)):
         row = task * THREADS + thread()
-        if row < source.size:
-            term = weight_of(source, row) * terms[base + row]
-            _add(sums, labels[base + row] * grid.limbs, 1, grid, term, 1.0)
+        old, new = _change(before, after, source.size, row)
+        if old != new:
+            before[my_problem() * source.size + row] = new
+            _move(source, row, new, 1, ledger, moves, task)
+            if old >= 0:
+                _move(source, row, old, -1, ledger, moves, task)
+
+
+@helper
+def _hold(held: Pointer, constants: Pointer, ledger: Ledger, first: int, value: float) -> None:
+    """Add a value's limbs, from the `first` on, to those in registers."""
+    for index in range(first):
+        value = split(value, ledger.sums.constants[index])[1]
+    for i in range(_LIMBS_AT_ONCE):
+        if first + i < ledger.sums.limbs:
+            limb, value = split(value, constants[i])
+            held[i] += limb
+
+
+@helper
+def _flush(held: Pointer, sums: Pointer, width: int) -> None:
+    for i in range(_LIMBS_AT_ONCE):
+        if held[i] != 0:
+            atomic_add(sums, i * width, held[i])
+        held[i] = 0.0
+
+
+@helper
+def _add_run(
+    source: Source, records: Pointer, count: int, column: int, ledger: Ledger, first: int
+) -> None:
+    held, constants = registers(0.0, _LIMBS_AT_ONCE), registers(0.0, _LIMBS_AT_ONCE)
+    for i in range(_LIMBS_AT_ONCE):
+        held[i], constants[i] = 0.0, ledger.sums.constants[min(first + i, ledger.sums.limbs - 1)]
+    rows, keys = registers(records, _READS_IN_FLIGHT), registers(records, _READS_IN_FLIGHT)
+    values, cluster = registers(0.0, _READS_IN_FLIGHT), np.uint32(records[1] >> 1)
+    sums = shifted(my_changes(ledger), first * source.width + column)
+    for start in range(0, count, _READS_IN_FLIGHT):
+        for pair in range(_READS_IN_FLIGHT // 2):
+            i = 2 * pair
+            rows[i], keys[i], rows[i + 1], keys[i + 1] = read_four(records, 2 * (start + i))
+        for i in range(_READS_IN_FLIGHT):
+            values[i] = point(source, np.int64(rows[i] if start + i < count else rows[0]), column)
+        for i in range(_READS_IN_FLIGHT):
+            if start + i < count:
+                if np.uint32(keys[i] >> 1) != cluster:
+                    _flush(held, shifted(sums, np.int64(cluster) * ledger.entries), source.width)
+                    cluster = np.uint32(keys[i] >> 1)
+                value = -values[i] if keys[i] & 1 else values[i]  # its limbs are negated too
+                if present(source.weights):
+                    value, error = two_product(source.weights[rows[i]], value)
+                    _hold(held, constants, ledger, first, error)
+                _hold(held, constants, ledger, first, value)
+    _flush(held, shifted(sums, np.int64(cluster) * ledger.entries), source.width)
+
+
+@kernel(THREADS, resident=3)
+def add_moves(stack: Source, ledger: Ledger, moves: Moves) -> None:
+    """A thread to a column of a run of moves."""
+    source, total = own_rows(stack), np.int64(moves.total[my_problem()])
+    for task in my_tasks(pieces(pieces(total, _RUN) * source.width, THREADS)):
+        run, column = divmod(np.uint64(task * THREADS + thread()), np.uint64(source.width))
+        start = np.int64(run) * _RUN
+        if start < total:
+            records = shifted(moves.records, 2 * (my_problem() * moves.room + start))
+            for first in range(0, ledger.sums.limbs, _LIMBS_AT_ONCE):
+                _add_run(source, records, min(total - start, _RUN), np.int64(column), ledger, first)
+
+
+def _room_for_moves(xp: Any, problems: int, count: int, k: int) -> Moves:
+    shift = max(0, min(_BUCKETS_WANTED // (problems * k), count // THREADS).bit_length() - 1)
+    room, buckets = pieces(2 * count, _RUN) * _RUN, k << shift
+    counts, cursors = (xp.zeros((problems, buckets), dtype=xp.uint32) for _ in range(2))
+    records = xp.empty((problems, room, 2), dtype=xp.uint32)
+    return Moves(records, room, xp.empty(problems, dtype=xp.uint32), counts, cursors, buckets, shift)
 
 
 class RunningTotals:
-    """Totals that follow (b, n) labels by moving only the rows whose label has changed."""
+    """The totals of (b, n) labels, which the caller changes in place."""
 
     def __init__(self, rows: "CudaRows", labels: Array, k: int) -> None:
         xp, (problems, count), width = rows.xp, labels.shape, rows.shape[1]
-        sums, mass = rows.grid(rows.profile.sum_grid()), rows.grid(rows.profile.mass_grid())
-        entries = sums.limbs * width + 2 * mass.limbs + 1
-        replicas = replicas_for(problems * k * entries, count)
-        changes = xp.zeros((problems, replicas, k, entries), dtype=xp.float64)
-        ledger = Ledger(changes, replicas, k, entries, sums, mass)
+        ledger, self._totals = new_ledger(rows, problems, k)
         before = xp.full(labels.shape, -1, dtype=xp.int32)
-        self._totals = Totals(
-            xp.zeros((problems, k, sums.limbs, width), dtype=xp.float64),
-            xp.zeros((problems, k, 3, mass.limbs), dtype=xp.float64),
-            xp.zeros((problems, k), dtype=xp.int64),
-        )
-        self._launches = (
-            move_rows.bind((problems, pieces(count, THREADS)), rows.source, before, labels, ledger),
-            book_changes.bind((problems, pieces(k * entries, THREADS)), ledger, self._totals),
-        )
+        work = problems, pieces(count, THREADS)
+        moves = _UNSORTED if width <= _FEW_COLUMNS else _room_for_moves(xp, problems, count, k)
+        launches: list[Launch] = [move_rows.bind(work, rows.source, before, labels, ledger, moves)]
+        if moves is not _UNSORTED:
+            runs = problems, pieces(moves.room // _RUN * width, THREADS)
+            launches = [
+                count_moves.bind(work, before, labels, count, moves),
+                place_buckets.bind((problems, pieces(moves.buckets, THREADS)), moves),
+                *launches,
+                add_moves.bind(runs, rows.source, ledger, moves),
+            ]
+        booking = problems, pieces(k * ledger.entries, THREADS)
+        self._launches = [*launches, book_changes.bind(booking, ledger, self._totals)]
 
     def updated(self) -> Totals:
         for launch in self._launches:

@@ -13,11 +13,9 @@ import numpy as np
 from gpukmeans.backends.bounds import FAR, LENGTH_ERROR, REACH, beaten, lowered, raised
 from gpukmeans.backends.cuda.compiler import helper
 from gpukmeans.backends.cuda.distances import (
-    PAIR_BYTES,
     TILE,
     TILE_BYTES,
     member,
-    pair_distance,
     team_rows,
     tile_distances,
 )
@@ -29,7 +27,7 @@ from gpukmeans.backends.cuda.jobs import (
     exclusion,
     is_excluded,
     queued,
-    record,
+    record_among_all,
     slot_of,
     waiting,
 )
@@ -122,11 +120,11 @@ def _conclude(job: Job, singles: Singles | None, row: int, found: Any, undecided
     label, best, second = found
     if singles is None:
         upper, lower = exact_bounds(job, best, second)
-        record(job, row, label, upper, lower)
+        record_among_all(job, row, label, upper, lower)
         return
     upper, lower = screened_bounds(singles, job.floor, my_problem() * job.k + label, best, second)
     if beaten(lower, upper):
-        record(job, row, label, upper, lower)
+        record_among_all(job, row, label, upper, lower)
     else:
         enqueue(job, undecided, row)
 
@@ -250,24 +248,3 @@ def narrow_screen(stride: int, reads_doubles: bool) -> Kernel:
                     _conclude(job, singles, rows[i], (labels[i], best[i], second[i]), undecided)
 
     return screen_narrow
-
-
-@kernel(THREADS, PAIR_BYTES, resident=2)
-def settle_duels(stack: Source, job: Job, duels: Queue, rivals: Pointer) -> None:
-    """Choose exactly between each row's label and its (b, n) rival. `job.lower` bounds the rest.
-
-    A row takes two neighbouring lanes.
-    """
-    source = own_rows(stack)
-    centers, count = _my_centers(job.centers, job, source.width), waiting(job, duels)
-    for task in my_tasks(pieces(2 * count, THREADS)):
-        place, for_rival = (task * THREADS + thread()) >> 1, thread() & 1
-        row = queued(job, duels, place, count)
-        slot, center = slot_of(job, row), np.int32(0)
-        if place < count:
-            center = rivals[slot] if for_rival else job.labels[slot]
-        distance = pair_distance(source, row, centers, center)
-        label, best, second = merged_over_lanes((center, distance, np.inf), 1)
-        if place < count and not for_rival:
-            upper, lower = exact_bounds(job, best, second)
-            record(job, row, label, upper, lesser(lower, job.lower[slot]))

@@ -12,7 +12,7 @@ import numpy as np
 from gpukmeans.backends.bounds import beaten, lowered, raised
 from gpukmeans.backends.cuda.anchors import MOST_ANCHORS, Anchors
 from gpukmeans.backends.cuda.compiler import helper
-from gpukmeans.backends.cuda.groups import Groups, looked_up
+from gpukmeans.backends.cuda.groups import looked_up
 from gpukmeans.backends.cuda.jobs import Drift, Job, Queue, slot_of, waiting
 from gpukmeans.backends.cuda.launch import kernel, pieces
 from gpukmeans.backends.cuda.ptx import (
@@ -21,7 +21,6 @@ from gpukmeans.backends.cuda.ptx import (
     atomic_add,
     barrier,
     float_of,
-    from_lane,
     highest_bit,
     lane,
     lowest_bit,
@@ -31,6 +30,7 @@ from gpukmeans.backends.cuda.ptx import (
     present,
     read_four,
     registers,
+    running_sum,
     shared,
     shared_add,
     shared_or,
@@ -64,7 +64,6 @@ class Tiles(NamedTuple):
     records: Pointer  # (b, room, 4) uint32 `Tile`s, or null to cut the queue evenly
     room: int
     counts: Pointer  # (b,) uint32
-    claimed: Pointer  # (b,) uint32: for the screen's blocks to take turns by
 
 
 def room_for(count: int, tile_rows: int, anchors: int) -> int:
@@ -92,8 +91,9 @@ def tile_at(job: Job, queue: Queue, tiles: Tiles, tile_rows: int, index: int) ->
 
 
 @helper
-def _age(job: Job, groups: Groups, drift: Drift, first: int, needs: Pointer) -> None:
+def _age(job: Job, drift: Drift, first: int, needs: Pointer) -> None:
     """Set `needs` to the groups that may hold the nearest centre of each of this thread's rows."""
+    groups = job.groups
     labels, uppers = registers(job.labels, _ROWS_PER_THREAD), registers(job.upper, _ROWS_PER_THREAD)
     lowers, slot, left = (
         registers(job.upper, _ROWS_PER_THREAD),
@@ -136,11 +136,7 @@ def _number_the_keys(counts: Pointer) -> int:
     own, total = shifted(counts, lane() * each), 0
     for i in range(each):
         total += own[i]
-    running = np.uint32(total)
-    for step in range(5):
-        before = from_lane(running, (lane() - (1 << step)) & (WARP - 1))
-        running = np.uint32(running + (before if lane() >= 1 << step else np.uint32(0)))
-    place = np.int64(running) - total
+    place = np.int64(running_sum(np.uint32(total))) - total
     for i in range(each):
         own[i], place = place, place + own[i]
     return place  # type: ignore[return-value]
@@ -173,7 +169,6 @@ def _write_records(words: Pointer, start: int, tile_shift: int, tiles: Tiles) ->
 @kernel(_THREADS, 4 * (_FIRST_AT + 1), resident=1)
 def form_tiles(
     job: Job,
-    groups: Groups,
     drift: Drift,
     anchors: Anchors,
     tables: int,
@@ -184,13 +179,13 @@ def form_tiles(
     """Tiles have up to 2**tile_shift rows. Without `drift`, every row needs every group."""
     if not job.active[my_problem()]:
         return
-    words, coarseness = shared(np.uint32(0), 0), 1 if groups.number > 1 << _SPAN_BITS else 0
+    words, coarseness = shared(np.uint32(0), 0), 1 if job.groups.number > 1 << _SPAN_BITS else 0
     needs, tickets = registers(words, _ROWS_PER_THREAD), registers(words, _ROWS_PER_THREAD)
     for window in my_tasks(pieces(job.size, WINDOW)):
         first = window * WINDOW + thread()
         for at in range(thread(), _ROWS_AT, _THREADS):
             words[at] = 0
-        _age(job, groups, drift, first, needs)
+        _age(job, drift, first, needs)
         for i in range(_ROWS_PER_THREAD):
             tickets[i] = 0
             if needs[i] and present(anchors.homes):

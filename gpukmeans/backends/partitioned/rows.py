@@ -76,6 +76,11 @@ class PartitionedRows(ABC):
     def to_host(self, array: Array) -> np.ndarray:
         return array if isinstance(array, np.ndarray) else self._model.to_host(array)
 
+    is_asynchronous = False
+
+    def to_host_later(self, array: Array) -> Callable[[], np.ndarray]:
+        return lambda: self.to_host(array)
+
     def take(self, ids: Array) -> Resident:
         _ = self.profile  # a bad value is to be reported by its row in the whole
         tables, ids = ids.shape[0] if ids.ndim == 2 else 1, self.xp.reshape(ids, (-1,))
@@ -133,6 +138,11 @@ class PartitionedAssignment:
     def scatter(self, centers: Array, cost_grid: list[float]) -> Array:
         visit = self._rows.visit(Part.scatter, self._labelling, centers, cost_grid)
         return self._rows.gather(visit, operator.add)
+
+    def coverage(self, problem: int, centers: Array) -> PartitionedCoverage:
+        coverage = self._rows.cover()
+        coverage.extend(centers[None, ...])
+        return coverage
 
     def labels(self, problem: int) -> Array:
         visit = self._rows.visit(Part.labels, self._labelling, problem, reads=False)
