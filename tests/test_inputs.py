@@ -221,8 +221,7 @@ def test_a_scaled_model_takes_dask_rows_and_refuses_sparse_ones():
 
 def test_a_dask_frame_with_wrong_dtypes_is_never_truncated():
     pytest.importorskip("pyarrow")
-    import dask.dataframe as dd
-    import pandas as pd
+    dd, pd = pytest.importorskip("dask.dataframe"), pytest.importorskip("pandas")
 
     whole = pd.DataFrame({"a": [0, 0, 9, 9]})
     wide, narrow = (

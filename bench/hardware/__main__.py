@@ -1,137 +1,142 @@
-"""Test and time the CUDA backend on a real GPU, in under 8 minutes, and write one report.
+"""Test and time the CUDA backend on a real GPU, within a budget of time.
 
-Each step is a process of its own with a time limit, so a crash or a hang loses only that step.
+Results and failures are printed and written to a journal as they happen. The run ends with a digest
+of them, also when it is interrupted.
 """
 
 import argparse
 import os
 import signal
-import subprocess
 import sys
-import tempfile
+import threading
 import time
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from importlib.util import find_spec
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import TextIO
 
-from bench.hardware.cases import SHAPES
-from bench.hardware.speed import summary
+import numpy as np
 
-ROOT = Path(__file__).parents[2]
-_TOTAL_SECONDS, _TEST_SECONDS, _GRACE_SECONDS = 460, 190, 4
-_SPEED = [sys.executable, "-m", "bench.hardware.speed"]
-_PYTEST = ["-q", "--tb=short", "-rfE", "--continue-on-collection-errors", "-p", "no:cacheprovider"]
-_SANITIZED = [f"tests/cuda/test_{name}.py" for name in ("kernels", "rounds", "search")]
-_SANITIZED += ["-k", "not hard_data"]
-# Tests that need a package which an offline machine may lack.
-_NEEDS = {"cli": "duckdb", "test_notebooks.py": "nbformat", "scale/test_dask.py": "distributed"}
-_NEEDS["scale/test_gpu.py"] = "distributed"
-# CuPy's pool would hide an access that strays from one array into the next.
-_UNPOOLED_PYTEST = "import cupy, pytest; cupy.cuda.set_allocator(None); exit(pytest.main())"
+from bench.hardware import digest, journal, processes
+from bench.hardware.cases import DTYPES, KINDS, SHAPES, Shape
+from bench.hardware.plan import STEPS, Plan, Suite
+from bench.hardware.processes import Process, run_cases
+from bench.hardware.pytest_plugin import STEP_VARIABLE
+from gpukmeans.backends import cuda
 
-
-class Outcome(NamedTuple):
-    title: str
-    verdict: str
-    seconds: float
-    output: str
+_SECONDS = 530
+_SPARE_SECONDS = 3  # for starting Python, stopping the children and writing the report
+_CASE_SECONDS = 15, 60  # the limit on one timed case: a third of all the time, within this range
+_COMPILING_SECONDS = 150  # the limit on one case that compiles, among many other processes
+_POLL_SECONDS = 0.5
 
 
-def run(title: str, command: list[str], seconds: float) -> Outcome:
-    start = time.monotonic()
-    environment = os.environ | {
-        "GPUKMEANS_TEST_ON_GPU": "1",
-        "PYTHONUNBUFFERED": "1",
-        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # or JAX takes most of the GPU in each process
-    }
-    with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as log:
-        try:
-            process = subprocess.Popen(
-                command, cwd=ROOT, env=environment, stdout=log, stderr=log, start_new_session=True
-            )
-        except OSError as error:
-            return Outcome(title, "did not start", 0.0, str(error))
-        try:
-            verdict = "failed" if process.wait(max(seconds, 0)) else "passed"
-        except subprocess.TimeoutExpired:
-            verdict = "ran out of time"
-            process.send_signal(signal.SIGINT)  # pytest then lists what has failed so far
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(_GRACE_SECONDS)
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-        log.seek(0)
-        return Outcome(title, verdict, time.monotonic() - start, log.read())
+def run_suite(suite: Suite, deadline: float, cancelled: threading.Event) -> None:
+    # Many processes share the cores.
+    variables = {"GPUKMEANS_TEST_ON_GPU": "1", "OMP_NUM_THREADS": "4", STEP_VARIABLE: suite.name}
+    key, began = (digest.OUTPUT, suite.name), time.time()
+    status, output = Process(suite.command, suite.niceness, variables).finish(deadline, cancelled)
+    journal.write(key, began=began, detail=output)
+    failed = {step for (step, _), entry in journal.read().items() if "error" in entry}
+    # A sanitizer's findings fail no test, and its summary is lost if it is stopped.
+    findings = [line for line in output.splitlines() if line.startswith("========= ")]
+    if findings[1:] and not any(" 0 errors" in line or "(0 errors" in line for line in findings):
+        journal.write(key, error=" ".join(line.strip("= ") for line in findings[1:4]))
+    elif status and suite.name not in failed:
+        journal.write(key, error=processes.cause_of_exit(status, output))
+    if status is not None:
+        journal.write(key, ended=time.time())
 
 
-def _tests() -> Iterator[Outcome]:
-    """These run side by side, and leave every kernel compiled for the timings."""
-    pytest = [sys.executable, "-m", "pytest", *_PYTEST]
-    workers = ["-n", str(max(1, (os.cpu_count() or 1) // 4))] if find_spec("xdist") else []
-    left_out = ["cuda", *(name for name, package in _NEEDS.items() if not find_spec(package))]
-    shared = [*pytest, *workers, "tests", *(f"--ignore=tests/{name}" for name in left_out)]
-    steps = {
-        "Machine": [*_SPEED, "machine"],
-        "CUDA tests": [*pytest, *workers, "tests/cuda", "--ignore=tests/cuda/test_large.py"],
-        "Large cases": [*pytest, "tests/cuda/test_large.py"],
-        "Shared tests": [*shared, "-k", "cuda"],
-        "All other tests": [*shared, "-k", "not cuda"],
-        "Compiling flashlib": [*_SPEED, "warm"],
-    }
-    for tool in ("memcheck", "racecheck"):
-        sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
-        sanitizer += ["--report-api-errors", "no"]  # CuPy asks for retired device attributes
-        steps[tool] = [*sanitizer, sys.executable, "-c", _UNPOOLED_PYTEST, *_PYTEST, *_SANITIZED]
-    with ThreadPoolExecutor(len(steps)) as pool:
-        yield from pool.map(lambda title: run(title, steps[title], _TEST_SECONDS), steps)
+def _run_together(jobs: Sequence[Callable[[], None]], lines: TextIO) -> None:
+    """Meanwhile, print what is new in the journal."""
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        futures, unfinished, running = [pool.submit(job) for job in jobs], "", True
+        while running:
+            running = bool(wait(futures, _POLL_SECONDS).not_done)
+            new, _, unfinished = (unfinished + lines.read()).rpartition("\n")
+            for key, entry in journal.parse(new).items():
+                if line := digest.news(key, entry):
+                    print(line, flush=True)
+    for future in futures:
+        future.result()
 
 
-def _timings(deadline: float) -> Iterator[Outcome]:
-    steps = ["extras", *(f"shape {number}" for number in range(len(SHAPES)))]
-    for done, step in enumerate(steps):
-        left = deadline - time.monotonic() - _GRACE_SECONDS
-        share = min(left, 1.5 * left / (len(steps) - done))
-        yield run(f"Timing: {step}", [*_SPEED, *step.split()], share)
+def run(plan: Plan, deadline: float, lines: TextIO, cancelled: threading.Event) -> None:
+    timed, groups, left = plan.timed(), plan.side_by_side(), deadline - time.monotonic()
+    halfway = deadline - min(left / 2, sum(STEPS[step] for step in plan.steps))
+    for case in (*groups[0], *timed):
+        journal.write(case.key)
+    worker = Process([*processes.WORKER, *plan.preloaded()]) if timed else None
+    jobs = [partial(run_cases, cases, halfway, _COMPILING_SECONDS, cancelled) for cases in groups]
+    jobs += [partial(run_suite, suite, halfway, cancelled) for suite in plan.suites()]
+    try:
+        _run_together(jobs, lines)
+    finally:
+        # A checked fit that was slow to compile is still worth more than any timing.
+        entries = journal.read()
+        again = [case for case in groups[0] if digest.state(entries[case.key]) == "cut short"]
+        least, most = _CASE_SECONDS
+        limit = min(max((deadline - time.monotonic()) / 3, least), most)
+        _run_together(
+            [partial(run_cases, again + timed, deadline, limit, cancelled, worker)], lines
+        )
 
 
-def report(outcomes: list[Outcome]) -> str:
-    lines = ["# gpukmeans on a GPU", "", "| Step | Result | Seconds |", "| --- | --- | --- |"]
-    lines += [f"| {each.title} | {each.verdict} | {each.seconds:.0f} |" for each in outcomes]
-    lines += ["", *summary("".join(each.output for each in outcomes))]
-    for each in outcomes:
-        is_tables = each.title.startswith("Timing") and each.verdict == "passed"
-        lines += [
-            "",
-            f"## {each.title}",
-            "",
-            each.output if is_tables else f"```\n{each.output}```",
-        ]
-    return "\n".join(lines) + "\n"
+def _shape(text: str) -> Shape:
+    rows, width, k = (int(float(number)) for number in text.split("x"))
+    return Shape(rows, width, k)
 
 
-def main() -> int:
+def _vectors_file(text: str) -> str:
+    try:
+        if np.load(text, mmap_mode="r").ndim == 2:
+            return str(Path(text).resolve())
+    except (OSError, ValueError) as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    raise argparse.ArgumentTypeError(f"{text} must hold a 2-D array")
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m bench.hardware", description=__doc__)
-    parser.add_argument("--report", type=Path, default=Path("gpu-report.md"))
-    parser.add_argument("--only", choices=["tests", "timings"])
-    arguments = parser.parse_args()
-    from gpukmeans.backends import cuda
+    add = parser.add_argument
+    add("--seconds", type=float, default=_SECONDS, help="the whole budget (default: %(default)s)")
+    add("--only", nargs="+", choices=list(STEPS), default=list(STEPS), help="the steps to run")
+    add("--shapes", nargs="+", type=_shape, default=SHAPES, metavar="NxDxK", help="as 1e6x128x1024")
+    add("--kinds", nargs="*", choices=KINDS, default=KINDS, help="the kinds of data")
+    add("--dtypes", nargs="+", choices=DTYPES, default=DTYPES, help="default fits take the first")
+    add("--rows", type=_vectors_file, metavar="FILE.npy", help="real vectors, as one more kind")
+    add(
+        "--report", type=Path, default="gpu-report.md", help="the journal goes beside it, as .jsonl"
+    )
+    return parser
 
+
+def main(argv: Sequence[str] | None = None) -> int:
+    start, parser = time.monotonic(), _parser()
+    arguments = parser.parse_args(argv)
     if obstacle := cuda.obstacle():
         parser.error(obstacle)
-    stages = {"tests": _tests(), "timings": _timings(time.monotonic() + _TOTAL_SECONDS)}
-    outcomes = []
-    for stage in [arguments.only] if arguments.only else stages:
-        for outcome in stages[stage]:
-            outcomes.append(outcome)
-            print(f"{outcome.title}: {outcome.verdict}", flush=True)
-            arguments.report.write_text(report(outcomes), "utf-8")
-    print(*summary("".join(each.output for each in outcomes)), f"See {arguments.report}", sep="\n")
-    return any(outcome.verdict != "passed" for outcome in outcomes)
+    kinds = [*filter(None, [arguments.rows]), *arguments.kinds]
+    plan = Plan(arguments.only, arguments.shapes, kinds, arguments.dtypes)
+    path = arguments.report.resolve().with_suffix(".jsonl")
+    os.environ[journal.VARIABLE] = str(path)
+    cancelled = threading.Event()
+    signals = signal.SIGINT, signal.SIGTERM
+    handlers = {each: signal.signal(each, lambda *_: cancelled.set()) for each in signals}
+    with path.open("w+", encoding="utf-8") as lines:
+        try:
+            run(plan, start + arguments.seconds - _SPARE_SECONDS, lines, cancelled)
+        finally:
+            for each, handler in handlers.items():
+                signal.signal(each, handler)
+            entries = journal.read()
+            print(f"\nDigest after {time.monotonic() - start:.0f} s; see also {arguments.report}")
+            print(digest.digest(entries), end="", flush=True)
+            arguments.report.write_text(digest.report(entries), "utf-8")
+    states = {digest.state(entry) for key, entry in entries.items() if key[0] != "compile"}
+    return int(not states <= {"passed", "skipped"})
 
 
 if __name__ == "__main__":

@@ -4,8 +4,15 @@ import pytest
 
 from tests.cuda import ON_HARDWARE, emulate
 
-if find_spec("numba_cuda") is None:
-    collect_ignore_glob = ["test_*.py"]
+
+class _Skipped(pytest.Module):
+    def collect(self):
+        pytest.skip("numba-cuda is not installed")
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    """Without numba-cuda these modules cannot even be imported."""
+    return None if find_spec("numba_cuda") else _Skipped.from_parent(parent, path=module_path)
 
 
 @pytest.fixture

@@ -36,7 +36,7 @@ _FUNCTIONS = """abs add all any arange arccos arccosh arcsin arcsinh arctan arct
     square squeeze stack sum swapaxes take take_along_axis tile transpose unique where zeros
     zeros_like"""
 _METHODS = "all any argmax argmin astype copy fill max min ravel reshape sum transpose view"
-_OPERATORS = "add sub mul truediv floordiv mod pow and or xor lshift rshift"
+_OPERATORS = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift"
 _COMPARISONS = "lt le eq ne ge gt neg abs invert"
 _SIZED_BY_VALUES = {"nonzero", "unique"}
 _NEED_NO_KERNEL = """broadcast_to empty empty_like expand_dims moveaxis ravel reshape result_type
@@ -365,6 +365,8 @@ cupy.cuda = SimpleNamespace(
     runtime=SimpleNamespace(
         deviceSynchronize=lambda: Device().synchronize(),
         getDevice=lambda: current.gpu,
+        driverGetVersion=lambda: 13000,
+        getDeviceProperties=lambda gpu: {"name": b"the executor"},
         getDeviceCount=lambda: machine.count,
         memGetInfo=lambda: (machine.memory - machine.used, machine.memory),
     ),

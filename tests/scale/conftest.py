@@ -7,12 +7,11 @@ import pytest
 @pytest.fixture(scope="package")
 def cluster():
     """Two worker processes on loopback. A worker that dies is replaced."""
-    from distributed import LocalCluster
-
+    distributed = pytest.importorskip("distributed")
     # Starting workers sets OMP_NUM_THREADS in this process too.
     with (
         mock.patch.dict(os.environ),
-        LocalCluster(
+        distributed.LocalCluster(
             n_workers=2,
             threads_per_worker=1,
             host="127.0.0.1",

@@ -2,7 +2,6 @@
 
 import threading
 
-import dask.array as da
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -70,6 +69,10 @@ def test_a_gpu_with_no_room_is_refused_with_the_size(small_gpu):
     assert not small_gpu.launches
 
 
+def in_chunks():
+    return pytest.importorskip("dask.array").from_array(X, (500, -1))
+
+
 def to_gpu(chunk):
     import cupy
 
@@ -98,7 +101,7 @@ def gpu_client(client, machine):
 def assert_fits_cupy_chunks():
     import cupy
 
-    rows = da.from_array(X, (500, -1)).map_blocks(to_gpu, meta=to_gpu(X[:0, :0]))
+    rows = in_chunks().map_blocks(to_gpu, meta=to_gpu(X[:0, :0]))
     result = gpukmeans.fit(rows, 4, **QUICK)
     assert result.device.startswith("cuda")
     assert isinstance(result.labels._meta, cupy.ndarray)
@@ -118,7 +121,7 @@ def test_cupy_chunks_on_workers(gpu_client, machine):
 
 
 def test_numpy_chunks_go_to_the_gpus_of_workers(gpu_client):
-    result = gpukmeans.fit(da.from_array(X, (500, -1)), 4, device="cuda", **QUICK)
+    result = gpukmeans.fit(in_chunks(), 4, device="cuda", **QUICK)
     assert min(gpu_client.run(launches_on_worker).values()) > 0
     assert_same_fit(result, gpukmeans.fit(X, 4, device="cpu", **QUICK))
 
@@ -127,4 +130,4 @@ def test_workers_without_a_gpu_do_not_fall_back(client):
     if None in client.run(cuda.obstacle).values():
         pytest.skip("the workers have a GPU")
     with pytest.raises(gpukmeans.DeviceError, match="CUDA cannot be used"):
-        gpukmeans.fit(da.from_array(X), 4, device="cuda")
+        gpukmeans.fit(in_chunks(), 4, device="cuda")

@@ -41,12 +41,11 @@ def _sparse(X, rng):
 
 
 def _chunked(X, rng):
-    import dask.array
-
+    array = pytest.importorskip("dask.array")
     cuts = [np.sort(rng.integers(size + 1, size=rng.integers(3))) for size in X.shape]
     cuts[1] = cuts[1][: rng.random() < 0.3]
     chunks = [np.diff([0, *at, size]).tolist() for at, size in zip(cuts, X.shape, strict=True)]
-    return dask.array.from_array(X, tuple(map(tuple, chunks)), name=False)
+    return array.from_array(X, tuple(map(tuple, chunks)), name=False)
 
 
 def _sometimes_on_the_gpu(X, rng):
@@ -90,6 +89,7 @@ def entered(name):
     with pytest.MonkeyPatch.context() as patch, ExitStack() as stack:
         BACKENDS[TARGETS[name].backend](patch)
         if name == "cluster":
+            pytest.importorskip("distributed")
             stack.enter_context(local_cluster().get_client())
         yield
 
