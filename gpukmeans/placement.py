@@ -1,6 +1,7 @@
 """Choose the device and the backend for a table, and put its rows there."""
 
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -23,6 +24,7 @@ _WORK_THAT_REPAYS_A_GPU = 2e11
 
 _CPU = Cpu()
 _NO_TRAINING = Training()
+_USUAL_SETTING = Setting()
 
 
 @contextmanager
@@ -63,7 +65,7 @@ def place(
         yield ClusterRows(client, values, weights, setting, workers, demand)
         return
 
-    with _choose(values, named, passes).current() as chosen:
+    with _choose(values, named, passes, setting, k, training).current() as chosen:
         rows: Rows
         if isinstance(demand, SparseDemand):
             rows = _sparse_rows(values, weights, setting, demand)
@@ -157,7 +159,14 @@ def named_device(device: Any) -> Device | None:
     raise ValueError(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', not {device!r}")
 
 
-def _choose(values: Any, named: Device | None, passes: int) -> Device:
+def _choose(
+    values: Any,
+    named: Device | None,
+    passes: int,
+    setting: Setting = _USUAL_SETTING,
+    k: int = 0,
+    training: Training = _NO_TRAINING,
+) -> Device:
     if named is _CPU or (isinstance(named, Gpu) and named.number is not None):
         return named
     if is_cupy_array(values):
@@ -166,9 +175,15 @@ def _choose(values: Any, named: Device | None, passes: int) -> Device:
         return Gpu()
     if values.size * passes < _WORK_THAT_REPAYS_A_GPU:
         return _CPU
-    from gpukmeans.backends import cuda
+    from gpukmeans.backends.cuda import obstacle, trial
 
-    return _CPU if cuda.obstacle() else Gpu()
+    if obstacle():
+        return _CPU
+    if failure := trial.failure(values, setting, k, passes, training.summarizes):
+        message = f"running on the CPU, because the GPU failed: {failure}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return _CPU
+    return Gpu()
 
 
 def _client_for(array: Any) -> Any:

@@ -4,12 +4,15 @@ PyTorch and JAX arrays are viewed through DLPack, as NumPy on the host and as Cu
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 from array_api_compat import is_cupy_array, is_dask_array, is_jax_array, is_torch_array
 
+from gpukmeans.backends import cuda
 from gpukmeans.backends.derived import Derived
 from gpukmeans.errors import DeviceError
 
@@ -56,6 +59,11 @@ def converted(array: np.ndarray, convert: Callable[[np.ndarray], np.ndarray]) ->
     return Derived(array, convert) if array.ndim == 2 else convert(array)
 
 
+def beside(array: Any) -> AbstractContextManager[None]:
+    """New CuPy arrays go to this array's GPU, if it is on one."""
+    return cuda.allocating_on(array.device.id) if is_cupy_array(array) else nullcontext()
+
+
 def viewed(data: Any, name: str) -> tuple[Any, Origin]:
     """Another library's array as NumPy, CuPy or Dask, and the way back. Others are unchanged."""
     if is_cupy_array(data):
@@ -77,9 +85,7 @@ def _cupy_origin(device: Any) -> Origin:
     def restore(array: Any) -> Any:
         with device:
             if is_cupy_array(array) and array.device.id != device.id:
-                from gpukmeans.backends.cuda import send
-
-                return send(array, device.id)
+                return cuda.send(array, device.id)
             return cupy.array(array)
 
     return Origin(restore, on_host=False)
@@ -106,22 +112,37 @@ def _view_torch(tensor: Any, name: str) -> tuple[Any, Origin]:
     # DLPack's readers lack bfloat16 and float8. float32 holds them.
     widens = tensor.is_floating_point() and tensor.itemsize < 4 and tensor.dtype != torch.float16
     if tensor.is_cuda:
-        values, inner = _view_on_gpu(tensor.float() if widens else tensor)
-    elif widens:
+        values, _ = _view_on_gpu(tensor.float() if widens else tensor)
+        return values, Origin(partial(_as_cuda_tensor, device=device), on_host=False)
+    if widens:
         bits = tensor.cpu().view(torch.int16 if tensor.itemsize == 2 else torch.int8).numpy()
         values = converted(
             bits, lambda rows: torch.asarray(rows).view(tensor.dtype).float().numpy()
         )
-        inner = NUMPY
     else:
-        values, inner = np.from_dlpack(tensor.cpu()), NUMPY
+        values = np.from_dlpack(tensor.cpu())
 
     def restore(array: Any) -> Any:
         if device.type == "mps" and array.dtype == np.float64:
             return np.array(array)
-        return torch.from_dlpack(inner.restore(array)).to(device)
+        return torch.from_dlpack(np.array(array)).to(device)
 
-    return values, Origin(restore, inner.on_host)
+    return values, Origin(restore)
+
+
+def _as_cuda_tensor(array: Any, device: Any) -> Any:
+    """A copy in PyTorch's own memory. A block of CuPy's would be reused on CuPy's stream as soon as
+    the tensor died, while PyTorch's stream might still be reading it.
+    """
+    import cupy
+    import torch
+
+    with cuda.allocating_on(device.index):
+        tensor = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), device=device)
+        target = cupy.from_dlpack(tensor)  # CuPy's stream waits for PyTorch's
+        target[...] = cuda.send(array, device.index)
+        torch.from_dlpack(target)  # and PyTorch's stream waits for the copy
+    return tensor
 
 
 def _view_jax(array: Any) -> tuple[Any, Origin]:
@@ -130,13 +151,16 @@ def _view_jax(array: Any) -> tuple[Any, Origin]:
     device, *others = sorted(array.devices(), key=lambda device: device.id)
     if device.platform == "gpu" and not others:
         values, inner = _view_on_gpu(array.astype(np.float32) if is_exotic(array.dtype) else array)
+        gpu = values.device.id
     else:
         values, inner = np.asarray(array), NUMPY  # on one CPU, a view
 
     def restore(result: Any) -> Any:
         if jax.dtypes.canonicalize_dtype(result.dtype) != result.dtype:
             return _numpy_copy(result)  # JAX would narrow 64 bits without a word
-        copy = inner.restore(result)
-        return jax.device_put(copy if inner.on_host else jax.numpy.from_dlpack(copy), device)
+        if inner.on_host:
+            return jax.device_put(inner.restore(result), device)
+        with cuda.allocating_on(gpu):
+            return jax.device_put(jax.numpy.from_dlpack(inner.restore(result)), device)
 
     return values, Origin(restore, inner.on_host)

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpukmeans.backends.derived import Derived
 from gpukmeans.inputs.frames import is_a, is_frame, read_frame
-from gpukmeans.inputs.origins import NUMPY, Origin, converted, is_exotic, viewed
+from gpukmeans.inputs.origins import NUMPY, Origin, beside, converted, is_exotic, viewed
 
 MOST_COLUMNS = 1 << 20
 
@@ -26,13 +26,14 @@ class Table:
         """(row − offsets) / scales in float64, for (2, d) `scaling`."""
         if self.is_sparse:
             raise TypeError("this model centres its columns, so it takes dense rows only")
-        on_host = isinstance(self.values, np.ndarray | Derived)
-        offsets, scales = scaling if on_host else np.asarray(scaling, like=self.values)
-        if on_host:
+        if isinstance(self.values, np.ndarray | Derived):
+            offsets, scales = scaling
             return replace(
                 self, values=Derived(self.values, lambda rows: (rows - offsets) / scales)
             )
-        return replace(self, values=(self.values - offsets) / scales)
+        with beside(self.values):
+            offsets, scales = np.asarray(scaling, like=self.values)
+            return replace(self, values=(self.values - offsets) / scales)
 
 
 def as_table(data: Any, name: str = "X", wanted: tuple[str, ...] | None = None) -> Table:

@@ -6,6 +6,8 @@ from importlib.util import find_spec
 import pytest
 
 from gpukmeans import placement
+from gpukmeans.backends import cuda
+from gpukmeans.backends.cuda import allocator
 
 ON_HARDWARE = bool(os.environ.get("GPUKMEANS_TEST_ON_GPU"))
 
@@ -16,6 +18,8 @@ def emulate(monkeypatch, **card):
         pytest.skip("numba-cuda is not installed")
     from tests.cuda import executor
 
+    monkeypatch.setattr(cuda, "_usable", set())
+    monkeypatch.setattr(allocator, "_allocators", {})
     return executor.install(monkeypatch, **card)
 
 
@@ -24,8 +28,8 @@ def route(monkeypatch):
     machine = None if ON_HARDWARE else emulate(monkeypatch)
     choose = placement._choose
 
-    def choose_gpu(values, named, passes):
-        return choose(values, named or placement.Gpu(), passes)
+    def choose_gpu(values, named, *job):
+        return choose(values, named or placement.Gpu(), *job)
 
     monkeypatch.setattr(placement, "_choose", choose_gpu)
     return machine

@@ -16,10 +16,10 @@ def pytest_pycollect_makemodule(module_path, parent):
 
 
 @pytest.fixture
-def cupy(monkeypatch):
+def cupy(request):
     """CuPy on the real GPU, or its model on emulated ones."""
     if not ON_HARDWARE:
-        emulate(monkeypatch)
+        request.getfixturevalue("machine")
     import cupy
 
     return cupy

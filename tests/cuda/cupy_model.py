@@ -2,16 +2,19 @@
 
 Its arrays never turn into NumPy's by themselves, and never mix with them or with those of another
 GPU, nor are they used while another stream may still be writing them.
-Fresh memory is poisoned, memory is finite, and every wait for the GPU is counted. Where the real
-CuPy is installed, each call must also fit the real function's signature.
+Fresh memory is poisoned, and every wait for the GPU is counted. Memory is finite, and comes from
+pools that keep and split their blocks. Where the real CuPy is installed, each call must also fit
+the real function's signature.
 """
 
+import gc
 import inspect
 import itertools
 import operator
 import sys
 import threading
 import weakref
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache, partial, partialmethod
 from importlib import import_module
@@ -44,7 +47,88 @@ _NEED_NO_KERNEL = """broadcast_to empty empty_like expand_dims moveaxis ravel re
 
 
 class OutOfMemoryError(MemoryError):
+    def __init__(self, size, total, limit=0):
+        super().__init__(f"Out of memory allocating {size:,} bytes (so far: {total:,} bytes).")
+
+
+class CUDARuntimeError(RuntimeError):
     pass
+
+
+def _no_memory():
+    return CUDARuntimeError("cudaErrorMemoryAllocation: out of memory")
+
+
+class Memory:
+    """A block from the driver. Only its size is modelled: the values live in NumPy arrays."""
+
+    def __init__(self, size):
+        if machine.reserved + size > machine.memory:
+            raise _no_memory()
+        self.ptr, self.size = id(self), size
+        machine.reserved += size
+        machine.mallocs += 1
+        weakref.finalize(self, _subtract, machine, "reserved", size)
+
+
+def _subtract(owner, name, size):
+    vars(owner)[name] -= size
+
+
+class UnownedMemory:
+    def __init__(self, ptr, size, owner, device_id):
+        self.ptr, self.size, self.owner = ptr, size, owner
+
+
+class _Allocation:
+    def __init__(self, mem, offset):
+        self.mem = mem
+
+
+class MemoryPool:
+    """Keeps its blocks, serves a request from the best fit on the same stream, and can release a
+    block only when no part of it is in use.
+    """
+
+    def __init__(self, allocator=lambda size: _Allocation(Memory(size), 0)):
+        self.allocator, self.blocks, self.limit = allocator, [], 0
+
+    def malloc(self, size):
+        arena = current.gpu, get_current_stream()
+        fitting = [b for b in self.blocks if b.mem.size - b.used >= size and b.arena == arena]
+        if not (block := min(fitting, key=lambda b: b.mem.size - b.used, default=None)):
+            block = SimpleNamespace(mem=self._grow(size), used=0, arena=arena)
+            self.blocks.append(block)
+        block.used += size
+        piece = UnownedMemory(block.mem.ptr, size, block, current.gpu)
+        weakref.finalize(piece, _subtract, block, "used", size)
+        return _Allocation(piece, 0)
+
+    def _grow(self, size):
+        for prepare in (lambda: None, self.free_all_blocks, gc.collect, self.free_all_blocks):
+            prepare()
+            if not self.limit or self.total_bytes() + size <= self.limit:
+                with suppress(CUDARuntimeError):
+                    return self.allocator(size).mem
+        raise OutOfMemoryError(size, self.total_bytes(), self.limit)
+
+    def free_all_blocks(self):
+        self.blocks = [block for block in self.blocks if block.used]
+
+    def total_bytes(self):
+        return sum(block.mem.size for block in self.blocks)
+
+    def used_bytes(self):
+        return sum(block.used for block in self.blocks)
+
+    def free_bytes(self):
+        return self.total_bytes() - self.used_bytes()
+
+    def get_limit(self):
+        return self.limit
+
+    def set_limit(self, size):
+        self.limit = size
 
 
 @dataclass
@@ -57,7 +141,12 @@ class Machine:
     shared_bytes: int = 227 * 1024
     memory: int = 1 << 33
     sum_bits: int = 24  # that tensor cores keep
-    used: int = 0
+    used: int = 0  # by arrays
+    reserved: int = 0  # from the driver, for arrays and by pools
+    mallocs: int = 0
+    pinnable: int = 1 << 33
+    pool: MemoryPool = field(default_factory=MemoryPool)
+    early_frees: int = 0  # of arrays that a stream other than their own may still be reading
     products: int = 0  # on tensor cores
     waits: int = 0
     calls: int = 0  # of CuPy's own kernels
@@ -69,13 +158,26 @@ machine = Machine()
 
 
 class _Current(threading.local):
-    gpu = 0
+    gpu, allocator = 0, None
 
     def __init__(self):
         self.outer_gpus, self.streams = [], {}
 
 
 current = _Current()
+
+
+def get_allocator():
+    return current.allocator or machine.pool.malloc
+
+
+@contextmanager
+def using_allocator(allocator):
+    outer, current.allocator = current.allocator, allocator
+    try:
+        yield
+    finally:
+        current.allocator = outer
 
 
 @dataclass(frozen=True)
@@ -114,6 +216,11 @@ class Device:
 class Stream:
     def __init__(self, non_blocking=False):
         self.ptr, self.non_blocking, self.finished = id(self), non_blocking, {}
+        self.awaited = {}  # for each other stream, the time up to which this one has waited for it
+
+    def wait_for(self, other):
+        """What an event does."""
+        self.awaited[other] = next(_clock)
 
     def __enter__(self):
         current.streams.setdefault(current.gpu, []).append(self)
@@ -136,6 +243,7 @@ def get_current_stream():
 
 _clock = itertools.count(1)
 _writes = {}  # for each allocation: the GPU, the stream and the time of its last write
+_foreign_reads = {}  # for each allocation: the stream and time of another library's last read
 _device_finished = {}
 
 
@@ -147,18 +255,26 @@ def note_write(held, stream=None):
     _writes[_allocation(held)] = current.gpu, stream or get_current_stream(), next(_clock)
 
 
-def check_order(held):
-    """Returns whether the current stream is the one that last wrote the array."""
+def _comes_after(stream, gpu, other, time):
+    """Whether a stream's next work on the current GPU follows what another was given by then."""
+    by_default = Stream.null in (stream, other) and not (stream.non_blocking or other.non_blocking)
+    finished = max(other.finished.get(gpu, 0), _device_finished.get(gpu, 0))
+    is_queued_after = stream is other or by_default or time <= stream.awaited.get(other, 0)
+    return time <= finished or (gpu == current.gpu and is_queued_after)
+
+
+def check_order(held, stream=None):
+    """Returns whether the stream, by default the current one, last wrote the array."""
     gpu, writer, time = _writes.get(_allocation(held), (None, Stream.null, 0))
-    reader = get_current_stream()
-    is_mine = (gpu, writer) == (current.gpu, reader)
-    by_default = Stream.null in (reader, writer) and not (
-        reader.non_blocking or writer.non_blocking
-    )
-    is_finished = time <= max(writer.finished.get(gpu, 0), _device_finished.get(gpu, 0))
-    if not (is_mine or is_finished or (gpu == current.gpu and by_default)):
+    reader = stream or get_current_stream()
+    if not _comes_after(reader, gpu, writer, time):
         raise RuntimeError("an array is used while another stream may still be writing it")
-    return is_mine
+    return (gpu, writer) == (current.gpu, reader)
+
+
+def note_foreign_read(held, stream):
+    check_order(held, stream)
+    _foreign_reads[_allocation(held)] = stream, next(_clock)
 
 
 class MemoryPointer:
@@ -193,6 +309,10 @@ class ndarray:
 
     def __array_function__(self, function, _, arguments, options):
         return getattr(cupy, function.__name__)(*arguments, **options)
+
+    def __dlpack__(self, stream):
+        stream.wait_for(get_current_stream())
+        return self
 
     def get(self):
         with self.device:
@@ -257,13 +377,15 @@ def _held(value):
     return type(value)(map(_held, value)) if type(value) in (list, tuple) else value
 
 
-_counted = set()
+_allocations = {}
 
 
-def _release(owner, key, size):
+def _release(owner, key, size, gpu, stream):
     owner.used -= size
-    _counted.discard(key)
+    del _allocations[key]
     _writes.pop(key, None)
+    if read := _foreign_reads.pop(key, None):
+        owner.early_frees += not _comes_after(stream, gpu, *read)
 
 
 def _adopted(result):
@@ -272,13 +394,12 @@ def _adopted(result):
     if not isinstance(result, np.ndarray | np.generic):
         return result
     result = np.asarray(result)
-    if result.base is None and id(result) not in _counted:
-        if machine.used + result.nbytes > machine.memory:
-            raise OutOfMemoryError(f"Out of memory allocating {result.nbytes:,} bytes.")
+    if result.base is None and id(result) not in _allocations:
+        _allocations[id(result)] = get_allocator()(result.nbytes)
         machine.used += result.nbytes
-        _counted.add(id(result))
         note_write(result)
-        weakref.finalize(result, _release, machine, id(result), result.nbytes)
+        arena = current.gpu, get_current_stream()
+        weakref.finalize(result, _release, machine, id(result), result.nbytes, *arena)
     return ndarray(result, Device())
 
 
@@ -326,6 +447,10 @@ def asarray(values, dtype=None, order="K", *, blocking=False):
     return array(values, dtype, None, order, blocking)
 
 
+def from_dlpack(source):
+    return source.__dlpack__(stream=get_current_stream())
+
+
 ndarray.copy = lambda self: array(self, order="C")  # onto the current GPU
 
 
@@ -337,6 +462,8 @@ class _Generator:
 
 
 def _alloc_pinned_memory(size):
+    if size > machine.pinnable:
+        raise _no_memory()
     machine.pinned.append(size)
     return bytearray(size)
 
@@ -347,16 +474,17 @@ cupy.__version__ = "14"
 vars(cupy).update({name: getattr(np, name) for name in _TYPES.split()})
 vars(cupy).update({name: _function(name) for name in _FUNCTIONS.split()})
 vars(cupy).update(
-    ndarray=ndarray, array=array, asarray=asarray, asnumpy=ndarray.get, from_dlpack=asarray
+    ndarray=ndarray, array=array, asarray=asarray, asnumpy=ndarray.get, from_dlpack=from_dlpack
 )
 cupy.random = SimpleNamespace(default_rng=_Generator)
-cupy.get_default_memory_pool = lambda: SimpleNamespace(
-    free_all_blocks=lambda: None,
-    free_bytes=lambda: 0,
-    get_limit=lambda: 0,
-    used_bytes=lambda: machine.used,
-)
+cupy.get_default_memory_pool = lambda: machine.pool
 cupy.cuda = SimpleNamespace(
+    Memory=Memory,
+    MemoryPointer=_Allocation,
+    MemoryPool=MemoryPool,
+    UnownedMemory=UnownedMemory,
+    get_allocator=get_allocator,
+    using_allocator=using_allocator,
     Device=Device,
     Stream=Stream,
     get_current_stream=get_current_stream,
@@ -368,7 +496,7 @@ cupy.cuda = SimpleNamespace(
         driverGetVersion=lambda: 13000,
         getDeviceProperties=lambda gpu: {"name": b"the executor"},
         getDeviceCount=lambda: machine.count,
-        memGetInfo=lambda: (machine.memory - machine.used, machine.memory),
+        memGetInfo=lambda: (machine.memory - machine.reserved, machine.memory),
     ),
 )
 

@@ -108,7 +108,7 @@ def test_groups_anchors_and_the_float16_copy_give_way_in_turn(machine, monkeypat
 
     def route(spare, limited):
         limit = len(values) * 136 + spare
-        machine.memory = 1 << 33 if limited else machine.used + limit
+        machine.memory = 1 << 33 if limited else machine.reserved + limit
         rows = cuda.CudaRows(values, None, Setting(memory_limit=limit if limited else None))
         with routing.forced(GROUPED):
             return rows.search(1, k, repeated=True).route

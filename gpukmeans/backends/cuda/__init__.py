@@ -1,14 +1,13 @@
 """Numba CUDA kernels on CuPy memory. Importing this package loads neither library."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from importlib.util import find_spec
 from typing import Any
 
-from gpukmeans.backends.cuda.memory import free_bytes, send
+from gpukmeans.backends.cuda.memory import allocating_on, free_bytes, send
 from gpukmeans.errors import DeviceError
 
-__all__ = ["current_gpu", "free_bytes", "obstacle", "send", "using"]
+__all__ = ["allocating_on", "current_gpu", "free_bytes", "obstacle", "send", "using"]
 
 _OLDEST_CAPABILITY = 75
 _PACKAGES = {"cupy": "CuPy", "numba_cuda": "numba-cuda"}
@@ -17,10 +16,12 @@ _HOW_TO_INSTALL = (
     "CUDA 12"
 )
 
+_usable: set[int] = set()  # GPUs that need not be examined again
+
 
 def obstacle(gpu: int | None = None) -> str | None:
     """Why a GPU, by default the current one, cannot be used; or None if it can."""
-    missing = [name for module, name in _PACKAGES.items() if find_spec(module) is None]
+    missing = [name for module, name in _PACKAGES.items() if not (_usable or find_spec(module))]
     if missing:
         verb = "is" if len(missing) == 1 else "are"
         return f"{' and '.join(missing)} {verb} not installed; {_HOW_TO_INSTALL}"
@@ -29,8 +30,11 @@ def obstacle(gpu: int | None = None) -> str | None:
     except ImportError as error:
         return f"CuPy cannot be loaded ({' '.join(str(error).split())}); {_HOW_TO_INSTALL}"
     try:
+        current = cupy.cuda.runtime.getDevice()  # this also fails in a forked child
+        gpu = current if gpu is None else gpu
+        if gpu in _usable:
+            return None
         count = cupy.cuda.runtime.getDeviceCount()
-        gpu = cupy.cuda.runtime.getDevice() if gpu is None else gpu
     except RuntimeError as error:
         return (
             f"no NVIDIA GPU with a working driver was found ({error}); install the driver, check "
@@ -44,6 +48,7 @@ def obstacle(gpu: int | None = None) -> str | None:
             f"GPU {gpu} has compute capability {capability / 10}, and gpukmeans needs "
             f"{_OLDEST_CAPABILITY / 10} or later"
         )
+    _usable.add(gpu)
     return None
 
 
@@ -59,18 +64,10 @@ def current_gpu() -> int:
     return int(_require(None).cuda.runtime.getDevice())
 
 
-@contextmanager
-def using(gpu: int) -> Iterator[None]:
+def using(gpu: int) -> AbstractContextManager[None]:
     """Make a GPU current. Work goes to the stream that the caller has made current on it."""
-    cupy = _require(gpu)
-    with cupy.cuda.Device(gpu):
-        try:
-            yield
-        except cupy.cuda.memory.OutOfMemoryError as error:
-            raise MemoryError(
-                f"GPU {gpu} has run out of memory: {error} Free some of it, or pass the data as a "
-                "NumPy array with a lower memory_limit, or with device='cpu'."
-            ) from None
+    _require(gpu)
+    return allocating_on(gpu)
 
 
 def __getattr__(name: str) -> Any:

@@ -8,6 +8,7 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
@@ -65,7 +66,9 @@ def build(
     path = cache_folder() / f"{function.__name__}-sm{capability}-{digest}.zip"
     with suppress(OSError, zipfile.BadZipFile, zlib.error), zipfile.ZipFile(path) as archive:
         return Binary(*json.loads(archive.read("text.json")), archive.read("kernel.cubin"))  # type: ignore[call-arg]
-    ptx = _translate(function, kinds, limits, capability)
+    # Numba leaves its stack in reference cycles. Ours would keep the call's GPU arrays alive there.
+    with ThreadPoolExecutor(1, "gpukmeans-compile") as thread:
+        ptx = thread.submit(_translate, function, kinds, limits, capability).result()
     # Float64 division, under the cosine metric, can need more registers than the limits leave.
     for resident in range(limits[1], 0, -1):
         ptx = re.sub(r"\.minnctapersm \d+", f".minnctapersm {resident}", ptx)
@@ -161,6 +164,23 @@ def assemble(ptx: str, capability: int) -> tuple[str, bytes]:
     options = LinkerOptions(
         arch=f"sm_{capability}", verbose=True, ptxas_options=["-v"], no_cache=True
     )
-    linker = Linker(ObjectCode.from_ptx(ptx.encode()), options=options)
-    cubin = bytes(linker.link("cubin").code)
+    try:
+        linker = Linker(ObjectCode.from_ptx(ptx.encode()), options=options)
+        cubin = bytes(linker.link("cubin").code)
+    except Exception as error:  # its class depends on the linker that cuda.core has found
+        raise DeviceError(f"CUDA cannot be used: {_why_not_assembled(ptx, error)}") from error
     return linker.get_info_log(), cubin
+
+
+def _why_not_assembled(ptx: str, error: Exception) -> str:
+    from cuda.bindings import nvjitlink
+
+    release = re.search(r"release (\d+\.\d+)", ptx)
+    if not (release and "Unsupported .version" in str(error)):
+        return f"a kernel failed to assemble: {error}"
+    linker = "{}.{}".format(*nvjitlink.version())
+    package = "nvidia-nvjitlink-cu12" if release[1].startswith("12.") else "nvidia-nvjitlink"
+    return (
+        f"libnvvm {release[1]} writes PTX that the older nvJitLink {linker} cannot read; run pip "
+        f'install "{package}>={release[1]}", or install libnvvm {linker}'
+    )

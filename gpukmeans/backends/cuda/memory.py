@@ -1,22 +1,39 @@
 """GPU memory: how much is free, and how arrays get there."""
 
 import os
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+
+from gpukmeans.backends.cuda.allocator import current_allocator, is_out_of_memory
 
 CHUNK_BYTES = 1 << 23
 _MOST_SENDERS = 8  # one thread copies into pinned memory at a fraction of what the bus carries
 
 
 def free_bytes() -> int:
-    """On the current GPU, with the blocks that CuPy's pool holds unused, and within its limit."""
+    """On the current GPU, with the unused blocks that can be released."""
+    return current_allocator().free_bytes()
+
+
+@contextmanager
+def allocating_on(gpu: int) -> Iterator[None]:
+    """Make a GPU current, with the library's allocator. Any lack of memory is a `MemoryError`."""
     import cupy
 
-    pool = cupy.get_default_memory_pool()
-    free = cupy.cuda.runtime.memGetInfo()[0] + pool.free_bytes()
-    return int(min(free, pool.get_limit() - pool.used_bytes()) if pool.get_limit() else free)
+    try:
+        with cupy.cuda.Device(gpu), current_allocator().active():
+            yield
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error) or type(error) is MemoryError:  # ours, or the host's
+            raise
+        raise MemoryError(
+            f"GPU {gpu} has run out of memory ({str(error).strip()}). Free some of it, or pass the "
+            "data as a NumPy array with a lower memory_limit, or with device='cpu'."
+        ) from None
 
 
 def send(values: Any, gpu: int, threads: int | None = None) -> Any:

@@ -87,9 +87,7 @@ class Gpu:
 
     @contextmanager
     def aside(self) -> Iterator[None]:
-        import cupy
-
-        with cupy.cuda.Device(self.number), self._copy_stream:
+        with self.current(), self._copy_stream:
             yield
             self._copy_stream.synchronize()
 
