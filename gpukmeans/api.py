@@ -40,7 +40,7 @@ def fit(
     k: int,
     *,
     device: str = "auto",
-    init: Any = "k-means++",
+    init: Any = "auto",
     n_init: int = 1,
     refine: int | str = "auto",
     max_iter: int = 300,
@@ -58,8 +58,8 @@ def fit(
     Parameters
     ----------
     device : "auto", "cpu", "cuda" or "cuda:N". A GPU that was asked for is never replaced.
-    init : "k-means++", "d2", "farthest", "random", "first", "birch", a `Birch`, or (k, d)
-        starting centres.
+    init : "auto", "k-means++", "d2", "farthest", "random", "first", "birch", a `Birch`, or (k, d)
+        starting centres. "auto" is "random" where the fit anneals, and "k-means++" elsewhere.
     n_init : starts to try. The one that ends with the least inertia wins.
     refine : rounds of local search after Lloyd; "auto" is a budget that suits the job, and 0 when
         `init` is an array or `max_iter` is 0.
@@ -134,8 +134,10 @@ def make_plan(
     rounds = options.refine_rounds(refine)
     if rounds is None and (given or max_iter == 0):
         rounds = 0
+    seeding = seeding_of(init)
     return Plan(
-        seeding=seeding_of(init),
+        seeding=seeding,
+        annealing_start=None if given else SEEDINGS["random"] if init == "auto" else seeding,
         n_init=1 if given else n_init,
         refine=rounds,
         max_iter=max_iter,
@@ -151,8 +153,8 @@ def passes_of(k: int, plan: Plan) -> int:
 
 def seeding_of(init: Any) -> Seeding:
     if isinstance(init, str):
-        if options.one_of(init, "init", [*SEEDINGS, "birch"]) in SEEDINGS:
-            return SEEDINGS[init]
+        if options.one_of(init, "init", ["auto", *SEEDINGS, "birch"]) != "birch":
+            return SEEDINGS["k-means++" if init == "auto" else init]
         init = Birch()
     if isinstance(init, Birch):
         return init._seeding()

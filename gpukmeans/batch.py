@@ -65,7 +65,7 @@ def fit_batch(
     k: int,
     *,
     device: str = "auto",
-    init: Any = "k-means++",
+    init: Any = "auto",
     n_init: int = 1,
     refine: int | str = "auto",
     max_iter: int = 300,

@@ -1,9 +1,11 @@
 """A whole fit: sample, seed, Lloyd, refine. The tables of a stack go through each step together."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from gpukmeans.algorithms.annealing import annealed, suits_annealing
 from gpukmeans.algorithms.lloyd import Iteration, Lloyd, Solution, Watcher
 from gpukmeans.algorithms.refine import refined
 from gpukmeans.algorithms.sampling import Generators, uniform_ids
@@ -23,6 +25,11 @@ class Plan:
     max_iter: int = 300
     tol: float = DEFAULT_TOL
     sample: int | None = None
+    annealing_start: Seeding | None = None  # with one, large data is annealed from it
+
+    def anneals(self, shape: tuple[int, int], k: int) -> bool:
+        is_wanted = self.annealing_start is not None and self.refine != 0 and self.max_iter > 0
+        return is_wanted and suits_annealing(shape, k)
 
 
 def cluster(
@@ -45,8 +52,16 @@ def cluster_each(
         stopped = stopped or (watch is not None and watch(iteration, centers))
         return stopped
 
+    watcher = watch and watch_for_stop
+    if plan.anneals(rows.shape, k):
+        tables = (rows.table_of(table, rows.tables) for table in range(rows.tables))
+        return [
+            _best_annealed(table, k, plan, rng, watcher, lambda: stopped)
+            for table, rng in zip(tables, rngs, strict=True)
+        ]
+
     bests: list[Solution] = []
-    watcher, width = watch and watch_for_stop, restarts_at_once(rows.shape[0], plan)
+    width = restarts_at_once(rows.shape[0], plan)
     for done in range(0, plan.n_init, width):
         count = min(width, plan.n_init - done)
         restarts = [own for rng in rngs for own in _for_restarts(rng, count, done == 0)]
@@ -61,6 +76,30 @@ def cluster_each(
     if plan.refine == 0 or plan.max_iter == 0:
         return bests
     return refined(rows, bests, plan.refine, plan.max_iter, plan.tol, rngs, watcher)
+
+
+def _best_annealed(
+    rows: Rows,
+    k: int,
+    plan: Plan,
+    rng: np.random.Generator,
+    watch: Watcher | None,
+    is_stopped: Callable[[], bool],
+) -> Solution:
+    """For one table. Only a `tol` below the default asks for Lloyd's iterations to reach it."""
+    assert plan.annealing_start is not None
+    tol = plan.tol if plan.tol < DEFAULT_TOL else None
+    best = None
+    for own in _for_restarts(rng, plan.n_init, includes_first=True):
+        start = plan.annealing_start(rows, k, [own])[0, ...]
+        found = annealed(rows, start, own, plan.max_iter, tol, watch)
+        best = found if best is None or found.inertia < best.inertia else best
+        if is_stopped():
+            return best
+    assert best is not None
+    if plan.refine is None:
+        return best
+    return refined(rows, [best], plan.refine, plan.max_iter, plan.tol, [rng], watch)[0]
 
 
 def restarts_at_once(count: int, plan: Plan) -> int:

@@ -17,9 +17,9 @@ from gpukmeans.algorithms.costs import cost_grid, inertias
 from gpukmeans.algorithms.kmeans import Plan, cluster
 from gpukmeans.algorithms.lloyd import Iteration, Lloyd, Solution, Watcher
 from gpukmeans.algorithms.sampling import independent_shares, uniform_ids, weighted_ids
-from gpukmeans.backends.exact import ONES, TINIEST, collapse, grid
+from gpukmeans.backends.exact import ONES, TINIEST, collapse, grid, rounded
 from gpukmeans.backends.protocol import MASS, Array, Rows, Totals
-from gpukmeans.backends.resident import Resident, rounded
+from gpukmeans.backends.resident import Resident
 
 _ROUND_GROWTH = 3  # a round has one batch for this many before it
 _MOST_ROUND_ROWS = 1 << 14

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gpukmeans.algorithms.rivalry import Rivalry
-from gpukmeans.backends.exact import TINIEST
+from gpukmeans.backends.exact import TINIEST, rounded
 from gpukmeans.backends.protocol import Array
-from gpukmeans.backends.resident import Resident, rounded
+from gpukmeans.backends.resident import Resident
 
 _SPLIT_GAIN = 0.7  # the share of its scatter that splitting a doubled cluster saves
 _HOPELESS = 3.0  # least loss over largest scatter, beyond which repair cannot make a swap pay

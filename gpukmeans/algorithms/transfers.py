@@ -7,8 +7,8 @@ import numpy as np
 
 from gpukmeans.algorithms.lloyd import Lloyd
 from gpukmeans.algorithms.rivalry import Rivalry
-from gpukmeans.backends.exact import TINIEST
-from gpukmeans.backends.protocol import Array
+from gpukmeans.backends.exact import TINIEST, collapse
+from gpukmeans.backends.protocol import MASS, Array, Totals
 from gpukmeans.backends.resident import Resident, ResidentAssignment
 
 _SHARE = 0.85  # of the paying moves made at once: two rows that trade places can undo both gains
@@ -19,7 +19,7 @@ def settle_rows(lloyd: Lloyd, rounds: int) -> None:
     xp = lloyd.rows.xp
     active = xp.ones(lloyd.centers.shape[0], dtype=xp.bool)
     for turn in range(rounds):
-        found, pays = _paying(lloyd)
+        found, pays = _paying_in(lloyd)
         active = active & xp.any(pays, axis=1)
         if not bool(xp.any(active)):
             return
@@ -28,13 +28,36 @@ def settle_rows(lloyd: Lloyd, rounds: int) -> None:
 
 def transfer_rows(lloyd: Lloyd, turn: int, active: Array) -> None:
     """One round of moves in the (b,) active problems, without waiting."""
-    _move(lloyd, *_paying(lloyd), turn, active)
+    _move(lloyd, *_paying_in(lloyd), turn, active)
 
 
-def _paying(lloyd: Lloyd) -> tuple[Rivalry, Array]:
-    rows, assignment, xp, mass = lloyd.rows, lloyd.assignment, lloyd.rows.xp, lloyd.mass()
-    assert isinstance(rows, Resident) and isinstance(assignment, ResidentAssignment)
-    found = Rivalry.of(rows, lloyd.centers, assignment.owners)
+def transferred_totals(lloyd: Lloyd, rounds: int) -> Totals:
+    """The totals after so many rounds of moves, of which each takes one pass and no wait.
+
+    A row's rival is the nearest centre but its own, so Lloyd's moves are among these.
+    """
+    (rows, labels), totals, centers = _labelled(lloyd), lloyd.totals, lloyd.centers
+    every_cluster = rows.xp.ones(totals.counts.shape, dtype=rows.xp.bool)
+    for turn in range(rounds):
+        centers = rows.means(totals, centers, every_cluster)
+        found, pays = _paying(rows, centers, labels, collapse(totals.flow[:, :, MASS, :]))
+        labels = _moved(rows, found, pays, turn)
+        totals = rows.totals(labels, centers.shape[1])
+    return totals
+
+
+def _labelled(lloyd: Lloyd) -> tuple[Resident, Array]:
+    assert isinstance(lloyd.rows, Resident) and isinstance(lloyd.assignment, ResidentAssignment)
+    return lloyd.rows, lloyd.assignment.owners
+
+
+def _paying_in(lloyd: Lloyd) -> tuple[Rivalry, Array]:
+    rows, labels = _labelled(lloyd)
+    return _paying(rows, lloyd.centers, labels, lloyd.mass())
+
+
+def _paying(rows: Resident, centers: Array, labels: Array, mass: Array) -> tuple[Rivalry, Array]:
+    xp, found = rows.xp, Rivalry.of(rows, centers, labels)
     weights = 1.0 if rows.weights is None else rows.by_problem(rows.weights, mass.shape[0])
     firsts = xp.arange(0, mass.shape[0] * mass.shape[1], mass.shape[1])[:, None]
     own, other = (
@@ -47,13 +70,18 @@ def _paying(lloyd: Lloyd) -> tuple[Rivalry, Array]:
     return found, saved > found.rival_distances * (other / (other + weights + TINIEST))
 
 
+def _moved(rows: Resident, found: Rivalry, pays: Array, turn: int) -> Array:
+    """The (b, n) labels after most of the moves that pay."""
+    # Any scattered choice will do, if it changes from turn to turn.
+    chosen = rows.xp.asarray(np.random.default_rng(turn).random(rows.shape[0]) < _SHARE)
+    return rows.xp.where(pays & chosen, found.rivals, found.labels)
+
+
 def _move(lloyd: Lloyd, found: Rivalry, pays: Array, turn: int, active: Array) -> None:
     """Moves made together need not pay, so the caller compares inertias."""
     rows, xp = lloyd.rows, lloyd.rows.xp
     assert isinstance(rows, Resident)
-    # Any scattered choice will do, if it changes from turn to turn.
-    moves = pays & xp.asarray(np.random.default_rng(turn).random(rows.shape[0]) < _SHARE)
-    totals = rows.totals(xp.where(moves, found.rivals, found.labels), lloyd.centers.shape[1])
+    totals = rows.totals(_moved(rows, found, pays, turn), lloyd.centers.shape[1])
     stale = xp.broadcast_to(active[:, None], totals.counts.shape)
     lloyd.move_to(rows.means(totals, lloyd.centers, stale), active)
     lloyd.move_to(rows.means(lloyd.totals, lloyd.centers, stale), active)

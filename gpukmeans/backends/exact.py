@@ -112,4 +112,9 @@ def roughly(limbs: Any) -> Any:
     return sum((limbs[..., index] for index in range(1, limbs.shape[-1])), limbs[..., 0])
 
 
+def rounded(xp: Any, centers: Any, narrow: bool) -> Any:
+    """float64 centres, holding only values of the result dtype."""
+    return xp.astype(xp.astype(centers, xp.float32), xp.float64) if narrow else centers
+
+
 SCALAR_RULES = split, two_sum, halves, two_product, add_limb, divide  # what kernels compile

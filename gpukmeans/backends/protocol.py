@@ -13,6 +13,7 @@ No answer depends on the backend, the number of threads, the memory limit or the
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -22,6 +23,7 @@ import numpy as np
 from gpukmeans.backends.exact import Span, grid
 
 if TYPE_CHECKING:
+    from gpukmeans.backends.batches import Batch
     from gpukmeans.backends.leaders import Leaders, Limits
     from gpukmeans.backends.resident import Resident
 
@@ -73,6 +75,9 @@ class Totals(NamedTuple):
     sums: Array  # (b, k, limbs, d or more): weight × point, on `Profile.sum_grid`
     flow: Array  # (b, k, 3, limbs): weight held, gained and lost, on `Profile.mass_grid`
     counts: Array  # (b, k) int64: rows, whatever their weight
+
+    def merge(self, other: Totals) -> Totals:
+        return Totals(*map(operator.add, self, other))
 
 
 EMPTIED = 2.0**60  # the churn of a cluster that has lost all its weight
@@ -134,6 +139,43 @@ class Coverage(Protocol):
         """
 
 
+class Appraisal(NamedTuple):
+    """What relocation goes by. All are (k,) and on the host."""
+
+    lower_mass: np.ndarray  # of each cluster's two halves
+    upper_mass: np.ndarray
+    separation: np.ndarray  # the distance between the means of the halves
+    neighbor: np.ndarray  # int64: the nearest other centre
+    gap: np.ndarray  # the distance to it
+
+
+class MovingAverages(Protocol):
+    """k centres that follow mini-batches of one table. `averages.py` states the arithmetic.
+
+    A plane through each centre cuts its cluster into a lower and an upper *half*. Half h of
+    cluster j has the number 2j + h, and a fading sum and mass of its own.
+    """
+
+    @property
+    def centers(self) -> Array:
+        """(k, d), valid until the next `blend` or `relocate`."""
+
+    def totals(self, batch: Batch) -> Totals:
+        """Label a batch, and give the totals of the 2k halves. They are only for `blend`."""
+
+    def blend(self, totals: Totals, decay: float, slow_mass: float) -> None:
+        """Multiply the sums and masses by `decay`, add the totals, and move the centres.
+
+        A cluster of mass m keeps at least the share slow_mass / (slow_mass + m).
+        """
+
+    def appraise(self) -> Appraisal:
+        """Waits for the device, once."""
+
+    def relocate(self, halves: np.ndarray) -> None:
+        """Make each cluster j anew from the half `halves[j]`, unless that is negative."""
+
+
 class Rows(Protocol):
     """Weighted rows, placed somewhere."""
 
@@ -181,6 +223,15 @@ class Rows(Protocol):
         """`once` is a hint that the centres are unlikely to move, so that bounds would not pay."""
 
     def cover(self) -> Coverage: ...
+
+    def averages(self, centers: Array, mass: float) -> MovingAverages:
+        """They start at (k, d) centres, each of whose halves has this positive mass."""
+
+    def half_totals(self, batch: Batch, centers: Array, poles: Array) -> Totals:
+        """The totals of a batch of one table, by (k, d) centres and then by their (2, k, d) poles.
+
+        A row is in the upper half of its cluster if it is strictly nearer to the second pole.
+        """
 
     def means(self, totals: Totals, centers: Array, stale: Array) -> Array:
         """New centres: the rounded mean of each cluster that (b, k) `stale` marks and that has one.

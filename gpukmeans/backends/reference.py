@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from gpukmeans.backends.exact import divide, double_length, split, two_product
+from gpukmeans.backends.exact import divide, double_length, rounded, split, two_product
 from gpukmeans.backends.protocol import MASS, Array, Totals
-from gpukmeans.backends.resident import Resident, UnboundedAssignment, rounded
+from gpukmeans.backends.resident import Resident, UnboundedAssignment
 
 
 class ReferenceRows(Resident):

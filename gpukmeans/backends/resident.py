@@ -15,8 +15,10 @@ from typing import Any, Self
 import numpy as np
 
 from gpukmeans.backends import admission, churn, leaders, lottery, pairs
+from gpukmeans.backends.averages import ArrayAverages
+from gpukmeans.backends.batches import Batch
 from gpukmeans.backends.coverage import ResidentCoverage
-from gpukmeans.backends.exact import ONES, ZEROS, Span
+from gpukmeans.backends.exact import ONES, ZEROS, Span, rounded
 from gpukmeans.backends.protocol import (
     LARGEST_VALUE,
     MASS,
@@ -24,6 +26,7 @@ from gpukmeans.backends.protocol import (
     Churn,
     Draws,
     Merge,
+    MovingAverages,
     Profile,
     Setting,
     Totals,
@@ -126,6 +129,14 @@ class Resident(ABC):
         Returns the new centres as (t, min(most_turns, k), d), padded with the first seed.
         """
         return admission.admit(self, candidates, seeds)
+
+    def averages(self, centers: Array, mass: float) -> MovingAverages:
+        return ArrayAverages(self, centers, mass)
+
+    def sides(self, poles: Array, labels: Array) -> Array:
+        """(n,) whether each row is nearer to the second of its cluster's (2, k, d) poles."""
+        distances = self.own_distances(poles, self.xp.stack([labels, labels]))
+        return distances[1, :] < distances[0, :]
 
     def churn(self, totals: Totals, tol: float) -> Churn:
         return churn.churn(self.xp, totals, tol)
@@ -287,6 +298,18 @@ class Resident(ABC):
     def cover(self) -> ResidentCoverage:
         return ResidentCoverage(self)
 
+    def half_totals(self, batch: Batch, centers: Array, poles: Array) -> Totals:
+        taken = self.take(batch.ids(self.xp, self.first_row, self.shape[0]))
+        taken._profile = self.profile
+        return taken.totals_by_halves(centers, poles)
+
+    def totals_by_halves(self, centers: Array, poles: Array) -> Totals:
+        """`half_totals` of all these rows."""
+        xp, k = self.xp, centers.shape[0]
+        labels = self.nearest(centers[None, ...])[0, :]
+        halves = 2 * labels + xp.astype(self.sides(poles, labels), xp.int32)
+        return self.totals(halves[None, :], 2 * k)
+
     def first_flow(self, labels: Array, k: int) -> Array:
         """The `Totals.flow` of (b, n) labels, with all weight gained."""
         xp = self.xp
@@ -336,8 +359,3 @@ class UnboundedAssignment(ResidentAssignment):
 
     def _relabelled(self, centers: Array, active: Array) -> Array:
         return self.rows.xp.where(active[:, None], self.rows.nearest(centers), self.owners)
-
-
-def rounded(xp: Any, centers: Array, narrow: bool) -> Array:
-    """float64 centres, holding only values of the result dtype."""
-    return xp.astype(xp.astype(centers, xp.float32), xp.float64) if narrow else centers

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpukmeans.backends.batches import Batch
 from gpukmeans.backends.partitioned.budget import Keep, Share
 from gpukmeans.backends.partitioned.devices import Device
 from gpukmeans.backends.protocol import Array, Picks, Profile, Setting, Totals
@@ -146,6 +147,20 @@ class Part:
         """This part's values among the sorted rows `ids`."""
         own = _within(ids, self.first_row, self.count)
         return {self.first_row: self.rows.take(self._on_device(own)).values} if len(own) else {}
+
+    def half_totals(self, batch: Batch, centers: Array, poles: Array) -> Totals | None:
+        """Of rows that are not kept on the device, only the batch is fetched."""
+        ids = batch.ids(np, self.first_row, self.count)
+        if not len(ids):
+            return None
+        centers, poles = self._on_device(centers), self._on_device(poles)
+        if self.keep is Keep.ROWS:
+            return self.rows.half_totals(batch, centers, poles)
+        at_hand = self._rows_at_hand
+        weights = None if at_hand.weights is None else at_hand.weights[self._on_device(ids)]
+        values = self._device.send(self.values[ids], self._setting.threads)
+        taken = self._device.rows(values, weights, self._setting, profile=self._profile)
+        return taken.totals_by_halves(centers, poles)
 
     def assign(self, before: Labelling, centers: Array, active: Array) -> Totals:
         assignment = self._assignment(before)

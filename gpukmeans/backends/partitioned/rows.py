@@ -16,10 +16,22 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from gpukmeans.backends import lottery
+from gpukmeans.backends.averages import ArrayAverages
+from gpukmeans.backends.batches import Batch
 from gpukmeans.backends.leaders import Leaders, Limits
 from gpukmeans.backends.partitioned.devices import Device
 from gpukmeans.backends.partitioned.part import Covering, Labelling, Part, Visit
-from gpukmeans.backends.protocol import Array, Churn, Draws, Merge, Picks, Profile, Setting, Totals
+from gpukmeans.backends.protocol import (
+    Array,
+    Churn,
+    Draws,
+    Merge,
+    MovingAverages,
+    Picks,
+    Profile,
+    Setting,
+    Totals,
+)
 from gpukmeans.backends.resident import Resident
 from gpukmeans.caching import cached_property
 
@@ -96,6 +108,13 @@ class PartitionedRows(ABC):
     def cover(self) -> PartitionedCoverage:
         return PartitionedCoverage(self)
 
+    def averages(self, centers: Array, mass: float) -> MovingAverages:
+        return ArrayAverages(self, centers, mass)
+
+    def half_totals(self, batch: Batch, centers: Array, poles: Array) -> Totals:
+        visit = self.visit(Part.half_totals, batch, centers, poles, reads=False)
+        return self.gather(visit, _add_any_totals)
+
     @cached_property
     def _divider(self) -> Resident:
         return self._home.rows(self._model.values, None, self.setting, profile=self.profile)
@@ -126,7 +145,7 @@ class PartitionedAssignment:
         rows, before = self._rows, self._labelling
         if before.step:
             centers = rows.xp.where(active[:, None, None], centers, before.centers)
-        totals = rows.gather(rows.visit(Part.assign, before, centers, active), _add_totals)
+        totals = rows.gather(rows.visit(Part.assign, before, centers, active), Totals.merge)
         self._labelling = before._replace(step=before.step + 1, centers=centers)
         return totals
 
@@ -186,8 +205,9 @@ class PartitionedCoverage:
         return Picks(self._rows.xp.asarray(ids), self._rows.xp.asarray(distances)), floor
 
 
-def _add_totals(one: Totals, other: Totals) -> Totals:
-    return Totals(*map(operator.add, one, other))
+def _add_any_totals(one: Totals | None, other: Totals | None) -> Totals | None:
+    """A small part can have no row of a batch."""
+    return one.merge(other) if one and other else one or other
 
 
 def _farther(about: int, *answers: tuple[Picks, float]) -> tuple[Picks, float]:

@@ -1,0 +1,63 @@
+"""Relocation by cost: a centre that is cheap to remove splits a cluster whose halves lie far apart.
+
+Both are priced by Ward's formula (1963): joining masses a and b whose means are at distance D costs
+D·ab / (a + b). Removal costs at most the join with the nearest centre, and a split gains the join
+of the halves. So the choice needs a few numbers for each centre, and no row's runner-up.
+"""
+
+import numpy as np
+
+from gpukmeans.backends.protocol import Appraisal
+
+_INDEX_BITS = 24  # k is at most 2**24
+
+
+def relocations(found: Appraisal, boldness: float) -> np.ndarray:
+    """The (k,) argument of `MovingAverages.relocate`.
+
+    A move is made if its gain, times `boldness`, is above its cost.
+    """
+    mass = found.lower_mass + found.upper_mass
+    gains = boldness * _ward(found.lower_mass, found.upper_mass, found.separation)
+    costs = _ward(mass, mass[found.neighbor], found.gap)
+    removed = _ascending(costs)
+    removed = removed[_removable(costs, mass, found.neighbor)[removed]]
+    split = _ascending(gains)[::-1]
+    removed = removed[: _paying(costs[removed], gains[split])]
+
+    is_spared = np.zeros(len(mass), bool)
+    is_spared[removed] = True
+    split = split[~is_spared[split]]
+    count = _paying(costs[removed], gains[split])
+    removed, split = removed[:count], split[:count]
+    halves = np.full(len(mass), -1)
+    halves[split], halves[removed] = 2 * split, 2 * split + 1
+    return halves
+
+
+def _ward(mass: np.ndarray, other_mass: np.ndarray, distance: np.ndarray) -> np.ndarray:
+    """Written so that a pair gets the same bits from both sides."""
+    return mass * other_mass / (mass + other_mass) * distance
+
+
+def _removable(costs: np.ndarray, mass: np.ndarray, neighbor: np.ndarray) -> np.ndarray:
+    """A centre is cheap to remove only while its neighbour stays. The cheaper of the two may go."""
+    is_lighter = np.where(
+        mass == mass[neighbor], np.arange(len(mass)) > neighbor, mass < mass[neighbor]
+    )
+    goes_first = np.where(costs == costs[neighbor], is_lighter, costs < costs[neighbor])
+    return goes_first | ~goes_first[neighbor]
+
+
+def _paying(rising_costs: np.ndarray, falling_gains: np.ndarray) -> int:
+    count = min(len(rising_costs), len(falling_gains))
+    return int(np.count_nonzero(rising_costs[:count] < falling_gains[:count]))
+
+
+def _ascending(values: np.ndarray) -> np.ndarray:
+    """The order of values that are not negative, by their first 28 bits and then by index.
+
+    A GPU waits for this, and a stable `argsort` takes ten times as long as sorting packed keys.
+    """
+    keys = values.view(np.int64) >> _INDEX_BITS << _INDEX_BITS | np.arange(len(values))
+    return np.sort(keys) & ((1 << _INDEX_BITS) - 1)
