@@ -38,7 +38,7 @@ def time_routes(shape: Shape) -> None:
 
 def counted_work(values: Any, start: Any, iterations: int) -> list[float]:
     """Over Lloyd's passes on tensor cores, the mean share of a dense pass's products that are made,
-    and of the rows that go to a duel and to the float32 screen.
+    and of the rows that have candidates and that go to the float32 screen.
     """
     rows = cuda.CudaRows(values, None, Setting())
     xp, count, k = rows.xp, len(values), len(start)
@@ -51,7 +51,7 @@ def counted_work(values: Any, start: Any, iterations: int) -> list[float]:
         if tiles := int(search.tiles.counts[0]):
             wanted = search.tiles.records[0, :tiles, 3].get()
             met = tile_rows * np.bitwise_count(wanted).sum() / search.groups.number
-        left = search.verdicts.duels, search.verdicts.undecided
+        left = search.candidates.queue, search.undecided
         shares.append([met, *(int(queue.sizes[0]) for queue in left)])
     return list(np.mean(shares, axis=0) / count)
 
@@ -67,7 +67,14 @@ def time_variants(shape: Shape) -> None:
     routes = [chosen]
     routes += [base._replace(groups=most, anchored=a) for most in (1, 8, 32) for a in (False, True)]
     routes += [route._replace(groups=32, anchored=True) for route in tensor]
-    names = ["data", "route", "ms", "share of products", "of duels", "of float32 rows"]
+    names = [
+        "data",
+        "route",
+        "ms",
+        "share of products",
+        "of rows with candidates",
+        "of float32 rows",
+    ]
     timing.print_header(f"Variants of Lloyd, the chosen one first: {shape}", names)
     for kind in KINDS:
         values = make_data(shape, kind)

@@ -87,7 +87,7 @@ def anneal(
         totals = averages.totals(Batch(step % period, period, salt))
         averages.blend(totals, decay, _SLOW_MASS * unit)
         if step in rounds:
-            found = averages.appraise()
+            found = averages.appraise()()
             halves = relocations(found, boldness[rounds.index(step)])
             averages.relocate(halves)
             if watch and watch(Iteration(1.0, 1.0), averages.centers):

@@ -17,7 +17,9 @@ _LEAST_BURST = 2
 _QUEUED_BURST = 16  # on a GPU, so many steps take about as long as one wait
 
 
-def farthest_centers(rows: Rows, centers: Array, count: int, coverage: Coverage | None = None) -> Array:
+def farthest_centers(
+    rows: Rows, centers: Array, count: int, coverage: Coverage | None = None
+) -> Array:
     """Up to `count` more (m, d) centres, each on the first row that is farthest from all before.
 
     There are fewer once every row of positive weight has a centre on it. A `coverage` by the
@@ -64,7 +66,9 @@ def _steps(
     """
     steps, reaches = [], np.empty((distances.shape[0], 0))
     while True:
-        centers, found, distances = far.farthest_steps(distances, min(burst, count - reaches.shape[1]))
+        centers, found, distances = far.farthest_steps(
+            distances, min(burst, count - reaches.shape[1])
+        )
         steps.append(centers)
         reaches = np.concatenate([reaches, far.to_host(found)], axis=1)
         if reaches.shape[1] == count or reaches[:, -1].max() <= floor:

@@ -4,6 +4,8 @@ Every operation is elementwise and rounds once, or is an exact sum or an exact d
 are the same on every device.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from gpukmeans.backends.batches import Batch
@@ -54,7 +56,7 @@ class ArrayAverages:
         self.centers = rounded(xp, means, rows.narrow)
         self.poles = xp.stack([self.centers - axes, self.centers + axes])
 
-    def appraise(self) -> Appraisal:
+    def appraise(self) -> Callable[[], Appraisal]:
         rows, xp, centers = self.rows, self.rows.xp, self.centers
         as_rows = rows.like(xp.astype(centers, xp.float32) if rows.narrow else centers, None)
         own = xp.arange(centers.shape[0], dtype=xp.int32)[None, :]
@@ -65,8 +67,7 @@ class ArrayAverages:
             xp.astype(neighbors, xp.float64),
             as_rows.own_distances(centers[None, ...], neighbors),
         )
-        found = Appraisal(*rows.to_host(xp.concat(fields)))
-        return found._replace(neighbor=found.neighbor.astype(np.int64))
+        return appraisal_of(rows, xp.concat(fields))
 
     def relocate(self, halves: np.ndarray) -> None:
         """Each half of a new cluster gets half of the sum and of the mass."""
@@ -80,3 +81,14 @@ class ArrayAverages:
         self.sums = xp.reshape(sums, (k, 2, width)) * shares[..., None]
         self.mass = xp.reshape(xp.take(xp.reshape(self.mass, (-1,)), source), (k, 2)) * shares
         self._place()
+
+
+def appraisal_of(rows: Rows, fields: Array) -> Callable[[], Appraisal]:
+    """From its fields as a (5, k) float64 array."""
+    on_host = rows.to_host_later(fields)
+
+    def arrived() -> Appraisal:
+        found = Appraisal(*on_host())
+        return found._replace(neighbor=found.neighbor.astype(np.int64))
+
+    return arrived

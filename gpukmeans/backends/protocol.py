@@ -172,8 +172,8 @@ class MovingAverages(Protocol):
         A cluster of mass m keeps at least the share slow_mass / (slow_mass + m).
         """
 
-    def appraise(self) -> Appraisal:
-        """Waits for the device, once."""
+    def appraise(self) -> Callable[[], Appraisal]:
+        """Of the centres as they are now. Calling the result waits for the device."""
 
     def relocate(self, halves: np.ndarray) -> None:
         """Make each cluster j anew from the half `halves[j]`, unless that is negative."""

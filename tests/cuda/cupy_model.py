@@ -149,6 +149,7 @@ class Machine:
     early_frees: int = 0  # of arrays that a stream other than their own may still be reading
     products: int = 0  # on tensor cores
     waits: int = 0
+    covered_waits: int = 0  # those during which the GPU has later work to do
     calls: int = 0  # of CuPy's own kernels
     pinned: list = field(default_factory=list)  # the size of each pinned buffer
     launches: list = field(default_factory=list)  # (kernel, gpu, stream)
@@ -217,6 +218,7 @@ class Stream:
     def __init__(self, non_blocking=False):
         self.ptr, self.non_blocking, self.finished = id(self), non_blocking, {}
         self.awaited = {}  # for each other stream, the time up to which this one has waited for it
+        self.copies = []  # to the host, which arrive only when an event after them is awaited
 
     def wait_for(self, other):
         """What an event does."""
@@ -235,6 +237,23 @@ class Stream:
 
 
 Stream.null = Stream()
+
+
+class Event:
+    def __init__(self, block=False, disable_timing=False):
+        self.copies = None
+
+    def record(self):
+        stream = get_current_stream()
+        self.copies, stream.copies, self.launches = stream.copies, [], len(machine.launches)
+
+    def synchronize(self):
+        if self.copies is not None:
+            machine.waits += 1
+            machine.covered_waits += len(machine.launches) > self.launches
+            for target, values in self.copies:
+                target[...] = values
+        self.copies = None
 
 
 def get_current_stream():
@@ -290,6 +309,7 @@ class ndarray:
         self.held, self.device = held, device
 
     data = property(MemoryPointer)
+    _c_contiguous = property(lambda self: self.flags.c_contiguous)
     T = property(lambda self: ndarray(self.held.T, self.device))
 
     def __len__(self):
@@ -314,9 +334,14 @@ class ndarray:
         stream.wait_for(get_current_stream())
         return self
 
-    def get(self):
+    def get(self, out=None, blocking=True):
         with self.device:
             check_order(self.held)
+            if not blocking:
+                assert (out.dtype, out.shape) == (self.dtype, self.shape)
+                out.view(np.uint8).fill(0xFF)
+                get_current_stream().copies.append((out, self.held.copy()))
+                return out
             get_current_stream().synchronize()
         return np.array(self.held, order="C")
 
@@ -486,6 +511,7 @@ cupy.cuda = SimpleNamespace(
     get_allocator=get_allocator,
     using_allocator=using_allocator,
     Device=Device,
+    Event=Event,
     Stream=Stream,
     get_current_stream=get_current_stream,
     alloc_pinned_memory=_alloc_pinned_memory,
@@ -493,6 +519,7 @@ cupy.cuda = SimpleNamespace(
     runtime=SimpleNamespace(
         deviceSynchronize=lambda: Device().synchronize(),
         getDevice=lambda: current.gpu,
+        setDevice=lambda gpu: setattr(current, "gpu", gpu),
         driverGetVersion=lambda: 13000,
         getDeviceProperties=lambda gpu: {"name": b"the executor"},
         getDeviceCount=lambda: machine.count,

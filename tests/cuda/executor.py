@@ -107,7 +107,6 @@ def _launch_kernel(function, *numbers):
     function.run(grid, block, shared_bytes, packed, arrays)
 
 
-cupy_model.ndarray._c_contiguous = property(lambda array: array.flags.c_contiguous)
 cupy_model.cupy.cuda.Module = Module
 cupy_model.cupy.cuda.driver = SimpleNamespace(
     funcSetAttribute=_set_attribute,

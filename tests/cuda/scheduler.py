@@ -36,7 +36,9 @@ FAULTS = (
     "threads diverge at a barrier or a warp operation",
     "wgmma reads shared memory with no proxy fence after the copies to it",
 )
-_OUTSIDE_ARRAYS, _OUTSIDE_SHARED, _MISALIGNED, _RACE, _UNDEFINED, _DIVERGENT, _UNFENCED = range(1, 8)
+_OUTSIDE_ARRAYS, _OUTSIDE_SHARED, _MISALIGNED, _RACE, _UNDEFINED, _DIVERGENT, _UNFENCED = range(
+    1, 8
+)
 
 # The words of the state that a launch shares with `locate`.
 FAULT, _WHO, _EPOCH, _WARP_EPOCH, _SHARED, _SHARED_BYTES, _SHADOW, _LAST, ARRAYS = range(9)
@@ -318,7 +320,10 @@ def _run_grid(step, parameters, state, registers, grid, shared_bytes, seed, halv
         np.empty((threads, _MOST_COPIES, 3), np.int64),
         np.empty((threads, 3), np.int64),
     )
-    warps, products = np.arange(threads // 32), np.empty((threads // 32, _MOST_PRODUCTS, 4), np.int64)
+    warps, products = (
+        np.arange(threads // 32),
+        np.empty((threads // 32, _MOST_PRODUCTS, 4), np.int64),
+    )
     for block in np.random.permutation(grid[0] * grid[1]):
         shadow[:], counts[:], products[:], state[_EPOCH] = 0, 0, 0, 0
         for thread in range(threads):
@@ -332,7 +337,16 @@ def _run_grid(step, parameters, state, registers, grid, shared_bytes, seed, halv
             np.random.shuffle(warps)
             for warp in warps:
                 reason = _run_warp(
-                    step, parameters, state, registers, warp, copies, counts, halves, spare, products
+                    step,
+                    parameters,
+                    state,
+                    registers,
+                    warp,
+                    copies,
+                    counts,
+                    halves,
+                    spare,
+                    products,
                 )
                 if (
                     not state[FAULT]

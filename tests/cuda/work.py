@@ -14,7 +14,7 @@ SHAPE, ITERATIONS = Shape(8192, 64, 512), 7
 
 def main():
     emulate(pytest.MonkeyPatch())
-    names = ["data", "route", "% of products", "% of rows in duels", "% in float32"]
+    names = ["data", "route", "% of products", "% of rows with candidates", "% in float32"]
     timing.print_header(str(SHAPE), names)
     for kind in KINDS:
         values = make_data(SHAPE, kind)

@@ -40,7 +40,10 @@ class Anchors(NamedTuple):
 def anchors_for(rows: CudaRows) -> Anchors:
     """The means of equal parts of a sample of the points, or the frame's own origin alone."""
     xp, source, framing, (on_card, sample) = rows.xp, rows.source, rows.framing, rows.sample
-    each, (members, places) = pieces(len(sample), MOST_ANCHORS), xp.empty((2, len(sample)), dtype=xp.uint32)
+    each, (members, places) = (
+        pieces(len(sample), MOST_ANCHORS),
+        xp.empty((2, len(sample)), dtype=xp.uint32),
+    )
     put_in_order(rows, on_card, each, members, places)
     scaled = np.clip(sample * float(framing.scale), -(CLAMP**2), CLAMP**2)[rows.to_host(members)]
     parts = np.split(scaled, range(each, len(sample), each))

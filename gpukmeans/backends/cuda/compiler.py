@@ -89,8 +89,7 @@ def cache_folder() -> Path:
 def _source_digest() -> str:
     """Covers every file that a kernel can take code or constants from."""
     here = Path(__file__).parent
-    shared = "admission", "bounds", "churn", "exact", "leaders", "lottery", "pairs", "protocol"
-    files = [*sorted(here.glob("*.py")), *(here.parent / f"{name}.py" for name in shared)]
+    files = [*sorted(here.glob("*.py")), *sorted(here.parent.glob("*.py"))]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 

@@ -27,7 +27,15 @@ from gpukmeans.backends.cuda.ptx import (
     thread,
     warp_barrier,
 )
-from gpukmeans.backends.cuda.source import THREADS, Framing, Source, coordinate, own_rows, point
+from gpukmeans.backends.cuda.source import (
+    THREADS,
+    Framing,
+    Source,
+    coordinate,
+    own_rows,
+    point,
+    sum_in_order,
+)
 
 # A block takes TILE rows and TILE centres. A *team* of neighbouring lanes shares four of the rows,
 # and each of its members has four of the centres.
@@ -144,6 +152,17 @@ def lone_distance(source: Source, row: int, center: Pointer) -> float:
     total = 0.0
     for column in range(source.width):
         total = add_square(total, point(source, row, column) - center[column])
+    return total
+
+
+@helper
+def warp_distance(source: Source, row: int, center: Pointer) -> float:
+    """By a whole warp, which takes less long than one lane."""
+    total = 0.0
+    for start in range(0, source.width, WARP):
+        column = min(start + lane(), source.width - 1)
+        step = point(source, row, column) - center[column]
+        total = sum_in_order(total, step * step, source.width - start)
     return total
 
 

@@ -38,7 +38,7 @@ import numpy as np
 from gpukmeans.backends.bounds import DOWN, FAR, REACH, ROUNDOFF, UP, lowered, raised
 from gpukmeans.backends.cuda.anchors import Anchors, frame_at
 from gpukmeans.backends.cuda.compiler import helper
-from gpukmeans.backends.cuda.launch import kernel, pieces
+from gpukmeans.backends.cuda.launch import Launch, kernel, pieces
 from gpukmeans.backends.cuda.ptx import (
     WARP,
     Pointer,
@@ -127,18 +127,16 @@ def tensor_error(stride: int) -> np.float32:
     return np.float32(1.1 * (LOSS_PER_COLUMN * stride + 8 * 2.0**-23))
 
 
-def encoded_rows(
-    source: Source, framing: Framing, anchors: Anchors, stride: int, xp: Any
-) -> RowHalves:
+def room_for_rows(source: Source, anchors: Anchors, stride: int, xp: Any) -> RowHalves:
     count = source.tables * source.size
-    codes, facts = (
-        xp.empty((count, stride), dtype=xp.float16),
-        xp.empty((count, ROW_FACTS), dtype=xp.float32),
-    )
-    rows = RowHalves(codes, facts, source.size, stride, source.tables, anchors)
-    error = tensor_error(stride) * _SUM_ERROR
-    encode_rows[1, pieces(count * _ROW_LANES, THREADS)](source, framing, rows, error)
-    return rows
+    codes = xp.empty((count, stride), dtype=xp.float16)
+    facts = xp.empty((count, ROW_FACTS), dtype=xp.float32)
+    return RowHalves(codes, facts, source.size, stride, source.tables, anchors)
+
+
+def encoding(source: Source, framing: Framing, rows: RowHalves) -> Launch:
+    work = 1, pieces(source.tables * source.size * _ROW_LANES, THREADS)
+    return encode_rows.bind(work, source, framing, rows, tensor_error(rows.stride) * _SUM_ERROR)
 
 
 def room_for_centers(

@@ -61,7 +61,7 @@ class Drift(NamedTuple):
     largest: Pointer  # (b, groups) the bits of each group's largest; zero before it is measured
 
 
-NO_DRIFT = Drift(NO_SINGLES, NO_IDS)
+NO_DRIFT, EVERY_ROW = Drift(NO_SINGLES, NO_IDS), Queue(NO_IDS, NO_IDS)
 
 
 @helper
@@ -153,6 +153,13 @@ def exact_bounds(frame: Any, nearest: float, others: float) -> tuple[Any, Any]:
     """The upper and the lower bound that two exact distances give, in a `Job` or a `Framing`."""
     upper = raised(np.float32(math.sqrt(nearest) * frame.scale), frame.floor)
     return upper, lowered(lesser(np.float32(math.sqrt(others) * frame.scale), FAR), frame.floor)
+
+
+@kernel(THREADS)
+def clear_counters(counters: Pointer, count: int) -> None:
+    for task in my_tasks(pieces(count, THREADS)):
+        if task * THREADS + thread() < count:
+            counters[task * THREADS + thread()] = 0
 
 
 @kernel(THREADS, resident=3)

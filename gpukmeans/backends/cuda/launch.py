@@ -21,7 +21,7 @@ _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # the driver's number for this attribute of 
 _SCALARS = {int: "q", bool: "q", float: "d", np.float64: "d", np.int64: "q", np.float32: "f"}
 
 NO_DOUBLES, NO_SINGLES, NO_IDS = np.dtype(np.float64), np.dtype(np.float32), np.dtype(np.uint32)
-NO_BYTES = np.dtype(np.uint8)
+NO_BYTES, NO_LABELS = np.dtype(np.uint8), np.dtype(np.int32)
 
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0  # the driver's keys for parameters in one buffer
 

@@ -14,20 +14,17 @@ from gpukmeans.backends.cuda.ptx import (
     WARP,
     Pointer,
     atomic_add,
-    ballot,
-    from_lane,
     lane,
-    lowest_bit,
     my_block,
     my_problem,
     my_tasks,
-    present,
     shifted,
     thread,
+    warp_barrier,
 )
-from gpukmeans.backends.cuda.source import THREADS, Source, own_rows, point, weight_of
-from gpukmeans.backends.exact import split, two_product
-from gpukmeans.backends.protocol import GAINED, LOST, MASS, Array, Totals
+from gpukmeans.backends.cuda.source import THREADS, Source, own_rows, weight_of
+from gpukmeans.backends.exact import add_limb, split
+from gpukmeans.backends.protocol import GAINED, LOST, MASS, Totals
 
 if TYPE_CHECKING:
     from gpukmeans.backends.cuda.rows import CudaRows
@@ -57,17 +54,12 @@ def replicas_for(addresses: int, rows: int) -> int:
     return 1 << max(0, wanted.bit_length() - 1)
 
 
-def new_ledger(rows: "CudaRows", problems: int, k: int) -> tuple[Ledger, Totals]:
-    """With the totals of no rows."""
+def new_ledger(rows: "CudaRows", problems: int, k: int, replicas: int | None = None) -> Ledger:
     xp, (count, width), (sums, mass) = rows.xp, rows.shape, rows.grids
     entries = sums.limbs * width + 2 * mass.limbs + 1
-    replicas = replicas_for(problems * k * entries, count)
+    replicas = replicas or replicas_for(problems * k * entries, count)
     changes = xp.zeros((problems, replicas, k, entries), dtype=xp.float64)
-    return Ledger(changes, replicas, k, entries, sums, mass), Totals(
-        xp.zeros((problems, k, sums.limbs, width), dtype=xp.float64),
-        xp.zeros((problems, k, 3, mass.limbs), dtype=xp.float64),
-        xp.zeros((problems, k), dtype=xp.int64),
-    )
+    return Ledger(changes, replicas, k, entries, sums, mass)
 
 
 @helper
@@ -91,7 +83,9 @@ def add_limbs(sums: Pointer, at: int, stride: int, grid: Grid, value: float, sig
 @helper
 def move_weight(changes: Pointer, ledger: Ledger, cluster: int, weight: float, sign: int) -> None:
     count = (cluster + 1) * ledger.entries - 1
-    add_limbs(changes, count - (2 if sign > 0 else 1) * ledger.mass.limbs, 1, ledger.mass, weight, 1.0)
+    add_limbs(
+        changes, count - (2 if sign > 0 else 1) * ledger.mass.limbs, 1, ledger.mass, weight, 1.0
+    )
     atomic_add(changes, count, sign)
 
 
@@ -107,6 +101,35 @@ def _drained(ledger: Ledger, cluster: int, entry: int) -> float:
     if touched:
         for replica in range(ledger.replicas):
             ledger.changes[at + replica * size] = 0.0
+    return total
+
+
+@helper
+def double_length_at(limbs: Pointer, at: int, stride: int, count: int) -> tuple[float, float]:
+    high, low = limbs[at], 0.0
+    for index in range(1, count):
+        high, low = add_limb(high, low, limbs[at + index * stride])
+    return high, low
+
+
+@helper
+def taken_sum(ledger: Ledger, cluster: int, column: int, width: int) -> float:
+    """One column's rounded sum, which is left at zero, in a ledger of one problem and replica."""
+    at = cluster * ledger.entries + column
+    total = double_length_at(ledger.changes, at, width, ledger.sums.limbs)[0]
+    for limb in range(ledger.sums.limbs):
+        ledger.changes[at + limb * width] = 0.0
+    return total
+
+
+@helper
+def taken_mass(ledger: Ledger, cluster: int) -> float:
+    """The same for the weight gained, by a whole warp. Nobody reads the count of such a ledger."""
+    at = (cluster + 1) * ledger.entries - 1 - 2 * ledger.mass.limbs
+    total = double_length_at(ledger.changes, at, 1, ledger.mass.limbs)[0]
+    warp_barrier()
+    for limb in range(lane(), ledger.mass.limbs, WARP):
+        ledger.changes[at + limb] = 0.0
     return total
 
 

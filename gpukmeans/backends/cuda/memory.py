@@ -26,6 +26,7 @@ def allocating_on(gpu: int) -> Iterator[None]:
 
     try:
         with cupy.cuda.Device(gpu), current_allocator().active():
+            cupy.cuda.runtime.setDevice(gpu)  # a new thread has no context for the driver's calls
             yield
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error) or type(error) is MemoryError:  # ours, or the host's

@@ -4,7 +4,6 @@ Memory is reached through bare pointers with 64-bit offsets. A *model* is a numb
 whose type says which type is wanted. All 32 lanes of a warp must reach a warp operation together.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir

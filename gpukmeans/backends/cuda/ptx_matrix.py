@@ -81,7 +81,9 @@ def warp_multiply(whole: bool) -> Any:
             if whole:
                 steps = [(*words, *args[2:])]
                 shape, operands = "m16n8k16", "{{{0},{1},{2},{3}}}, {{{4},{5}}}"
-            text = f"mma.sync.aligned.{shape}.row.col.f32.f16.f16.f32 {{sums}}, {operands}, {{sums}};"
+            text = (
+                f"mma.sync.aligned.{shape}.row.col.f32.f16.f16.f32 {{sums}}, {operands}, {{sums}};"
+            )
             for step in steps:
                 _update(builder, args[0], 4, text, *step)
             return context.get_dummy_value()
@@ -113,7 +115,9 @@ def warpgroup_multiply(centers: int, vector_bytes: int) -> Any:
         return builder.or_(builder.zext(low_word, _LONG), _LONG(high_word << 32))
 
     @intrinsic
-    def multiply(_: Any, sums: Any, slabs: Any, a: Any, a_offset: Any, b: Any, b_offset: Any) -> Any:
+    def multiply(
+        _: Any, sums: Any, slabs: Any, a: Any, a_offset: Any, b: Any, b_offset: Any
+    ) -> Any:
         """Start to add the products of 16 columns of 64 rows and of the centres, which begin at
         slabs[a + a_offset] and slabs[b + b_offset]. The offsets should be constants.
         """

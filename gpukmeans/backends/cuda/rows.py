@@ -26,6 +26,7 @@ from gpukmeans.backends.cuda import (
 )
 from gpukmeans.backends.cuda import centers as preparation
 from gpukmeans.backends.cuda.anchors import Anchors, anchors_for
+from gpukmeans.backends.cuda.averages import CudaAverages
 from gpukmeans.backends.cuda.distances import TILE
 from gpukmeans.backends.cuda.launch import NO_DOUBLES, Card, current_card, pieces
 from gpukmeans.backends.cuda.namespace import namespace
@@ -119,11 +120,14 @@ class CudaRows(Resident):
         held = self._codes and (self._codes.stride, self._codes.anchors.number)
         if self._codes is None or held != (stride, anchors.number):
             self._codes = None  # so that the pool can reuse its memory
-            self._codes = halves.encoded_rows(self.source, self.framing, anchors, stride, self.xp)
+            self._codes = halves.room_for_rows(self.source, anchors, stride, self.xp)
+            halves.encoding(self.source, self.framing, self._codes)()
         return self._codes
 
-    def search(self, problems: int, k: int, repeated: bool) -> Search:
+    def search(self, problems: int, k: int, repeated: bool, anchored: bool = True) -> Search:
+        """`anchored` allows anchors, which are chosen for the rows as they are now."""
         route = routing.choose(self.card, *self.shape, k, problems, repeated)
+        route = route._replace(anchored=route.anchored and anchored)
         if route.tiling:
             held = self._codes
             if held and held.anchors.number > 1:  # rather than encode the rows again
@@ -259,16 +263,22 @@ class CudaRows(Resident):
         )
         return out
 
+    def averages(self, centers: Array, mass: float) -> CudaAverages:
+        return CudaAverages(self, *self.dense(centers), mass)  # type: ignore[call-arg]
+
+    def start(self, problems: int, k: int, once: bool = False) -> "CudaAssignment":
+        return CudaAssignment(self, problems, k, repeated=not once)
+
     def tracker(self, problems: int, k: int) -> "CudaAssignment":
-        return CudaAssignment(self, problems, k)
+        return self.start(problems, k)
 
 
 class CudaAssignment(ResidentAssignment):
     rows: CudaRows
 
-    def __init__(self, rows: CudaRows, problems: int, k: int) -> None:
+    def __init__(self, rows: CudaRows, problems: int, k: int, repeated: bool) -> None:
         self.rows = rows
-        self.search = rows.search(problems, k, repeated=True)
+        self.search = rows.search(problems, k, repeated)
         self.owners = self.search.labels
         self._totals = sums.RunningTotals(rows, self.owners, k)
 

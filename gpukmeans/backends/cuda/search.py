@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gpukmeans.backends.cuda import centers as preparation
 from gpukmeans.backends.cuda import candidates, halves, jobs, maxima, sweep, tensor, tiles
+from gpukmeans.backends.cuda import centers as preparation
 from gpukmeans.backends.cuda.distances import TILE
 from gpukmeans.backends.cuda.groups import ONE_GROUP, Groups
-from gpukmeans.backends.cuda.jobs import NO_DRIFT, Drift, Job, Queue
+from gpukmeans.backends.cuda.jobs import EVERY_ROW, NO_DRIFT, Drift, Job, Queue
 from gpukmeans.backends.cuda.landmarks import put_in_order
 from gpukmeans.backends.cuda.launch import NO_DOUBLES, NO_IDS, NO_SINGLES, Launch, pieces
 from gpukmeans.backends.cuda.routing import Route, Screen
@@ -26,7 +26,6 @@ from gpukmeans.backends.protocol import Array
 if TYPE_CHECKING:
     from gpukmeans.backends.cuda.rows import CudaRows
 
-_EVERY_ROW = Queue(NO_IDS, NO_IDS)
 _RELAY_TASKS_PER_PROCESSOR = 2
 
 
@@ -56,7 +55,18 @@ class Search:
 
     def relabel(self, centers: Array, active: Array, excluded: Array | None = None) -> None:
         """Label the rows in the active problems. All arrays are C-contiguous."""
-        self._sweep(None, self._job(centers, active, excluded), _EVERY_ROW, _EVERY_ROW)()
+        for launch in self.launches(centers, active, excluded):
+            launch()
+
+    def launches(
+        self, centers: Array, active: Array, excluded: Array | None, among: Queue = EVERY_ROW
+    ) -> list[Launch]:
+        """A pass that trusts no bound. It can be repeated after its arguments' values change."""
+        return [self._sweep(None, self._job(centers, active, excluded), among, EVERY_ROW)]
+
+    def encoding(self) -> list[Launch]:
+        """What must precede a pass if the rows' values have changed."""
+        return []
 
     def _job(self, centers: Array, active: Array, excluded: Array | None) -> Job:
         state = self.labels, self.upper, self.lower
@@ -101,41 +111,57 @@ class ScreenedSearch(Search):
             drift = Drift(xp.empty((problems, k), dtype=xp.float32), self._counters[2:])
             centers = xp.zeros((problems, k, width), dtype=xp.float64)
             self._record = preparation.Record(centers, xp.empty(problems, dtype=xp.bool), drift)
-        self._passes = 0
-        self._launches: list[Launch] = []
+        size = self._counters.size
+        self._clear = jobs.clear_counters.bind((1, pieces(size, THREADS)), self._counters, size)
+        self._has_bounds = False
+        self._later_pass: list[Launch] = []
 
     def relabel(self, centers: Array, active: Array, excluded: Array | None = None) -> None:
-        framing, record = self.rows.framing, self._record
-        self._counters.fill(0)
-        if self._passes == 0:
-            self._prepare = preparation.preparing(
-                centers, active, framing, self._singles, self._halves, self.groups, record
-            )
+        record = self._record
+        if not self._has_bounds:
+            self._has_bounds = record is not preparation.NO_RECORD
+            return super().relabel(centers, active, excluded)
+        if not self._later_pass:  # it reads the record's copies, so one binding serves for good
+            self._later_pass = self._chain(*record[:2], excluded, record.drift, EVERY_ROW)
+        self._clear()
         self._prepare(centers, active)
-        if self._passes < 2:  # all later passes are the second again, on the record's copies
-            arguments = record[:2] if self._passes else (centers, active)
-            job = self._job(*arguments, excluded)
-            job = job._replace(scale=float(framing.scale), floor=framing.floor, groups=self.groups)
-            self._launches = self._screens(job, record.drift if self._passes else NO_DRIFT)
-            self._launches.append(self._sweep(None, job, self.for_float64, _EVERY_ROW))
-        self._passes += 1
-        for launch in self._launches:
+        for launch in self._later_pass:
             launch()
 
-    def _ageing(self, job: Job, drift: Drift) -> tuple[list[Launch], Queue]:
+    def launches(
+        self, centers: Array, active: Array, excluded: Array | None, among: Queue = EVERY_ROW
+    ) -> list[Launch]:
+        targets = self._singles, self._halves, self.groups, self._record
+        self._prepare = preparation.preparing(centers, active, self.rows.framing, *targets)
+        return [
+            self._clear,
+            self._prepare,
+            *self._chain(centers, active, excluded, NO_DRIFT, among),
+        ]
+
+    def _chain(
+        self, centers: Array, active: Array, excluded: Array | None, drift: Drift, among: Queue
+    ) -> list[Launch]:
+        framing, job = self.rows.framing, self._job(centers, active, excluded)
+        job = job._replace(scale=float(framing.scale), floor=framing.floor, groups=self.groups)
+        ageing, queue = self._ageing(job._replace(excluded=None), drift, among)
+        exact = self._sweep(None, job, self.for_float64, EVERY_ROW)
+        return [*ageing, *self._screens(job, queue), exact]
+
+    def _ageing(self, job: Job, drift: Drift, among: Queue) -> tuple[list[Launch], Queue]:
         """What finds the unsure rows, and where it leaves them."""
         if drift is NO_DRIFT:
-            return [], _EVERY_ROW
-        work, job = self._work(jobs.ROWS_PER_AGEING), job._replace(excluded=None)
+            return [], among
+        work = self._work(jobs.ROWS_PER_AGEING)
         return [jobs.age_bounds.bind(work, job, drift, self.unsure)], self.unsure
 
-    def _screens(self, job: Job, drift: Drift) -> list[Launch]:
-        rows, singles, (launches, queue) = self.rows, self._singles, self._ageing(job, drift)
+    def _screens(self, job: Job, queue: Queue) -> list[Launch]:
+        rows, singles = self.rows, self._singles
         if self.route.screen is Screen.TILES:
-            return [*launches, self._sweep(singles, job, queue, self.for_float64)]
+            return [self._sweep(singles, job, queue, self.for_float64)]
         arguments = rows.source, rows.framing, singles, job, queue, self.for_float64
         screen = sweep.narrow_screen(singles.stride, rows.framing.shift.dtype == np.float64)
-        return [*launches, screen.bind(self._work(THREADS), *arguments)]
+        return [screen.bind(self._work(THREADS), *arguments)]
 
 
 class TensorSearch(ScreenedSearch):
@@ -167,10 +193,15 @@ class TensorSearch(ScreenedSearch):
             records = xp.empty((problems, room, 4), dtype=xp.uint32)
         self.tiles = tiles.Tiles(records, room, tile_counts)
 
-    def relabel(self, centers: Array, active: Array, excluded: Array | None = None) -> None:
-        if self._passes == 0 and self.route.groups > 1:
+    def launches(
+        self, centers: Array, active: Array, excluded: Array | None, among: Queue = EVERY_ROW
+    ) -> list[Launch]:
+        if self.route.groups > 1:
             self.groups = self._groups_of(centers)
-        super().relabel(centers, active, excluded)
+        return super().launches(centers, active, excluded, among)
+
+    def encoding(self) -> list[Launch]:
+        return [halves.encoding(self.rows.source, self.rows.framing, self.codes)]
 
     def _groups_of(self, centers: Array) -> Groups:
         """The centres move little later on, so the first groups are kept."""
@@ -182,29 +213,29 @@ class TensorSearch(ScreenedSearch):
         lower = xp.empty((problems, number, count), dtype=xp.float32)
         return Groups(number, size.bit_length() - 1, members, places, lower)
 
-    def _ageing(self, job: Job, drift: Drift) -> tuple[list[Launch], Queue]:
+    def _ageing(self, job: Job, drift: Drift, among: Queue) -> tuple[list[Launch], Queue]:
         if self.tiles.records is NO_IDS:
-            return super()._ageing(job, drift)
+            return super()._ageing(job, drift, among)
         forming = tiles.form_tiles.bind(
             self._work(tiles.WINDOW),
-            job._replace(excluded=None),
+            job,
             drift,
             self.codes.anchors,
             self.codes.tables,
             self._tiling.rows.bit_length() - 1,
+            among,
             self.unsure,
             self.tiles,
         )
         return [forming], self.unsure
 
-    def _screens(self, job: Job, drift: Drift) -> list[Launch]:
-        rows, listed, (launches, queue) = self.rows, self.candidates, self._ageing(job, drift)
+    def _screens(self, job: Job, queue: Queue) -> list[Launch]:
+        rows, listed = self.rows, self.candidates
         screen = tensor.tensor_screen(self._tiling, rows.card.generation)
         arguments = self.codes, self._halves, job, queue, self.tiles, listed
         singles = candidates.for_whole_warps(self._singles)
         choice = rows.source, rows.framing, singles, job, listed, self.undecided
         return [
-            *launches,
             screen.bind((len(self.labels), self.tiles.room), *arguments),
             candidates.settle_candidates.bind(self._work(WARPS), *choice),
             self._sweep(self._singles, job, self.undecided, self.for_float64),

@@ -12,6 +12,7 @@ from gpukmeans.backends.cuda.ptx import (
     Pointer,
     atomic_max,
     bits_of,
+    from_lane,
     from_partner,
     greater,
     lane,
@@ -129,6 +130,14 @@ def lane_sum(value: Any, lanes: int) -> Any:
         if 1 << step < lanes:
             value += from_partner(value, 1 << step)
     return value
+
+
+@helper
+def sum_in_order(total: float, term: float, count: int) -> float:
+    """Add the terms of the first `count` lanes, or of all, one after another, in each lane."""
+    for turn in range(min(count, WARP)):
+        total += from_lane(term, turn)
+    return total
 
 
 @kernel(THREADS)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from gpukmeans.backends.cuda.compiler import helper
+from gpukmeans.backends.cuda.jobs import EVERY_ROW, Queue
 from gpukmeans.backends.cuda.launch import NO_IDS, Launch, kernel, pieces
 from gpukmeans.backends.cuda.ledger import (
     Ledger,
@@ -47,6 +48,13 @@ _RUN, _READS_IN_FLIGHT = 32, 8  # moves that a thread adds up in one column
 _LIMBS_AT_ONCE = 3
 
 
+class Relabelling(NamedTuple):
+    before: Pointer  # (b, size) int32 labels, where -1 is none; or null if no row has one
+    after: Pointer  # (b, size)
+    size: int
+    queue: Queue  # the rows that they belong to
+
+
 class Moves(NamedTuple):
     """Rows that join or leave a cluster, sorted into buckets by that cluster."""
 
@@ -69,19 +77,21 @@ def _bucket(moves: Moves, cluster: Any, task: int) -> int:
 
 
 @helper
-def _change(before: Pointer, after: Pointer, size: int, row: int) -> tuple[Any, Any]:
+def _change(labels: Relabelling, turn: int) -> tuple[Any, Any]:
     """A row's old and new label, or two equal ones past the last row."""
-    if row >= size:
+    queue, at = labels.queue, my_problem() * labels.size + turn
+    if turn >= (np.int64(queue.sizes[my_problem()]) if present(queue.rows) else labels.size):
         return np.int32(0), np.int32(0)
-    return before[my_problem() * size + row], np.int32(after[my_problem() * size + row])
+    old = np.int32(labels.before[at]) if present(labels.before) else np.int32(-1)
+    return old, np.int32(labels.after[at])
 
 
 @kernel(THREADS)
-def count_moves(before: Pointer, after: Pointer, size: int, moves: Moves) -> None:
+def count_moves(labels: Relabelling, moves: Moves) -> None:
     if my_block() == 0 and thread() == 0:
         moves.total[my_problem()] = 0
-    for task in my_tasks(pieces(size, THREADS)):
-        old, new = _change(before, after, size, task * THREADS + thread())
+    for task in my_tasks(pieces(labels.size, THREADS)):
+        old, new = _change(labels, task * THREADS + thread())
         if old != new:
             atomic_add(moves.counts, _bucket(moves, new, task), 1)
             if old >= 0:
@@ -124,14 +134,16 @@ def _move(
 
 
 @kernel(THREADS)
-def move_rows(stack: Source, before: Pointer, after: Pointer, ledger: Ledger, moves: Moves) -> None:
-    """Note the change from the (b, n) labels `before`, where -1 is none, and overwrite them."""
+def move_rows(stack: Source, labels: Relabelling, ledger: Ledger, moves: Moves) -> None:
+    """Note each change of label, and overwrite the old one."""
     source = own_rows(stack)
-    for task in my_tasks(pieces(source.size, THREADS)):
-        row = task * THREADS + thread()
-        old, new = _change(before, after, source.size, row)
+    for task in my_tasks(pieces(labels.size, THREADS)):
+        turn = task * THREADS + thread()
+        (old, new), at = _change(labels, turn), my_problem() * labels.size + turn
         if old != new:
-            before[my_problem() * source.size + row] = new
+            row = np.int64(labels.queue.rows[at]) if present(labels.queue.rows) else turn
+            if present(labels.before):
+                labels.before[at] = new
             _move(source, row, new, 1, ledger, moves, task)
             if old >= 0:
                 _move(source, row, old, -1, ledger, moves, task)
@@ -203,7 +215,24 @@ def _room_for_moves(xp: Any, problems: int, count: int, k: int) -> Moves:
     room, buckets = pieces(2 * count, _RUN) * _RUN, k << shift
     counts, cursors = (xp.zeros((problems, buckets), dtype=xp.uint32) for _ in range(2))
     records = xp.empty((problems, room, 2), dtype=xp.uint32)
-    return Moves(records, room, xp.empty(problems, dtype=xp.uint32), counts, cursors, buckets, shift)
+    return Moves(
+        records, room, xp.empty(problems, dtype=xp.uint32), counts, cursors, buckets, shift
+    )
+
+
+def moving(rows: "CudaRows", labels: Relabelling, problems: int, ledger: Ledger) -> list[Launch]:
+    """What brings a change of labels into the ledger."""
+    work, width = (problems, pieces(labels.size, THREADS)), rows.shape[1]
+    if width <= _FEW_COLUMNS:
+        return [move_rows.bind(work, rows.source, labels, ledger, _UNSORTED)]
+    moves = _room_for_moves(rows.xp, problems, labels.size, ledger.k)
+    runs = problems, pieces(moves.room // _RUN * width, THREADS)
+    return [
+        count_moves.bind(work, labels, moves),
+        place_buckets.bind((problems, pieces(moves.buckets, THREADS)), moves),
+        move_rows.bind(work, rows.source, labels, ledger, moves),
+        add_moves.bind(runs, rows.source, ledger, moves),
+    ]
 
 
 class RunningTotals:
@@ -211,21 +240,17 @@ class RunningTotals:
 
     def __init__(self, rows: "CudaRows", labels: Array, k: int) -> None:
         xp, (problems, count), width = rows.xp, labels.shape, rows.shape[1]
-        ledger, self._totals = new_ledger(rows, problems, k)
-        before = xp.full(labels.shape, -1, dtype=xp.int32)
-        work = problems, pieces(count, THREADS)
-        moves = _UNSORTED if width <= _FEW_COLUMNS else _room_for_moves(xp, problems, count, k)
-        launches: list[Launch] = [move_rows.bind(work, rows.source, before, labels, ledger, moves)]
-        if moves is not _UNSORTED:
-            runs = problems, pieces(moves.room // _RUN * width, THREADS)
-            launches = [
-                count_moves.bind(work, before, labels, count, moves),
-                place_buckets.bind((problems, pieces(moves.buckets, THREADS)), moves),
-                *launches,
-                add_moves.bind(runs, rows.source, ledger, moves),
-            ]
+        ledger, before = new_ledger(rows, problems, k), xp.full(labels.shape, -1, dtype=xp.int32)
+        self._totals = Totals(
+            xp.zeros((problems, k, ledger.sums.limbs, width), dtype=xp.float64),
+            xp.zeros((problems, k, 3, ledger.mass.limbs), dtype=xp.float64),
+            xp.zeros((problems, k), dtype=xp.int64),
+        )
         booking = problems, pieces(k * ledger.entries, THREADS)
-        self._launches = [*launches, book_changes.bind(booking, ledger, self._totals)]
+        self._launches = [
+            *moving(rows, Relabelling(before, labels, count, EVERY_ROW), problems, ledger),
+            book_changes.bind(booking, ledger, self._totals),
+        ]
 
     def updated(self) -> Totals:
         for launch in self._launches:

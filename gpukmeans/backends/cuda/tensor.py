@@ -28,9 +28,9 @@ from gpukmeans.backends.cuda.halves import (
     distance_below,
     frame_number,
     gauge_of,
+    in_frame,
     plane_of,
     score_beyond,
-    in_frame,
     suits_diffuse_bound,
 )
 from gpukmeans.backends.cuda.jobs import (

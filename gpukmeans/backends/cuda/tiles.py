@@ -13,7 +13,7 @@ from gpukmeans.backends.bounds import beaten, lowered, raised
 from gpukmeans.backends.cuda.anchors import MOST_ANCHORS, Anchors
 from gpukmeans.backends.cuda.compiler import helper
 from gpukmeans.backends.cuda.groups import looked_up
-from gpukmeans.backends.cuda.jobs import Drift, Job, Queue, slot_of, waiting
+from gpukmeans.backends.cuda.jobs import Drift, Job, Queue, queued, slot_of, waiting
 from gpukmeans.backends.cuda.launch import kernel, pieces
 from gpukmeans.backends.cuda.ptx import (
     WARP,
@@ -91,15 +91,11 @@ def tile_at(job: Job, queue: Queue, tiles: Tiles, tile_rows: int, index: int) ->
 
 
 @helper
-def _age(job: Job, drift: Drift, first: int, needs: Pointer) -> None:
+def _age(job: Job, drift: Drift, first: int, left: int, needs: Pointer) -> None:
     """Set `needs` to the groups that may hold the nearest centre of each of this thread's rows."""
     groups = job.groups
     labels, uppers = registers(job.labels, _ROWS_PER_THREAD), registers(job.upper, _ROWS_PER_THREAD)
-    lowers, slot, left = (
-        registers(job.upper, _ROWS_PER_THREAD),
-        slot_of(job, first),
-        job.size - first,
-    )
+    lowers, slot = registers(job.upper, _ROWS_PER_THREAD), slot_of(job, first)
     for i in range(_ROWS_PER_THREAD):
         needs[i], labels[i], uppers[i], lowers[i] = 0, -1, 0, 0
         if i * _THREADS < left and present(drift.each):
@@ -173,23 +169,26 @@ def form_tiles(
     anchors: Anchors,
     tables: int,
     tile_shift: int,
+    among: Queue,
     unsure: Queue,
     tiles: Tiles,
 ) -> None:
-    """Tiles have up to 2**tile_shift rows. Without `drift`, every row needs every group."""
-    if not job.active[my_problem()]:
-        return
+    """Tiles have up to 2**tile_shift rows. Without `drift`, every row needs every group, and the
+    rows can be those `among` a queue.
+    """
+    count = waiting(job, among)
     words, coarseness = shared(np.uint32(0), 0), 1 if job.groups.number > 1 << _SPAN_BITS else 0
     needs, tickets = registers(words, _ROWS_PER_THREAD), registers(words, _ROWS_PER_THREAD)
-    for window in my_tasks(pieces(job.size, WINDOW)):
+    for window in my_tasks(pieces(count, WINDOW)):
         first = window * WINDOW + thread()
         for at in range(thread(), _ROWS_AT, _THREADS):
             words[at] = 0
-        _age(job, drift, first, needs)
+        _age(job, drift, first, count - first, needs)
         for i in range(_ROWS_PER_THREAD):
             tickets[i] = 0
             if needs[i] and present(anchors.homes):
-                tickets[i] = anchors.homes[my_table(tables) * job.size + first + i * _THREADS]
+                row = queued(job, among, first + i * _THREADS, count)
+                tickets[i] = anchors.homes[my_table(tables) * job.size + row]
         barrier()
         for i in range(_ROWS_PER_THREAD):
             if needs[i]:
@@ -211,7 +210,7 @@ def form_tiles(
                 key, rank = divmod(np.int64(tickets[i]), WINDOW)
                 home, place = key // _SPANS, np.int64(words[key]) + rank
                 at = window * WINDOW + np.int64(words[_ROWS_AT + home]) + place
-                unsure.rows[slot_of(job, at)] = first + i * _THREADS
+                unsure.rows[slot_of(job, at)] = queued(job, among, first + i * _THREADS, count)
                 tile = np.int64(words[_TILES_AT + home]) + (place >> tile_shift)
                 shared_or(words, _NEEDS_AT + tile, needs[i])
         barrier()

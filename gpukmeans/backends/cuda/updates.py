@@ -8,6 +8,7 @@ import numpy as np
 from gpukmeans.backends.churn import share_of
 from gpukmeans.backends.cuda.compiler import helper
 from gpukmeans.backends.cuda.launch import kernel, pieces
+from gpukmeans.backends.cuda.ledger import double_length_at
 from gpukmeans.backends.cuda.ptx import (
     WARP,
     Pointer,
@@ -30,14 +31,6 @@ from gpukmeans.backends.protocol import GAINED, LOST, MASS, Churn, Totals
 helper(share_of)
 
 
-@helper
-def _double_length(limbs: Pointer, at: int, stride: int, count: int) -> tuple[float, float]:
-    high, low = limbs[at], 0.0
-    for index in range(1, count):
-        high, low = add_limb(high, low, limbs[at + index * stride])
-    return high, low
-
-
 class MeansShape(NamedTuple):
     clusters: int  # of all problems together
     width: int
@@ -57,7 +50,7 @@ def means(
         cluster = task * WARPS + (thread() >> 5)
         if cluster >= clusters:
             break
-        mass, mass_low = _double_length(
+        mass, mass_low = double_length_at(
             totals.flow, (3 * cluster + MASS) * mass_limbs, 1, mass_limbs
         )
         renewed, length = stale[cluster] != 0 and mass > 0, 1.0
@@ -65,7 +58,7 @@ def means(
         if renewed:
             for column in range(lane(), width, WARP):
                 at = cluster * sum_limbs * width + column
-                high, low = _double_length(totals.sums, at, width, sum_limbs)
+                high, low = double_length_at(totals.sums, at, width, sum_limbs)
                 mean[column] = divide(high, low, mass, mass_low)
         warp_barrier()
         if renewed and cosine:
@@ -98,7 +91,7 @@ def _over_block(value: float, adds: bool) -> float:
 
 @helper
 def _flow(flows: Pointer, cluster: int, kind: int, limbs: int) -> float:
-    return _double_length(flows, (3 * cluster + kind) * limbs, 1, limbs)[0]
+    return double_length_at(flows, (3 * cluster + kind) * limbs, 1, limbs)[0]
 
 
 @helper
