@@ -6,13 +6,23 @@ import subprocess
 from functools import cache
 from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from gpukmeans.backends import cuda, pairs
 from gpukmeans.backends.admission import Candidates, Seeds
-from gpukmeans.backends.cuda import accumulator, launch, leaders, routing, selfcheck
+from gpukmeans.backends.batches import Batch
+from gpukmeans.backends.cuda import (
+    accumulator,
+    anchors,
+    landmarks,
+    launch,
+    leaders,
+    routing,
+    selfcheck,
+)
 from gpukmeans.backends.leaders import Leaders, Limits
 from tests.cuda import ON_HARDWARE, emulate
 from tests.cuda.cases import GROUPED, TENSOR, TILES, both, send
@@ -43,16 +53,21 @@ def binaries(capability, kind):
 
     def load(kernel, card, kinds):
         found[kernel, kinds] = kernel.build(kinds, capability)
-        return (lambda *_: None), 1
+        return SimpleNamespace(ptr=None), 1
 
     with pytest.MonkeyPatch.context() as monkeypatch:
         emulate(monkeypatch, capability=capability, shared_bytes=SHARED_BYTES[capability])
         monkeypatch.setattr(launch.Kernel, "_loaded_for", load)
+        monkeypatch.setattr(launch.Launch, "__call__", lambda *_: None)
         monkeypatch.setattr(selfcheck, "verify", lambda *_: None)
         # No kernel runs, so the host gets the answers that it needs from the reference.
         rows, definition = both(np.repeat(np.eye(2, 16, dtype=dtype), 8, axis=0), cosine=cosine)
-        rows._profile, rows._sample = definition.profile, definition.points()
+        rows._profile = definition.profile
+        rows.sample = send(definition.points()), definition.points()
         centers, yes = send(np.ones((1, 2, 16))), send(np.ones((16, 2), bool))
+        rows._anchors = anchors.Anchors.single(rows.framing)._replace(number=2)
+        anchors.find_homes[1, 1](rows.source, rows.framing, rows._anchors)
+        landmarks.put_in_order(rows, centers[0], 1, *send(np.zeros((2, 2), np.uint32)))
         for route in [*routing.possible(rows.card, 16), GROUPED]:
             with routing.forced(route):
                 assignment = rows.start(1, 2)
@@ -60,7 +75,8 @@ def binaries(capability, kind):
                 if route in (TILES, TENSOR):
                     rows.nearest(centers, assignment.owners)
                     rows.gains(centers, centers[0], centers[0, 0])
-        accumulator.is_fine_enough(rows.xp, rows.card.asynchronous)
+        accumulator.is_fine_enough(rows.xp, rows.card.generation)
+        rows.averages(centers[0], 1.0).totals(Batch(0, 2, 0))
         rows.magnitudes()
         rows.points()
         rows.churn(totals, 0.0)
@@ -69,6 +85,7 @@ def binaries(capability, kind):
         distances = rows.lowered(rows.distances(centers[0])[None, :, 0], centers)
         ids, _, costs = rows.draw(distances, distances)
         rows.gains(centers, distances, costs)
+        rows.farthest_steps(distances, 1)
         rows.admit(Candidates(*[distances] * 3, ids[0], 1), Seeds(centers, ids[0]))
         rows.group_distances(pairs.Groups(rows, np.arange(3)), yes, pairs.LEAST)
         limits = Limits(1.0, 1.0, True, 9)
@@ -155,6 +172,16 @@ def test_the_tensor_screen_uses_tensor_cores(capability, tmp_path):
         each for each in binaries(capability, "float32") if "tensor" in each[0].name
     )
     instructions, tiling = machine_code(binary, tmp_path), routing.TILINGS[0]
-    products = tiling.warp_rows * tiling.warp_centers * tiling.depth
-    assert instructions.count("HMMA") == products // (16 * 8 * (8 if capability < 80 else 16))
-    assert "LDSM" in instructions and ("LDGSTS" in instructions) == (capability >= 80)
+    if capability == 90:
+        assert instructions.count("HGMMA") == tiling.warp_rows * tiling.depth // (16 * 16)
+    else:
+        products = tiling.warp_rows * tiling.centers * tiling.depth
+        assert instructions.count("HMMA") == products // (16 * 8 * (8 if capability < 80 else 16))
+    assert ("LDGSTS" in instructions) == (capability >= 80)
+
+
+@pytest.mark.parametrize("kind", ROWS)
+def test_wgmma_runs_asynchronously(kind):
+    """The assembler quietly waits for each one in a kernel that calls a function."""
+    reports = [binary.report for _, _, binary in binaries(90, kind) if "wgmma" in binary.ptx]
+    assert reports and not any("Performance Loss" in report for report in reports)

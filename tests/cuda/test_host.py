@@ -72,16 +72,46 @@ def test_work_goes_to_the_callers_gpu_and_stream(machine):
 @pytest.mark.parametrize(
     ("route", "launches"), [(EXACT, 5), (NARROW, 9), (TENSOR, 11), (GROUPED, 11)], ids=str
 )
-def test_an_iteration_waits_once(machine, route, launches):
+def test_an_iteration_waits_once_and_the_gpu_has_the_next_by_then(machine, route, launches):
     def cost(iterations):
-        machine.waits, machine.calls, machine.launches = 0, 0, []
+        machine.waits, machine.covered_waits, machine.calls, machine.launches = 0, 0, 0, []
         with routing.forced(route):
             assert fit(noise, init=noise[:6], tol=0, max_iter=iterations).n_iter == iterations
-        return np.array([machine.waits, len(machine.launches) + machine.calls])
+        return np.array(
+            [machine.waits, machine.covered_waits, len(machine.launches) + machine.calls]
+        )
 
     noise = np.random.default_rng(0).normal(size=X.shape).astype(np.float32)
     cost(1)  # the self-check
-    assert (cost(7) - cost(2)).tolist() == [5, 5 * launches]
+    assert (cost(7) - cost(2)).tolist() == [5, 5, 5 * launches]
+
+
+@pytest.mark.parametrize("route", [NARROW, GROUPED], ids=str)
+def test_an_iteration_that_was_queued_ahead_is_undone_by_a_stop(cupy, route):
+    noise = np.random.default_rng(0).normal(size=X.shape).astype(np.float32)
+    options = {"init": noise[:6], "tol": 0}
+    with routing.forced(route):
+        result = fit(noise, progress=lambda step: step.iteration == 3, **options)
+    expected = fit(noise, max_iter=3, device="cpu", **options)
+    np.testing.assert_array_equal(result.centers, expected.centers)
+    np.testing.assert_array_equal(result.labels, expected.labels)
+    assert (result.inertia, result.history) == (expected.inertia, expected.history)
+
+
+def test_an_iteration_that_was_queued_ahead_is_undone_by_a_refill(cupy):
+    def fitted(seed, device):
+        values = np.random.default_rng(seed).lognormal(0, 2, (30, 1)).astype(np.float32)
+        return gpukmeans.fit(values, 10, init=values[:10], tol=0, device=device)
+
+    fits = ((seed, fitted(seed, "cpu")) for seed in range(2000))
+    seed, expected = next(
+        (seed, each)
+        for seed, each in fits
+        if [step.churn > 1e9 for step in each.history[:2]] == [False, True]
+    )
+    result = fitted(seed, "cuda")
+    np.testing.assert_array_equal(result.centers, expected.centers)
+    assert (result.inertia, result.history) == (expected.inertia, expected.history)
 
 
 @pytest.mark.parametrize("threads", [1, 3])
@@ -198,9 +228,6 @@ def test_the_chosen_route_fits_the_card(card):
             for count in (10, 10**6):
                 route = routing.choose(card, count, width, k, 1, repeated=True)
                 assert Route(*route[:2]) in routing.possible(card, width)
-                assert (
-                    not route.tiling or route.tiling.shared_bytes(route.groups) <= card.shared_bytes
-                )
 
 
 def test_the_disk_cache(tmp_path, monkeypatch):

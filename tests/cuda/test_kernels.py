@@ -5,7 +5,7 @@ import pytest
 
 from gpukmeans.algorithms.costs import cost_grid
 from gpukmeans.backends import leaders, pairs
-from gpukmeans.backends.cuda import leader_guesses, routing
+from gpukmeans.backends.cuda import landmarks, leader_guesses, routing
 from gpukmeans.backends.cuda import leaders as cuda_leaders
 from gpukmeans.backends.leaders import Leaders, Limits
 from gpukmeans.backends.protocol import Totals
@@ -74,6 +74,24 @@ def test_churn(cupy, k):
     totals = assignment.assign(centers, everyone)
     for tol in (0, definition.churn(totals, 0).report[2, 0]):
         assert_same(rows.churn(Totals(*map(send, totals)), tol), definition.churn(totals, tol))
+
+
+@pytest.mark.parametrize(("kind", "cosine"), [("ties", False), ("noise", True)])
+def test_farthest_steps(cupy, kind, cosine):
+    values = HARD[kind](np.random.default_rng(0), 2 * 300, 9).astype(np.float32)
+    rows, definition = both(values, cosine=cosine, tables=2)
+    distances = definition.lowered(None, definition.as_centers()[:2, None])
+    assert_same(rows.farthest_steps(send(distances), 5), definition.farthest_steps(distances, 5))
+
+
+@pytest.mark.parametrize(("k", "size"), [(1, 1), (100, 16), (700, 64)])
+def test_near_centres_get_neighbouring_places(cupy, k, size):
+    centers = np.random.default_rng(0).permutation(k)[:, None] * np.array([1.0, -2.0])
+    members, places = cupy.empty((2, k), np.uint32)
+    landmarks.put_in_order(both(centers)[0], send(centers), size, members, places)
+    np.testing.assert_array_equal(places.get()[members.get()], np.arange(k))
+    runs = np.split(centers[members.get(), 0], range(size, k, size))
+    assert np.median([np.ptp(run) for run in runs]) < 2 * size
 
 
 @pytest.mark.parametrize("kind", HARD)

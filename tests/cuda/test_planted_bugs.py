@@ -1,5 +1,6 @@
 """The executor and the self-check can fail: each bug planted in a kernel's source is caught."""
 
+import sys
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -17,22 +18,23 @@ WRONG_LABELS, WRONG_BOUND = "labels differ", "exceeds its bound"
 
 # The module, the text in it, what replaces it, and the complaint.
 BUGS = {
-    "no barrier": ("tensor", "noted[0])\n            barrier()", "noted[0])", f"{RACE}|outside"),
-    "slab replaced early": (
-        "tensor",
-        "    barrier()\n                ahead",
-        "    ahead",
-        f"{RACE}|{UNDEFINED}",
-    ),
-    "no wait": ("tensor", "stages - 2", "stages - 1", UNDEFINED),
-    "misaligned": ("tensor", "= tiling.work_bytes", "= tiling.work_bytes - 8", "misaligned"),
+    "no barrier": ("tensor", "barrier()  # the last slab is done with", "pass", RACE),
+    "slab replaced early": ("slabs", "tiling.stages - overlap", "tiling.stages", RACE),
+    "no wait": ("slabs", "lead - 2", "lead - 1", UNDEFINED),
+    "no proxy fence": ("slabs", "    show_to_warpgroups()", "    pass", "no proxy fence"),
+    "misaligned": ("tensor", "tiling.slab_bytes", "tiling.slab_bytes - 8", "misaligned"),
     "past the centres": (
         "tensor",
         "if first != _END",
         "if first <= _END",
         "outside every array",
     ),
-    "tops not cleared": ("tensor", "range(groups if groups > 1 else 0)", "range(1)", UNDEFINED),
+    "a tile's top is lost": (
+        "maxima",
+        "greater(kept, from_partner(given, mask))",
+        "kept",
+        WRONG_BOUND,
+    ),
     "bounds not aged": (
         "tiles",
         "= lower = lowered(lowers[i], by)",
@@ -40,22 +42,38 @@ BUGS = {
         f"{WRONG_LABELS}|{WRONG_BOUND}",
     ),
     "read among atomics": ("tiles", "needs[i])\n        barrier()", "needs[i])", RACE),
-    "wrong fragment": ("tensor", "b[2 * n], b[2 * n + 1]", "b[2 * n + 1], b[2 * n]", WRONG_LABELS),
+    "wrong swizzle": ("slabs", "chunks >> 3", "chunks >> 2", f"{WRONG_LABELS}|add more coarsely"),
     "error the wrong way": (
         "tensor",
-        "= doubt_of(facts, gamma, bound)",
-        "= -9 * doubt_of(facts, gamma, bound)",
+        "from_lane(gauge.doubt, owner(r))",
+        "-9 * from_lane(gauge.doubt, owner(r))",
         WRONG_BOUND,
     ),
-    "rows never leave": ("sums", "count, sign)", "count, abs(sign))", "means or counts differ"),
+    "a candidate is missed": (
+        "maxima",
+        "range(strips + OFFSETS)",
+        "range(strips + 1)",
+        WRONG_LABELS,
+    ),
+    "rows never leave": ("sums", "(sign < 0)", "(sign < -1)", "means or counts differ"),
     "last on a tie": ("sweep", "and rival < label", "and rival > label", WRONG_LABELS),
     "divergent shuffle": (
-        "sweep",
-        "        distance = pair_",
-        "        if place >= count:\n            break\n        distance = pair_",
+        "candidates",
+        "    estimate = _estimate(",
+        "    if not is_real:\n        return True\n    estimate = _estimate(",
         "diverge",
     ),
 }
+
+
+def copy_of(name, right=None, wrong=None):
+    original = import_module(f"gpukmeans.backends.cuda.{name}")
+    source, copy = Path(original.__file__).read_text("utf-8"), ModuleType(original.__name__)
+    if right:
+        assert source.count(right) == 1
+        source = source.replace(right, wrong)
+    exec(source, vars(copy))
+    return copy
 
 
 @pytest.mark.parametrize("bug", BUGS)
@@ -63,11 +81,10 @@ def test_it_is_caught(machine, monkeypatch, bug):
     from tests.cuda.executor import KernelFault
 
     name, right, wrong, complaint = BUGS[bug]
-    original = import_module(f"gpukmeans.backends.cuda.{name}")
-    source = Path(original.__file__).read_text("utf-8")
-    assert source.count(right) == 1
-    planted = ModuleType(original.__name__)
-    exec(source.replace(right, wrong), vars(planted))
+    planted = copy_of(name, right, wrong)
+    if name in ("slabs", "maxima"):  # they reach the GPU through the screen's kernel
+        monkeypatch.setitem(sys.modules, planted.__name__, planted)
+        name, planted = "tensor", copy_of("tensor")
     build = launch.Kernel.build
 
     def build_apart(kernel, *arguments):

@@ -6,9 +6,9 @@ from numpy.testing import assert_array_equal
 
 import gpukmeans
 from gpukmeans.algorithms import d2
-from gpukmeans.backends.cuda import CudaRows
+from gpukmeans.backends.cuda import CudaRows, routing
 from gpukmeans.backends.reference import ReferenceRows
-from tests.cuda.cases import send
+from tests.cuda.cases import NARROW, send
 from tests.data import noise
 from tests.test_stacks import seeding_round
 
@@ -57,9 +57,10 @@ def test_a_round_of_swaps_waits_at_most_four_times(machine):
 @pytest.mark.parametrize("refine", [0, 1])
 def test_a_batch_shares_its_launches_and_waits(machine, refine):
     X, options = noise(6 * 40, 2).reshape(6, 40, 2), {"refine": refine, "max_iter": 2}
-    results, waits, launches = cost(machine, gpukmeans.fit_batch, X, 3, **options)
-    _, own_waits, own_launches = cost(machine, gpukmeans.fit, X[0], 3, **options)
-    assert waits < 1.5 * own_waits and launches < 1.5 * own_launches
+    with routing.forced(NARROW):  # the batch alone would be large enough for a screen
+        results, waits, launches = cost(machine, gpukmeans.fit_batch, X, 3, **options)
+        _, own_waits, own_launches = cost(machine, gpukmeans.fit, X[0], 3, **options)
+    assert waits < 1.5 * own_waits and launches < 1.2 * own_launches
     for table, result in zip(X, results, strict=True):
         expected = gpukmeans.fit(table, 3, seed=result.seed, **options)
         assert_array_equal(result.centers.get(), expected.centers)

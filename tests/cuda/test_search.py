@@ -119,9 +119,13 @@ def test_tilings(cupy, tiling, beyond):
     )
 
 
-@pytest.mark.parametrize("tiling", [routing.LIGHT, routing.SMALL], ids=str)
-def test_turing(machine, monkeypatch, tiling):
-    emulate(monkeypatch, capability=75, shared_bytes=64 * 1024)
+@pytest.mark.parametrize(
+    ("capability", "tiling"),
+    [(75, routing.LIGHT), (75, routing.SMALL), (80, routing.LONG), (80, routing.BROAD)],
+    ids=str,
+)
+def test_cards_without_wgmma(machine, monkeypatch, capability, tiling):
+    emulate(monkeypatch, capability=capability)
     values = np.random.default_rng(0).normal(size=(150, 150)).astype(np.float32)
     check_lloyd(Route(Screen.TENSOR, tiling, 2, anchored=True), values, 140, passes=2)
 
@@ -168,8 +172,8 @@ def test_several_windows_many_groups_and_long_ones(cupy, count, k, most):
 
 def test_screens_save_work(cupy):
     values = blobs(np.random.default_rng(0), 2000, 40).astype(np.float32)
-    _, duels, for_float32, for_float64 = check_lloyd(TENSOR, values, 100).T
-    assert 0 < duels.max() < 0.2 * len(values)
+    _, listed, for_float32, for_float64 = check_lloyd(TENSOR, values, 100).T
+    assert 0 < listed.max() < 0.2 * len(values)
     assert for_float32.max() < 0.05 * len(values)
     assert for_float64[1:].max() < 0.01 * len(values)
 
@@ -178,6 +182,35 @@ def test_screens_save_work(cupy):
 def test_bounds_save_work(cupy, route):
     values = blobs(np.random.default_rng(0), 2000, 7).astype(np.float32)
     assert 0 < check_lloyd(route, values, 12, passes=6)[-1, 0] < 0.5 * len(values)
+
+
+@pytest.mark.parametrize("route", [TENSOR, GROUPED], ids=str)
+@pytest.mark.parametrize("kind", ["noise", "ties"])
+def test_rows_are_screened_again_only_for_ties_if_no_centre_moves(cupy, route, kind):
+    values = HARD[kind](np.random.default_rng(0), 600, 40).astype(np.float32)
+    (rows, definition), centers = both(values), values[None, :200] / np.float64(4)
+    with routing.forced(route):
+        assignment = rows.start(1, 200)
+    queues = []
+    for _ in range(2):
+        assignment.assign(send(centers), send([True]))
+        queues.append(queue_sizes(assignment.search))
+    nearest, second = np.sort(definition.distances(centers[0]))[:, :2].T
+    assert queues[0][1] > 0 and queues[1][0] == np.count_nonzero(nearest == second)
+
+
+def test_wide_rows_among_the_centres_of_their_blob_do_not_meet_all_centres(cupy):
+    rng = np.random.default_rng(0)
+    blob = 4 * rng.normal(size=(20, 768))
+    values = (blob[rng.integers(20, size=256)] + rng.normal(size=(256, 768))).astype(np.float32)
+    # Each is the mean of some hundred rows.
+    centers = np.repeat(blob, 4, axis=0) + rng.normal(size=(80, 768)) / 16
+    with routing.forced(TENSOR):
+        search = both(values)[0].search(1, 80, repeated=False)
+    search.relabel(send(centers[None]), send([True]))
+    np.testing.assert_array_equal(search.labels.get()[0], oracle.labels(values, centers))
+    _, listed, for_float32, _ = queue_sizes(search)
+    assert listed > len(values) / 2 and for_float32 == 0
 
 
 def test_tight_clusters_far_from_their_mean_stay_on_tensor_cores(cupy):

@@ -67,7 +67,7 @@ class Candidates(NamedTuple):
 
 
 def for_whole_warps(singles: Singles) -> Singles:
-    """With the smaller error of a sum that each lane has a part of. Joining those rounds 5 times."""
+    """With the smaller error of a sum that 32 lanes share. Joining their parts rounds 5 times."""
     return singles._replace(error=np.float32(difference_error(pieces(singles.stride, WARP) + 5)))
 
 

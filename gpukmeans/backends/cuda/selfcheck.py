@@ -38,7 +38,8 @@ def verify(rows: CudaRows, route: Route, with_sums: bool = False) -> None:
     small = route.with_groups(min(route.groups, 2), k)
     _check_once(rows, small, width, partial(_find_fault, route=small, k=k))
     if with_sums:
-        _check_once(rows, "the sums", 5, _find_fault_in_sums)
+        width = 5 if rows.shape[1] <= sums.FEW_COLUMNS else 19
+        _check_once(rows, "the sums", width, _find_fault_in_sums)
 
 
 def verify_leader_phase(rows: CudaRows) -> None:

@@ -1,9 +1,9 @@
 """Which of its cluster's two poles a row is nearer to, by a float32 screen and else exactly.
 
-With poles p and q in the frame, ‖x − p‖² − ‖x − q‖² is twice w·x − b, for the *normal* w = q − p and
-b = w·(p + q) / 2. Let R be at least ‖x‖ + ‖p‖ + ‖q‖. In float32, w·x − b errs by less than
-`product_error` × ‖w‖R. The float64 roundings, of the poles and in the exact distances, add less than
-(d + 16) 2⁻⁵² R², and the frame's floor covers underflow.
+With poles p and q in the frame, ‖x − p‖² − ‖x − q‖² is twice w·x − b, for the *normal* w = q − p
+and b = w·(p + q) / 2. Let R be at least ‖x‖ + ‖p‖ + ‖q‖. In float32, w·x − b errs by less than
+`product_error` × ‖w‖R. The float64 roundings, of the poles and in the exact distances, add less
+than (d + 16) 2⁻⁵² R², and the frame's floor covers underflow.
 """
 
 import math

@@ -42,7 +42,7 @@ from gpukmeans.backends.protocol import Array, Totals
 if TYPE_CHECKING:
     from gpukmeans.backends.cuda.rows import CudaRows
 
-_FEW_COLUMNS = 8
+FEW_COLUMNS = 8
 _BUCKETS_WANTED = 1 << 13  # fewer clusters get several each, so that their counts do not queue
 _RUN, _READS_IN_FLIGHT = 32, 8  # moves that a thread adds up in one column
 _LIMBS_AT_ONCE = 3
@@ -100,7 +100,7 @@ def count_moves(labels: Relabelling, moves: Moves) -> None:
 
 @kernel(THREADS)
 def place_buckets(moves: Moves) -> None:
-    """Only neighbouring buckets need lie together, so each warp takes its room where it finds it."""
+    """Only neighbouring buckets need lie together, so each warp takes whatever room is next."""
     for task in my_tasks(pieces(moves.buckets, THREADS)):
         bucket, count = task * THREADS + thread(), np.uint32(0)
         at = my_problem() * moves.buckets + bucket
@@ -223,7 +223,7 @@ def _room_for_moves(xp: Any, problems: int, count: int, k: int) -> Moves:
 def moving(rows: "CudaRows", labels: Relabelling, problems: int, ledger: Ledger) -> list[Launch]:
     """What brings a change of labels into the ledger."""
     work, width = (problems, pieces(labels.size, THREADS)), rows.shape[1]
-    if width <= _FEW_COLUMNS:
+    if width <= FEW_COLUMNS:
         return [move_rows.bind(work, rows.source, labels, ledger, _UNSORTED)]
     moves = _room_for_moves(rows.xp, problems, labels.size, ledger.k)
     runs = problems, pieces(moves.room // _RUN * width, THREADS)
