@@ -167,6 +167,6 @@ def seeding_of(init: Any) -> Seeding:
         centers = as_centers(init, "init", rows.setting.cosine, rows.narrow)
         if centers.shape != (k, rows.shape[1]):
             raise ValueError(f"init must have shape {(k, rows.shape[1])}, not {centers.shape}")
-        return rows.xp.asarray(centers[None].astype(np.float64))
+        return rows.xp.astype(rows.xp.asarray(centers[None]), rows.xp.float64)
 
     return given

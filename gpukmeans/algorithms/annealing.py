@@ -3,49 +3,68 @@
 The idea is that of e-means (Bessa et al. 2026, arXiv 2611.09501). Centres are moving averages over
 large batches. At first they forget fast, so they are noisy, and no row is held in its cluster by
 its own pull on the centre. Then they cool. Meanwhile `relocation.py` moves centres far.
+
+The limits are where `python -m bench.large` sees this fit and the swap search cross. The schedules
+were found by a random search for the least inertia on such sets, at a fixed number of passes.
 """
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from gpukmeans.algorithms.lloyd import Iteration, Lloyd, Solution, Watcher
+from gpukmeans.algorithms.refine import FEW_ROWS_PER_CENTER
 from gpukmeans.algorithms.relocation import relocations
 from gpukmeans.algorithms.sampling import resident
 from gpukmeans.algorithms.transfers import transferred_totals
 from gpukmeans.backends.batches import SALTS, Batch
-from gpukmeans.backends.protocol import Array, Rows
+from gpukmeans.backends.protocol import Appraisal, Array, Rows
 
-_LEAST_CENTERS = 256
-_LEAST_COLUMNS = 16
 _LEAST_ROWS = 12_000
+_LEAST_CENTERS = 64
+_LEAST_CENTERS_IF_NARROW = 256
+_LEAST_CENTER_VALUES = 1 << 14  # k × d from which the lower of those two limits holds
+_MOST_COLUMNS = 1 << 13  # wider rows are mostly sparse, and a step's k × d work outweighs a pass
+
+_PERIOD = 12  # batches in a pass
+_MOST_BATCH_ROWS_PER_CENTER = 512  # more would not make a step more exact
 _STEPS = 48
-_PERIOD = 12
-_MOST_BATCH_ROWS_PER_CENTER = 512
-_ROUNDS = 10
-_FIRST_ROUND = 2
-_START_MASS = 0.01
-_SLOW_MASS = 4.0
-FEW_ROWS_PER_CENTER = 128
+_ROUNDS = 10  # of relocation
+_FIRST_ROUND, _STEPS_AFTER_ROUNDS = 2, 2
+_NARROW = 16  # columns
+_TRANSFER_ROUNDS = 1
+_MOST_REPEATED = 0.25  # of the centres; with more, rows repeat too much for splits to place them
+
+# In rows of mean weight:
+_START_MASS = 0.01  # of each half of a starting centre, which its first rows are to outweigh
+_SLOW_MASS = 5.0  # lighter clusters forget slowly, or they would jump from row to row
 
 
-class Schedule(NamedTuple):
+class _Schedule(NamedTuple):
     first_decay: float
     last_decay: float
-    cooling_power: float
-    first_boldness: float
+    cooling_power: float  # of the share of steps done, by which the decay goes from first to last
+    first_boldness: float  # of relocation; it falls geometrically
     last_boldness: float
-    last_round: float
 
 
-_FEW = 24, Schedule(0.5, 0.87, 0.7, 0.85, 0.85, 0.95)
-_MANY = 400, Schedule(0.35, 0.83, 1.2, 1.9, 1.15, 0.87)
-_TRANSFERS = 1
+# Small clusters have noisy means and costs, so they need a longer memory and more caution.
+_SMALL_CLUSTER_ROWS, _FOR_SMALL_CLUSTERS = 24, _Schedule(0.65, 0.89, 0.75, 1.25, 0.73)
+_LARGE_CLUSTER_ROWS, _FOR_LARGE_CLUSTERS = 256, _Schedule(0.3, 0.79, 1.4, 2.5, 0.58)
+
+
+class _Step(NamedTuple):
+    decay: float
+    appraises: bool  # for the next step, so that a GPU has work while the host chooses
+    boldness: float | None  # of the relocation that ends it, if any
 
 
 def suits_annealing(shape: tuple[int, int], k: int) -> bool:
-    return k >= _LEAST_CENTERS and shape[1] >= _LEAST_COLUMNS and shape[0] >= _LEAST_ROWS
+    count, width = shape
+    least = _LEAST_CENTERS if k * width >= _LEAST_CENTER_VALUES else _LEAST_CENTERS_IF_NARROW
+    return k >= least and count >= max(_LEAST_ROWS, _PERIOD * k) and width <= _MOST_COLUMNS
 
 
 def annealed(
@@ -55,14 +74,20 @@ def annealed(
     max_iter: int,
     tol: float | None,
     watch: Watcher | None,
-) -> Solution:
-    """For one table, from (k, d) centres. Without a `tol` it ends with one Lloyd iteration."""
+) -> Solution | None:
+    """For one table, from (k, d) centres. Without a `tol` it ends with one Lloyd iteration.
+
+    It gives up, after a few steps, on a table that has hardly more distinct rows than centres.
+    """
     is_few = rows.shape[0] <= FEW_ROWS_PER_CENTER * start.shape[0]
     rows = resident(rows) if is_few else rows
     centers, is_stopped = anneal(rows, start, rng, watch)
-    lloyd = Lloyd(rows, centers[None, ...], once=tol is None)
+    if centers is None:
+        return None
+    # For two passes, bounds repay their making only on a GPU.
+    lloyd = Lloyd(rows, centers[None, ...], once=tol is None and not rows.is_asynchronous)
     if is_few and not is_stopped:
-        lloyd.totals = transferred_totals(lloyd, _TRANSFERS)
+        lloyd.totals = transferred_totals(lloyd, _TRANSFER_ROUNDS)
     if tol is None or is_stopped:
         lloyd.descend(1, 0.0, watch)
         lloyd.converged = [not is_stopped]
@@ -73,32 +98,55 @@ def annealed(
 
 def anneal(
     rows: Rows, start: Array, rng: np.random.Generator, watch: Watcher | None
-) -> tuple[Array, bool]:
-    """The (k, d) centres after all steps, and whether `watch` stopped them."""
-    count, k, unit = rows.shape[0], start.shape[0], _mean_weight(rows)
-    schedule = _schedule(count / k)
+) -> tuple[Array | None, bool]:
+    """The (k, d) centres after all steps, if any, and whether `watch` stopped them."""
+    (count, width), k, unit = rows.shape, start.shape[0], _mean_weight(rows)
     period = max(_PERIOD, count // (_MOST_BATCH_ROWS_PER_CENTER * k))
-    rounds = np.linspace(_FIRST_ROUND, schedule.last_round * (_STEPS - 1), _ROUNDS).round().tolist()
-    boldness = np.linspace(schedule.first_boldness, schedule.last_boldness, _ROUNDS).tolist()
     averages, salt = rows.averages(start, _START_MASS * unit), int(rng.integers(SALTS))
-    for step in range(_STEPS):
-        cooled = (step / (_STEPS - 1)) ** schedule.cooling_power
-        decay = schedule.first_decay + cooled * (schedule.last_decay - schedule.first_decay)
-        totals = averages.totals(Batch(step % period, period, salt))
-        averages.blend(totals, decay, _SLOW_MASS * unit)
-        if step in rounds:
-            found = averages.appraise()()
-            halves = relocations(found, boldness[rounds.index(step)])
+    appraisals = []
+    for number, step in enumerate(_steps(count / k, _length(k, width))):
+        totals = averages.totals(Batch(number % period, period, salt))
+        averages.blend(totals, step.decay, _SLOW_MASS * unit)
+        del totals
+        if step.boldness is not None:
+            found = appraisals.pop()()
+            if np.count_nonzero(found.gap == 0) > _MOST_REPEATED * k:
+                return None, False
+            halves = relocations(found, step.boldness)
             averages.relocate(halves)
-            if watch and watch(Iteration(1.0, 1.0), averages.centers):
+            if watch and watch(_as_iteration(found, halves), averages.centers):
                 return averages.centers, True
+        if step.appraises:
+            appraisals.append(averages.appraise())
     return averages.centers, False
 
 
-def _schedule(rows_per_center: float) -> Schedule:
-    share = math.log(rows_per_center / _FEW[0]) / math.log(_MANY[0] / _FEW[0])
-    share = min(max(share, 0.0), 1.0)
-    return Schedule(*(a + share * (b - a) for a, b in zip(_FEW[1], _MANY[1], strict=True)))
+def _length(k: int, width: int) -> int:
+    """A factor on the steps and rounds. In few columns, passes are cheap and centres drift far."""
+    return 3 if width <= _NARROW else 2 if k * width < _LEAST_CENTER_VALUES else 1
+
+
+def _steps(cluster_rows: float, length: int) -> Iterator[_Step]:
+    size = math.log(cluster_rows / _SMALL_CLUSTER_ROWS)
+    size = min(max(size / math.log(_LARGE_CLUSTER_ROWS / _SMALL_CLUSTER_ROWS), 0.0), 1.0)
+    ends = zip(_FOR_SMALL_CLUSTERS, _FOR_LARGE_CLUSTERS, strict=True)
+    schedule = _Schedule(*(small + size * (large - small) for small, large in ends))
+    last, rounds = length * _STEPS - 1, length * _ROUNDS
+    places = np.linspace(_FIRST_ROUND, last - length * _STEPS_AFTER_ROUNDS, rounds).round()
+    falling = np.geomspace(schedule.first_boldness, schedule.last_boldness, rounds)
+    boldness = dict(zip(places.tolist(), falling.tolist(), strict=True))
+    for number in range(last + 1):
+        cooled = (number / last) ** schedule.cooling_power
+        decay = schedule.first_decay + cooled * (schedule.last_decay - schedule.first_decay)
+        yield _Step(decay, number + 1 in boldness, boldness.get(number))
+
+
+def _as_iteration(found: Appraisal, halves: np.ndarray) -> Iteration:
+    """A removed centre loses all its weight, and a split cluster its upper half."""
+    is_split, is_removed = (halves >= 0) & (halves % 2 == 0), (halves >= 0) & (halves % 2 == 1)
+    mass = found.lower_mass + found.upper_mass
+    moved = found.upper_mass[is_split].sum() + mass[is_removed].sum()
+    return Iteration(float(is_removed.any()), float(moved / mass.sum()))
 
 
 def _mean_weight(rows: Rows) -> float:

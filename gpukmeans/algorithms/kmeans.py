@@ -93,6 +93,8 @@ def _best_annealed(
     for own in _for_restarts(rng, plan.n_init, includes_first=True):
         start = plan.annealing_start(rows, k, [own])[0, ...]
         found = annealed(rows, start, own, plan.max_iter, tol, watch)
+        if found is None:
+            return cluster(rows, k, replace(plan, annealing_start=None), rng, watch)
         best = found if best is None or found.inertia < best.inertia else best
         if is_stopped():
             return best

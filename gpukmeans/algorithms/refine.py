@@ -23,7 +23,7 @@ from gpukmeans.backends.resident import Resident
 
 _FEW_ROWS = 12_000
 _FEW_VALUES = 1 << 20
-_FEW_ROWS_PER_CENTER = 128
+FEW_ROWS_PER_CENTER = 128
 _CELLS = 320, 1024  # for small k: the least, if rows are narrow, and the most
 _NARROW = 32  # columns; in more, cells are so wide that centres cut many of them
 _ROWS_PER_CELL = 8, 12  # wide, and narrow
@@ -53,7 +53,7 @@ def refined(
     if k == 1 or not any(start.inertia for start in starts):
         return starts
     centers = rows.xp.stack([start.centers for start in starts])
-    is_few = count <= max(min(_FEW_ROWS, _FEW_VALUES // width), _FEW_ROWS_PER_CENTER * k)
+    is_few = count <= max(min(_FEW_ROWS, _FEW_VALUES // width), FEW_ROWS_PER_CENTER * k)
     rows = resident(rows) if is_few else rows
     searched = _searched(rows, centers, is_few, rounds is None, rngs)
 

@@ -20,14 +20,13 @@ def relocations(found: Appraisal, boldness: float) -> np.ndarray:
     mass = found.lower_mass + found.upper_mass
     gains = boldness * _ward(found.lower_mass, found.upper_mass, found.separation)
     costs = _ward(mass, mass[found.neighbor], found.gap)
-    removed = _ascending(costs)
-    removed = removed[_removable(costs, mass, found.neighbor)[removed]]
-    split = _ascending(gains)[::-1]
+    removed = _ascending(costs, (costs < gains.max()) & _removable(costs, mass, found.neighbor))
+    split = _ascending(gains, gains > costs.min())[::-1]
     removed = removed[: _paying(costs[removed], gains[split])]
 
-    is_spared = np.zeros(len(mass), bool)
-    is_spared[removed] = True
-    split = split[~is_spared[split]]
+    is_removed = np.zeros(len(mass), bool)
+    is_removed[removed] = True
+    split = split[~is_removed[split]]
     count = _paying(costs[removed], gains[split])
     removed, split = removed[:count], split[:count]
     halves = np.full(len(mass), -1)
@@ -42,10 +41,9 @@ def _ward(mass: np.ndarray, other_mass: np.ndarray, distance: np.ndarray) -> np.
 
 def _removable(costs: np.ndarray, mass: np.ndarray, neighbor: np.ndarray) -> np.ndarray:
     """A centre is cheap to remove only while its neighbour stays. The cheaper of the two may go."""
-    is_lighter = np.where(
-        mass == mass[neighbor], np.arange(len(mass)) > neighbor, mass < mass[neighbor]
-    )
-    goes_first = np.where(costs == costs[neighbor], is_lighter, costs < costs[neighbor])
+    other_costs, other_mass = costs[neighbor], mass[neighbor]
+    is_lighter = (mass < other_mass) | ((mass == other_mass) & (np.arange(len(mass)) > neighbor))
+    goes_first = (costs < other_costs) | ((costs == other_costs) & is_lighter)
     return goes_first | ~goes_first[neighbor]
 
 
@@ -54,10 +52,11 @@ def _paying(rising_costs: np.ndarray, falling_gains: np.ndarray) -> int:
     return int(np.count_nonzero(rising_costs[:count] < falling_gains[:count]))
 
 
-def _ascending(values: np.ndarray) -> np.ndarray:
-    """The order of values that are not negative, by their first 28 bits and then by index.
+def _ascending(values: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """The indices of the wanted values, none negative, by their first 28 bits and then by index.
 
     A GPU waits for this, and a stable `argsort` takes ten times as long as sorting packed keys.
     """
-    keys = values.view(np.int64) >> _INDEX_BITS << _INDEX_BITS | np.arange(len(values))
+    indices = np.flatnonzero(wanted)
+    keys = values[indices].view(np.int64) >> _INDEX_BITS << _INDEX_BITS | indices
     return np.sort(keys) & ((1 << _INDEX_BITS) - 1)

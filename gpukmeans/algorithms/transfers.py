@@ -73,7 +73,8 @@ def _paying(rows: Resident, centers: Array, labels: Array, mass: Array) -> tuple
 def _moved(rows: Resident, found: Rivalry, pays: Array, turn: int) -> Array:
     """The (b, n) labels after most of the moves that pay."""
     # Any scattered choice will do, if it changes from turn to turn.
-    chosen = rows.xp.asarray(np.random.default_rng(turn).random(rows.shape[0]) < _SHARE)
+    draws = np.frombuffer(np.random.default_rng(turn).bytes(rows.shape[0]), np.uint8)
+    chosen = rows.xp.asarray(draws < int(256 * _SHARE))
     return rows.xp.where(pays & chosen, found.rivals, found.labels)
 
 

@@ -176,7 +176,10 @@ class MovingAverages(Protocol):
         """Of the centres as they are now. Calling the result waits for the device."""
 
     def relocate(self, halves: np.ndarray) -> None:
-        """Make each cluster j anew from the half `halves[j]`, unless that is negative."""
+        """Make each cluster j anew from the half `halves[j]`, unless that is negative.
+
+        Halves move in pairs: half 2q stays with cluster q, and half 2q + 1 replaces another.
+        """
 
 
 class Rows(Protocol):

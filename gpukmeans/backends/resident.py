@@ -315,9 +315,14 @@ class Resident(ABC):
     def cover(self) -> ResidentCoverage:
         return ResidentCoverage(self)
 
-    def half_totals(self, batch: Batch, centers: Array, poles: Array) -> Totals:
-        taken = self.take(batch.ids(self.xp, self.first_row, self.shape[0]))
+    def batch(self, ids: Array) -> Self:
+        """`take` for rows whose sums are to be on the grids of the whole."""
+        taken = self.take(ids)
         taken._profile = self.profile
+        return taken
+
+    def half_totals(self, batch: Batch, centers: Array, poles: Array) -> Totals:
+        taken = self.batch(batch.ids(self.xp, self.first_row, self.shape[0]))
         return taken.totals_by_halves(centers, poles)
 
     def totals_by_halves(self, centers: Array, poles: Array) -> Totals:

@@ -1,12 +1,12 @@
 """The CPU kernels, behind the protocol."""
 
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from gpukmeans.backends.admission import Candidates, Seeds
 from gpukmeans.backends.bounds import Frame, frame_of
-from gpukmeans.backends.cpu import admission, distances, encoding, gains, lottery, sums
+from gpukmeans.backends.cpu import admission, averages, distances, encoding, gains, lottery, sums
 from gpukmeans.backends.cpu.distances import (
     EXACT_TILE,
     PAIRS_PER_TASK,
@@ -24,7 +24,7 @@ from gpukmeans.backends.cpu.source import VALUES_PER_SCAN, Source, scan, source_
 from gpukmeans.backends.cpu.sweep import SUSPECT
 from gpukmeans.backends.cpu.threads import run
 from gpukmeans.backends.leaders import Leaders, Limits
-from gpukmeans.backends.protocol import Churn, Draws, Setting, Totals
+from gpukmeans.backends.protocol import Churn, Draws, MovingAverages, Setting, Totals
 from gpukmeans.backends.resident import Resident, ResidentAssignment
 from gpukmeans.caching import cached_property
 
@@ -224,6 +224,25 @@ class CpuRows(Resident):
         out, each = np.empty(centers.shape), max(1, _VALUES_PER_MEANS_TASK // self.shape[1])
         shared = totals, frozen(centers), frozen(stale), self.setting.cosine, self.narrow, out, each
         self._run(sums.means, _tasks(stale.size, each), centers.size, lambda _: shared)
+        return out
+
+    def averages(self, centers: np.ndarray, mass: float) -> MovingAverages:
+        return averages.CpuAverages(self, centers, mass)
+
+    def batch(self, ids: np.ndarray) -> Self:
+        taken = super().batch(ids)
+        taken.frame, taken.grids = self.frame, self.grids
+        return taken
+
+    def sides(self, poles: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        out = np.empty(len(labels), bool)
+        shared = self.source, frozen(poles), frozen(labels), out
+        self._run(
+            averages.find_sides,
+            _tasks(len(labels), averages.ROWS_PER_TASK),
+            self.values.size / 2,
+            lambda _: (*shared, averages.room_for_sides()),
+        )
         return out
 
     def churn(self, totals: Totals, tol: float) -> Churn:

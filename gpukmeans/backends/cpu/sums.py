@@ -176,7 +176,7 @@ def absorb(queue: Any, totals: Totals, own: Totals) -> None:
 
 
 @helper
-def _collapsed(flow: Any, cluster: int, kind: int) -> tuple[float, float]:
+def collapsed_flow(flow: Any, cluster: int, kind: int) -> tuple[float, float]:
     high = low = 0.0
     for limb in range(flow.shape[3]):
         high, low = add_limb(high, low, read(flow, (3 * cluster + kind) * flow.shape[3] + limb))
@@ -190,9 +190,9 @@ def measure_churn(flow: Any, tol: float, stale: Any, active: Any, report: Any) -
     for problem in range(problems):
         largest = moved = moved_low = 0.0
         for cluster in range(problem * k, (problem + 1) * k):
-            gained = _collapsed(flow, cluster, GAINED)[0]
-            exchanged = max(gained, _collapsed(flow, cluster, LOST)[0])
-            largest = max(largest, share_of(exchanged, _collapsed(flow, cluster, MASS)[0]))
+            gained = collapsed_flow(flow, cluster, GAINED)[0]
+            exchanged = max(gained, collapsed_flow(flow, cluster, LOST)[0])
+            largest = max(largest, share_of(exchanged, collapsed_flow(flow, cluster, MASS)[0]))
             stale[problem, cluster - problem * k] = exchanged > 0
         for limb in range(flow.shape[3]):
             total = 0.0
@@ -219,7 +219,7 @@ def tally(queue: Any, stack: Source, labels: Any, terms: Any, grid: Any, limbs: 
 
 
 @helper
-def _rounded(means: Any, narrow: bool) -> Any:
+def in_result_dtype(means: Any, narrow: bool) -> Any:
     return convert(convert(means, np.float32), np.float64) if narrow else means
 
 
@@ -238,7 +238,7 @@ def means(
     limbs, width = totals.sums.shape[2], centers.shape[2]
     for task in claimed(queue):
         for cluster in range(task * per_task, min(stale.size, (task + 1) * per_task)):
-            mass, mass_low = _collapsed(totals.flow, cluster, MASS)
+            mass, mass_low = collapsed_flow(totals.flow, cluster, MASS)
             at, length = cluster * width, 1.0
             renewed = read(stale, cluster) != 0 and mass > 0
             if renewed:
@@ -250,7 +250,10 @@ def means(
                         high, low = add_limb(high, low, part)
                     mean = divide(high, low, filled(high, mass), filled(high, mass_low))
                     store_part(
-                        out, at + column, _rounded(mean, narrow and not cosine), width - column
+                        out,
+                        at + column,
+                        in_result_dtype(mean, narrow and not cosine),
+                        width - column,
                     )
                 if not cosine:
                     continue
@@ -261,7 +264,7 @@ def means(
             for column in range(0, width, DOUBLES):
                 if renewed:
                     mean = load_part(out, at + column, width - column, DOUBLES) / length
-                    center = _rounded(mean, narrow)
+                    center = in_result_dtype(mean, narrow)
                 else:
                     center = load_part(centers, at + column, width - column, DOUBLES)
                 store_part(out, at + column, center, width - column)
