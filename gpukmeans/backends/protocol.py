@@ -13,6 +13,7 @@ No answer depends on the backend, the number of threads, the memory limit or the
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -22,6 +23,7 @@ import numpy as np
 from gpukmeans.backends.exact import Span, grid
 
 if TYPE_CHECKING:
+    from gpukmeans.backends.batches import Batch
     from gpukmeans.backends.leaders import Leaders, Limits
     from gpukmeans.backends.resident import Resident
 
@@ -74,6 +76,9 @@ class Totals(NamedTuple):
     flow: Array  # (b, k, 3, limbs): weight held, gained and lost, on `Profile.mass_grid`
     counts: Array  # (b, k) int64: rows, whatever their weight
 
+    def merge(self, other: Totals) -> Totals:
+        return Totals(*map(operator.add, self, other))
+
 
 EMPTIED = 2.0**60  # the churn of a cluster that has lost all its weight
 
@@ -109,6 +114,9 @@ class Assignment(Protocol):
     def scatter(self, centers: Array, cost_grid: list[float]) -> Array:
         """(b, k, limbs): the sum of weight × distance from each cluster's rows to its centre."""
 
+    def coverage(self, problem: int, centers: Array) -> Coverage:
+        """That of one problem by its (k, d) centres, which the rows are labelled against."""
+
     def labels(self, problem: int) -> Array:
         """(n,) int32, valid until the next `assign`."""
 
@@ -131,6 +139,46 @@ class Coverage(Protocol):
     def farthest(self, about: int) -> tuple[Picks, float]:
         """For one problem: roughly that many far rows of positive weight, in row order, and a
         distance that no other such row exceeds. The first of the very farthest is among them.
+        """
+
+
+class Appraisal(NamedTuple):
+    """What relocation goes by. All are (k,) and on the host."""
+
+    lower_mass: np.ndarray  # of each cluster's two halves
+    upper_mass: np.ndarray
+    separation: np.ndarray  # the distance between the means of the halves
+    neighbor: np.ndarray  # int64: the nearest other centre
+    gap: np.ndarray  # the distance to it
+
+
+class MovingAverages(Protocol):
+    """k centres that follow mini-batches of one table. `averages.py` states the arithmetic.
+
+    A plane through each centre cuts its cluster into a lower and an upper *half*. Half h of
+    cluster j has the number 2j + h, and a fading sum and mass of its own.
+    """
+
+    @property
+    def centers(self) -> Array:
+        """(k, d), valid until the next `blend` or `relocate`."""
+
+    def totals(self, batch: Batch) -> Totals:
+        """Label a batch, and give the totals of the 2k halves. They are only for `blend`."""
+
+    def blend(self, totals: Totals, decay: float, slow_mass: float) -> None:
+        """Multiply the sums and masses by `decay`, add the totals, and move the centres.
+
+        A cluster of mass m keeps at least the share slow_mass / (slow_mass + m).
+        """
+
+    def appraise(self) -> Callable[[], Appraisal]:
+        """Of the centres as they are now. Calling the result waits for the device."""
+
+    def relocate(self, halves: np.ndarray) -> None:
+        """Make each cluster j anew from the half `halves[j]`, unless that is negative.
+
+        Halves move in pairs: half 2q stays with cluster q, and half 2q + 1 replaces another.
         """
 
 
@@ -168,6 +216,13 @@ class Rows(Protocol):
     def to_host(self, array: Array) -> np.ndarray:
         """Wait for an array and give it as NumPy."""
 
+    @property
+    def is_asynchronous(self) -> bool:
+        """Whether calls only queue their work, so that the host can run ahead of it."""
+
+    def to_host_later(self, array: Array) -> Callable[[], np.ndarray]:
+        """A `to_host` that will not wait for any work that is queued from now on."""
+
     def take(self, ids: Array) -> Resident:
         """These rows, in this order, with their weights. (t, m) ids give a stack."""
 
@@ -181,6 +236,15 @@ class Rows(Protocol):
         """`once` is a hint that the centres are unlikely to move, so that bounds would not pay."""
 
     def cover(self) -> Coverage: ...
+
+    def averages(self, centers: Array, mass: float) -> MovingAverages:
+        """They start at (k, d) centres, each of whose halves has this positive mass."""
+
+    def half_totals(self, batch: Batch, centers: Array, poles: Array) -> Totals:
+        """The totals of a batch of one table, by (k, d) centres and then by their (2, k, d) poles.
+
+        A row is in the upper half of its cluster if it is strictly nearer to the second pole.
+        """
 
     def means(self, totals: Totals, centers: Array, stale: Array) -> Array:
         """New centres: the rounded mean of each cluster that (b, k) `stale` marks and that has one.

@@ -15,8 +15,10 @@ from typing import Any, Self
 import numpy as np
 
 from gpukmeans.backends import admission, churn, leaders, lottery, pairs
+from gpukmeans.backends.averages import ArrayAverages
+from gpukmeans.backends.batches import Batch
 from gpukmeans.backends.coverage import ResidentCoverage
-from gpukmeans.backends.exact import ONES, ZEROS, Span
+from gpukmeans.backends.exact import ONES, ZEROS, Span, rounded
 from gpukmeans.backends.protocol import (
     LARGEST_VALUE,
     MASS,
@@ -24,6 +26,7 @@ from gpukmeans.backends.protocol import (
     Churn,
     Draws,
     Merge,
+    MovingAverages,
     Profile,
     Setting,
     Totals,
@@ -41,6 +44,7 @@ class Resident(ABC):
 
     xp: Any
     device: str
+    is_asynchronous = False
 
     def __init__(
         self,
@@ -106,6 +110,22 @@ class Resident(ABC):
 
     # Kernels that a device may supply. Without them, the array API and the host do the work.
 
+    def to_host_later(self, array: Array) -> Callable[[], np.ndarray]:
+        return lambda: self.to_host(array)
+
+    def farthest_steps(self, distances: Array, count: int) -> tuple[Array, Array, Array]:
+        """Put a centre on the first farthest row, so many times. Returns the (b, count, d) centres,
+        how far those rows were, and the lowered (b, n) `distances`, which it may overwrite.
+        """
+        xp, problems, centers, reaches = self.xp, distances.shape[0], [], []
+        firsts = xp.asarray(self.first_id(np.arange(problems)[:, None], problems))
+        for _ in range(count):
+            reaches.append(xp.max(distances, axis=1, keepdims=True))
+            taken = self.take(xp.argmax(distances, axis=1, keepdims=True) + firsts)
+            centers.append(taken.as_centers()[:, None, :])
+            distances = self.lowered(distances, centers[-1])
+        return xp.concat(centers, axis=1), xp.concat(reaches, axis=1), distances
+
     def lowered(self, distances: Array | None, centers: Array) -> Array:
         """(b, n) `distances`, which it may overwrite, once (b, m, d) centres have been added."""
         fresh = self.own_distances(centers, self.nearest(centers))
@@ -126,6 +146,14 @@ class Resident(ABC):
         Returns the new centres as (t, min(most_turns, k), d), padded with the first seed.
         """
         return admission.admit(self, candidates, seeds)
+
+    def averages(self, centers: Array, mass: float) -> MovingAverages:
+        return ArrayAverages(self, centers, mass)
+
+    def sides(self, poles: Array, labels: Array) -> Array:
+        """(n,) whether each row is nearer to the second of its cluster's (2, k, d) poles."""
+        distances = self.own_distances(poles, self.xp.stack([labels, labels]))
+        return distances[1, :] < distances[0, :]
 
     def churn(self, totals: Totals, tol: float) -> Churn:
         return churn.churn(self.xp, totals, tol)
@@ -287,6 +315,23 @@ class Resident(ABC):
     def cover(self) -> ResidentCoverage:
         return ResidentCoverage(self)
 
+    def batch(self, ids: Array) -> Self:
+        """`take` for rows whose sums are to be on the grids of the whole."""
+        taken = self.take(ids)
+        taken._profile = self.profile
+        return taken
+
+    def half_totals(self, batch: Batch, centers: Array, poles: Array) -> Totals:
+        taken = self.batch(batch.ids(self.xp, self.first_row, self.shape[0]))
+        return taken.totals_by_halves(centers, poles)
+
+    def totals_by_halves(self, centers: Array, poles: Array) -> Totals:
+        """`half_totals` of all these rows."""
+        xp, k = self.xp, centers.shape[0]
+        labels = self.nearest(centers[None, ...])[0, :]
+        halves = 2 * labels + xp.astype(self.sides(poles, labels), xp.int32)
+        return self.totals(halves[None, :], 2 * k)
+
     def first_flow(self, labels: Array, k: int) -> Array:
         """The `Totals.flow` of (b, n) labels, with all weight gained."""
         xp = self.xp
@@ -314,6 +359,10 @@ class ResidentAssignment(ABC):
         distances = self.rows.own_distances(centers, self.owners)
         return self.rows.tally(self.owners, distances, centers.shape[1], cost_grid)
 
+    def coverage(self, problem: int, centers: Array) -> ResidentCoverage:
+        table, labels = self.rows.table_of(problem, self.owners.shape[0]), self.labels(problem)
+        return ResidentCoverage(table, table.own_distances(centers[None, ...], labels[None, :]))
+
     def labels(self, problem: int) -> Array:
         return self.owners[problem, :]
 
@@ -336,8 +385,3 @@ class UnboundedAssignment(ResidentAssignment):
 
     def _relabelled(self, centers: Array, active: Array) -> Array:
         return self.rows.xp.where(active[:, None], self.rows.nearest(centers), self.owners)
-
-
-def rounded(xp: Any, centers: Array, narrow: bool) -> Array:
-    """float64 centres, holding only values of the result dtype."""
-    return xp.astype(xp.astype(centers, xp.float32), xp.float64) if narrow else centers

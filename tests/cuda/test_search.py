@@ -25,9 +25,10 @@ ROUTES = pytest.mark.parametrize("route", [EXACT, NARROW, TILES, TENSOR, GROUPED
 
 
 def queue_sizes(search):
-    """How many rows were unsure, fought a duel, and were left for float32 and for float64."""
-    duels, _, undecided = getattr(search, "verdicts", [None] * 3)
-    queues = getattr(search, "unsure", None), duels, undecided, getattr(search, "for_float64", None)
+    """How many rows were unsure, had candidates, and were left for float32 and for float64."""
+    listed = search.candidates.queue if search.route.tiling else None
+    unsure, *left = (getattr(search, name, None) for name in ("unsure", "undecided", "for_float64"))
+    queues = unsure, listed, *left
     return [queue.sizes.get().sum() if queue else 0 for queue in queues]
 
 
@@ -108,18 +109,23 @@ def test_narrow_widths(cupy, width):
 
 
 @pytest.mark.parametrize("tiling", routing.TILINGS, ids=str)
-@pytest.mark.parametrize("beyond", [0, 1], ids=["rows stay", "rows are fetched again"])
+@pytest.mark.parametrize("beyond", [0, 1], ids=["longest rows that stay", "longer, or shortest"])
 def test_tilings(cupy, tiling, beyond):
-    width = tiling.stages * tiling.depth + beyond
+    width = tiling.row_stages * tiling.depth + beyond
+    width = width if tiling.takes(width) else 3
     values = np.random.default_rng(0).normal(size=(tiling.rows + 30, width)).astype(np.float32)
     check_lloyd(
         Route(Screen.TENSOR, tiling, groups=1 + beyond), values, tiling.centers + 9, passes=2
     )
 
 
-@pytest.mark.parametrize("tiling", [routing.LIGHT, routing.SMALL], ids=str)
-def test_turing(machine, monkeypatch, tiling):
-    emulate(monkeypatch, capability=75, shared_bytes=64 * 1024)
+@pytest.mark.parametrize(
+    ("capability", "tiling"),
+    [(75, routing.LIGHT), (75, routing.SMALL), (80, routing.LONG), (80, routing.BROAD)],
+    ids=str,
+)
+def test_cards_without_wgmma(machine, monkeypatch, capability, tiling):
+    emulate(monkeypatch, capability=capability)
     values = np.random.default_rng(0).normal(size=(150, 150)).astype(np.float32)
     check_lloyd(Route(Screen.TENSOR, tiling, 2, anchored=True), values, 140, passes=2)
 
@@ -166,8 +172,8 @@ def test_several_windows_many_groups_and_long_ones(cupy, count, k, most):
 
 def test_screens_save_work(cupy):
     values = blobs(np.random.default_rng(0), 2000, 40).astype(np.float32)
-    _, duels, for_float32, for_float64 = check_lloyd(TENSOR, values, 100).T
-    assert 0 < duels.max() < 0.2 * len(values)
+    _, listed, for_float32, for_float64 = check_lloyd(TENSOR, values, 100).T
+    assert 0 < listed.max() < 0.2 * len(values)
     assert for_float32.max() < 0.05 * len(values)
     assert for_float64[1:].max() < 0.01 * len(values)
 
@@ -176,6 +182,35 @@ def test_screens_save_work(cupy):
 def test_bounds_save_work(cupy, route):
     values = blobs(np.random.default_rng(0), 2000, 7).astype(np.float32)
     assert 0 < check_lloyd(route, values, 12, passes=6)[-1, 0] < 0.5 * len(values)
+
+
+@pytest.mark.parametrize("route", [TENSOR, GROUPED], ids=str)
+@pytest.mark.parametrize("kind", ["noise", "ties"])
+def test_rows_are_screened_again_only_for_ties_if_no_centre_moves(cupy, route, kind):
+    values = HARD[kind](np.random.default_rng(0), 600, 40).astype(np.float32)
+    (rows, definition), centers = both(values), values[None, :200] / np.float64(4)
+    with routing.forced(route):
+        assignment = rows.start(1, 200)
+    queues = []
+    for _ in range(2):
+        assignment.assign(send(centers), send([True]))
+        queues.append(queue_sizes(assignment.search))
+    nearest, second = np.sort(definition.distances(centers[0]))[:, :2].T
+    assert queues[0][1] > 0 and queues[1][0] == np.count_nonzero(nearest == second)
+
+
+def test_wide_rows_among_the_centres_of_their_blob_do_not_meet_all_centres(cupy):
+    rng = np.random.default_rng(0)
+    blob = 4 * rng.normal(size=(20, 768))
+    values = (blob[rng.integers(20, size=256)] + rng.normal(size=(256, 768))).astype(np.float32)
+    # Each is the mean of some hundred rows.
+    centers = np.repeat(blob, 4, axis=0) + rng.normal(size=(80, 768)) / 16
+    with routing.forced(TENSOR):
+        search = both(values)[0].search(1, 80, repeated=False)
+    search.relabel(send(centers[None]), send([True]))
+    np.testing.assert_array_equal(search.labels.get()[0], oracle.labels(values, centers))
+    _, listed, for_float32, _ = queue_sizes(search)
+    assert listed > len(values) / 2 and for_float32 == 0
 
 
 def test_tight_clusters_far_from_their_mean_stay_on_tensor_cores(cupy):

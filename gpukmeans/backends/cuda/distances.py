@@ -27,7 +27,15 @@ from gpukmeans.backends.cuda.ptx import (
     thread,
     warp_barrier,
 )
-from gpukmeans.backends.cuda.source import THREADS, Framing, Source, coordinate, own_rows, point
+from gpukmeans.backends.cuda.source import (
+    THREADS,
+    Framing,
+    Source,
+    coordinate,
+    own_rows,
+    point,
+    sum_in_order,
+)
 
 # A block takes TILE rows and TILE centres. A *team* of neighbouring lanes shares four of the rows,
 # and each of its members has four of the centres.
@@ -36,7 +44,7 @@ _PITCH = TILE + 4  # the padding spreads a team's stores over the banks
 TILE_BYTES = 2 * TEAM * _PITCH * 8
 
 _STRIP = 16  # columns that a warp reads side by side for one pair
-_READS_IN_FLIGHT = 4
+_READS_IN_FLIGHT = 8
 _FEW_COLUMNS = 8
 PAIR_BYTES = THREADS * (_STRIP + 1) * 8
 
@@ -139,6 +147,26 @@ def all_distances(source: Source, centers: Pointer, m: int, out: Pointer) -> Non
 
 
 @helper
+def lone_distance(source: Source, row: int, center: Pointer) -> float:
+    """By one lane."""
+    total = 0.0
+    for column in range(source.width):
+        total = add_square(total, point(source, row, column) - center[column])
+    return total
+
+
+@helper
+def warp_distance(source: Source, row: int, center: Pointer) -> float:
+    """By a whole warp, which takes less long than one lane."""
+    total = 0.0
+    for start in range(0, source.width, WARP):
+        column = min(start + lane(), source.width - 1)
+        step = point(source, row, column) - center[column]
+        total = sum_in_order(total, step * step, source.width - start)
+    return total
+
+
+@helper
 def pair_distance(source: Source, row: int, centers: Pointer, center: Any) -> float:
     """From this lane's row to this lane's centre. The whole warp calls this.
 
@@ -146,9 +174,7 @@ def pair_distance(source: Source, row: int, centers: Pointer, center: Any) -> fl
     """
     width, total = source.width, 0.0
     if width <= _FEW_COLUMNS:
-        for column in range(width):
-            total = add_square(total, point(source, row, column) - centers[center * width + column])
-        return total
+        return lone_distance(source, row, shifted(centers, center * width))
     squares = shared(0.0, (thread() >> 5) * WARP * (_STRIP + 1) * 8)
     steps, half, offset = registers(0.0, _READS_IN_FLIGHT), lane() >> 4, lane() & (_STRIP - 1)
     for start in range(0, width, _STRIP):

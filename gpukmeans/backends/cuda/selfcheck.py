@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from gpukmeans.backends.cuda.rows import CudaRows
 
 _ROWS, _CENTERS = 300, 70
-_LONGEST = 200  # columns enough for every tiling to reuse its stages
+_LONGEST = 300  # columns enough for every tiling to reuse its stages
 
 passed: set[Any] = set()
 
@@ -38,7 +38,8 @@ def verify(rows: CudaRows, route: Route, with_sums: bool = False) -> None:
     small = route.with_groups(min(route.groups, 2), k)
     _check_once(rows, small, width, partial(_find_fault, route=small, k=k))
     if with_sums:
-        _check_once(rows, "the sums", 5, _find_fault_in_sums)
+        width = 5 if rows.shape[1] <= sums.FEW_COLUMNS else 19
+        _check_once(rows, "the sums", width, _find_fault_in_sums)
 
 
 def verify_leader_phase(rows: CudaRows) -> None:
@@ -106,7 +107,7 @@ def _find_fault_in_leaders(rows: CudaRows, definition: ReferenceRows) -> str | N
 
 def _find_fault(rows: CudaRows, definition: ReferenceRows, route: Route, k: int) -> str | None:
     xp = rows.xp
-    if route.tiling and not accumulator.is_fine_enough(xp, rows.card.asynchronous):
+    if route.tiling and not accumulator.is_fine_enough(xp, rows.card.generation):
         return "its tensor cores add more coarsely than the screen allows for"
     points = definition.points()
     centers = points[:k] + (points[-k:] - points[:k]) / 32

@@ -12,6 +12,7 @@ from gpukmeans.backends.cuda.ptx import (
     Pointer,
     atomic_max,
     bits_of,
+    from_lane,
     from_partner,
     greater,
     lane,
@@ -110,10 +111,16 @@ def framed(value: Any, framing: Framing, column: int) -> Any:
 
 
 @helper
+def coordinate_as(model: Any, source: Source, framing: Framing, row: int, column: int) -> Any:
+    """In the frame."""
+    stored = read_as(model, source.values, row * source.width + column)
+    return framed(_roughly_normalized(stored, source.lengths, row), framing, column)
+
+
+@helper
 def coordinate(source: Source, framing: Framing, row: int, column: int) -> Any:
     """In the frame, as a float32."""
-    stored = read_as(framing.scale, source.values, row * source.width + column)
-    return np.float32(framed(_roughly_normalized(stored, source.lengths, row), framing, column))
+    return np.float32(coordinate_as(framing.scale, source, framing, row, column))
 
 
 @helper
@@ -123,6 +130,14 @@ def lane_sum(value: Any, lanes: int) -> Any:
         if 1 << step < lanes:
             value += from_partner(value, 1 << step)
     return value
+
+
+@helper
+def sum_in_order(total: float, term: float, count: int) -> float:
+    """Add the terms of the first `count` lanes, or of all, one after another, in each lane."""
+    for turn in range(min(count, WARP)):
+        total += from_lane(term, turn)
+    return total
 
 
 @kernel(THREADS)
