@@ -4,8 +4,6 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from gpukmeans.interrupts import deferred_interrupt
-
 if TYPE_CHECKING:
     from gpukmeans.api import fit as fit
     from gpukmeans.api import seed_centers as seed_centers
@@ -49,6 +47,8 @@ __all__ = sorted(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in (*_HOMES, *_SUBMODULES):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from gpukmeans.interrupts import deferred_interrupt
+
     # NumPy and Numba cannot be imported again after Ctrl-C has cut their import short.
     with deferred_interrupt():
         import_module("numba")

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 import gpukmeans
-from gpukmeans.inputs import is_frame, names_of, read_frame, refuse_lazy_frame
+from gpukmeans.inputs import is_a, is_frame, names_of, read_frame, refuse_lazy_frame
 from gpukmeans.options import seed_number
 
 try:
@@ -129,8 +129,9 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
     def _values_of(self, frame: Any, name: str) -> Any:
         """In the order of the fit. scikit-learn notices another order of text names only."""
         wanted = tuple(map(str, getattr(self, "_columns", ())))
-        is_same_set = sorted(names_of(frame)) == sorted(wanted)
-        return read_frame(frame, name, wanted if is_same_set else None, categories=True)[0]
+        is_unchecked = is_a(frame, "pyarrow", "RecordBatch")  # scikit-learn sees no names in it
+        by_name = wanted and (is_unchecked or sorted(names_of(frame)) == sorted(wanted))
+        return read_frame(frame, name, wanted if by_name else None, categories=True)[0]
 
     def _is_plain_match(self, X: Any) -> bool:
         is_plain = type(X) is np.ndarray and X.dtype.kind == "f" and X.size > 0

@@ -188,6 +188,8 @@ def test_arrow_goes_by_name_and_is_not_kept(Estimator, name):
         np.testing.assert_array_equal(fitted.predict(table.select(list("cab"))), fitted.labels_)
     except ValueError as error:  # where scikit-learn reads the names itself
         assert "same order" in str(error)
+    with pytest.raises(ValueError, match="match"):
+        fitted.predict(table.rename_columns(list("cax")))
 
 
 @both

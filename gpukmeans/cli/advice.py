@@ -12,6 +12,7 @@ from gpukmeans.cli.wording import listed
 _DOMINANT_SHARE = 0.9
 _MOST_CODES = 10
 _ROWS_PER_CODE = 10
+_RECENT_DAYS = range(36_526, 49_310)  # a spreadsheet's numbers for the years 2000 to 2034
 
 
 def advice(columns: Columns, scaled: bool, choice: Any) -> Iterator[str]:
@@ -21,6 +22,12 @@ def advice(columns: Columns, scaled: bool, choice: Any) -> Iterator[str]:
         yield (
             f"Clustered as quantities, with only a few whole values: {listed(codes, 6)}. "
             "If these are categories, leave them with --ignore or --label."
+        )
+    days = [name for name, sample in samples.items() if _may_be_days(sample)]
+    if days and len(days) < len(samples) and not columns.asked:
+        yield (
+            f"Clustered as quantities, though a spreadsheet stores dates so: {listed(days, 6)}. "
+            "If these are dates, leave them with --ignore."
         )
     variances = {name: sample.var() for name, sample in samples.items() if len(sample)}
     if len(variances) > 1 and not scaled:
@@ -37,3 +44,7 @@ def advice(columns: Columns, scaled: bool, choice: Any) -> Iterator[str]:
 def _may_be_codes(sample: np.ndarray) -> bool:
     most = min(_MOST_CODES, len(sample) // _ROWS_PER_CODE)
     return roles.is_whole(sample) and 2 <= len(np.unique(sample)) <= most
+
+
+def _may_be_days(sample: np.ndarray) -> bool:
+    return len(sample) > 0 and roles.is_whole(sample) and roles.lie_in(sample, _RECENT_DAYS)

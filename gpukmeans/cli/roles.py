@@ -60,17 +60,17 @@ def as_code(column: Column, sample: np.ndarray) -> str | None:
     if is_class_name(column):
         return CLASS
     words, codes = _words(column), np.unique(sample)
-    if len(codes) and _DAY.fullmatch(words) and _lie_in(codes, _SERIAL_DAYS):
+    if len(codes) and _DAY.fullmatch(words) and lie_in(codes, _SERIAL_DAYS):
         return _A_DATE
     if not 0 < len(codes) <= min(MOST_CATEGORIES, len(sample) // 2):
         return None
-    if _YEAR.fullmatch(words) and _lie_in(codes, YEARS):
+    if _YEAR.fullmatch(words) and lie_in(codes, YEARS):
         return _A_DATE
     return CATEGORY if _CATEGORY.fullmatch(words) else None
 
 
-def _lie_in(rising: np.ndarray, span: range) -> bool:
-    return bool(span[0] <= rising[0] and rising[-1] <= span[-1])
+def lie_in(values: np.ndarray, span: range) -> bool:
+    return bool(span[0] <= values.min() and values.max() <= span[-1])
 
 
 def by_name(column: Column) -> str | None:

@@ -134,3 +134,9 @@ def test_a_gap_in_an_unused_column_costs_no_row(shell):
 
 def test_an_ordinary_last_row_named_total_is_clustered(shell):
     assert shell.fit(with_cell(29, 3, "Total"))["rows_used"] == 30
+
+
+@pytest.mark.parametrize(("least", "is_noted"), [(45_000, True), (25_000, False)])
+def test_what_may_be_a_spreadsheets_dates_is_noted(shell, least, is_noted):
+    report = shell.fit(with_column("joined", least + 100 * GROUPS))
+    assert any("dates so: joined" in note for note in report["notes"]) == is_noted

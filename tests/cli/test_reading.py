@@ -218,7 +218,9 @@ def test_a_decimal_mark_that_could_be_a_thousands_separator_is_questioned(shell,
         (b"PAR1\x15" + bytes(50), "data.csv"),
         (",".join(["1.5"] * 10_001), "the limit is 10,000"),
         (b"1," * 1_100_000, "a line of over 2 MB"),
-        (CLEAN.encode() + b"x" * 2_200_000, "a line of over 2 MB"),
+        (CLEAN.encode() + b"x" * 2_200_000, "line 32: a quote is not closed, or the line is long"),
+        (CLEAN.encode() + b"x" * 4_000_000, "a line of over 2 MB"),
+        (CLEAN.encode("utf-8-sig") + "31,1,2,Köln".encode("cp1252"), "--encoding"),
         # The limit is met before the damaged end is.
         (gzip.compress(b"1," * 5_000_000, mtime=0)[:-20], "a line of over 2 MB"),
     ],
@@ -248,6 +250,8 @@ def test_another_encoding_can_be_named(shell):
     ("encoding", "town", "options"),
     [
         ("cp1250", "Plzeň", []),
+        ("cp1250", "Šťáhlavy", []),  # Windows-1252 lacks the byte of ť
+        ("cp932", "東京、大阪", []),
         ("cp1251", "Москва", []),
         ("gb18030", "北京", []),
         ("cp932", "東京", ["--encoding", "cp932"]),

@@ -17,14 +17,15 @@ from gpukmeans.cli.tables.census import check_above_data, take_census
 from gpukmeans.cli.tables.database import literal, only_file
 from gpukmeans.cli.tables.delimiters import find_delimiter, find_rewrite
 from gpukmeans.cli.tables.layout import Layout, find_layout
-from gpukmeans.cli.tables.lines import checked_blocks
+from gpukmeans.cli.tables.lines import TOO_LONG, checked_blocks
 from gpukmeans.cli.tables.loaded import LoadedTable, check_width
 from gpukmeans.cli.tables.records import SPACES, Record, records
 from gpukmeans.cli.tables.table import Column
 
-_UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+_UNICODE = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 # Offered more code pages, chardet takes the £ or °C of a Western table for Polish or Thai.
-_ENCODINGS = ["ascii", *_UNICODE, "cp1252"]
+# Latin-1 has a character for every byte, so any other code page passes through it unchanged.
+_ASSUMED = {"cp1252": "Windows-1252", "iso8859-1": "Latin-1"}
 _BLOCK = 1 << 16
 _HEAD_LINES = 200
 _RFC_4180 = """quote = '"', escape = '"', comment = '', null_padding = true"""
@@ -75,23 +76,17 @@ class DelimitedTable(LoadedTable):
         """The encoding to read in. This also sets the one to write in."""
         with path.open("rb") as file:
             content = b"".join(checked_blocks(file))
-        name = self.reading.encoding
-        if name is None:
-            telling = _BLOCK if content.isascii() else len(content)
-            found = chardet.detect(content, max_bytes=telling, include_encodings=_ENCODINGS)
-            if found["encoding"] is None:
-                raise ValueError("it is not a text table, a Parquet file or a .npy file")
-            name = codecs.lookup(found["encoding"]).name
-            self.is_encoding_assumed = name == "cp1252"
+        has_mark = content.startswith(codecs.BOM_UTF8)
+        name = self.reading.encoding or ("utf-8-sig" if has_mark else _detected(content))
+        if name not in _UNICODE:
+            self.encoding, self.is_encoding_assumed = name, not self.reading.encoding
+        elif has_mark or name.startswith(("utf-16", "utf-32")):
+            self.encoding = "utf-8-sig"  # without the mark, Excel assumes a code page
         if self.is_encoding_assumed:
             self.notes.append(
-                "The file is not UTF-8, and was read as Windows-1252. If letters look wrong here, "
-                "name its encoding with --encoding. --out keeps them either way."
+                f"The file is not UTF-8, and was read as {_ASSUMED[name]}. If letters look wrong "
+                "here, name its encoding with --encoding. --out keeps them either way."
             )
-        if content.startswith(codecs.BOM_UTF8) or name.startswith(("utf-16", "utf-32")):
-            self.encoding = "utf-8-sig"  # without the mark, Excel assumes a code page
-        elif name not in ("ascii", *_UNICODE):
-            self.encoding = name
         return name
 
     def _copy_data(self, text: TextIO) -> int:
@@ -170,10 +165,22 @@ class DelimitedTable(LoadedTable):
         elif "unterminated quote" in message:
             cause = "a quote is not closed at the end of its cell"
         elif "Maximum line size" in message:
-            cause = "it is longer than 2 MB, or a quote is never closed"
+            cause = TOO_LONG
         else:
             return error
         return ValueError(f"{self._line_of(int(record[1]) - 1, count_blank=True)}: {cause}")
+
+
+def _detected(content: bytes) -> str:
+    found = chardet.detect(
+        content,
+        max_bytes=_BLOCK if content.isascii() else len(content),  # ASCII needs no second scan
+        include_encodings=[*_UNICODE, *_ASSUMED],
+        no_match_encoding="iso8859-1",
+    )
+    if found["encoding"] is None:
+        raise ValueError("it is not a text table, a Parquet file or a .npy file")
+    return codecs.lookup(found["encoding"]).name
 
 
 def _write(blocks: Iterable[str], path: Path) -> int:

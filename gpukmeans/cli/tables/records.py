@@ -4,7 +4,7 @@ import csv
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from gpukmeans.cli.tables.lines import LONGEST_LINE
+from gpukmeans.cli.tables.lines import LONGEST_LINE, TOO_LONG
 
 SPACES = " "  # as a delimiter: any run of spaces and tabs
 
@@ -27,4 +27,4 @@ def records(lines: Iterable[str], delimiter: str, lines_above: int = 0) -> Itera
             yield Record(line, lines_above + reader.line_num, cells)
             line = lines_above + reader.line_num + 1
     except csv.Error:
-        raise ValueError(f"line {line}: a quote is not closed within 2 MB") from None
+        raise ValueError(f"line {line}: {TOO_LONG}") from None
