@@ -10,11 +10,12 @@ import numpy as np
 
 from gpukmeans import options, placement
 from gpukmeans.algorithms.kmeans import Plan
+from gpukmeans.api import make_plan
 from gpukmeans.backends.partitioned.budget import Training
 from gpukmeans.clustering import Clustering, warn_of_empty_clusters
 from gpukmeans.inputs import as_table, as_weights
-from gpukmeans.metrics.ladder import Ladder, labels_of, scores_of
 from gpukmeans.metrics.stratified import StratifiedSample
+from gpukmeans.metrics.sweep import Sweep, labels_of, scores_of
 from gpukmeans.progress import Bar, asks_to_stop
 
 _SAMPLE_ROWS = 4000
@@ -90,29 +91,29 @@ def choose_k(
     tried = sorted({options.cluster_count(k, count) for k in ks})
     if not tried:
         raise ValueError("ks is empty")
-    rounds = options.refine_rounds(refine)
+    plan = make_plan(tried[-1], "auto", 1, refine, Plan.max_iter, Plan.tol, None)  # as in `fit`
     if sample is None:
         sample = max(_SAMPLE_ROWS, _SAMPLE_ROWS_PER_CLUSTER * tried[-1])
     sample = options.whole_number(sample, "sample", tried[-1] + 1)
     weights = as_weights(sample_weight, count)
     setting, seed = options.setting(metric, threads, memory_limit), options.seed_number(seed)
     passes = sum(tried) * _TYPICAL_ITERATIONS
-    training = Training(seeds=True, searches=rounds != 0)
+    training = Training(seeds=True, searches=plan.refine != 0)
     with (
         closing(Bar(False if callable(progress) else progress, "steps", 2 * len(tried))) as bar,
         placement.place(
             table, weights, setting, device, passes, k=tried[-1], training=training
         ) as rows,
     ):
-        ladder = Ladder(rows, Plan(refine=rounds), seed)
+        sweep = Sweep(rows, plan, seed)
         for k in tried:
-            ladder.climb(k, is_last=k == tried[-1])
+            sweep.add(k, is_last=k == tried[-1])
             bar.advance(f"fitting k={k}")
             if callable(progress) and asks_to_stop(progress(k)):
                 break
         sampled = StratifiedSample(rows, sample, np.random.default_rng(seed).spawn(1)[0])
         solutions, scores = [], []
-        for solution in ladder.finish():
+        for solution in sweep.finish():
             solutions.append(solution)
             scores.append((solution.inertia, *scores_of(rows, solution, sampled)))
             bar.advance("scoring")

@@ -1,9 +1,8 @@
 """How the CPU kernels are compiled and cached."""
 
 import zlib
-from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -38,31 +37,17 @@ def kernel(function: Callable[..., Any]) -> Any:
     compiled = njit(**_KERNEL_OPTIONS)(function)
     with suppress(RuntimeError):  # no folder can be written to
         compiled._cache = KernelCache(function)
-    compiled.compile = partial(_compile, compiled.compile)
+    compiled.compile = _interrupted_between_passes()(compiled.compile)
     return compiled
 
 
-def _compile(compile_or_load: Callable[[Any], Any], signature: Any) -> Any:
-    """Ctrl-C waits for the compiler's next pass.
-
-    Elsewhere it could break one of Numba's late imports for good, or be lost in a callback of LLVM.
-    """
-    with (
-        deferred_interrupt() as deliver,
-        event.install_listener("numba:run_pass", _BeforeEachPass(deliver)),
-    ):
-        return compile_or_load(signature)
-
-
-class _BeforeEachPass(event.Listener):
-    def __init__(self, action: Callable[[], None]) -> None:
-        self._action = action
-
-    def on_start(self, event: Any) -> None:
-        self._action()
-
-    def on_end(self, event: Any) -> None:
-        pass
+@contextmanager
+def _interrupted_between_passes() -> Iterator[None]:
+    """Elsewhere Ctrl-C breaks one of Numba's late imports for good, or is lost in LLVM."""
+    listener = event.RecordingListener()
+    with deferred_interrupt() as deliver, event.install_listener("numba:run_pass", listener):
+        listener.on_start = listener.on_end = lambda _: deliver()
+        yield
 
 
 def helper(function: Callable[..., Any]) -> Any:

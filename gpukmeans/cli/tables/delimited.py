@@ -13,13 +13,13 @@ import chardet
 import duckdb
 import numpy as np
 
-from gpukmeans.cli.tables.census import check_above_data, take_census
 from gpukmeans.cli.tables.database import literal, only_file
 from gpukmeans.cli.tables.delimiters import find_delimiter, find_rewrite
 from gpukmeans.cli.tables.layout import Layout, find_layout
 from gpukmeans.cli.tables.lines import TOO_LONG, checked_blocks
 from gpukmeans.cli.tables.loaded import LoadedTable, check_width
 from gpukmeans.cli.tables.records import SPACES, Record, records
+from gpukmeans.cli.tables.row_count import check_above_data, count_rows
 from gpukmeans.cli.tables.table import Column
 
 _UNICODE = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
@@ -133,13 +133,13 @@ class DelimitedTable(LoadedTable):
 
     def _account_for_lines(self) -> None:
         """Explain why there are fewer rows than lines. DuckDB can drop rows without an error."""
-        census = take_census(self._records(), self._layout, self.delimiter)
-        if census.rows != self.rows:
+        count = count_rows(self._records(), self._layout, self.delimiter)
+        if count.rows != self.rows:
             raise ValueError(
-                f"only {self.rows:,} of its {census.rows:,} rows could be read; "
-                f"check the quotes from {self.place(min(self.rows, census.rows - 1))} on"
+                f"only {self.rows:,} of its {count.rows:,} rows could be read; "
+                f"check the quotes from {self.place(min(self.rows, count.rows - 1))} on"
             )
-        self.notes += census.notes
+        self.notes += count.notes
 
     def _records(self) -> Iterator[Record]:
         with (self.scratch / "table").open(encoding="utf-8", newline="\n") as copy:
@@ -174,7 +174,7 @@ class DelimitedTable(LoadedTable):
 def _detected(content: bytes) -> str:
     found = chardet.detect(
         content,
-        max_bytes=_BLOCK if content.isascii() else len(content),  # ASCII needs no second scan
+        max_bytes=len(content),
         include_encodings=[*_UNICODE, *_ASSUMED],
         no_match_encoding="iso8859-1",
     )

@@ -13,7 +13,8 @@ from gpukmeans.cli.tables.records import SPACES, records
 _DELIMITERS = "\t;|,"  # the first that occurs wins a tie
 _NULLS_AND_UNITS = re.compile(r"\0|(?<=\d)[ \xa0]?[^\s\d.,;|\"-]+(?=[;\t|\n])")
 _LONG_WORD = re.compile(r'[^\s,;|"]{100,}')  # CleverCSV's time grows with its square
-_SPACED_CELL = re.compile(r'(?:"[^"]*")+[^ \t\n]*|[^ \t\n]+')
+# Quoted text, a name that ends the line after a number and a tab, or one word.
+_SPACED_CELL = re.compile(r'(?:"[^"]*")+[^ \t\n]*|(?<=[\d.]\t)[^\W\d][^\t\n]*$|[^ \t\n]+')
 _SAMPLE_CHARACTERS = 20_000
 _SAMPLE_LINES = 20
 _SAMPLE_CELLS = 100  # of each line
@@ -69,7 +70,7 @@ def _filled(line: str) -> list[str]:
 
 
 def _spaces_to_tabs(line: str) -> str:
-    is_plain = line.isascii() and '"' not in line
+    is_plain = line.isascii() and '"' not in line and "\t" not in line
     return "\t".join(line.split() if is_plain else _SPACED_CELL.findall(line)) + "\n"
 
 

@@ -131,7 +131,8 @@ def _find_header(head: Sequence[Record], numeric: Sequence[int], width: int) -> 
             # Rows of groups above the names, and of units below, repeat themselves or have gaps.
             names = len({cell.strip() for cell in record.cells} - {""})
             order = index if width == 1 else -index
-            candidates[index] = len(record.cells) >= width, names, not apart, order
+            is_comment = apart or record.cells[0].startswith("#")
+            candidates[index] = len(record.cells) >= width, names, not is_comment, order
         elif 2 * numbers > len(numeric) and len(record.cells) >= width:
             below = head[index + 1 :]
             if are_years(record, below) or (not candidates and are_names(record, below)):

@@ -25,7 +25,7 @@ def are_names(first: Record, below: Sequence[Record]) -> bool:
     if has_repeats or (len(values) < 2 and not any(value in YEARS for value in values)):
         return False
     corner = first.cells[0].strip()
-    patterns = [_are_years, _counts_up, _rises, *([] if is_number(corner) else [_rises_from_zero])]
+    patterns = [_are_years, _counts_up, _is_long_run, *([] if is_number(corner) else [_rises])]
     has_pattern = any(_stands_out(pattern, first, below) for pattern in patterns)
     whole = sum(map(float.is_integer, others))
     above_fractions = all(map(float.is_integer, values)) and 4 * whole < len(others)
@@ -67,13 +67,13 @@ def _are_years(values: list[float]) -> bool:
     return _is_monotonic(values) and all(value in YEARS for value in values)
 
 
-def _rises(values: list[float]) -> bool:
+def _is_long_run(values: list[float]) -> bool:
     return len(values) >= _RISING_BY_DESIGN and _is_monotonic(values)
 
 
-def _rises_from_zero(values: list[float]) -> bool:
+def _rises(values: list[float]) -> bool:
     """As times and doses do."""
-    return len(values) > _FEWEST_TO_TRUST and values[0] == 0 and min(_steps(values)) > 0
+    return len(values) > _FEWEST_TO_TRUST and min(_steps(values)) > 0
 
 
 def _counts_up(values: list[float]) -> bool:

@@ -14,10 +14,10 @@ from gpukmeans.algorithms.sampling import resident
 from gpukmeans.algorithms.seeding import greedy_d2
 from gpukmeans.backends.protocol import Array, Rows
 from gpukmeans.metrics.labels import renumbered
-from gpukmeans.metrics.neighbours import with_one_less, with_one_more
 from gpukmeans.metrics.pairwise import silhouette
 from gpukmeans.metrics.partition import Partition, weighted_count
 from gpukmeans.metrics.stratified import StratifiedSample
+from gpukmeans.metrics.warm_starts import with_one_less, with_one_more
 from gpukmeans.prediction import Centers, nearest_labels
 
 # A table is small up to here. On a larger one `fit` searches a summary, and is the faster.
@@ -32,21 +32,22 @@ class Scores(NamedTuple):
     calinski_harabasz: float = math.nan
 
 
-class Ladder:
-    """`climb` gives each k a solution, and `finish` improves them from their neighbours."""
+class Sweep:
+    """`add` gives each k a solution, and `finish` improves them from their neighbours."""
 
     def __init__(self, rows: Rows, plan: Plan, seed: int) -> None:
         count, width = rows.shape
-        self._sweeps = plan.refine is None and count <= min(_SMALL_ROWS, _SMALL_VALUES // width)
-        self._rows = resident(rows) if self._sweeps else rows
+        is_small = count <= min(_SMALL_ROWS, _SMALL_VALUES // width)
+        self._warm_starts = plan.refine is None and is_small
+        self._rows = resident(rows) if self._warm_starts else rows
         self._plan, self._seed = plan, seed
         self._found: dict[int, Solution] = {}  # without their labels
         self._unconverged: set[int] = set()
 
-    def climb(self, k: int, is_last: bool) -> None:
+    def add(self, k: int, is_last: bool) -> None:
         rows, below = self._rows, self._found.get(k - 1)
         has_many = weighted_count(rows) >= max(_LEAST_ROWS, _LEAST_ROWS_PER_CLUSTER * k)
-        if self._sweeps and has_many and not is_last and below and below.inertia:
+        if self._warm_starts and has_many and not is_last and below and below.inertia:
             rng = np.random.default_rng([self._seed, k])
             self._keep(k, with_one_more(resident(rows), below, rng))
             self._unconverged.add(k)
@@ -55,7 +56,7 @@ class Ladder:
 
     def finish(self) -> Iterator[Solution]:
         """The solutions in rising k. Their inertia never rises."""
-        for k, own in reversed(self._found.items()) if self._sweeps else ():
+        for k, own in reversed(self._found.items()) if self._warm_starts else ():
             above = self._found.get(k + 1)
             if k > 1 and above and above.inertia:
                 merged = with_one_less(resident(self._rows), above, own)
@@ -67,7 +68,8 @@ class Ladder:
         for k, own in self._found.items():
             if below and own.inertia > below.inertia:
                 # More centres beside those of the last k cannot cost more than they did.
-                self._fit(k, replace(self._plan, seeding=partial(greedy_d2, start=below.centers)))
+                seeding = partial(greedy_d2, start=below.centers)
+                self._fit(k, replace(self._plan, seeding=seeding, annealing_start=None))
             below = self._found[k]
             yield below
 

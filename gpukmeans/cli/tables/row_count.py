@@ -11,12 +11,12 @@ from gpukmeans.cli.wording import counted
 _CUT = "\r"  # no line holds one
 
 
-class Census(NamedTuple):
+class RowCount(NamedTuple):
     rows: int
     notes: list[str]
 
 
-def take_census(records: Iterable[Record], layout: Layout, delimiter: str) -> Census:
+def count_rows(records: Iterable[Record], layout: Layout, delimiter: str) -> RowCount:
     rows, empty, spanning = 0, [], []
     for record in records:
         if record.blank:
@@ -36,16 +36,16 @@ def take_census(records: Iterable[Record], layout: Layout, delimiter: str) -> Ce
             f"A quoted cell holds a line break in {counted(len(spanning), 'row')}, "
             f"from line {spanning[0]}."
         )
-    return Census(rows, notes)
+    return RowCount(rows, notes)
 
 
 def check_above_data(head: Sequence[Record], layout: Layout, delimiter: str) -> None:
     """Refuse a title or a header whose quote takes in rows, or all that is left of `head`."""
     for record in head:
-        if record.line < record.last_line <= layout.lines_above_data and (
-            record is head[-1] or _rows_within(record, layout, delimiter)
-        ):
-            raise _stray_quote(record)
+        if record.line < record.last_line <= layout.lines_above_data:
+            own = int(_is_row(record.cells, layout))  # names that are numbers look like a row
+            if record is head[-1] or _rows_within(record, layout, delimiter) > own:
+                raise _stray_quote(record)
 
 
 def _stray_quote(record: Record) -> ValueError:
