@@ -4,6 +4,7 @@
 """
 
 import sys
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -25,6 +26,8 @@ _SILHOUETTE_ROWS = 20_000
 def _load(name: str) -> np.ndarray:
     if name == "ratz":
         return datasets.make_blobs(1000, 5, centers=6, cluster_std=0.6, random_state=0)[0]
+    if name == "digits":
+        return datasets.load_digits().data
     return (patches(50_000) if name == "patches" else public_set(name)["X"]).astype(np.float64)
 
 
@@ -128,8 +131,27 @@ def choices() -> None:
     print_row(["geometric mean", *[""] * 6, geometric_mean(ratios)])
 
 
-PARTS = {part.__name__: part for part in (summaries, quality, measures, choices)}
+def tables() -> None:
+    ks, seeds = range(2, 21), range(5)
+    print_header(
+        f"choose_k from 2 to {ks[-1]} on real tables, against fit and the scikit-learn loop",
+        ["set", "rows × columns", "worst % above fit", "mean %", "its ms", "our ms", "ratio"],
+    )
+    for name in "liver", "u1060", "digits", "pcb3038", "sift_5k", "page_blocks", "pendigits":
+        X = _load(name)
+        chosen = np.array([gpukmeans.choose_k(X, ks, seed=seed).inertia for seed in seeds])
+        fitted = np.array([[gpukmeans.fit(X, k, seed=seed).inertia for k in ks] for seed in seeds])
+        excess = 100 * (chosen / fitted - 1)
+        race(features.choices(X[:500], ks[:3]), 1, warm_up=False)
+        own, theirs = race(features.choices(X, ks), 3 if len(X) < 5000 else 1, False).values()
+        times = round(1e3 * theirs.seconds), round(1e3 * own.seconds), theirs.seconds / own.seconds
+        shares = f"{excess.max():.2f}", f"{excess.mean():.2f}"
+        print_row([name, f"{len(X):,} × {X.shape[1]}", *shares, *times])
+
+
+PARTS = {part.__name__: part for part in (summaries, quality, measures, choices, tables)}
 
 if __name__ == "__main__":
+    warnings.filterwarnings("ignore", "The groups are weak|At k=")
     for chosen in sys.argv[1:] or PARTS:
         PARTS[chosen]()

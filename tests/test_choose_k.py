@@ -79,6 +79,18 @@ def test_each_k_is_as_good_as_its_fit(count, width, ks):
     assert (choose_k(X, ks, seed=1).inertia <= 1.01 * fitted).all()
 
 
+def test_beside_a_cluster_of_one_row_each_k_is_fitted():
+    X, ks = np.vstack([corners(1100), [[900, 900]]]), range(2, 16)
+    fitted = np.array([gpukmeans.fit(X, k, seed=1).inertia for k in ks])
+    assert (choose_k(X, ks, seed=1).inertia <= fitted).all()
+
+
+def test_a_large_k_is_annealed_as_in_fit():
+    X = np.random.default_rng(0).normal(size=(13_000, 3))
+    choice = choose_k(X, [256], sample=300, seed=1)
+    np.testing.assert_array_equal(choice.best.centers, gpukmeans.fit(X, 256, seed=1).centers)
+
+
 @pytest.mark.parametrize("options", [{}, {"metric": "cosine"}, {"sample_weight": np.arange(1100)}])
 def test_the_sweeps_give_a_whole_clustering_in_any_memory(options):
     X = corners(1100).astype(np.float32)
@@ -91,7 +103,7 @@ def test_the_sweeps_give_a_whole_clustering_in_any_memory(options):
 
 
 def test_a_sweep_runs_on_every_backend(backend, monkeypatch):
-    monkeypatch.setattr("gpukmeans.metrics.ladder._LEAST_ROWS", 0)
+    monkeypatch.setattr("gpukmeans.metrics.sweep._LEAST_ROWS", 0)
     X = corners(48)
     choice = choose_k(X, [1, 2, 3], seed=0, progress=lambda k: k == 2)
     assert choice.inertia[1] == pytest.approx(oracle.inertia(X, choice.best.centers))

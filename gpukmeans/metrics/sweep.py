@@ -22,7 +22,7 @@ from gpukmeans.prediction import Centers, nearest_labels
 
 # A table is small up to here. On a larger one `fit` searches a summary, and is the faster.
 _SMALL_ROWS, _SMALL_VALUES = 12_000, 1 << 20
-# With fewer rows, in all or to a cluster, sweeps alone can end over 1% above `fit`.
+# With fewer rows, in all or to a cluster, warm starts alone can end over 1% above `fit`.
 _LEAST_ROWS, _LEAST_ROWS_PER_CLUSTER = 1000, 16
 
 
@@ -46,8 +46,7 @@ class Sweep:
 
     def add(self, k: int, is_last: bool) -> None:
         rows, below = self._rows, self._found.get(k - 1)
-        has_many = weighted_count(rows) >= max(_LEAST_ROWS, _LEAST_ROWS_PER_CLUSTER * k)
-        if self._warm_starts and has_many and not is_last and below and below.inertia:
+        if self._warm_starts and not is_last and below and _suits_warm_start(rows, below):
             rng = np.random.default_rng([self._seed, k])
             self._keep(k, with_one_more(resident(rows), below, rng))
             self._unconverged.add(k)
@@ -78,6 +77,13 @@ class Sweep:
 
     def _keep(self, k: int, solution: Solution) -> None:
         self._found[k] = replace(solution, labels=None)
+
+
+def _suits_warm_start(rows: Rows, below: Solution) -> bool:
+    """A cluster of one row is a sign of heavy tails, where only `fit`'s search comes within 1%."""
+    counts = rows.to_host(below.counts)
+    least = max(_LEAST_ROWS, _LEAST_ROWS_PER_CLUSTER * (len(counts) + 1))
+    return weighted_count(rows) >= least and below.inertia > 0 and bool(counts.min() > 1)
 
 
 def labels_of(rows: Rows, solution: Solution) -> Array:

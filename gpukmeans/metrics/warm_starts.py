@@ -12,7 +12,7 @@ from gpukmeans.algorithms.sampling import centers_on, spread_shares
 from gpukmeans.algorithms.transfers import settle_rows
 from gpukmeans.backends.resident import Resident
 
-_ADDITIONS = 16
+_ADDITIONS = 8
 _MERGERS = 5
 _TRIAL_ITERATIONS = 5, 2  # over-relaxed, and plain
 _FINAL_ITERATIONS, _FINAL_TOL, _TRANSFER_ROUNDS = 30, 0.005, 6

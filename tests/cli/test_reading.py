@@ -80,6 +80,8 @@ SAME_TABLE = {
     ),
     "tabs and spaces": "income  Größe\tcar\n"
     + "".join(f'{x}   {y}\t"{town}, new"\n' for _, x, y, town in rows()),
+    "spaces, and a tab before a name": "income  Größe\tcar\n"
+    + "".join(f"{x}   {y}\t{town}\n" for _, x, y, town in rows()),
     "decimal commas between spaces": "income Größe\n"
     + "".join(f"{x} {y}\n" for x, y in VALUES).replace(".", ","),
     "tabs beside phone numbers": "phone\tincome\tGröße\n"
@@ -164,12 +166,27 @@ def test_other_whole_numbers_above_fractions_are_questioned(shell, names):
 
 
 @pytest.mark.parametrize(
-    ("names", "decimals"), [("0,2,6,24", 0), ("0,0.5,1,2", 3), ("0,24", 3), ("2010", 3)]
+    ("names", "decimals"),
+    [("0,2,6,24", 0), ("1,3,8,24", 0), ("0.1,1,10,100", 3), ("0,24", 3), ("2010", 3)],
 )
 def test_a_doubtful_row_beside_names_is_questioned(shell, names, decimals):
     values = np.random.default_rng(0).uniform(1, 99, (30, names.count(",") + 1)).round(decimals)
     body = as_csv([f"gene {at}", *row] for at, row in enumerate(values))
     assert "--header 1" in shell.refusal(f"gene,{names}\n{body}")
+
+
+def test_years_beside_a_name_that_spans_lines(shell):
+    body = as_csv([f"place {at}", *row] for at, row in enumerate(RISING[:, :3] + 0.5))
+    assert shell.fit(f'"Country\nname",2001,2002,2003\n{body}')["rows"] == 8
+
+
+def test_a_comment_as_wide_as_the_header_is_a_title(shell):
+    assert shell.fit(f"# Survey, May\nx,y\n{as_csv(VALUES)}")["columns"] == ["x", "y"]
+
+
+def test_a_short_table_may_have_a_total(shell):
+    report = shell.fit("shop,x,y\nA,1.5,4\nB,2.5,1\nC,7.5,3\nTotal,11.5,8\n")
+    assert (report["rows"], report["rows_used"]) == (4, 3)
 
 
 def test_years_above_the_row_names_of_r(shell):

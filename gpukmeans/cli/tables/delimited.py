@@ -174,7 +174,7 @@ class DelimitedTable(LoadedTable):
 def _detected(content: bytes) -> str:
     found = chardet.detect(
         content,
-        max_bytes=len(content),
+        max_bytes=len(content) or 1,
         include_encodings=[*_UNICODE, *_ASSUMED],
         no_match_encoding="iso8859-1",
     )
