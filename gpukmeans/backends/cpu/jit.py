@@ -44,7 +44,7 @@ def kernel(function: Callable[..., Any]) -> Any:
 @contextmanager
 def _interrupted_between_passes() -> Iterator[None]:
     """Elsewhere Ctrl-C breaks one of Numba's late imports for good, or is lost in LLVM."""
-    listener = event.RecordingListener()
+    listener: Any = event.RecordingListener()
     with deferred_interrupt() as deliver, event.install_listener("numba:run_pass", listener):
         listener.on_start = listener.on_end = lambda _: deliver()
         yield
