@@ -58,9 +58,9 @@ class Clustering:
     ) -> Clustering:
         """A model that is updated from one `before` keeps its dtype and its columns."""
         narrow = rows.narrow if before is None else before.centers.itemsize == 4
-        labels = solution.labels
+        labels, xp = solution.labels, rows.xp
         model = Model(
-            centers=rows.to_host(solution.centers).astype(np.float32 if narrow else np.float64),
+            centers=rows.to_host(xp.astype(solution.centers, xp.float32 if narrow else xp.float64)),
             metric="cosine" if rows.setting.cosine else "euclidean",
             counts=rows.to_host(solution.counts),
             mass=rows.to_host(solution.mass),

@@ -29,7 +29,7 @@ from tests.cuda.cases import GROUPED, TENSOR, TILES, both, send
 
 pytestmark = pytest.mark.skipif(ON_HARDWARE, reason="needs no GPU")
 
-SHARED_BYTES = {75: 64 << 10, 80: 163 << 10, 90: 227 << 10}
+SHARED_BYTES = {75: 64 << 10, 80: 163 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
 CAPABILITIES = pytest.mark.parametrize("capability", SHARED_BYTES)
 
 
@@ -42,7 +42,11 @@ ROWS = {
 # Each takes about 15 seconds, so the other rows get the capability that the executor needs anyway.
 TARGETS = pytest.mark.parametrize(
     ("capability", "kind"),
-    [(75, "float32"), (80, "float32"), (80, "cosine"), *((90, kind) for kind in ROWS)],
+    [
+        *((capability, "float32") for capability in SHARED_BYTES if capability != 90),
+        (80, "cosine"),
+        *((90, kind) for kind in ROWS),
+    ],
 )
 
 

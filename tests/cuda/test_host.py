@@ -137,7 +137,7 @@ def test_groups_anchors_and_the_float16_copy_give_way_in_turn(machine, monkeypat
     values, k = send(np.ones((100_000, 7), np.float32)), 512
 
     def route(spare, limited):
-        limit = len(values) * 136 + spare
+        limit = len(values) * 196 + spare
         machine.memory = 1 << 33 if limited else machine.reserved + limit
         rows = cuda.CudaRows(values, None, Setting(memory_limit=limit if limited else None))
         with routing.forced(GROUPED):

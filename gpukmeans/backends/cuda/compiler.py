@@ -33,6 +33,7 @@ from numba.cuda.extending import register_jitable
 from numba.cuda.np.numpy_support import from_dtype
 
 CACHE_VARIABLE = "GPUKMEANS_CUDA_CACHE"
+_NEWEST_PTX = 90  # libnvvm's code for later cards spills registers, where this code does not
 
 # An argument's *kind* is None, the character of a scalar's dtype, that character and "*" for a
 # pointer, or for a named tuple its class followed by the kinds of its fields.
@@ -137,7 +138,7 @@ def _translate(
             "CUDA cannot be used: libnvvm, which compiles the kernels, was not found; "
             'run pip install "numba-cuda[cu13]", or [cu12] under CUDA 12'
         )
-    target = divmod(capability, 10)
+    target = divmod(min(capability, _NEWEST_PTX), 10)
     # Numba asks the driver which card to compile a helper for, whatever the kernel's target.
     card = SimpleNamespace(compute_capability=target)
     with global_compiler_lock, mock.patch.object(dispatcher, "get_current_device", lambda: card):

@@ -3,13 +3,14 @@
 from typing import NamedTuple
 
 from gpukmeans.backends.cuda.anchors import MOST_ANCHORS
+from gpukmeans.backends.cuda.candidates import WORDS
 from gpukmeans.backends.cuda.halves import PLANES, ROW_FACTS
 from gpukmeans.backends.cuda.memory import free_bytes
 from gpukmeans.backends.cuda.routing import Route, Screen
 
-# For each row of a problem: labels old and new, two bounds, a rival and three queues; then the
-# distances that seeding and the inertia need later.
-_BYTES_PER_ROW = 32 + 24
+# For each row of a problem: labels old and new, two bounds and three queues; two moves; its
+# candidates; and the distances that seeding and the inertia need later.
+_BYTES_PER_ROW = 28 + 16 + 4 * WORDS + 24
 _FEW_BYTES = 1 << 26  # not worth asking the driver about
 
 

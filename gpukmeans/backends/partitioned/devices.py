@@ -13,7 +13,7 @@ from gpukmeans.backends.protocol import Array
 from gpukmeans.backends.resident import Resident
 from gpukmeans.caching import cached_property
 
-_PADDING_COLUMNS = 72  # up to a whole tile, and four float32 facts
+_SCREEN_BYTES_PER_ROW = 128 + 16 + 52  # its padding, its facts, and its candidates
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class Gpu:
         return _cuda().free_bytes()
 
     def screen_bytes(self, width: int) -> int:
-        return 2 * (width + _PADDING_COLUMNS)  # the float16 copy that tensor cores read
+        return 2 * width + _SCREEN_BYTES_PER_ROW  # with the float16 copy that tensor cores read
 
     def reads_in_place(self, values: Any) -> bool:
         return (
