@@ -92,11 +92,11 @@ def test_a_usable_gpu_is_examined_once(machine, monkeypatch):
 @pytest.fixture
 def newer_compiler(cupy, monkeypatch, tmp_path):
     """libnvvm writes a version of PTX that the real nvJitLink has not heard of."""
-    ptx = source.scan.build(("f*", "q", "L*"), 80).ptx
+    ptx = source.scan.build(("f*", "q", "L*"), 90).ptx
     ptx = re.sub(r"release [\d.]+", "release 99.1", re.sub(r"\.version \S+", ".version 99.1", ptx))
     monkeypatch.setenv(compiler.CACHE_VARIABLE, str(tmp_path))
     monkeypatch.setattr(compiler, "_translate", lambda *_: ptx)
-    monkeypatch.setattr(launch.Kernel, "_loaded_for", lambda k, card, kinds: k.build(kinds, 80))
+    monkeypatch.setattr(launch.Kernel, "_loaded_for", lambda k, card, kinds: k.build(kinds, 90))
 
 
 def test_a_mismatched_toolchain_is_named(newer_compiler):

@@ -26,6 +26,7 @@ if not hasattr(np, "row_stack"):  # NumPy 2.5 dropped it, and numba-cuda 0.30 st
     np.row_stack = np.vstack  # type: ignore[attr-defined]  # noqa: NPY201
 
 from cuda.bindings.driver import CUDA_VERSION
+from llvmlite import ir
 from numba.cuda import compiler, dispatcher, types
 from numba.cuda.core.compiler_lock import global_compiler_lock
 from numba.cuda.cudadrv import nvvm
@@ -33,6 +34,7 @@ from numba.cuda.extending import register_jitable
 from numba.cuda.np.numpy_support import from_dtype
 
 CACHE_VARIABLE = "GPUKMEANS_CUDA_CACHE"
+_INLINES_SHUFFLES = 90  # the first capability on which relocatable code does
 _NEWEST_PTX = 90  # libnvvm's code for later cards spills registers, where this code does not
 
 # An argument's *kind* is None, the character of a scalar's dtype, that character and "*" for a
@@ -166,22 +168,40 @@ def assemble(ptx: str, capability: int) -> tuple[str, bytes]:
         ptx, target = ptx.replace(f".target {target}", f".target {target}a"), f"{target}a"
     options = LinkerOptions(arch=target, verbose=True, ptxas_options=["-v"], no_cache=True)
     try:
-        linker = Linker(ObjectCode.from_ptx(ptx.encode()), options=options)
+        code = ObjectCode.from_ptx(ptx.encode())
+        if capability < _INLINES_SHUFFLES:
+            code = ObjectCode.from_ltoir(_as_whole_program(ptx))
+            options.link_time_optimization = True
+        linker = Linker(code, options=options)
         cubin = bytes(linker.link("cubin").code)
     except Exception as error:  # its class depends on the linker that cuda.core has found
         raise DeviceError(f"CUDA cannot be used: {_why_not_assembled(ptx, error)}") from error
     return linker.get_info_log(), cubin
 
 
+def _as_whole_program(ptx: str) -> bytes:
+    """An empty module for link-time optimisation, with the PTX as its inline assembly.
+
+    The linker assembles plain PTX as relocatable code. Before Hopper that turns shuffles in loops
+    into function calls, around which hundreds of registers are spilled.
+    """
+    module = ir.Module()
+    module.triple, module.data_layout = "nvptx64-nvidia-cuda", nvvm.NVVM().data_layout
+    nvvm.add_ir_version(module)
+    body = ptx.partition(".address_size 64")[2].replace('"', r"\22")
+    text = f'{module}\nmodule asm "{body}"'
+    return bytes(nvvm.compile_ir(text, arch="compute_75", **{"gen-lto": None}))
+
+
 def _why_not_assembled(ptx: str, error: Exception) -> str:
     from cuda.bindings import nvjitlink
 
-    release = re.search(r"release (\d+\.\d+)", ptx)
-    if not (release and "Unsupported .version" in str(error)):
+    release, linker = re.findall(r"release (\d+)\.(\d+)", ptx)[0], nvjitlink.version()
+    if tuple(map(int, release)) <= linker:
         return f"a kernel failed to assemble: {error}"
-    linker = "{}.{}".format(*nvjitlink.version())
-    package = "nvidia-nvjitlink-cu12" if release[1].startswith("12.") else "nvidia-nvjitlink"
+    newer, older = "{}.{}".format(*release), "{}.{}".format(*linker)
+    package = "nvidia-nvjitlink-cu12" if release[0] == "12" else "nvidia-nvjitlink"
     return (
-        f"libnvvm {release[1]} writes PTX that the older nvJitLink {linker} cannot read; run pip "
-        f'install "{package}>={release[1]}", or install libnvvm {linker}'
+        f"libnvvm {newer} writes code that the older nvJitLink {older} cannot read; run pip "
+        f'install "{package}>={newer}", or install libnvvm {older}'
     )
