@@ -75,7 +75,8 @@ def test_a_result_holds_only_its_labels(cupy, keep):
 
 
 def test_a_repeated_call_asks_the_driver_for_nothing(machine):
-    fit(X)
+    for _ in range(2):  # the second finds the small blocks in another order
+        fit(X)
     before = machine.mallocs
     fit(X)
     assert machine.mallocs == before

@@ -19,7 +19,7 @@ WRONG_LABELS, WRONG_BOUND = "labels differ", "exceeds its bound"
 # The module, the text in it, what replaces it, and the complaint.
 BUGS = {
     "no barrier": ("tensor", "barrier()  # the last slab is done with", "pass", RACE),
-    "slab replaced early": ("slabs", "tiling.stages - overlap", "tiling.stages", RACE),
+    "slab replaced early": ("slabs", "tiling.stages - overlap", "tiling.stages", UNDEFINED),
     "no wait": ("slabs", "lead - 2", "lead - 1", UNDEFINED),
     "no proxy fence": ("slabs", "    show_to_warpgroups()", "    pass", "no proxy fence"),
     "misaligned": ("tensor", "tiling.slab_bytes", "tiling.slab_bytes - 8", "misaligned"),
@@ -64,6 +64,8 @@ BUGS = {
         "diverge",
     ),
 }
+# Where these bugs reach the GPU.
+COMPILED_INTO = {"slabs": "tensor", "maxima": "tensor", "sweep": "candidates"}
 
 
 def copy_of(name, right=None, wrong=None):
@@ -82,9 +84,9 @@ def test_it_is_caught(machine, monkeypatch, bug):
 
     name, right, wrong, complaint = BUGS[bug]
     planted = copy_of(name, right, wrong)
-    if name in ("slabs", "maxima"):  # they reach the GPU through the screen's kernel
+    if name in COMPILED_INTO:
         monkeypatch.setitem(sys.modules, planted.__name__, planted)
-        name, planted = "tensor", copy_of("tensor")
+        name, planted = COMPILED_INTO[name], copy_of(COMPILED_INTO[name])
     build = launch.Kernel.build
 
     def build_apart(kernel, *arguments):

@@ -108,7 +108,7 @@ def test_narrow_widths(cupy, width):
     check_lloyd(NARROW, blobs(np.random.default_rng(0), 1100, width).astype(np.float32), 13)
 
 
-@pytest.mark.parametrize("tiling", routing.TILINGS, ids=str)
+@pytest.mark.parametrize("tiling", routing.WGMMA_TILINGS, ids=str)
 @pytest.mark.parametrize("beyond", [0, 1], ids=["longest rows that stay", "longer, or shortest"])
 def test_tilings(cupy, tiling, beyond):
     width = tiling.row_stages * tiling.depth + beyond
@@ -121,7 +121,7 @@ def test_tilings(cupy, tiling, beyond):
 
 @pytest.mark.parametrize(
     ("capability", "tiling"),
-    [(75, routing.LIGHT), (75, routing.SMALL), (80, routing.LONG), (80, routing.BROAD)],
+    [(75, routing.LIGHT), (75, routing.SMALL), (80, routing.LIGHT), (80, routing.EIGHT_WARPS)],
     ids=str,
 )
 def test_cards_without_wgmma(machine, monkeypatch, capability, tiling):

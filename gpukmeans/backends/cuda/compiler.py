@@ -72,7 +72,7 @@ def build(
     # Numba leaves its stack in reference cycles. Ours would keep the call's GPU arrays alive there.
     with ThreadPoolExecutor(1, "gpukmeans-compile") as thread:
         ptx = thread.submit(_translate, function, kinds, limits, capability).result()
-    # Float64 division, under the cosine metric, can need more registers than the limits leave.
+    # Some cards and dtypes need more registers than the limits leave.
     for resident in range(limits[1], 0, -1):
         ptx = re.sub(r"\.minnctapersm \d+", f".minnctapersm {resident}", ptx)
         binary = Binary(re.findall(r"\.entry (\w+)", ptx)[0], ptx, *assemble(ptx, capability))

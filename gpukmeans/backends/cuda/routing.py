@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from gpukmeans.backends.cuda import halves
 from gpukmeans.backends.cuda.groups import MOST_GROUPS, group_size
-from gpukmeans.backends.cuda.launch import Card, pieces
+from gpukmeans.backends.cuda.launch import Card, Generation, pieces
 from gpukmeans.backends.cuda.slabs import Tiling
 
 NARROW_COLUMNS = 16
@@ -67,20 +67,10 @@ SHORT = Tiling(128, 128, 32, depth=32, stages=4, row_stages=3, resident=2)
 SQUARE = Tiling(128, 128, 32, depth=64, stages=4, row_stages=2, resident=2)
 LONG = Tiling(128, 128, 32, depth=32, stages=5, row_stages=5, resident=2)
 BROAD = Tiling(128, 256, 16, depth=64, stages=4, row_stages=4, resident=1)
+EIGHT_WARPS = Tiling(128, 128, 16, depth=32, stages=4, row_stages=4, resident=1)
 SMALL = Tiling(128, 64, 32, depth=32, stages=2, row_stages=2, resident=2)
-TILINGS = (
-    LIGHT,
-    SHORT,
-    SQUARE,
-    LONG,
-    BROAD,
-    SMALL,
-    Tiling(128, 128, 32, depth=64, stages=3, row_stages=3, resident=2),
-    Tiling(128, 128, 32, depth=32, stages=4, row_stages=8, resident=2),
-    Tiling(128, 64, 32, depth=64, stages=4, row_stages=2, resident=3),
-    Tiling(128, 64, 16, depth=32, stages=4, row_stages=4, resident=2),
-    Tiling(256, 128, 32, depth=64, stages=4, row_stages=4, resident=1),
-)
+# Unlike wgmma, mma.sync takes its operands from registers, which leaves room for half the sums.
+WGMMA_TILINGS, MMA_TILINGS = (LIGHT, SHORT, SQUARE, LONG, BROAD), (LIGHT, EIGHT_WARPS, SMALL)
 
 _forced: ContextVar[Route | None] = ContextVar("forced", default=None)
 
@@ -100,7 +90,8 @@ def possible(card: Card, width: int) -> list[Route]:
     if width <= NARROW_COLUMNS:
         routes.append(Route(Screen.NARROW))
     if width <= halves.MOST_COLUMNS:
-        fitting = (t for t in TILINGS if t.shared_bytes <= card.shared_bytes and t.takes(width))
+        tilings = WGMMA_TILINGS if card.generation is Generation.HOPPER else MMA_TILINGS
+        fitting = (t for t in tilings if t.shared_bytes <= card.shared_bytes and t.takes(width))
         routes += [Route(Screen.TENSOR, tiling) for tiling in fitting]
     return routes
 
@@ -138,12 +129,17 @@ def lowers_exactly(card: Card, count: int, width: int, m: int) -> bool:
 
 
 def _tiling(card: Card, width: int, k: int) -> Tiling:
+    if card.generation is not Generation.HOPPER:
+        return _tiling_without_wgmma(card, width, k)
     if k <= LIGHT.centers or width <= LIGHT.depth:
-        preferred = [LIGHT]
-    elif SQUARE.takes(width):
-        preferred = [SHORT] if -width % SQUARE.depth >= SHORT.depth else [SQUARE]
-    else:
-        preferred = [BROAD, LONG] if -k % BROAD.centers <= k // 8 else [LONG]
-    room = card.shared_bytes + _RESERVED_BYTES
-    fitting = (t for t in preferred if t.resident * (t.shared_bytes + _RESERVED_BYTES) <= room)
-    return next(fitting, SMALL)
+        return LIGHT
+    if SQUARE.takes(width):
+        return SHORT if -width % SQUARE.depth >= SHORT.depth else SQUARE
+    return BROAD if -k % BROAD.centers <= k // 8 else LONG
+
+
+def _tiling_without_wgmma(card: Card, width: int, k: int) -> Tiling:
+    has_room_for_two = 2 * LIGHT.shared_bytes + _RESERVED_BYTES <= card.shared_bytes
+    if k <= LIGHT.centers or (has_room_for_two and width <= LIGHT.row_stages * LIGHT.depth):
+        return LIGHT if has_room_for_two else SMALL
+    return EIGHT_WARPS if EIGHT_WARPS.shared_bytes <= card.shared_bytes else SMALL

@@ -191,7 +191,8 @@ def _add_run(
                     cluster = np.uint32(keys[i] >> 1)
                 value = -values[i] if keys[i] & 1 else values[i]  # its limbs are negated too
                 if present(source.weights):
-                    value, error = two_product(source.weights[rows[i]], value)
+                    row = records[2 * (start + i)]  # again, so that `rows` need not be kept
+                    value, error = two_product(source.weights[row], value)
                     _hold(held, constants, ledger, first, error)
                 _hold(held, constants, ledger, first, value)
     _flush(held, shifted(sums, np.int64(cluster) * ledger.entries), source.width)

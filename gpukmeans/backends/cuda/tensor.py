@@ -45,7 +45,7 @@ from gpukmeans.backends.cuda.jobs import (
     slot_of,
 )
 from gpukmeans.backends.cuda.launch import Generation, Kernel, kernel
-from gpukmeans.backends.cuda.maxima import KEPT_TILES, Maxima, maxima_operations
+from gpukmeans.backends.cuda.maxima import HOLDERS, KEPT_TILES, Maxima, maxima_operations
 from gpukmeans.backends.cuda.ptx import (
     WARP,
     Pointer,
@@ -110,8 +110,8 @@ def _lower(job: Job, gauge: Gauge, score: Any) -> Any:
 @cache
 def tensor_screen(tiling: Tiling, generation: Generation) -> Kernel:
     tile_rows, tile_centers, warp_rows, depth, stages, row_stages, resident = tiling
-    if generation is Generation.TURING:
-        resident = min(resident, 2)  # its copies pass through registers
+    if generation is not Generation.HOPPER:
+        resident = min(resident, 2)  # the operands pass through registers
     lead, swizzled, slab_row, copy, commit, await_slab, add_slab, await_sums = slab_operations(
         tiling, generation
     )
@@ -148,16 +148,18 @@ def tensor_screen(tiling: Tiling, generation: Generation) -> Kernel:
 
     @helper
     def fetch_rows(rows: RowHalves, tour: Tour, column: Any, stage: Any) -> None:
-        """Each warp fetches its own."""
+        """Each warp fetches its own. Constants are added last, so that they take no registers."""
         slabs, own = shared(rows.codes, 0), registers(tour.row, 8)
         vector, chunk = lane() // chunks, lane() % chunks
         codes = stepped(rows.codes, column + chunk * CHUNK, 2)
         for i in range(warp_rows // rows_at_once):  # no shuffle moves past a copy by itself
-            row = vector + i * rows_at_once
-            own[i] = from_lane(tour.row, (row & 7) * 4 + (row >> 3))
+            row = i * rows_at_once
+            own[i] = from_lane(tour.row, vector * HOLDERS + ((row & 7) * HOLDERS + (row >> 3)))
         for i in range(warp_rows // rows_at_once):
-            at = stage * row_slab + swizzled(slab_row(vector + i * rows_at_once), chunk)
-            copy(slabs, at, stepped(codes, own[i], 2 * rows.stride))
+            row = i * rows_at_once  # the swizzle repeats every eight rows
+            at = stage * row_slab + swizzled(slab_row(vector + (row & 7)), chunk)
+            later = ((row >> 4) * 64 + (row & 8)) * depth
+            copy(slabs, at + later, stepped(codes, own[i], 2 * rows.stride))
 
     @helper
     def fetch_centers(centers: CenterHalves, tour: Tour, ahead: Any) -> None:
