@@ -43,3 +43,21 @@ def bkmeans_centers(X: np.ndarray, k: int, seed: int) -> np.ndarray:
     from bkmeans import BKMeans
 
     return BKMeans(n_clusters=k, random_state=seed).fit(X).cluster_centers_
+
+
+def e_means_centers(X: np.ndarray, k: int, seed: int) -> np.ndarray:
+    from faiss.contrib.e_means import NumpyEmeans
+
+    model = NumpyEmeans(X.shape[1], k, seed=seed)
+    centers, _ = model.train(X)
+    model.assign(X)
+    return centers
+
+
+def qgkmeans_centers(X: np.ndarray, k: int, seed: int) -> np.ndarray:
+    """It takes 64 columns or more."""
+    from rabitqlib import QGKMeans
+
+    model = QGKMeans(X.shape[1], k, seed=seed, final_assignment="exact", min_points_per_centroid=1)
+    model.train(X)
+    return model.centroids

@@ -7,10 +7,11 @@ from typing import Any, ParamSpec
 import numpy as np
 
 from gpukmeans import options, placement
+from gpukmeans.algorithms.birch import birch_needs
+from gpukmeans.algorithms.d2 import growth_needs
 from gpukmeans.algorithms.kmeans import DEFAULT_TOL, Plan, cluster
 from gpukmeans.algorithms.sampling import Generators
-from gpukmeans.algorithms.seeding import SEEDINGS, Seeding
-from gpukmeans.backends.partitioned.budget import Training
+from gpukmeans.algorithms.seeding import SEEDINGS, Seeding, SeedingNeeds
 from gpukmeans.backends.protocol import Array, Rows
 from gpukmeans.clustering import Clustering, warn_of_empty_clusters
 from gpukmeans.inputs import aligned, as_centers, as_table, as_weights
@@ -61,10 +62,11 @@ def fit(
     init : "auto", "k-means++", "d2", "farthest", "random", "first", "birch", a `Birch`, or (k, d)
         starting centres. "auto" is "random" where the fit anneals, and "k-means++" elsewhere.
     n_init : starts to try. The one that ends with the least inertia wins.
-    refine : rounds of local search after Lloyd; "auto" is a budget that suits the job, and 0 when
-        `init` is an array or `max_iter` is 0.
+    refine : effort beyond plain Lloyd, which is 0. On small data it counts rounds of local search;
+        large data is annealed instead. "auto" suits the job, and is 0 when `init` is an array.
     max_iter : the most Lloyd iterations. With 0, rows are labelled against the starting centres.
-    tol : stop once no cluster gains or loses more than this share of its weight.
+    tol : stop once no cluster gains or loses more than this share of its weight. After annealing,
+        only a `tol` below the default asks for more than one iteration.
     metric : "euclidean" or "cosine".
     sample_weight : (n,) weights, none negative.
     sample : train on this many rows, then label all of them.
@@ -79,16 +81,9 @@ def fit(
     setting = options.setting(metric, threads, memory_limit)
     plan = make_plan(k, aligned(init, table), n_init, refine, max_iter, tol, sample)
     seed = options.seed_number(seed)
+    passes, needs = passes_of(k, plan), plan.needs(table.values.shape, k)
     with (
-        placement.place(
-            table,
-            weights,
-            setting,
-            device,
-            passes_of(k, plan),
-            k=k,
-            training=_training(init, k > 1 and plan.refine != 0 and plan.max_iter > 0, plan.sample),
-        ) as rows,
+        placement.place(table, weights, setting, device, passes, k=k, needs=needs) as rows,
         watching(progress, rows, plan) as watch,
     ):
         solution = cluster(rows, k, plan, np.random.default_rng(seed), watch)
@@ -107,21 +102,23 @@ def seed_centers(
     threads: int | None = None,
     memory_limit: int | None = None,
 ) -> Any:
-    """The (k, d) centres that `fit` starts from, given the same arguments."""
+    """The (k, d) centres that `fit` starts from, given the same arguments and the same `init`."""
     table = as_table(X)
     k = options.cluster_count(k, table.values.shape[0])
     weights = as_weights(sample_weight, table.values.shape[0])
     setting = options.setting(metric, threads, memory_limit)
     seeding = seeding_of(aligned(init, table))
     rng = np.random.default_rng(options.seed_number(seed))
-    with placement.place(table, weights, setting, device, k, k=k, training=_training(init)) as rows:
+    needs = _needs_of(init)(table.values.shape, k)
+    with placement.place(table, weights, setting, device, k, k=k, needs=needs) as rows:
         centers = rows.to_host(seeding(rows, k, [rng]))[0]
         return table.origin.restore(centers.astype(np.float32 if rows.narrow else np.float64))
 
 
-def _training(init: Any, searches: bool = False, sample: int | None = None) -> Training:
-    name = init if isinstance(init, str) else None
-    return Training(name is not None, name == "birch" or isinstance(init, Birch), searches, sample)
+def _needs_of(init: Any) -> SeedingNeeds:
+    if isinstance(init, str):
+        return birch_needs if init == "birch" else growth_needs
+    return birch_needs if isinstance(init, Birch) else lambda shape, k: ()
 
 
 def make_plan(
@@ -137,6 +134,7 @@ def make_plan(
     seeding = seeding_of(init)
     return Plan(
         seeding=seeding,
+        seeding_needs=_needs_of(init),
         annealing_start=None if given else SEEDINGS["random"] if init == "auto" else seeding,
         n_init=1 if given else n_init,
         refine=rounds,

@@ -22,6 +22,7 @@ from gpukmeans.algorithms.kmeans import DEFAULT_TOL, Plan, cluster_each, restart
 from gpukmeans.algorithms.lloyd import Solution, Watcher
 from gpukmeans.algorithms.sampling import Generators
 from gpukmeans.api import make_plan, passes_of
+from gpukmeans.backends.partitioned.needs import Needs
 from gpukmeans.backends.protocol import Array, Rows, Setting
 from gpukmeans.backends.resident import Resident
 from gpukmeans.clustering import Clustering, warn_of_empty_clusters
@@ -53,7 +54,15 @@ class _Problem(NamedTuple):
         place = str(getattr(values, "device", None))
         return values.shape, values.dtype, place, is_weighted, self.has_own_start or id(self.plan)
 
+    def needs(self, k: int) -> Needs:
+        return self.plan.needs(self.table.values.shape, k)
+
+    def least_bytes(self, k: int, setting: Setting) -> int:
+        is_weighted = self.weights is not None
+        return placement.least_host_bytes(self.table, k, is_weighted, setting, self.needs(k))
+
     def working_bytes(self, k: int) -> int:
+        """Roughly what a fit touches, which sizes the stacks. The budget has the last word."""
         count, width = self.table.values.shape
         problems = max(restarts_at_once(count, self.plan), 1 if self.plan.refine == 0 else _TRIALS)
         state = count * _BYTES_PER_LABEL + _COPIES_OF_CENTERS * 8 * k * width
@@ -154,8 +163,8 @@ def _solved(
     if sum(problem.table.values.size for problem in problems) < _VALUES_FOR_WORKERS:
         workers = 1
     if workers > 1 and limit is not None:
-        least = (placement.least_host_bytes(p.table, k, p.weights is not None) for p in problems)
-        workers = max(1, min(workers, limit // max(least)))
+        least = max(problem.least_bytes(k, setting) for problem in problems)
+        workers = max(1, min(workers, limit // least))
     limit = limit and max(1, limit // workers)
     setting = replace(setting, threads=-(-setting.threads // workers), memory_limit=limit)
     stacks = _stacks(problems, k, min(_STACK_BYTES[on_gpu], limit or math.inf), workers)
@@ -213,9 +222,9 @@ def _fit_together(
 
     plan = replace(plan, seeding=own_starts) if has_own_start else plan
     rngs = [np.random.default_rng(problem.seed) for problem in stack]
-    passes, training = passes_of(k, plan), placement.Training(searches=plan.refine != 0)
+    needs = tuple(stage.for_stack(len(stack)) for stage in stack[0].needs(k))
     with placement.place(
-        table, weights, setting, device, passes, k=k * len(stack), training=training
+        table, weights, setting, device, passes_of(k, plan), k=k * len(stack), needs=needs
     ) as rows:
         if len(stack) == 1:
             solutions = cluster_each(rows, k, plan, rngs, watch)

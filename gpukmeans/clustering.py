@@ -203,14 +203,15 @@ class Clustering:
 
         Its `counts` and `mass` include all batches. `labels` and `inertia` are this batch's, or
         None without `compute_labels`. A centre with less than the share `reassign` of the largest
-        mass moves to split a costly cluster, which is drawn with `seed`.
+        mass moves to split a costly cluster, which is drawn with `seed`, if that lowers the cost.
         """
         model, table = self._model, self._matching_table(batch, "batch")
         weights = as_weights(sample_weight, table.values.shape[0])
         setting = options.setting(model.metric, threads, memory_limit)
         reassign, seed = options.share(reassign, "reassign"), options.seed_number(seed)
         k, narrow = len(model.centers), model.centers.dtype == np.float32
-        with placement.place(table, weights, setting, device, 2 * k, k=k) as rows:
+        needs = minibatch.update_needs(k)
+        with placement.place(table, weights, setting, device, 2 * k, k=k, needs=needs) as rows:
             if narrow and not rows.narrow and rows.profile.points.high >= _FLOAT32_EXPONENTS:
                 raise ValueError("batch holds values too large for the model's float32 centres")
             state = self._centers.values, model.mass, model.counts

@@ -23,7 +23,7 @@ def fit_minibatch(
     max_no_improvement: int | None = 10,
     tol: float = 0.0,
     reassign: float = 0.01,
-    init: Any = "k-means++",
+    init: Any = "auto",
     init_size: int | None = None,
     n_init: int = 1,
     compute_labels: bool = True,
@@ -42,7 +42,8 @@ def fit_minibatch(
     max_iter : draw at most this many times n rows.
     max_no_improvement : stop after so many batches without a new low in their smoothed inertia.
     tol : stop once a step's squared shift of the centres is at most this × the mean variance.
-    reassign : move a centre that has won less than this share of what the largest has.
+    reassign : move a centre that has won less than this share of what the largest has, if that
+        lowers the cost. With 0 no centre is ever moved far, so the fit does not anneal either.
     init_size : the rows that the start is chosen from. The default is three batches.
     compute_labels : if False, `labels` is None and `inertia` is estimated from the last batches.
 
@@ -68,8 +69,9 @@ def fit_minibatch(
     weights = as_weights(sample_weight, count)
     setting = options.setting(metric, threads, memory_limit)
     seed = options.seed_number(seed)
+    needs = schedule.needs(plan, table.values.shape, k)
     with (
-        placement.place(table, weights, setting, device, 2 * k, k=k) as rows,
+        placement.place(table, weights, setting, device, 2 * k, k=k, needs=needs) as rows,
         watching(progress, rows, plan) as watch,
     ):
         rng = np.random.default_rng(seed)

@@ -11,9 +11,10 @@ import numpy as np
 from array_api_compat import is_cupy_array, is_dask_array
 
 from gpukmeans.backends.partitioned import budget
-from gpukmeans.backends.partitioned.budget import Demand, SparseDemand, Training
+from gpukmeans.backends.partitioned.budget import Demand, SparseDemand
 from gpukmeans.backends.partitioned.devices import Cpu, Device, Gpu
 from gpukmeans.backends.partitioned.mappings import mapping_of
+from gpukmeans.backends.partitioned.needs import Needs, Stage
 from gpukmeans.backends.protocol import Rows, Setting
 from gpukmeans.backends.resident import Resident
 from gpukmeans.errors import DeviceError
@@ -23,7 +24,6 @@ from gpukmeans.inputs import Table
 _WORK_THAT_REPAYS_A_GPU = 2e11
 
 _CPU = Cpu()
-_NO_TRAINING = Training()
 _USUAL_SETTING = Setting()
 
 
@@ -37,7 +37,7 @@ def place(
     *,
     k: int = 0,
     answer_bytes: int = 0,
-    training: Training = _NO_TRAINING,
+    needs: Needs = (),
     checks: bool = True,
 ) -> Iterator[Rows]:
     """The table's rows, with their device current.
@@ -45,11 +45,11 @@ def place(
     Their values are checked here, unless they are in parts or `checks` is false: then on first use.
 
     `passes` estimates the job, as how many centres each row will meet. The memory budget allows
-    for sums of `k` clusters, for `answer_bytes` a row in a function given to `per_row`, and for the
-    samples of `training`.
+    for sums of `k` clusters, for `answer_bytes` a row in a function given to `per_row`, and for
+    what the algorithm `needs`.
     """
     values, named = table.values, named_device(device)
-    demand = _demand(table, k, answer_bytes, weights is not None, training)
+    demand = _demand(table, k, answer_bytes, weights is not None, setting, needs)
     if table.is_sparse:
         if isinstance(named, Gpu):
             raise DeviceError(
@@ -61,11 +61,12 @@ def place(
         from gpukmeans.backends.partitioned.cluster import ClusterRows
 
         workers = named or (Gpu() if is_cupy_array(values._meta) else _CPU)
-        demand = demand._replace(training=_NO_TRAINING)  # the client holds the samples
+        # The client holds the samples.
+        demand = demand._replace(needs=tuple(Stage(own.clusters, own.averages) for own in needs))
         yield ClusterRows(client, values, weights, setting, workers, demand)
         return
 
-    with _choose(values, named, passes, setting, k, training).current() as chosen:
+    with _choose(values, named, passes, setting, k, needs).current() as chosen:
         rows: Rows
         if isinstance(demand, SparseDemand):
             rows = _sparse_rows(values, weights, setting, demand)
@@ -86,16 +87,19 @@ def goes_to_gpu(table: Table, device: Any, passes: int) -> bool:
     return not table.is_sparse and isinstance(_choose(table.values, named, passes), Gpu)
 
 
-def least_host_bytes(table: Table, k: int, weighted: bool) -> int:
+def least_host_bytes(table: Table, k: int, weighted: bool, setting: Setting, needs: Needs) -> int:
     """The smallest `memory_limit` that a fit on the CPU accepts."""
-    training = Training(searches=table.is_sparse)
-    return _demand(table, k, 0, weighted, training).on(_CPU, table.values).least_bytes
+    return _demand(table, k, 0, weighted, setting, needs).on(_CPU, table.values).least_bytes
 
 
-def _demand(table: Table, k: int, answer_bytes: int, weighted: bool, training: Training) -> Demand:
+def _demand(
+    table: Table, k: int, answer_bytes: int, weighted: bool, setting: Setting, needs: Needs
+) -> Demand:
     kind, (count, width) = SparseDemand if table.is_sparse else Demand, table.values.shape
     itemsize = table.values.dtype.itemsize
-    return kind(count, width, itemsize, k, answer_bytes, weighted, training=training)
+    return kind(
+        count, width, itemsize, k, answer_bytes, weighted, cosine=setting.cosine, needs=needs
+    )
 
 
 def host_rows(values: np.ndarray, weights: np.ndarray | None, setting: Setting) -> Rows:
@@ -165,7 +169,7 @@ def _choose(
     passes: int,
     setting: Setting = _USUAL_SETTING,
     k: int = 0,
-    training: Training = _NO_TRAINING,
+    needs: Needs = (),
 ) -> Device:
     if named is _CPU or (isinstance(named, Gpu) and named.number is not None):
         return named
@@ -179,7 +183,7 @@ def _choose(
 
     if obstacle():
         return _CPU
-    if failure := trial.failure(values, setting, k, passes, training.summarizes):
+    if failure := trial.failure(values, setting, k, passes, any(own.leads for own in needs)):
         message = f"running on the CPU, because the GPU failed: {failure}"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
         return _CPU

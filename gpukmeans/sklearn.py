@@ -61,7 +61,7 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
     _parameter_constraints: ClassVar[dict[str, Any]] = {
         "n_clusters": [_COUNT],
         "init": [
-            StrOptions({"k-means++", "random", "d2", "farthest", "first", "birch"}),
+            StrOptions({"auto", "k-means++", "random", "d2", "farthest", "first", "birch"}),
             callable,
             "array-like",
             gpukmeans.Birch,
@@ -254,7 +254,7 @@ class KMeans(_Estimator):
         self,
         n_clusters: int = 8,
         *,
-        init: Any = "k-means++",
+        init: Any = "auto",
         n_init: int | str = "auto",
         max_iter: int = 300,
         tol: float = _DEFAULT_TOL,
@@ -324,7 +324,7 @@ class MiniBatchKMeans(_Estimator):
         self,
         n_clusters: int = 8,
         *,
-        init: Any = "k-means++",
+        init: Any = "auto",
         max_iter: int = 100,
         batch_size: int = 1024,
         verbose: int = 0,

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from gpukmeans import options, placement
-from gpukmeans.algorithms.birch import birch_seeding, subclusters
+from gpukmeans.algorithms.birch import birch_needs, birch_seeding, subclusters
 from gpukmeans.algorithms.birch_radius import Subclusters
 from gpukmeans.algorithms.seeding import Seeding
 from gpukmeans.backends.leaders import UNLABELLED
-from gpukmeans.backends.partitioned.budget import Training
 from gpukmeans.backends.protocol import Rows
 from gpukmeans.inputs import as_table, as_weights
 from gpukmeans.prediction import Centers, nearest_labels
@@ -93,7 +92,7 @@ def summarize(
         setting,
         device,
         _TYPICAL_SUBCLUSTERS,
-        training=Training(summarizes=birch.radius is None),
+        needs=birch_needs(table.values.shape, 0) if birch.radius is None else (),
     ) as rows:
         found = subclusters(rows, birch.radius, birch.max_size, birch.rule)
         labels = _labels(rows, found)

@@ -23,7 +23,7 @@ def small(monkeypatch):
 @pytest.fixture
 def short(small, monkeypatch):
     """In few steps, for the slow backends."""
-    monkeypatch.setattr(annealing, "_STEPS", 8)
+    monkeypatch.setattr(annealing, "STEPS", 8)
     monkeypatch.setattr(annealing, "_length", lambda k, width: 1)
     monkeypatch.setattr(annealing, "_ROUNDS", 2)
 

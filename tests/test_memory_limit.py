@@ -51,6 +51,6 @@ def test_the_least_limit_is_kept(rows, count, options, monkeypatch):
 
 
 def test_a_refusal_says_what_plain_lloyd_needs():
-    X = np.broadcast_to(np.float32(0), (1_000_000, 768))
+    X = np.broadcast_to(np.float32(0), (1_000_000, 8192))
     with pytest.raises(MemoryError, match=r"with refine=0 it needs .* \(\d+ MB\)"):
-        gpukmeans.fit(X, 4096, memory_limit=10**9)
+        gpukmeans.fit(X, 60, memory_limit=10**8)

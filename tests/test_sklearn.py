@@ -39,7 +39,7 @@ def test_the_parameters_are_those_of_scikit_learn(Estimator):
     ours, theirs = Estimator().get_params(), getattr(cluster, Estimator.__name__)().get_params()
     assert ours.keys() >= theirs.keys()
     differing = {name for name in ours if name not in theirs or ours[name] != theirs[name]}
-    assert differing == ({"device", "refine", "tol"} if Estimator is KMeans else {"device"})
+    assert differing == {"device", "init"} | ({"refine", "tol"} if Estimator is KMeans else set())
 
 
 def test_the_estimator_is_fit_with_its_seed():

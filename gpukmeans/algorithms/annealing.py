@@ -4,12 +4,13 @@ The idea is that of e-means (Bessa et al. 2026, arXiv 2611.09501). Centres are m
 large batches. At first they forget fast, so they are noisy, and no row is held in its cluster by
 its own pull on the centre. Then they cool. Meanwhile `relocation.py` moves centres far.
 
-The limits are where `python -m bench.large` sees this fit and the swap search cross. The schedules
-were found by a random search for the least inertia on such sets, at a fixed number of passes.
+The schedules were found by a random search for the least inertia on the kinds of data that
+`python -m bench.large` fits, at a fixed number of passes.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -17,25 +18,28 @@ import numpy as np
 from gpukmeans.algorithms.lloyd import Iteration, Lloyd, Solution, Watcher
 from gpukmeans.algorithms.refine import FEW_ROWS_PER_CENTER
 from gpukmeans.algorithms.relocation import relocations
-from gpukmeans.algorithms.sampling import resident
-from gpukmeans.algorithms.transfers import transferred_totals
+from gpukmeans.algorithms.transfers import transfer_once
 from gpukmeans.backends.batches import SALTS, Batch
+from gpukmeans.backends.partitioned.needs import Needs, Stage
 from gpukmeans.backends.protocol import Appraisal, Array, Rows
 
+# Below these, seeding, Lloyd and the swap search end as low in less time.
 _LEAST_ROWS = 12_000
 _LEAST_CENTERS = 64
-_LEAST_CENTERS_IF_NARROW = 256
-_LEAST_CENTER_VALUES = 1 << 14  # k × d from which the lower of those two limits holds
+_LEAST_CENTERS_IF_FEW_VALUES = 256
+_FEW_CENTER_VALUES = 1 << 14  # k × d
 _MOST_COLUMNS = 1 << 13  # wider rows are mostly sparse, and a step's k × d work outweighs a pass
 
 _PERIOD = 12  # batches in a pass
 _MOST_BATCH_ROWS_PER_CENTER = 512  # more would not make a step more exact
-_STEPS = 48
-_ROUNDS = 10  # of relocation
-_FIRST_ROUND, _STEPS_AFTER_ROUNDS = 2, 2
-_NARROW = 16  # columns
-_TRANSFER_ROUNDS = 1
-_MOST_REPEATED = 0.25  # of the centres; with more, rows repeat too much for splits to place them
+STEPS = 48  # in a run of length 1
+_ROUNDS = 10  # of relocation, spread evenly over those steps
+_FIRST_ROUND = 2  # the step by which clusters have an axis to be split along
+_STEPS_AFTER_ROUNDS = 2  # in which the last centres that moved settle
+
+# With little work on each row, steps are cheap and centres have far to drift, so runs are longer.
+_FEW_COLUMNS = 16
+_LENGTH_IF_FEW_COLUMNS, _LENGTH_IF_FEW_VALUES = 3, 2
 
 # In rows of mean weight:
 _START_MASS = 0.01  # of each half of a starting centre, which its first rows are to outweigh
@@ -43,16 +47,17 @@ _SLOW_MASS = 5.0  # lighter clusters forget slowly, or they would jump from row 
 
 
 class _Schedule(NamedTuple):
-    first_decay: float
+    first_decay: float  # the share of its sums that a cluster keeps in a step
     last_decay: float
     cooling_power: float  # of the share of steps done, by which the decay goes from first to last
     first_boldness: float  # of relocation; it falls geometrically
     last_boldness: float
 
 
-# Small clusters have noisy means and costs, so they need a longer memory and more caution.
-_SMALL_CLUSTER_ROWS, _FOR_SMALL_CLUSTERS = 24, _Schedule(0.65, 0.89, 0.75, 1.25, 0.73)
-_LARGE_CLUSTER_ROWS, _FOR_LARGE_CLUSTERS = 256, _Schedule(0.3, 0.79, 1.4, 2.5, 0.58)
+# By the rows that a batch has for each centre; between these two, the schedules are blended.
+# Few rows give noisy means and costs, so they need a longer memory and more caution.
+_SMALL_BATCH_ROWS, _FOR_SMALL_BATCHES = 24 / _PERIOD, _Schedule(0.65, 0.89, 0.75, 1.25, 0.73)
+_LARGE_BATCH_ROWS, _FOR_LARGE_BATCHES = 256 / _PERIOD, _Schedule(0.3, 0.79, 1.4, 2.5, 0.58)
 
 
 class _Step(NamedTuple):
@@ -63,79 +68,106 @@ class _Step(NamedTuple):
 
 def suits_annealing(shape: tuple[int, int], k: int) -> bool:
     count, width = shape
-    least = _LEAST_CENTERS if k * width >= _LEAST_CENTER_VALUES else _LEAST_CENTERS_IF_NARROW
+    least = _LEAST_CENTERS if k * width >= _FEW_CENTER_VALUES else _LEAST_CENTERS_IF_FEW_VALUES
     return k >= least and count >= max(_LEAST_ROWS, _PERIOD * k) and width <= _MOST_COLUMNS
+
+
+def period_of(count: int, k: int) -> int:
+    """The batches into which `annealed` cuts so many rows."""
+    return max(_PERIOD, count // (_MOST_BATCH_ROWS_PER_CENTER * k))
+
+
+def annealing_needs(k: int, keeps_best: bool) -> Needs:
+    """With `keeps_best`, an earlier solution is held meanwhile."""
+    held = Stage(centers=k, labels=1) if keeps_best else Stage()
+    return held._replace(averages=k), held._replace(clusters=k)
+
+
+class Annealing:
+    """Iterating takes the steps. Each gives its decay, and a record if it relocated centres."""
+
+    def __init__(
+        self, rows: Rows, start: Array, rng: np.random.Generator, period: int, steps: int
+    ) -> None:
+        """For one table, from (k, d) centres, on batches of one row in `period`."""
+        self._unit = _mean_weight(rows)
+        self.averages = rows.averages(start, _START_MASS * self._unit)
+        self._batch = Batch(0, period, int(rng.integers(SALTS)))
+        self._steps = _steps(rows.shape[0] / period / start.shape[0], steps)
+
+    def __iter__(self) -> Iterator[tuple[float, Iteration | None]]:
+        averages, batch = self.averages, self._batch
+        appraisals: list[Callable[[], Appraisal]] = []
+        for number, step in enumerate(self._steps):
+            totals = averages.totals(batch._replace(slot=number % batch.period))
+            averages.blend(totals, step.decay, _SLOW_MASS * self._unit)
+            del totals  # or they would be held beside the next ones
+            record = None
+            if step.boldness is not None:
+                found = appraisals.pop()()
+                halves = relocations(found, step.boldness)
+                averages.relocate(halves)
+                record = _as_iteration(found, halves)
+            if step.appraises:
+                appraisals.append(averages.appraise())
+            yield step.decay, record
 
 
 def annealed(
     rows: Rows,
     start: Array,
     rng: np.random.Generator,
+    effort: float,
     max_iter: int,
     tol: float | None,
     watch: Watcher | None,
-) -> Solution | None:
-    """For one table, from (k, d) centres. Without a `tol` it ends with one Lloyd iteration.
+) -> Solution:
+    """For one table, from (k, d) centres, in `effort` times the usual number of steps.
 
-    It gives up, after a few steps, on a table that has hardly more distinct rows than centres.
+    Without a `tol` it ends with one Lloyd iteration.
     """
-    is_few = rows.shape[0] <= FEW_ROWS_PER_CENTER * start.shape[0]
-    rows = resident(rows) if is_few else rows
-    centers, is_stopped = anneal(rows, start, rng, watch)
-    if centers is None:
-        return None
+    (count, width), k = rows.shape, start.shape[0]
+    steps = round(effort * _length(k, width) * STEPS)
+    annealing = Annealing(rows, start, rng, period_of(count, k), steps)
+    rounds, is_stopped = [], False
+    for _, record in annealing:
+        if watch and record:
+            rounds.append(record)
+            if is_stopped := watch(record, annealing.averages.centers):
+                break
+    centers = annealing.averages.centers[None, ...]
+    del annealing
     # For two passes, bounds repay their making only on a GPU.
-    lloyd = Lloyd(rows, centers[None, ...], once=tol is None and not rows.is_asynchronous)
-    if is_few and not is_stopped:
-        lloyd.totals = transferred_totals(lloyd, _TRANSFER_ROUNDS)
-    if tol is None or is_stopped:
+    lloyd = Lloyd(rows, centers, once=tol is None and not rows.is_asynchronous)
+    del centers
+    if is_stopped:
+        return replace(lloyd.bests(lloyd.repair())[0], history=rounds)
+    if count <= FEW_ROWS_PER_CENTER * k:
+        transfer_once(lloyd)
+    if tol is None:
         lloyd.descend(1, 0.0, watch)
-        lloyd.converged = [not is_stopped]
+        lloyd.converged = [True]
     else:
         lloyd.descend(max_iter, tol, watch)
     return lloyd.bests(lloyd.repair())[0]
 
 
-def anneal(
-    rows: Rows, start: Array, rng: np.random.Generator, watch: Watcher | None
-) -> tuple[Array | None, bool]:
-    """The (k, d) centres after all steps, if any, and whether `watch` stopped them."""
-    (count, width), k, unit = rows.shape, start.shape[0], _mean_weight(rows)
-    period = max(_PERIOD, count // (_MOST_BATCH_ROWS_PER_CENTER * k))
-    averages, salt = rows.averages(start, _START_MASS * unit), int(rng.integers(SALTS))
-    appraisals = []
-    for number, step in enumerate(_steps(count / k, _length(k, width))):
-        totals = averages.totals(Batch(number % period, period, salt))
-        averages.blend(totals, step.decay, _SLOW_MASS * unit)
-        del totals
-        if step.boldness is not None:
-            found = appraisals.pop()()
-            if np.count_nonzero(found.gap == 0) > _MOST_REPEATED * k:
-                return None, False
-            halves = relocations(found, step.boldness)
-            averages.relocate(halves)
-            if watch and watch(_as_iteration(found, halves), averages.centers):
-                return averages.centers, True
-        if step.appraises:
-            appraisals.append(averages.appraise())
-    return averages.centers, False
-
-
 def _length(k: int, width: int) -> int:
-    """A factor on the steps and rounds. In few columns, passes are cheap and centres drift far."""
-    return 3 if width <= _NARROW else 2 if k * width < _LEAST_CENTER_VALUES else 1
+    if width <= _FEW_COLUMNS:
+        return _LENGTH_IF_FEW_COLUMNS
+    return _LENGTH_IF_FEW_VALUES if k * width < _FEW_CENTER_VALUES else 1
 
 
-def _steps(cluster_rows: float, length: int) -> Iterator[_Step]:
-    size = math.log(cluster_rows / _SMALL_CLUSTER_ROWS)
-    size = min(max(size / math.log(_LARGE_CLUSTER_ROWS / _SMALL_CLUSTER_ROWS), 0.0), 1.0)
-    ends = zip(_FOR_SMALL_CLUSTERS, _FOR_LARGE_CLUSTERS, strict=True)
+def _steps(batch_rows: float, count: int) -> Iterator[_Step]:
+    size = math.log(batch_rows / _SMALL_BATCH_ROWS, _LARGE_BATCH_ROWS / _SMALL_BATCH_ROWS)
+    size = min(max(size, 0.0), 1.0)
+    ends = zip(_FOR_SMALL_BATCHES, _FOR_LARGE_BATCHES, strict=True)
     schedule = _Schedule(*(small + size * (large - small) for small, large in ends))
-    last, rounds = length * _STEPS - 1, length * _ROUNDS
-    places = np.linspace(_FIRST_ROUND, last - length * _STEPS_AFTER_ROUNDS, rounds).round()
+    last, rounds = count - 1, count * _ROUNDS // STEPS
+    places = np.linspace(_FIRST_ROUND, last - count / STEPS * _STEPS_AFTER_ROUNDS, rounds).round()
     falling = np.geomspace(schedule.first_boldness, schedule.last_boldness, rounds)
     boldness = dict(zip(places.tolist(), falling.tolist(), strict=True))
-    for number in range(last + 1):
+    for number in range(count):
         cooled = (number / last) ** schedule.cooling_power
         decay = schedule.first_decay + cooled * (schedule.last_decay - schedule.first_decay)
         yield _Step(decay, number + 1 in boldness, boldness.get(number))

@@ -8,11 +8,12 @@ import math
 
 import numpy as np
 
-from gpukmeans.algorithms.birch_radius import Subclusters, automatic_radius, leader_phase
+from gpukmeans.algorithms.birch_radius import TOLERANCE, Subclusters, automatic_radius, leader_phase
 from gpukmeans.algorithms.kmeans import Plan, cluster
 from gpukmeans.algorithms.lloyd import Lloyd
 from gpukmeans.algorithms.seeding import Seeding, one_by_one
 from gpukmeans.backends.leaders import Leaders
+from gpukmeans.backends.partitioned.needs import Needs, Stage
 from gpukmeans.backends.protocol import Array, Rows
 from gpukmeans.backends.resident import Resident
 
@@ -29,13 +30,23 @@ def subclusters(
     """Phase 1. An automatic radius leaves enough subclusters to make `k` clusters from."""
     nearest_only = rule == "nearest"
     if radius is None:
-        count, width = rows.shape
-        usual = min(count // _ROWS_PER_SUBCLUSTER, _USUAL_SUBCLUSTERS, _USUAL_VALUES // width)
-        found = automatic_radius(rows, max(usual, _SUBCLUSTERS_PER_CENTER * k), nearest_only)
+        found = automatic_radius(rows, _wanted_count(rows.shape, k), nearest_only)
         if max_size is None:
             return found
         radius = found.radius
     return leader_phase(rows, radius, nearest_only, math.inf if max_size is None else max_size)
+
+
+def birch_needs(shape: tuple[int, int], k: int) -> Needs:
+    """With an automatic radius. One that is given can leave any number of subclusters."""
+    most = min(TOLERANCE * _wanted_count(shape, k), shape[0])
+    return (Stage(clusters=k, cells=most, labels=2, leads=True),)
+
+
+def _wanted_count(shape: tuple[int, int], k: int) -> int:
+    count, width = shape
+    usual = min(count // _ROWS_PER_SUBCLUSTER, _USUAL_SUBCLUSTERS, _USUAL_VALUES // width)
+    return max(usual, _SUBCLUSTERS_PER_CENTER * k)
 
 
 def birch_seeding(radius: float | None, max_size: float | None, rule: str) -> Seeding:

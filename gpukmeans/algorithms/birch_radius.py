@@ -16,7 +16,7 @@ from gpukmeans.backends.protocol import Array, Rows
 from gpukmeans.backends.resident import Resident
 
 _NO_LIMIT = 2**31 - 1
-_TOLERANCE = 2  # a count within this factor of the wanted one is accepted
+TOLERANCE = 2  # a count within this factor of the wanted one is accepted
 _PILOT_ROWS_PER_SUBCLUSTER = 32
 _SPACING_ROWS = 256
 # The first guess. Rows on a grid would tie with round numbers.
@@ -53,8 +53,8 @@ def automatic_radius(rows: Rows, about: int, nearest_only: bool) -> Subclusters:
     """A whole leader phase with about that many subclusters, and never more than twice as many."""
     rng = np.random.default_rng(0)  # the rows alone decide the summary
     distinct = None
-    if not _plainly_more_than(_TOLERANCE * about, rows):
-        distinct = leader_phase(rows, 0.0, nearest_only, most=_TOLERANCE * about)
+    if not _plainly_more_than(TOLERANCE * about, rows):
+        distinct = leader_phase(rows, 0.0, nearest_only, most=TOLERANCE * about)
         if distinct.rows_seen == rows.shape[0]:
             return distinct
     spacing, exponent = _spacing(rows.take(uniform_ids(rows, about + _SPACING_ROWS, rng)), rng)
@@ -99,11 +99,11 @@ def _search(
     """Extrapolate until the radius is bracketed, then bisect. Radius 0 must be too small."""
     too_small, too_large, passes = 0.0, None, 0
     while True:
-        found = leader_phase(rows, radius, nearest_only, most=_TOLERANCE * about)
+        found = leader_phase(rows, radius, nearest_only, most=TOLERANCE * about)
         seen, passes = found.rows_seen / rows.shape[0], passes + 1
         if seen < 1:
             too_small = radius
-        elif found.size * _TOLERANCE >= about:
+        elif found.size * TOLERANCE >= about:
             return found
         else:
             too_large = found

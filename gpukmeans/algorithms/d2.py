@@ -22,12 +22,14 @@ from gpukmeans.algorithms.sampling import (
     spread_shares,
 )
 from gpukmeans.backends.admission import MOST_TURNS, Candidates, Seeds
+from gpukmeans.backends.partitioned.needs import Needs, Stage
 from gpukmeans.backends.protocol import Array, Coverage, Rows
 
 _GROWTH = 3  # a greedy round adds one centre for this many that there are
 _TRIES = 5  # and ln k more, for each place
 _POOL_ROWS = 1024, 4096
 _POOL_ROWS_PER_CENTER = 16, 64
+_LEAST_SHRINKAGE = 1.5  # a sample that is not so many times smaller does not repay its pass
 _WIDE = 64  # columns from which few centres are chosen as well on a smaller sample
 _SPENT_POOL = 0.3  # the share of its first cost at which a sample no longer stands for the rows
 _ROUNDS_BETWEEN_WAITS = 4, 64  # on a sample, which gets spent, and on all rows
@@ -79,7 +81,7 @@ def plain_growth(rows: Rows, starts: Array, k: int, rngs: Generators) -> Array:
 def greedy_growth(rows: Rows, starts: Array, k: int, rngs: Generators) -> Array:
     """The same, greedily. Large data is judged by samples, each of which takes a pass."""
     growth, pool_size = _Growth(rows, starts, k), _pool_size(rows.shape[1], k)
-    if rows.shape[0] > 1.5 * pool_size:
+    if rows.shape[0] > _LEAST_SHRINKAGE * pool_size:
         for coverage, growing in growth.passes():
             sizes = [grows * pool_size for grows in growing]
             _grow_on(importance_sample(rows, coverage, rngs, sizes), growth, growing, rngs)
@@ -88,6 +90,18 @@ def greedy_growth(rows: Rows, starts: Array, k: int, rngs: Generators) -> Array:
         whole = Sample(pool, pool.lowered(None, starts), None, None)
         _grow_on(whole, growth, [True] * len(rngs), rngs)
     return growth.seeds.centers
+
+
+def growth_needs(shape: tuple[int, int], k: int) -> Needs:
+    """Those of `greedy_growth`, which are above those of the other seedings that pick rows."""
+    count, width = shape
+    candidates = _tries(k) * min(k // (_GROWTH + 1) + 1, MOST_TURNS)
+    pool = min(int(_LEAST_SHRINKAGE * _pool_size(width, k)), count)
+    return (Stage(centers=2 * (k + candidates), sample=pool + candidates),)
+
+
+def _tries(k: int) -> int:
+    return _TRIES + int(math.log(k))
 
 
 def _pool_size(width: int, k: int) -> int:
@@ -101,7 +115,7 @@ def _grow_on(sample: Sample, growth: _Growth, growing: list[bool], rngs: Generat
     """Greedy rounds, until each problem has k centres or has spent its sample."""
     pool, distances, borrowed, first_costs = sample
     xp, k = pool.xp, growth.k
-    tries, added = _TRIES + int(math.log(k)), None
+    tries, added = _tries(k), None
     while any(growing):
         planned = [c if grows else k for c, grows in zip(growth.counts, growing, strict=True)]
         for _ in range(_ROUNDS_BETWEEN_WAITS[borrowed is None]):

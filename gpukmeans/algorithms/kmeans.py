@@ -1,20 +1,25 @@
 """A whole fit: sample, seed, Lloyd, refine. The tables of a stack go through each step together."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gpukmeans.algorithms.annealing import annealed, suits_annealing
+from gpukmeans.algorithms.annealing import annealed, annealing_needs, suits_annealing
+from gpukmeans.algorithms.d2 import growth_needs
 from gpukmeans.algorithms.lloyd import Iteration, Lloyd, Solution, Watcher
-from gpukmeans.algorithms.refine import refined
+from gpukmeans.algorithms.refine import refined, refining_needs
 from gpukmeans.algorithms.sampling import Generators, uniform_ids
-from gpukmeans.algorithms.seeding import Seeding, greedy_d2
+from gpukmeans.algorithms.seeding import Seeding, SeedingNeeds, greedy_d2, random
+from gpukmeans.backends.partitioned.needs import Needs, Stage
 from gpukmeans.backends.protocol import Array, Rows
 from gpukmeans.backends.resident import Resident
 
 DEFAULT_TOL = 0.02
 _LABELS_AT_ONCE = 1 << 18  # a table's restarts run side by side while their labels stay in cache
+# `refine=N` anneals again, for this many times √N as long: each doubling gains less than the last.
+_REFINING_EFFORT = 2
 
 
 @dataclass(frozen=True)
@@ -26,10 +31,33 @@ class Plan:
     tol: float = DEFAULT_TOL
     sample: int | None = None
     annealing_start: Seeding | None = None  # with one, large data is annealed from it
+    seeding_needs: SeedingNeeds = growth_needs
+
+    @property
+    def refines(self) -> bool:
+        return self.refine != 0 and self.max_iter > 0
 
     def anneals(self, shape: tuple[int, int], k: int) -> bool:
-        is_wanted = self.annealing_start is not None and self.refine != 0 and self.max_iter > 0
-        return is_wanted and suits_annealing(shape, k)
+        return self.annealing_start is not None and self.refines and suits_annealing(shape, k)
+
+    def needs(self, shape: tuple[int, int], k: int) -> Needs:
+        """The stages of `cluster` on a table of this shape."""
+        count, width = shape
+        if self.sample is not None and self.sample < count:
+            return self.sample_needs((self.sample, width), k)
+        if self.anneals(shape, k):
+            seeding = () if self.annealing_start is random else self.seeding_needs(shape, k)
+            return *seeding, *annealing_needs(k, self.n_init > 1 or self.refine is not None)
+        restarts = Stage(clusters=k * restarts_at_once(count, self))
+        refining = refining_needs(shape, k, self.refine) if self.refines and k > 1 else ()
+        return *self.seeding_needs(shape, k), restarts, *refining
+
+    def sample_needs(self, shape: tuple[int, int], k: int) -> Needs:
+        """The same on a sample of this shape, which is held meanwhile."""
+        return tuple(
+            stage._replace(sample=stage.sample + shape[0], labels=0, gathers=False)
+            for stage in replace(self, sample=None).needs(shape, k)
+        )
 
 
 def cluster(
@@ -70,10 +98,10 @@ def cluster_each(
         found = _finish(lloyd, plan)
         del lloyd  # frees its bounds
         pairs = zip(bests or found, found, strict=True)
-        bests = [new if new.inertia < old.inertia else old for old, new in pairs]
+        bests = [_better(*pair) for pair in pairs]
         if stopped:
             return bests
-    if plan.refine == 0 or plan.max_iter == 0:
+    if not plan.refines:
         return bests
     return refined(rows, bests, plan.refine, plan.max_iter, plan.tol, rngs, watcher)
 
@@ -92,16 +120,18 @@ def _best_annealed(
     best = None
     for own in _for_restarts(rng, plan.n_init, includes_first=True):
         start = plan.annealing_start(rows, k, [own])[0, ...]
-        found = annealed(rows, start, own, plan.max_iter, tol, watch)
-        if found is None:
-            return cluster(rows, k, replace(plan, annealing_start=None), rng, watch)
-        best = found if best is None or found.inertia < best.inertia else best
+        best = _better(best, annealed(rows, start, own, 1, plan.max_iter, tol, watch))
         if is_stopped():
-            return best
+            return replace(best, converged=False)
     assert best is not None
-    if plan.refine is None:
+    if plan.refine is None or best.inertia == 0:
         return best
-    return refined(rows, [best], plan.refine, plan.max_iter, plan.tol, [rng], watch)[0]
+    effort = _REFINING_EFFORT * math.sqrt(plan.refine)
+    return _better(best, annealed(rows, best.centers, rng, effort, plan.max_iter, 0.0, watch))
+
+
+def _better(old: Solution | None, new: Solution) -> Solution:
+    return new if old is None or new.inertia < old.inertia else old
 
 
 def restarts_at_once(count: int, plan: Plan) -> int:

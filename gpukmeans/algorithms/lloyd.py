@@ -65,6 +65,7 @@ class Lloyd:
 
     def move_to(self, centers: Array, active: Array | None = None) -> None:
         self.centers = centers
+        vars(self).pop("totals", None)  # or both would be held at once
         self.totals = self.assignment.assign(centers, self._everyone if active is None else active)
 
     def mass(self) -> Array:

@@ -1,23 +1,25 @@
 """Mini-batch k-means (Sculley 2010): each centre is the running mean of the rows that it has won.
 
-A whole fit departs from the paper in two ways. Late steps hardly move the centres, so their batches
-are labelled together, in *rounds* that grow. And rows that were labelled by early, poor centres
-fade from the means.
+A whole fit departs from the paper in three ways. It begins with the steps of `annealing.py`, on
+smaller batches than `fit` takes. Late steps hardly move the centres, so their batches are labelled
+together, in *rounds* that grow. And rows that were labelled by early, poor centres fade from the
+means.
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpukmeans.algorithms import annealing
 from gpukmeans.algorithms.costs import cost_grid, inertias
 from gpukmeans.algorithms.kmeans import Plan, cluster
 from gpukmeans.algorithms.lloyd import Iteration, Lloyd, Solution, Watcher
-from gpukmeans.algorithms.sampling import independent_shares, uniform_ids, weighted_ids
+from gpukmeans.algorithms.reassignment import lengths_of, reassigned
+from gpukmeans.algorithms.sampling import uniform_ids
 from gpukmeans.backends.exact import ONES, TINIEST, collapse, grid, rounded
+from gpukmeans.backends.partitioned.needs import Needs, Stage
 from gpukmeans.backends.protocol import MASS, Array, Rows, Totals
 from gpukmeans.backends.resident import Resident
 
@@ -26,10 +28,15 @@ _MOST_ROUND_ROWS = 1 << 14
 _MOST_ROUND_VALUES = 1 << 22  # a round's rows stay in cache
 _LEAST_ROWS_PER_CENTER = 100  # before that, a stall in the trend is noise
 _TREND_SHARE = 3  # the trend spans at most about the last third of the steps
-_SPLIT_STEP = 0.1  # of the way from a centre to a row; wide data ends worse with longer steps
 _LEAST_GAIN = 0.002  # a new low of the trend is this far below the last
-_DRAWS_PER_ROW = 4  # spare draws make up for those that repeat
 _FADING = 2  # a row's weight grows as this power of its step
+_COPIES_OF_CENTERS = 3  # in the arithmetic of a step, beside those of Lloyd
+
+# An annealed step has this many rows for each centre, times the square of the costs' unevenness.
+# Where a few rows have most of the cost, as in images, it takes more to see which splits pay.
+_ANNEALED_ROWS = 3
+_AMPLE_BATCH = 16  # times those rows; in batches so large, half of the steps are enough
+_ANNEALED_SHARE = 0.75  # of the batches that `max_iter` allows, at most
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,23 @@ class Schedule:
     patience: int | None
     reassign: float
 
+    def anneals(self, plan: Plan, k: int) -> bool:
+        may_move = plan.annealing_start is not None and self.reassign > 0 and k > 1
+        return may_move and not self.tol and self.most_annealed_batches > 0
+
+    @property
+    def most_annealed_batches(self) -> int:
+        """In one step."""
+        return int(_ANNEALED_SHARE * self.steps / annealing.STEPS)
+
+    def needs(self, plan: Plan, shape: tuple[int, int], k: int) -> Needs:
+        """The stages of `cluster_in_batches`."""
+        count, width = shape
+        round_rows = max(self.batch_size, min(_MOST_ROUND_ROWS, _MOST_ROUND_VALUES // width))
+        steps = update_needs(k)[0]._replace(sample=min(round_rows, self.steps * self.batch_size))
+        start = plan.sample_needs((min(self.init_size, count), width), k)
+        return *start, Stage(averages=k * self.anneals(plan, k)), steps
+
 
 class Means(NamedTuple):
     """Running means, and what they have absorbed."""
@@ -50,6 +74,10 @@ class Means(NamedTuple):
     counts: Array  # (k,)
 
 
+def update_needs(k: int) -> Needs:
+    return (Stage(clusters=k, centers=_COPIES_OF_CENTERS * k),)
+
+
 def update(
     rows: Rows, means: Means, narrow: bool, reassign: float, seed: int, label: bool
 ) -> Solution:
@@ -57,8 +85,7 @@ def update(
     lloyd = Lloyd(rows, means.centers[None, ...], once=not label)
     means, step = _absorb(rows, lloyd.totals, means, narrow)
     if reassign:
-        costly = partial(_costly_rows, rows, means.centers, seed)
-        means = _reassigned(rows, costly, means, narrow, reassign)
+        means = _reassigned(rows, means, narrow, reassign, np.random.default_rng(seed))
     if not label:
         return _unlabelled(means, None, [step], False)
     lloyd.move_to(means.centers[None, ...])
@@ -76,19 +103,25 @@ def cluster_in_batches(
     watch: Watcher | None = None,
 ) -> Solution:
     """A whole fit. `plan` makes the start, from a sample."""
-    xp, size = rows.xp, schedule.batch_size
+    xp, size, drawer = rows.xp, schedule.batch_size, _Drawer(rows, rng)
+    anneals = schedule.anneals(plan, k)
+    if anneals and plan.annealing_start:
+        plan = replace(plan, seeding=plan.annealing_start)
     sample = rows.take(uniform_ids(rows, schedule.init_size, rng))
     start = cluster(sample, k, plan, rng)
-    drawer = _Drawer(rows, rng)
     means = Means(start.centers, start.mass / drawer.mean_weight, start.counts)
     least_shift = schedule.tol and schedule.tol * _mean_variance(sample)
     # `tol` is a limit on the paper's own step.
     most_steps, fading = (1, 0) if schedule.tol else (_most_rows(sample) // size, _FADING)
+    del sample, start
+    history: list[Iteration] = []
+    stopped = converged = False
+    if anneals:
+        means, history, stopped = _annealed(rows, means, schedule, drawer, rng, watch)
     trend = _Trend(
         2 * size / (rows.shape[0] + 1), schedule.patience, _LEAST_ROWS_PER_CENTER * k / size
     )
-    history: list[Iteration] = []
-    while True:
+    while not stopped:
         done = len(history)
         steps = max(1, min(done // _ROUND_GROWTH, schedule.steps - done, most_steps))
         batch, old = drawer.batch(steps * size), means.centers[None, ...]
@@ -102,17 +135,68 @@ def cluster_in_batches(
         converged = trend.has_stalled(rows.to_host(costs)) or bool(
             least_shift and xp.sum(xp.square(means.centers - old)) <= least_shift
         )
-        stopped = watch and watch(history[-1], means.centers)
-        if converged or stopped or len(history) >= schedule.steps:
-            break
-        costly = partial(_costly_batch_rows, batch, distances, rng)
-        means = _reassigned(batch, costly, means, rows.narrow, schedule.reassign)
+        stopped = bool(watch and watch(history[-1], means.centers))
+        stopped = stopped or converged or len(history) >= schedule.steps
+        if not stopped and not anneals:
+            means = _reassigned(batch, means, rows.narrow, schedule.reassign, rng)
+        del batch  # or it would be held beside the next one
 
     means = means._replace(mass=means.mass * drawer.mean_weight)
-    if not label:
-        estimate = trend.level * drawer.mean_weight * rows.shape[0]
-        return _unlabelled(means, estimate, history, converged)
-    return replace(_labelled(rows, means), mass=means.mass, history=history, converged=converged)
+    if label:
+        labelled = _labelled(rows, means)
+        return replace(labelled, mass=means.mass, history=history, converged=converged)
+    if not trend.level:  # a callback may have stopped the annealed steps
+        trend.level = float(xp.mean(drawer.batch(size).least_distances(means.centers)))
+    return _unlabelled(means, trend.level * drawer.mean_weight * rows.shape[0], history, converged)
+
+
+def _annealed(
+    rows: Rows,
+    start: Means,
+    schedule: Schedule,
+    drawer: "_Drawer",
+    rng: np.random.Generator,
+    watch: Watcher | None,
+) -> tuple[Means, list[Iteration], bool]:
+    """The means after the annealed steps, their history, and whether `watch` stopped them."""
+    size, k = schedule.batch_size, start.centers.shape[0]
+    costs = rows.to_host(drawer.batch(size).least_distances(start.centers))
+    most = rows.shape[0] / annealing.period_of(rows.shape[0], k)
+    wanted = k * _ANNEALED_ROWS * _unevenness(costs) ** 2
+    batches = min(max(round(min(wanted, most) / size), 1), schedule.most_annealed_batches)
+    count = annealing.STEPS // (2 if size > _AMPLE_BATCH * wanted else 1)
+    # These rows are not drawn by weight, so uneven weights take more of them for the same noise.
+    spread = 1 if rows.weights is None else _unevenness(rows.to_host(rows.weights))
+    period = max(1, int(rows.shape[0] / spread / (batches * size)))
+    steps = annealing.Annealing(rows, start.centers, rng, period, count)
+    history, held, stopped = [], 0.0, False
+    for decay, _ in steps:
+        held = held * decay + batches
+        history += [Iteration(1 / held, 1 / held)] * batches
+        if stopped := bool(watch and watch(history[-1], steps.averages.centers)):
+            break
+    found = steps.averages.appraise()()
+    mass = (found.lower_mass + found.upper_mass) / drawer.mean_weight
+    mass *= batches * size * period / rows.shape[0]  # as if its rows had been drawn by weight
+    counts = np.rint(mass / mass.sum() * len(history) * size).astype(np.int64)
+    means = Means(steps.averages.centers, rows.xp.asarray(mass), rows.xp.asarray(counts))
+    return means, history, stopped
+
+
+def _unevenness(amounts: np.ndarray) -> float:
+    """How many times fewer equal amounts would have a mean as exact (Kish 1965): 1 or more."""
+    total = float(amounts.sum())
+    if total == 0:
+        return 1.0
+    shares = amounts / total
+    return len(shares) * float(np.square(shares, out=shares).sum())
+
+
+def _reassigned(
+    rows: Rows, means: Means, narrow: bool, ratio: float, rng: np.random.Generator
+) -> Means:
+    centers, mass = reassigned(rows, means.centers, means.mass, narrow, ratio, rng)
+    return Means(centers, mass, means.counts)
 
 
 def _absorb(rows: Rows, totals: Totals, means: Means, narrow: bool) -> tuple[Means, Iteration]:
@@ -124,64 +208,12 @@ def _absorb(rows: Rows, totals: Totals, means: Means, narrow: bool) -> tuple[Mea
     centers += collapse(xp.matrix_transpose(xp.asarray(totals.sums)[0, :, :, : rows.shape[1]]))
     centers /= divisors
     if rows.setting.cosine:
-        lengths = _lengths(xp, centers)
+        lengths = lengths_of(xp, centers)
         renewed = (gained[:, None] > 0) & (lengths > 0)
         centers = xp.where(renewed, centers / xp.where(renewed, lengths, 1.0), means.centers)
     shares = xp.stack([xp.max(gained / (mass + TINIEST)), xp.sum(gained) / xp.sum(mass)])
     means = Means(rounded(xp, centers, narrow), mass, means.counts + totals.counts[0, :])
     return means, Iteration(*rows.to_host(shares).tolist())
-
-
-def _costly_rows(rows: Rows, centers: Array, seed: int, count: int) -> Array | None:
-    """Up to `count` different rows, drawn by cost where they lie. None if no row has a cost."""
-    coverage, rng = rows.cover(), np.random.default_rng(seed)
-    coverage.extend(centers[None, ...])
-    draws = coverage.draw(rows.xp.asarray(independent_shares([rng], [_DRAWS_PER_ROW * count])))
-    if float(draws.costs[0]) == 0:
-        return None
-    return rows.xp.asarray(list(dict.fromkeys(rows.to_host(draws.ids)[0].tolist()))[:count])
-
-
-def _costly_batch_rows(
-    batch: Resident, distances: Array, rng: np.random.Generator, count: int
-) -> Array | None:
-    """The same without a pass, for unweighted rows whose distances are at hand."""
-    (ids,) = weighted_ids(batch.like(batch.values, distances), count, [rng])
-    return batch.xp.asarray(ids) if len(ids) else None
-
-
-def _reassigned(
-    rows: Rows, costly: Callable[[int], Array | None], means: Means, narrow: bool, ratio: float
-) -> Means:
-    """Use centres with less than that ratio of the largest mass to split costly clusters.
-
-    Each goes next to the centre of a row drawn by cost, on the row's side. On the row itself it
-    would, among wide rows, win no other.
-    """
-    xp, mass = rows.xp, rows.to_host(means.mass)
-    starved = np.flatnonzero(mass < ratio * mass.max())
-    if not len(starved):
-        return means
-    ids = costly(min(len(starved), (rows.shape[0] + 1) // 2))
-    if ids is None:
-        return means
-    moved = starved[np.argsort(mass[starved], kind="stable")[: ids.shape[0]]]
-    source = np.arange(len(mass))
-    source[moved] = len(mass) + np.arange(len(moved))
-    drawn = rows.take(ids)
-    donors = xp.take(means.centers, drawn.nearest(means.centers[None, ...])[0, :], axis=0)
-    fresh = donors + _SPLIT_STEP * (drawn.points() - donors)
-    if rows.setting.cosine:
-        fresh /= _lengths(xp, fresh)
-    fresh = rounded(xp, fresh, narrow)
-    centers = xp.take(xp.concat([means.centers, fresh]), xp.asarray(source), axis=0)
-    # With the least mass that is not starved, a moved centre has time to prove itself.
-    mass = np.where(source < len(mass), mass, np.delete(mass, starved).min())
-    return Means(centers, xp.asarray(mass), means.counts)
-
-
-def _lengths(xp: Any, vectors: Array) -> Array:
-    return xp.sqrt(xp.sum(xp.square(vectors), axis=1, keepdims=True))
 
 
 def _unlabelled(means: Means, inertia: Any, history: list[Iteration], converged: bool) -> Solution:

@@ -14,10 +14,11 @@ from gpukmeans.algorithms.sampling import (
     resident,
     spread_shares,
 )
-from gpukmeans.algorithms.search_budget import Budget
+from gpukmeans.algorithms.search_budget import Budget, trial_count
 from gpukmeans.algorithms.swap_search import search
 from gpukmeans.algorithms.transfers import settle_rows
 from gpukmeans.backends.exact import collapse
+from gpukmeans.backends.partitioned.needs import Needs, Stage
 from gpukmeans.backends.protocol import MASS, Array, Rows
 from gpukmeans.backends.resident import Resident
 
@@ -49,13 +50,13 @@ def refined(
 
     No `rounds` means a fitting budget.
     """
-    (count, width), k = rows.shape, starts[0].centers.shape[0]
+    count, k = rows.shape[0], starts[0].centers.shape[0]
     if k == 1 or not any(start.inertia for start in starts):
         return starts
     centers = rows.xp.stack([start.centers for start in starts])
-    is_few = count <= max(min(_FEW_ROWS, _FEW_VALUES // width), FEW_ROWS_PER_CENTER * k)
+    is_few = _is_few(rows.shape, k)
     rows = resident(rows) if is_few else rows
-    searched = _searched(rows, centers, is_few, rounds is None, rngs)
+    searched = _searched(rows, centers, rounds is None, rngs)
 
     def is_stopped(centers: Array) -> bool:
         return watch is not None and watch(starts[0].history[-1], centers[0, ...])
@@ -81,19 +82,41 @@ def refined(
     ]
 
 
-def _searched(
-    rows: Rows, centers: Array, is_few: bool, is_automatic: bool, rngs: Generators
-) -> Resident | None:
-    """What swaps are tried on: all rows, a summary, or nothing if that would be too large."""
-    (count, width), k = rows.shape, centers.shape[1]
-    is_narrow = width <= _NARROW
+def refining_needs(shape: tuple[int, int], k: int, rounds: int | None) -> Needs:
+    """Those of `refined`, which holds the start meanwhile."""
+    (count, width), cells = shape, _cell_count(shape, k, rounds is None)
+    held = Stage(clusters=k, centers=k, labels=1, trials=1, gathers=_is_few(shape, k))
+    if cells == 0:
+        return (held,)
+    trials = 1 + trial_count((cells or count, width), k, count, rounds)
+    if cells is None:
+        return (held._replace(trials=trials),)
+    return held._replace(cells=cells), held._replace(trials=trials, sample=cells)
+
+
+def _is_few(shape: tuple[int, int], k: int) -> bool:
+    count, width = shape
+    return count <= max(min(_FEW_ROWS, _FEW_VALUES // width), FEW_ROWS_PER_CENTER * k)
+
+
+def _cell_count(shape: tuple[int, int], k: int, is_automatic: bool) -> int | None:
+    """The size of the summary; None to search all rows, and 0 if a summary would be too large."""
+    (count, width), is_narrow = shape, shape[1] <= _NARROW
     cells = min(max(count // _ROWS_PER_CELL[is_narrow], _CELLS[0] * is_narrow), _CELLS[1])
     cells = min(max(cells, _CELLS_PER_CENTER[1] * k), _SUMMARY_VALUES // width)
-    if is_few and not (is_automatic and is_narrow and count > _LEAST_SHRINKAGE * cells):
-        return resident(rows)
-    if is_automatic and cells < _CELLS_PER_CENTER[0] * k:
+    if _is_few(shape, k) and not (is_automatic and is_narrow and count > _LEAST_SHRINKAGE * cells):
         return None
-    return _summary(rows, centers, max(cells, _CELLS_PER_CENTER[0] * k), rngs)
+    if is_automatic and cells < _CELLS_PER_CENTER[0] * k:
+        return 0
+    return max(cells, _CELLS_PER_CENTER[0] * k)
+
+
+def _searched(rows: Rows, centers: Array, is_automatic: bool, rngs: Generators) -> Resident | None:
+    """What swaps are tried on: all rows, a summary, or nothing."""
+    cells = _cell_count(rows.shape, centers.shape[1], is_automatic)
+    if cells is None:
+        return resident(rows)
+    return _summary(rows, centers, cells, rngs) if cells else None
 
 
 def _summary(rows: Rows, centers: Array, cells: int, rngs: Generators) -> Resident:

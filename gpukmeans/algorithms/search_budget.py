@@ -33,21 +33,14 @@ class Budget(NamedTuple):
 
         Small data gets a fixed allowance, and large data about what Lloyd has already taken.
         """
-        count, width = shape
-        row_work = 3 + width / 4 + min(width * k / 200, 20 + width * k / 1000)
-        trial_work = (count + 10 * k) * row_work  # the centres cost something too
-        is_summary = count < all_rows
-        least, each = _ITERATION_WORK[is_summary]
-        small = min(least + each * all_rows, _MOST_ITERATION_WORK)
-        trials = min(int(max(small, all_rows * row_work / 8) / trial_work), _MOST_TRIALS)
+        count, (row_work, trial_work) = shape[0], _work(shape, k)
+        is_summary, trials = count < all_rows, trial_count(shape, k, all_rows, rounds)
         repair = _ITERATIONS[is_summary]
         if rounds is not None:
             limits = np.full(len(taken), float(rounds))
-            return cls(
-                max(trials, 4), (2 * repair, _SETTLING), limits, math.inf, not is_summary, False
-            )
+            return cls(trials, (2 * repair, _SETTLING), limits, math.inf, not is_summary, False)
 
-        trials, size = min(max(trials, 1), 3 * k - 2), math.log2(1 + all_rows / 500)
+        size = math.log2(1 + all_rows / 500)
         allowance = np.maximum(_SEARCH_WORK, all_rows * row_work / 2 * np.array(taken))
         affordable = 2 + allowance / (trials * trial_work * (repair + _SETTLING))
         return cls(
@@ -58,3 +51,19 @@ class Budget(NamedTuple):
             transfers=count < _TRANSFER_ROWS_PER_CENTER * k and trials > 1 and not is_summary,
             heeds_hope=all_rows > _TINY_ROWS,
         )
+
+
+def trial_count(shape: tuple[int, int], k: int, all_rows: int, rounds: int | None) -> int:
+    """`Budget.trials`."""
+    row_work, trial_work = _work(shape, k)
+    least, each = _ITERATION_WORK[shape[0] < all_rows]
+    small = min(least + each * all_rows, _MOST_ITERATION_WORK)
+    trials = min(int(max(small, all_rows * row_work / 8) / trial_work), _MOST_TRIALS)
+    return min(max(trials, 1), 3 * k - 2) if rounds is None else max(trials, 4)
+
+
+def _work(shape: tuple[int, int], k: int) -> tuple[float, float]:
+    """Of an iteration: for one row, and for one trial."""
+    count, width = shape
+    row_work = 3 + width / 4 + min(width * k / 200, 20 + width * k / 1000)
+    return row_work, (count + 10 * k) * row_work  # the centres cost something too

@@ -9,10 +9,12 @@ import numpy as np
 from gpukmeans.algorithms.d2 import greedy_growth, plain_growth
 from gpukmeans.algorithms.farthest import farthest_centers, farthest_in_each
 from gpukmeans.algorithms.sampling import Generators, centers_on, first_ids, padded, weighted_ids
+from gpukmeans.backends.partitioned.needs import Needs
 from gpukmeans.backends.protocol import Array, Rows
 from gpukmeans.backends.resident import Resident
 
 Seeding = Callable[[Rows, int, Generators], Array]
+SeedingNeeds = Callable[[tuple[int, int], int], Needs]  # by the shape of the rows, and k
 
 _FEW_VALUES = 1 << 17  # in a table that `farthest` goes through for each seed
 

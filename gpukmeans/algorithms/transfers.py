@@ -3,12 +3,14 @@
 Lloyd misses these moves. They matter most where clusters have few rows for their dimension.
 """
 
+from functools import partial
+
 import numpy as np
 
 from gpukmeans.algorithms.lloyd import Lloyd
 from gpukmeans.algorithms.rivalry import Rivalry
-from gpukmeans.backends.exact import TINIEST, collapse
-from gpukmeans.backends.protocol import MASS, Array, Totals
+from gpukmeans.backends.exact import TINIEST
+from gpukmeans.backends.protocol import Array, Totals
 from gpukmeans.backends.resident import Resident, ResidentAssignment
 
 _SHARE = 0.85  # of the paying moves made at once: two rows that trade places can undo both gains
@@ -31,19 +33,29 @@ def transfer_rows(lloyd: Lloyd, turn: int, active: Array) -> None:
     _move(lloyd, *_paying_in(lloyd), turn, active)
 
 
-def transferred_totals(lloyd: Lloyd, rounds: int) -> Totals:
-    """The totals after so many rounds of moves, of which each takes one pass and no wait.
+def transfer_once(lloyd: Lloyd) -> None:
+    """For one problem, on any rows: the totals become those of a round of moves, without waiting.
 
-    A row's rival is the nearest centre but its own, so Lloyd's moves are among these.
+    The moves are judged at the means. A row's rival is the nearest centre but its own, so Lloyd's
+    moves are among them.
     """
-    (rows, labels), totals, centers = _labelled(lloyd), lloyd.totals, lloyd.centers
-    every_cluster = rows.xp.ones(totals.counts.shape, dtype=rows.xp.bool)
-    for turn in range(rounds):
-        centers = rows.means(totals, centers, every_cluster)
-        found, pays = _paying(rows, centers, labels, collapse(totals.flow[:, :, MASS, :]))
-        labels = _moved(rows, found, pays, turn)
-        totals = rows.totals(labels, centers.shape[1])
-    return totals
+    rows, before = lloyd.rows, lloyd.centers
+    every_cluster = rows.xp.ones(lloyd.totals.counts.shape, dtype=rows.xp.bool)
+    means, mass = rows.means(lloyd.totals, before, every_cluster), lloyd.mass()
+    del lloyd.totals  # they are as large as the new ones
+    if isinstance(lloyd.assignment, ResidentAssignment):
+        lloyd.totals = _totals_after_moves(*_labelled(lloyd), means, mass)
+    else:
+        lloyd.totals = rows.merged(partial(_of_part, before, means, mass), Totals.merge)
+
+
+def _of_part(before: Array, means: Array, mass: Array, part: Resident) -> Totals:
+    labels = part.nearest(part.xp.asarray(before))
+    return _totals_after_moves(part, labels, part.xp.asarray(means), part.xp.asarray(mass))
+
+
+def _totals_after_moves(rows: Resident, labels: Array, means: Array, mass: Array) -> Totals:
+    return rows.totals(_moved(rows, *_paying(rows, means, labels, mass), 0), means.shape[1])
 
 
 def _labelled(lloyd: Lloyd) -> tuple[Resident, Array]:
@@ -72,8 +84,10 @@ def _paying(rows: Resident, centers: Array, labels: Array, mass: Array) -> tuple
 
 def _moved(rows: Resident, found: Rivalry, pays: Array, turn: int) -> Array:
     """The (b, n) labels after most of the moves that pay."""
-    # Any scattered choice will do, if it changes from turn to turn.
-    draws = np.frombuffer(np.random.default_rng(turn).bytes(rows.shape[0]), np.uint8)
+    # Any scattered choice will do, if it changes from turn to turn and goes by the row number.
+    (skipped, offset), count = divmod(rows.first_row, 8), rows.shape[0]
+    words = np.random.PCG64(turn).advance(skipped).random_raw(count // 8 + 2)
+    draws = words.view(np.uint8)[offset : offset + count]
     chosen = rows.xp.asarray(draws < int(256 * _SHARE))
     return rows.xp.where(pays & chosen, found.rivals, found.labels)
 

@@ -45,6 +45,7 @@ class Resident(ABC):
     xp: Any
     device: str
     is_asynchronous = False
+    averages_kind = ArrayAverages  # takes any rows whose arrays are on this device
 
     def __init__(
         self,
@@ -148,7 +149,7 @@ class Resident(ABC):
         return admission.admit(self, candidates, seeds)
 
     def averages(self, centers: Array, mass: float) -> MovingAverages:
-        return ArrayAverages(self, centers, mass)
+        return self.averages_kind(self, centers, mass)
 
     def sides(self, poles: Array, labels: Array) -> Array:
         """(n,) whether each row is nearer to the second of its cluster's (2, k, d) poles."""

@@ -10,7 +10,7 @@ import gpukmeans
 from gpukmeans.cli.wording import printable
 
 AUTO_KS = range(2, 21)
-_INITS = "k-means++", "d2", "farthest", "random", "first", "birch"
+_INITS = "auto", "k-means++", "d2", "farthest", "random", "first", "birch"
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 _COLUMNS = (
     "A column is a name, a position from 1, a range such as 2-5, or 'last'. "
@@ -36,7 +36,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     command("doctor", "show the devices and versions, and check each device")
     arguments = parser.parse_args(argv)
     choosing = arguments.command == "fit" and isinstance(arguments.k, range)
-    if choosing and (arguments.init, arguments.n_init) != (_INITS[0], 1):
+    if choosing and (arguments.init not in ("auto", "k-means++") or arguments.n_init != 1):
         parser.error("--init and --n-init need one value of -k")
     return arguments
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpukmeans import options, placement
-from gpukmeans.backends.partitioned.budget import Training
+from gpukmeans.algorithms.kmeans import Plan
 from gpukmeans.clustering import Clustering, warn_of_empty_clusters
 from gpukmeans.inputs import as_table, as_weights
 from gpukmeans.metrics.ladder import best_rung, climb
@@ -88,10 +88,8 @@ def choose_k(
     weights = as_weights(sample_weight, count)
     setting, seed = options.setting(metric, threads, memory_limit), options.seed_number(seed)
     passes = sum(tried) * _TYPICAL_ITERATIONS
-    training = Training(seeds=True, searches=rounds != 0)
-    with placement.place(
-        table, weights, setting, device, passes, k=tried[-1], training=training
-    ) as rows:
+    needs = Plan(refine=rounds).needs(table.values.shape, tried[-1])
+    with placement.place(table, weights, setting, device, passes, k=tried[-1], needs=needs) as rows:
         rungs = climb(rows, tried, rounds, sample, np.random.default_rng(seed))
         index = best_rung(rungs)
         solution = rungs[index].solution

@@ -1,8 +1,6 @@
 """The kernels of mini-batch steps. `backends/averages.py` states what they compute."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,10 +23,7 @@ from gpukmeans.backends.cpu.source import Source, prefetch_run
 from gpukmeans.backends.cpu.sums import collapsed_flow, in_result_dtype
 from gpukmeans.backends.cpu.threads import run
 from gpukmeans.backends.exact import add_limb
-from gpukmeans.backends.protocol import MASS, Totals
-
-if TYPE_CHECKING:
-    from gpukmeans.backends.resident import Resident
+from gpukmeans.backends.protocol import MASS, Rows, Totals
 
 ROWS_PER_TASK = 256
 _CLUSTERS_PER_TASK = 16
@@ -55,29 +50,36 @@ def _exact_distance(source: Source, row: int, poles: Any, at: int, room: Any) ->
     return total
 
 
+@helper
+def is_upper(source: Source, row: int, poles: Any, cluster: int, room: Any) -> bool:
+    """For (2, k, d) poles. Sums in any order are within d + 2 roundoffs of the true distance."""
+    _, k, width = poles.shape
+    at, other = cluster * width, (k + cluster) * width
+    lower_squares = upper_squares = splat(0.0, _LANES)
+    for column in range(0, width, _LANES):
+        point = _point(source, row, column)
+        down = point - load_part(poles, at + column, width - column, _LANES)
+        up = point - load_part(poles, other + column, width - column, _LANES)
+        lower_squares = multiply_add(down, down, lower_squares)
+        upper_squares = multiply_add(up, up, upper_squares)
+    lower, upper = lane_sum(lower_squares), lane_sum(upper_squares)
+    error = (width + 4) * 2.0**-51 * (lower + upper) + _LEAST_DIFFERENCE
+    if abs(lower - upper) <= error and _differ(poles, at, other):
+        lower = _exact_distance(source, row, poles, at, room)
+        upper = _exact_distance(source, row, poles, other, room)
+    return upper < lower
+
+
 @kernel
 def find_sides(queue: Any, source: Source, poles: Any, labels: Any, out: Any, room: Any) -> None:
-    """`Resident.sides`. Sums in any order are within d + 2 roundoffs of the true distance."""
+    """`Resident.sides`."""
     _, k, width = poles.shape
-    error = (width + 4) * 2.0**-51
     for task in claimed(queue):
         for row in range(task * ROWS_PER_TASK, min(labels.size, (task + 1) * ROWS_PER_TASK)):
-            at, ahead = read(labels, row) * width, read(labels, min(row + 2, labels.size - 1))
+            ahead = read(labels, min(row + 2, labels.size - 1))
             prefetch_run(poles, ahead * width, min(width, 64))
             prefetch_run(poles, (k + ahead) * width, min(width, 64))
-            lower_squares = upper_squares = splat(0.0, _LANES)
-            for column in range(0, width, _LANES):
-                point = _point(source, row, column)
-                down = point - load_part(poles, at + column, width - column, _LANES)
-                up = point - load_part(poles, k * width + at + column, width - column, _LANES)
-                lower_squares = multiply_add(down, down, lower_squares)
-                upper_squares = multiply_add(up, up, upper_squares)
-            lower, upper = lane_sum(lower_squares), lane_sum(upper_squares)
-            is_close = abs(lower - upper) <= error * (lower + upper) + _LEAST_DIFFERENCE
-            if is_close and _differ(poles, at, k * width + at):
-                lower = _exact_distance(source, row, poles, at, room)
-                upper = _exact_distance(source, row, poles, k * width + at, room)
-            out[row] = upper < lower
+            out[row] = is_upper(source, row, poles, read(labels, row), room)
 
 
 @helper
@@ -93,51 +95,60 @@ def room_for_sides() -> np.ndarray:
     return np.empty(_LANES)
 
 
-class _State(NamedTuple):
+class State(NamedTuple):
     sums: Any
     mass: Any
     centers: Any
-    poles: Any
+    lengths: Any  # (k,) of the means under the cosine metric, and otherwise 1
     cosine: bool
     narrow: bool
 
 
 @subroutine
-def _place(state: _State, cluster: int) -> None:
-    k, width = state.centers.shape
-    at, lower_mass, upper_mass = cluster * width, state.mass[cluster, 0], state.mass[cluster, 1]
-    mass, length = lower_mass + upper_mass, 1.0
+def _place(state: State, cluster: int) -> None:
+    width, mass = state.centers.shape[1], state.mass[cluster, 0] + state.mass[cluster, 1]
+    at, length = cluster * width, 1.0
     if state.cosine:
         length = 0.0
         for column in range(width):
             value = (state.sums[cluster, 0, column] + state.sums[cluster, 1, column]) / mass
             length += value * value
         length = np.sqrt(length)
+        state.lengths[cluster] = length if length > 0 else 1.0
+    for column in range(0, width if length > 0 else 0, DOUBLES):
+        count = width - column
+        lower = load_part(state.sums, 2 * at + column, count, DOUBLES)
+        mean = (lower + load_part(state.sums, 2 * at + width + column, count, DOUBLES)) / mass
+        center = in_result_dtype(mean / length if state.cosine else mean, state.narrow)
+        store_part(state.centers, at + column, center, count)
+
+
+@subroutine
+def set_poles(state: State, cluster: int, poles: Any, place: int) -> None:
+    """Write a cluster's poles to poles[:, place]."""
+    _, places, width = poles.shape
+    at, lower_mass, upper_mass = cluster * width, state.mass[cluster, 0], state.mass[cluster, 1]
     for column in range(0, width, DOUBLES):
         count = width - column
         lower = load_part(state.sums, 2 * at + column, count, DOUBLES)
         upper = load_part(state.sums, 2 * at + width + column, count, DOUBLES)
-        mean, axis = (lower + upper) / mass, upper / upper_mass - lower / lower_mass
-        if length == 0:
-            mean = load_part(state.centers, at + column, count, DOUBLES)
-        elif state.cosine:
-            mean, axis = mean / length, axis / length
-        center = in_result_dtype(mean, state.narrow)
-        store_part(state.centers, at + column, center, count)
-        store_part(state.poles, at + column, center - axis, count)
-        store_part(state.poles, k * width + at + column, center + axis, count)
+        axis = upper / upper_mass - lower / lower_mass
+        axis = axis / state.lengths[cluster] if state.cosine else axis
+        center = load_part(state.centers, at + column, count, DOUBLES)
+        store_part(poles, place * width + column, center - axis, count)
+        store_part(poles, (places + place) * width + column, center + axis, count)
 
 
 @helper
-def _blend_half(state: _State, totals: Totals, half: int, kept: float) -> None:
+def _blend_half(state: State, half: int, totals: Totals, place: int, kept: float) -> None:
     width, (limbs, stride) = state.centers.shape[1], totals.sums.shape[2:]
-    gained = collapsed_flow(totals.flow, half, MASS)[0]
+    gained = collapsed_flow(totals.flow, place, MASS)[0]
     write(state.mass, half, read(state.mass, half) * kept + gained)
     for column in range(0, width, DOUBLES):
         at, count = half * width + column, width - column
         high = low = splat(0.0, DOUBLES)
         for limb in range(limbs if gained else 0):
-            part = load_part(totals.sums, (half * limbs + limb) * stride + column, count, DOUBLES)
+            part = load_part(totals.sums, (place * limbs + limb) * stride + column, count, DOUBLES)
             if limbs > 2:
                 high, low = add_limb(high, low, part)
             else:
@@ -145,39 +156,74 @@ def _blend_half(state: _State, totals: Totals, half: int, kept: float) -> None:
         store_part(state.sums, at, load_part(state.sums, at, count, DOUBLES) * kept + high, count)
 
 
+@subroutine
+def blend_cluster(
+    state: State, cluster: int, totals: Totals, place: int, decay: float, slow_mass: float
+) -> None:
+    """With the totals of the halves 2 × `place` and the next."""
+    mass = state.mass[cluster, 0] + state.mass[cluster, 1]
+    kept = max(slow_mass / (slow_mass + mass), decay)
+    for side in range(2):
+        _blend_half(state, 2 * cluster + side, totals, 2 * place + side, kept)
+    _place(state, cluster)
+
+
+@helper
+def _clusters_of(state: State, task: int) -> range:
+    first = task * _CLUSTERS_PER_TASK
+    return range(first, min(len(state.centers), first + _CLUSTERS_PER_TASK))
+
+
 @kernel
-def _blend(queue: Any, state: _State, totals: Totals, decay: float, slow_mass: float) -> None:
-    k = len(state.centers)
+def _blend(queue: Any, state: State, totals: Totals, decay: float, slow_mass: float) -> None:
     for task in claimed(queue):
-        for cluster in range(task * _CLUSTERS_PER_TASK, min(k, (task + 1) * _CLUSTERS_PER_TASK)):
-            mass = state.mass[cluster, 0] + state.mass[cluster, 1]
-            kept = max(slow_mass / (slow_mass + mass), decay)
-            for half in range(2 * cluster, 2 * cluster + 2):
-                _blend_half(state, totals, half, kept)
+        for cluster in _clusters_of(state, task):
+            blend_cluster(state, cluster, totals, cluster, decay, slow_mass)
+
+
+@kernel
+def _set_all_poles(queue: Any, state: State, poles: Any) -> None:
+    for task in claimed(queue):
+        for cluster in _clusters_of(state, task):
+            set_poles(state, cluster, poles, cluster)
+
+
+@kernel
+def _split(state: State, halves: Any) -> None:
+    for taker in range(halves.size):
+        if halves[taker] < 0 or halves[taker] % 2 == 0:
+            continue
+        giver = halves[taker] // 2
+        for cluster, side in (taker, 1), (giver, 0):
+            state.mass[cluster, 0] = state.mass[cluster, 1] = 0.5 * state.mass[giver, side]
+            for column in range(state.centers.shape[1]):
+                value = 0.5 * state.sums[giver, side, column]
+                state.sums[cluster, 0, column] = state.sums[cluster, 1, column] = value
             _place(state, cluster)
 
 
-@kernel
-def _place_some(state: _State, clusters: Any) -> None:
-    for cluster in clusters:
-        _place(state, cluster)
-
-
 class CpuAverages(ArrayAverages):
-    """It updates its arrays in place."""
+    """It updates its arrays in place, and derives the poles only when they are asked for."""
 
-    def __init__(self, rows: Resident, centers: np.ndarray, mass: float) -> None:
-        super().__init__(rows, centers.copy(), mass)
-        arrays = self.sums, self.mass, self.centers, self.poles
-        self._state = _State(*arrays, rows.setting.cosine, rows.narrow)
+    def __init__(self, rows: Rows, centers: np.ndarray, mass: float) -> None:
+        k, width = centers.shape
+        self.rows, self.centers, self.mass = rows, centers.copy(), np.full((k, 2), mass)
+        self.sums = np.multiply(centers[:, None, :], mass, out=np.empty((k, 2, width)))
+        arrays = self.sums, self.mass, self.centers, np.ones(k)
+        self.state = State(*arrays, rows.setting.cosine, rows.narrow)
+
+    def _run(self, kernel: Any, *arguments: Any) -> None:
+        tasks, shared = range(-(-len(self.centers) // _CLUSTERS_PER_TASK)), (self.state, *arguments)
+        run(kernel, tasks, 2 * self.centers.size, self.rows.setting.threads, lambda _: shared)
+
+    @property
+    def poles(self) -> np.ndarray:  # type: ignore[override]
+        poles = np.empty((2, *self.centers.shape))
+        self._run(_set_all_poles, poles)
+        return poles
 
     def blend(self, totals: Totals, decay: float, slow_mass: float) -> None:
-        shared = self._state, totals._replace(sums=np.asarray(totals.sums)), decay, slow_mass
-        tasks = range(-(-len(self.centers) // _CLUSTERS_PER_TASK))
-        run(_blend, tasks, 2 * self.centers.size, self.rows.setting.threads, lambda _: shared)
+        self._run(_blend, totals._replace(sums=np.asarray(totals.sums)), decay, slow_mass)
 
     def relocate(self, halves: np.ndarray) -> None:
-        new = np.flatnonzero(halves >= 0)
-        for array in self.sums, self.mass:
-            array[new] = 0.5 * array[halves[new] // 2, halves[new] % 2, None]
-        _place_some(self._state, new)
+        _split(self.state, halves)

@@ -21,6 +21,7 @@ from gpukmeans.backends.cpu.memory import aligned, frozen
 from gpukmeans.backends.cpu.running import RunningTotals
 from gpukmeans.backends.cpu.search import Search
 from gpukmeans.backends.cpu.source import VALUES_PER_SCAN, Source, scan, source_of
+from gpukmeans.backends.cpu.steps import SteppingAverages
 from gpukmeans.backends.cpu.sweep import SUSPECT
 from gpukmeans.backends.cpu.threads import run
 from gpukmeans.backends.leaders import Leaders, Limits
@@ -45,6 +46,7 @@ class CpuRows(Resident):
 
     xp = np
     device = "cpu"
+    averages_kind = averages.CpuAverages
     suits_lattice = True  # until a search finds too many rows that int16 cannot decide
     _on_lattice: np.ndarray | None = None
 
@@ -227,7 +229,7 @@ class CpuRows(Resident):
         return out
 
     def averages(self, centers: np.ndarray, mass: float) -> MovingAverages:
-        return averages.CpuAverages(self, centers, mass)
+        return SteppingAverages(self, centers, mass)
 
     def batch(self, ids: np.ndarray) -> Self:
         taken = super().batch(ids)

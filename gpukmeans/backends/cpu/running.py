@@ -20,7 +20,7 @@ _PRIVATE_SUMS = 1 << 20
 _TYPICAL_MOVES = 1 / 16  # of the rows, in a pass
 
 
-def _no_totals(problems: int, k: int, width: int, limbs: int, mass_limbs: int) -> Totals:
+def no_totals(problems: int, k: int, width: int, limbs: int, mass_limbs: int) -> Totals:
     """In one block of whole cache lines, which no other thread's totals touch."""
     clusters, stride = problems * k, -(-width // DOUBLES) * DOUBLES
     flow = clusters * limbs * stride
@@ -45,7 +45,7 @@ class RunningTotals:
     ) -> None:
         (count, width), problems, grids = rows.shape, len(after), rows.grids
         shape = problems, k, width, *map(len, grids)
-        self._totals = totals = _no_totals(*shape)
+        self._totals = totals = no_totals(*shape)
         self._exchanged = totals.flow[:, :, GAINED:]
         self._labels, self._width, self._passes = after.size, width, 0
         threads = useful_threads(rows.setting.threads, self._nanoseconds(1))
@@ -53,7 +53,7 @@ class RunningTotals:
         if totals.sums.size * (threads - 1) <= affordable:
             shares, stretch = 1, min(sums.ROWS_PER_LISTING, -(-count // threads))
             self._rounds = [range(problems * -(-count // stretch))]
-            copies = [_no_totals(*shape) for _ in range(1, threads)]
+            copies = [no_totals(*shape) for _ in range(1, threads)]
         else:
             shares, stretch = min(k, -(-threads // problems)), _VALUES_PER_MOVE // (width + 16)
             each = problems * shares

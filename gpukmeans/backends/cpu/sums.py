@@ -72,7 +72,7 @@ def _move_columns(
 
 
 @helper
-def _move_row(source: Source, row: int, totals: Totals, new: int, old: int, grids: Any) -> None:
+def move_row(source: Source, row: int, totals: Totals, new: int, old: int, grids: Any) -> None:
     """Put a row into one cluster and take it out of another. Either may be -1."""
     sum_grid, mass_grid = grids
     values, width, sums = source.values, source.values.shape[1], totals.sums
@@ -149,7 +149,7 @@ def move_rows(
                 new, old = read(after, at), read(before, at)
                 new = problem * k + new if low <= new < high else -1
                 old = problem * k + old if low <= old < high else -1
-                _move_row(source, at - base, totals, new, old, grids)
+                move_row(source, at - base, totals, new, old, grids)
 
 
 @helper

@@ -10,7 +10,9 @@ from enum import IntEnum
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from gpukmeans.backends.exact import Span, grid
 from gpukmeans.backends.partitioned.devices import Cpu, Device
+from gpukmeans.backends.partitioned.needs import Needs, Stage
 
 
 class Keep(IntEnum):
@@ -25,24 +27,29 @@ class Keep(IntEnum):
 _KEPT_BYTES_PER_ROW = 0, 4, 20, 36  # for each level, without a copy of the row
 _WORK_BYTES_PER_ROW = 56  # the most that an operation takes while it lasts
 _WEIGHT_BYTES_PER_ROW = 8
-_TABLE_BYTES_PER_VALUE = 128  # of the k × d centres: their copies, and a few sets of exact sums
 _PART_BYTES_PER_VALUE = 32  # a part that keeps its rows has sums and packed centres of its own
-_SPARSE_TABLE_BYTES_PER_VALUE = 40, 128  # without local search, and with it
 _SPARSE_WORK_BYTES_PER_ROW = 12, 56  # to label a row, and to sum it too
 _SCRATCH_BYTES_PER_PART = 1 << 16
 
 _LABEL_BYTES = 4  # of the result
+_FLOAT_BYTES = 8
+
+# For each of the d values of a centre, beside its exact sums; see tests/test_memory_limit.py.
+_CLUSTER_BYTES = 40  # the centre, its start, its next place, the search's copy, and its encodings
+_AVERAGE_BYTES = 60  # the sums and poles of two halves, the centre, its start, and its encodings
+_CELL_BYTES = 32
+_SPARSE_SEARCH_BYTES = 128  # for all trials
+_STREAMED_SUMS = 3  # those of the part at work, the total before it, and the total with it
+_STREAMED_BATCH_SUMS = 2  # a batch's are added in place
+
+# The scan that fixes the limbs of the sums comes after the budget, so it assumes this much:
+_MAGNITUDE_BITS = 36  # from the smallest nonzero value to the largest
+_WEIGHT_BITS = 64
+_MOST_SUMMED_ROWS = 1 << 40  # a job with more is refused for its labels
 
 # Samples and summaries cannot shrink with the budget, since that would change the result.
 UNCOUNTED_BYTES = 1 << 26
 _COUNTED_BEYOND = UNCOUNTED_BYTES // 4  # the rest is for those that do not grow with k × d
-_POOL_ROWS = 6144, 24  # of seeding: whatever k is, and for each centre
-_LEADER_ROWS = 4000, 20  # of BIRCH
-_CELL_ROWS = 1024, 16  # of local search
-_SEARCHED_ROWS_PER_CENTER = 128  # local search takes all rows if there are no more than this
-_SUMMARY_BYTES_PER_VALUE = 48  # with its exact sums
-_STREAMED_SUMMARY_BYTES_PER_VALUE = 120  # and those of the part at work, and their total
-_MOST_SEARCHED_VALUES = 1 << 24
 
 _SMALL_JOB_BYTES = 1 << 26  # asking what is free takes longer than many a smaller job
 _FREE_SHARE = 0.75  # the rest is for compiling kernels, for threads' stacks and for the page cache
@@ -53,15 +60,6 @@ _MOST_PARTS = 1 << 14
 _PART_BYTES = 1 << 27  # a part stays in the page cache through the steps of one visit
 _PART_ROWS_PER_CENTER = 64  # so that the work on the centres, which each part repeats, is minor
 _WORK_SHARE = 4  # of the budget, one in this many bytes is for the part at work
-
-
-class Training(NamedTuple):
-    """The steps of a fit that work on rows of their own."""
-
-    seeds: bool = False
-    summarizes: bool = False  # BIRCH
-    searches: bool = False
-    sample: int | None = None
 
 
 class Demand(NamedTuple):
@@ -75,11 +73,17 @@ class Demand(NamedTuple):
     weighted: bool
     copied: bool = False  # the device cannot read the rows where they lie
     screen_bytes: int = 0  # for each row of a part that passes through the device
-    training: Training = Training()
+    holds_batch_sums: bool = True  # of all clusters at once, even if the rows are in one piece
+    cosine: bool = False
+    needs: Needs = ()  # beyond the centres and sums of k clusters
 
     def on(self, device: Device, *chunks: Any) -> "Demand":
         copied = not all(map(device.reads_in_place, chunks))
-        return self._replace(copied=copied, screen_bytes=device.screen_bytes(self.width))
+        return self._replace(
+            copied=copied,
+            screen_bytes=device.screen_bytes(self.width),
+            holds_batch_sums=not isinstance(device, Cpu),
+        )
 
     @property
     def row_bytes(self) -> int:
@@ -90,34 +94,33 @@ class Demand(NamedTuple):
         return self.row_bytes * self.copied
 
     def standing_bytes(self, streamed: bool) -> int:
-        tables = self.k * self.width * _TABLE_BYTES_PER_VALUE
-        samples = max(self._sample_bytes(streamed) - _COUNTED_BEYOND, 0)
-        return tables + samples + self.rows * self.weighted * _WEIGHT_BYTES_PER_ROW
+        sums = self._sum_bytes()
+        stages = Stage(clusters=self.k), *self.needs
+        largest = max(self._stage_bytes(stage, streamed, sums) for stage in stages)
+        return largest + self.rows * self.weighted * _WEIGHT_BYTES_PER_ROW
 
-    def _sample_bytes(self, streamed: bool) -> int:
-        if not any(self.training):
-            return 0
-        seeds, summarizes, searches, sample = self.training
-        count = min(sample or self.rows, self.rows)
-        pool, leaders, cells = (
-            min(max(least, each * self.k), count)
-            for least, each in (_POOL_ROWS, _LEADER_ROWS, _CELL_ROWS)
-        )
-        searched = min(min(cells, count // 8) * self.width, _MOST_SEARCHED_VALUES)
-        each = _STREAMED_SUMMARY_BYTES_PER_VALUE if streamed else _SUMMARY_BYTES_PER_VALUE
-        steps = (  # one after another
-            seeds * pool * self.row_bytes,
-            summarizes
-            * (leaders * self.width * _SUMMARY_BYTES_PER_VALUE + 2 * count * _LABEL_BYTES),
-            searches * (searched * each + count * _LABEL_BYTES),
-        )
-        return max(steps) + (count < self.rows) * count * (self.row_bytes + self.work_bytes)
+    def _sum_bytes(self) -> int:
+        """Of one exact sum."""
+        precision = 24 if self.itemsize <= 4 and not self.cosine else 53
+        bits = precision + _MAGNITUDE_BITS + _WEIGHT_BITS * self.weighted
+        return _FLOAT_BYTES * len(grid(Span(0, bits), 2 * min(self.rows, _MOST_SUMMED_ROWS)))
+
+    def _stage_bytes(self, stage: Stage, streamed: bool, sums: int) -> int:
+        all_sums = sums * (_STREAMED_SUMS if streamed else 1)
+        half_sums = 2 * sums * (_STREAMED_BATCH_SUMS if streamed else self.holds_batch_sums)
+        tables = stage.clusters * (_CLUSTER_BYTES + all_sums)
+        tables += stage.averages * (_AVERAGE_BYTES + half_sums)
+        vectors = stage.centers * _FLOAT_BYTES + stage.cells * (_CELL_BYTES + all_sums)
+        vectors += stage.trials * stage.clusters * (_CLUSTER_BYTES + sums)
+        samples = vectors * self.width + stage.sample * (self.row_bytes + _WORK_BYTES_PER_ROW)
+        samples += stage.labels * self.rows * _LABEL_BYTES
+        return tables * self.width + max(samples - _COUNTED_BEYOND, 0)
 
     @property
     def gathers(self) -> bool:
-        """Whether local search would put all rows in one piece, so that streaming saves nothing."""
-        is_few = self.rows <= _SEARCHED_ROWS_PER_CENTER * self.k and not self.training.sample
-        return self.training.searches and is_few and self.rows * self.row_bytes > _COUNTED_BEYOND
+        """Whether a stage would put all rows in one piece, so that streaming saves nothing."""
+        is_large = self.rows * self.row_bytes > _COUNTED_BEYOND
+        return is_large and any(stage.gathers for stage in self.needs)
 
     @property
     def work_bytes(self) -> int:
@@ -155,11 +158,11 @@ class Demand(NamedTuple):
 
 
 class SparseDemand(Demand):
-    """Sparse rows are read in place and in one piece. Their sums are never held whole."""
+    """Sparse rows are read in place and in one piece. Only a batch's sums are held whole."""
 
-    def standing_bytes(self, streamed: bool) -> int:
-        tables = self.k * self.width * _SPARSE_TABLE_BYTES_PER_VALUE[self.training.searches]
-        return tables + self.rows * self.weighted * _WEIGHT_BYTES_PER_ROW
+    def _stage_bytes(self, stage: Stage, streamed: bool, sums: int) -> int:
+        tables = stage.clusters * (_SPARSE_SEARCH_BYTES if stage.trials else _CLUSTER_BYTES)
+        return (tables + stage.averages * (_AVERAGE_BYTES + 2 * sums)) * self.width
 
     @property
     def work_bytes(self) -> int:
@@ -266,7 +269,7 @@ def _require(
         return
     message = f"this job needs at least {_size(needed)}, but {source} {_size(there)}"
     if demand is not None:
-        plain = demand._replace(training=demand.training._replace(searches=False))
+        plain = demand._replace(needs=tuple(stage for stage in demand.needs if not stage.trials))
         if saved := demand.least_bytes - plain.least_bytes:
             advice = f"with refine=0 it needs {_size(needed - saved)}"
     raise MemoryError(f"{message}; {advice}" if advice else message)

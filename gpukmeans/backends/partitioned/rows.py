@@ -16,7 +16,6 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from gpukmeans.backends import lottery
-from gpukmeans.backends.averages import ArrayAverages
 from gpukmeans.backends.batches import Batch
 from gpukmeans.backends.leaders import Leaders, Limits
 from gpukmeans.backends.partitioned.devices import Device
@@ -114,11 +113,13 @@ class PartitionedRows(ABC):
         return PartitionedCoverage(self)
 
     def averages(self, centers: Array, mass: float) -> MovingAverages:
-        return ArrayAverages(self, centers, mass)
+        return self._model.averages_kind(self, centers, mass)
 
     def half_totals(self, batch: Batch, centers: Array, poles: Array) -> Totals:
         visit = self.visit(Part.half_totals, batch, centers, poles, reads=False)
-        return self.gather(visit, _add_any_totals)
+        return self.gather(visit, partial(_add_any_totals, self.add_batch_totals))
+
+    add_batch_totals = staticmethod(Totals.merge)
 
     @cached_property
     def _divider(self) -> Resident:
@@ -215,9 +216,9 @@ class PartitionedCoverage:
         return Picks(self._rows.xp.asarray(ids), self._rows.xp.asarray(distances)), floor
 
 
-def _add_any_totals(one: Totals | None, other: Totals | None) -> Totals | None:
+def _add_any_totals(add: Merge, one: Totals | None, other: Totals | None) -> Totals | None:
     """A small part can have no row of a batch."""
-    return one.merge(other) if one and other else one or other
+    return add(one, other) if one and other else one or other
 
 
 def _farther(about: int, *answers: tuple[Picks, float]) -> tuple[Picks, float]:

@@ -1,8 +1,8 @@
 """Parts in this process. They take turns on one device, and each is fetched while another works."""
 
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from gpukmeans.backends.partitioned.devices import Device
 from gpukmeans.backends.partitioned.mappings import mapping_of, read_ahead
 from gpukmeans.backends.partitioned.part import Part, Visit
 from gpukmeans.backends.partitioned.rows import PartitionedRows
-from gpukmeans.backends.protocol import Array, Merge, Setting
+from gpukmeans.backends.protocol import Array, Merge, Setting, Totals
 from gpukmeans.backends.resident import Resident
 
 _LEAST_READ_AHEAD = 1 << 22  # bytes; the system itself reads that far ahead
@@ -42,7 +42,17 @@ class StreamedRows(PartitionedRows):
         # A file that outgrows the page cache still has its last parts there, so start with those.
         parts = self._parts[::-1] if self._backward else self._parts
         self._backward ^= visit.reads
-        return reduce(merge, answers(parts, visit, self._home))
+        found = answers(parts, visit, self._home)
+        merged = next(found)
+        for _ in parts[1:]:  # `reduce` would hold each answer while the next is made
+            merged = merge(merged, next(found))
+        found.close()
+        return merged
+
+    @staticmethod
+    def add_batch_totals(total: Totals, other: Totals) -> Totals:
+        """In place: no part keeps them, and here no task is ever run twice."""
+        return Totals(*map(operator.iadd, total, other))
 
     def join(self, visit: Visit) -> Array:
         joined = None
@@ -62,7 +72,7 @@ class StreamedRows(PartitionedRows):
         return self._home.send(self._values[ids])
 
 
-def answers(parts: Sequence[Part], visit: Visit, device: Device) -> Iterator[Any]:
+def answers(parts: Sequence[Part], visit: Visit, device: Device) -> Generator[Any, None, None]:
     """The parts' answers, in their order."""
     slow = [part for part in parts if visit.reads and _is_slow_to_fetch(part, device)]
     following = dict(zip(slow, [*slow[1:], None], strict=False))

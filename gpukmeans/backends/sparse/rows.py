@@ -20,7 +20,7 @@ from gpukmeans.backends.cpu.source import NOTHING
 from gpukmeans.backends.cpu.threads import run
 from gpukmeans.backends.leaders import Leaders, Limits
 from gpukmeans.backends.pairs import Groups, by_label
-from gpukmeans.backends.protocol import LARGEST_VALUE, Churn, Draws, MovingAverages, Totals
+from gpukmeans.backends.protocol import LARGEST_VALUE, Churn, Draws, Totals
 from gpukmeans.backends.resident import Resident, UnboundedAssignment
 from gpukmeans.backends.sparse import kernels
 from gpukmeans.backends.sparse.kernels import ROWS_PER_TASK, Centers, Csr, Space
@@ -38,6 +38,7 @@ class SparseRows(Resident):
 
     xp = np
     device = "cpu"
+    averages_kind = CpuAverages
 
     def to_host(self, array: Any) -> np.ndarray:
         return array
@@ -51,9 +52,6 @@ class SparseRows(Resident):
 
     def churn(self, totals: Totals, tol: float) -> Churn:
         return self._weights_alone.churn(totals, tol)
-
-    def averages(self, centers: np.ndarray, mass: float) -> MovingAverages:
-        return CpuAverages(self, centers, mass)
 
     def take(self, ids: np.ndarray) -> Any:
         tables, ids = len(np.atleast_2d(ids)), ids.ravel()
