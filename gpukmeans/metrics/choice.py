@@ -11,11 +11,10 @@ import numpy as np
 from gpukmeans import options, placement
 from gpukmeans.algorithms.kmeans import Plan
 from gpukmeans.api import make_plan
-from gpukmeans.backends.partitioned.budget import Training
 from gpukmeans.clustering import Clustering, warn_of_empty_clusters
 from gpukmeans.inputs import as_table, as_weights
 from gpukmeans.metrics.stratified import StratifiedSample
-from gpukmeans.metrics.sweep import Sweep, labels_of, scores_of
+from gpukmeans.metrics.sweep import Sweep, labels_of, scores_of, sweep_needs
 from gpukmeans.progress import Bar, asks_to_stop
 
 _SAMPLE_ROWS = 4000
@@ -98,12 +97,10 @@ def choose_k(
     weights = as_weights(sample_weight, count)
     setting, seed = options.setting(metric, threads, memory_limit), options.seed_number(seed)
     passes = sum(tried) * _TYPICAL_ITERATIONS
-    training = Training(seeds=True, searches=plan.refine != 0)
+    needs = sweep_needs(table.values.shape, tried, plan)
     with (
         closing(Bar(False if callable(progress) else progress, "steps", 2 * len(tried))) as bar,
-        placement.place(
-            table, weights, setting, device, passes, k=tried[-1], training=training
-        ) as rows,
+        placement.place(table, weights, setting, device, passes, k=tried[-1], needs=needs) as rows,
     ):
         sweep = Sweep(rows, plan, seed)
         for k in tried:

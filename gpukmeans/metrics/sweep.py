@@ -1,7 +1,7 @@
 """A fit for each of some rising values of k, and its scores."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -12,12 +12,13 @@ from gpukmeans.algorithms.kmeans import Plan, cluster
 from gpukmeans.algorithms.lloyd import Solution
 from gpukmeans.algorithms.sampling import resident
 from gpukmeans.algorithms.seeding import greedy_d2
+from gpukmeans.backends.partitioned.needs import Needs, Stage
 from gpukmeans.backends.protocol import Array, Rows
 from gpukmeans.metrics.labels import renumbered
 from gpukmeans.metrics.pairwise import silhouette
 from gpukmeans.metrics.partition import Partition, weighted_count
 from gpukmeans.metrics.stratified import StratifiedSample
-from gpukmeans.metrics.warm_starts import with_one_less, with_one_more
+from gpukmeans.metrics.warm_starts import ADDITIONS, with_one_less, with_one_more
 from gpukmeans.prediction import Centers, nearest_labels
 
 # A table is small up to here. On a larger one `fit` searches a summary, and is the faster.
@@ -36,9 +37,7 @@ class Sweep:
     """`add` gives each k a solution, and `finish` improves them from their neighbours."""
 
     def __init__(self, rows: Rows, plan: Plan, seed: int) -> None:
-        count, width = rows.shape
-        is_small = count <= min(_SMALL_ROWS, _SMALL_VALUES // width)
-        self._warm_starts = plan.refine is None and is_small
+        self._warm_starts = _allows_warm_starts(rows.shape, plan)
         self._rows = resident(rows) if self._warm_starts else rows
         self._plan, self._seed = plan, seed
         self._found: dict[int, Solution] = {}  # without their labels
@@ -77,6 +76,19 @@ class Sweep:
 
     def _keep(self, k: int, solution: Solution) -> None:
         self._found[k] = replace(solution, labels=None)
+
+
+def sweep_needs(shape: tuple[int, int], ks: Sequence[int], plan: Plan) -> Needs:
+    """Those of each k's fit, beside the centres that are kept for all of them."""
+    stages = [stage for k in ks for stage in plan.needs(shape, k)]
+    if _allows_warm_starts(shape, plan):
+        stages.append(Stage(clusters=ks[-1], trials=ADDITIONS, gathers=True))
+    return tuple(stage._replace(centers=stage.centers + sum(ks)) for stage in stages)
+
+
+def _allows_warm_starts(shape: tuple[int, int], plan: Plan) -> bool:
+    count, width = shape
+    return plan.refine is None and count <= min(_SMALL_ROWS, _SMALL_VALUES // width)
 
 
 def _suits_warm_start(rows: Rows, below: Solution) -> bool:

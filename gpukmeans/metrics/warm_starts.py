@@ -12,7 +12,7 @@ from gpukmeans.algorithms.sampling import centers_on, spread_shares
 from gpukmeans.algorithms.transfers import settle_rows
 from gpukmeans.backends.resident import Resident
 
-_ADDITIONS = 8
+ADDITIONS = 8
 _MERGERS = 5
 _TRIAL_ITERATIONS = 5, 2  # over-relaxed, and plain
 _FINAL_ITERATIONS, _FINAL_TOL, _TRANSFER_ROUNDS = 30, 0.005, 6
@@ -24,7 +24,7 @@ def with_one_more(rows: Resident, below: Solution, rng: np.random.Generator) -> 
     """Unconverged. The new centre is tried at rows drawn by their cost, which must not all be 0."""
     coverage = rows.cover()
     coverage.extend(below.centers[None, ...])
-    ids = coverage.draw(rows.xp.asarray(spread_shares([rng], [_ADDITIONS]))).ids
+    ids = coverage.draw(rows.xp.asarray(spread_shares([rng], [ADDITIONS]))).ids
     drawn, old = rows.take(ids), rows.to_host(below.centers)
     new = rows.to_host(centers_on(drawn))[0]
     if rows.shape[1] > _MANY_COLUMNS:

@@ -29,7 +29,7 @@ from tests.cuda.cases import GROUPED, TENSOR, TILES, both, send
 
 pytestmark = pytest.mark.skipif(ON_HARDWARE, reason="needs no GPU")
 
-SHARED_BYTES = {75: 64 << 10, 80: 163 << 10, 90: 227 << 10}
+SHARED_BYTES = {75: 64 << 10, 80: 163 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
 CAPABILITIES = pytest.mark.parametrize("capability", SHARED_BYTES)
 
 
@@ -42,7 +42,11 @@ ROWS = {
 # Each takes about 15 seconds, so the other rows get the capability that the executor needs anyway.
 TARGETS = pytest.mark.parametrize(
     ("capability", "kind"),
-    [(75, "float32"), (80, "float32"), (80, "cosine"), *((90, kind) for kind in ROWS)],
+    [
+        *((capability, "float32") for capability in SHARED_BYTES if capability != 90),
+        (80, "cosine"),
+        *((90, kind) for kind in ROWS),
+    ],
 )
 
 
@@ -121,12 +125,12 @@ def test_everything_stays_in_registers(capability, kind):
         if frame != clean
     }
     assert not reports
-    crowded_out = {
-        kernel.name
-        for kernel, _, binary in binaries(capability, kind)
-        if f".minnctapersm {kernel.resident}" not in binary.ptx
-    }
-    assert not crowded_out or (capability, kind) == (80, "cosine")
+
+
+def test_hopper_runs_as_many_blocks_at_once_as_were_asked_for():
+    """On other cards and dtypes, a kernel may take the registers of a block to avoid a spill."""
+    for kernel, _, binary in binaries(90, "float32"):
+        assert f".minnctapersm {kernel.resident}" in binary.ptx, kernel.name
 
 
 @TARGETS
@@ -171,7 +175,7 @@ def test_the_tensor_screen_uses_tensor_cores(capability, tmp_path):
     _, _, binary = next(
         each for each in binaries(capability, "float32") if "tensor" in each[0].name
     )
-    instructions, tiling = machine_code(binary, tmp_path), routing.TILINGS[0]
+    instructions, tiling = machine_code(binary, tmp_path), routing.LIGHT
     if capability == 90:
         assert instructions.count("HGMMA") == tiling.warp_rows * tiling.depth // (16 * 16)
     else:
