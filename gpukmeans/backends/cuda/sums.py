@@ -33,6 +33,7 @@ from gpukmeans.backends.cuda.ptx import (
     registers,
     running_sum,
     shifted,
+    stepped,
     thread,
 )
 from gpukmeans.backends.cuda.source import THREADS, Source, own_rows, point, weight_of
@@ -150,17 +151,6 @@ def move_rows(stack: Source, labels: Relabelling, ledger: Ledger, moves: Moves) 
 
 
 @helper
-def _hold(held: Pointer, constants: Pointer, ledger: Ledger, first: int, value: float) -> None:
-    """Add a value's limbs, from the `first` on, to those in registers."""
-    for index in range(first):
-        value = split(value, ledger.sums.constants[index])[1]
-    for i in range(_LIMBS_AT_ONCE):
-        if first + i < ledger.sums.limbs:
-            limb, value = split(value, constants[i])
-            held[i] += limb
-
-
-@helper
 def _flush(held: Pointer, sums: Pointer, width: int) -> None:
     for i in range(_LIMBS_AT_ONCE):
         if held[i] != 0:
@@ -169,46 +159,68 @@ def _flush(held: Pointer, sums: Pointer, width: int) -> None:
 
 
 @helper
-def _add_run(
-    source: Source, records: Pointer, count: int, column: int, ledger: Ledger, first: int
+def _read_moves(
+    source: Source, records: Pointer, count: int, column: int, part: int, keys: Any, out: Any
 ) -> None:
+    """Fill `keys` and `out`, in which moves past `count` repeat the first. A weighted value has
+    two parts: the rounded product, and its error.
+    """
+    rows = registers(records, _READS_IN_FLIGHT)
+    for pair in range(_READS_IN_FLIGHT // 2):
+        i = 2 * pair
+        rows[i], keys[i], rows[i + 1], keys[i + 1] = read_four(records, 2 * i)
+    for i in range(_READS_IN_FLIGHT):
+        rows[i] = rows[i] if i < count else rows[0]
+        out[i] = point(source, np.int64(rows[i]), column)
+    if present(source.weights):
+        for i in range(_READS_IN_FLIGHT):
+            product, error = two_product(source.weights[rows[i]], out[i])
+            out[i] = error if part else product
+
+
+@helper
+def _add_run(
+    source: Source, records: Pointer, count: Any, column: int, ledger: Ledger, first: Any, part: int
+) -> None:
+    """Add a few limbs, from the `first` on, of one column of so many moves."""
     held, constants = registers(0.0, _LIMBS_AT_ONCE), registers(0.0, _LIMBS_AT_ONCE)
     for i in range(_LIMBS_AT_ONCE):
         held[i], constants[i] = 0.0, ledger.sums.constants[min(first + i, ledger.sums.limbs - 1)]
-    rows, keys = registers(records, _READS_IN_FLIGHT), registers(records, _READS_IN_FLIGHT)
-    values, cluster = registers(0.0, _READS_IN_FLIGHT), np.uint32(records[1] >> 1)
+    keys, values = registers(records, _READS_IN_FLIGHT), registers(0.0, _READS_IN_FLIGHT)
     sums = shifted(my_changes(ledger), first * source.width + column)
-    for start in range(0, count, _READS_IN_FLIGHT):
-        for pair in range(_READS_IN_FLIGHT // 2):
-            i = 2 * pair
-            rows[i], keys[i], rows[i + 1], keys[i + 1] = read_four(records, 2 * (start + i))
+    cluster = np.uint32(records[1] >> 1)
+    while count > 0:
+        _read_moves(source, records, count, column, part, keys, values)
+        for skipped in range(first):
+            for i in range(_READS_IN_FLIGHT):
+                values[i] = split(values[i], ledger.sums.constants[skipped])[1]
         for i in range(_READS_IN_FLIGHT):
-            values[i] = point(source, np.int64(rows[i] if start + i < count else rows[0]), column)
-        for i in range(_READS_IN_FLIGHT):
-            if start + i < count:
+            if i < count:
                 if np.uint32(keys[i] >> 1) != cluster:
-                    _flush(held, shifted(sums, np.int64(cluster) * ledger.entries), source.width)
+                    _flush(held, stepped(sums, cluster, 8 * ledger.entries), source.width)
                     cluster = np.uint32(keys[i] >> 1)
                 value = -values[i] if keys[i] & 1 else values[i]  # its limbs are negated too
-                if present(source.weights):
-                    row = records[2 * (start + i)]  # again, so that `rows` need not be kept
-                    value, error = two_product(source.weights[row], value)
-                    _hold(held, constants, ledger, first, error)
-                _hold(held, constants, ledger, first, value)
-    _flush(held, shifted(sums, np.int64(cluster) * ledger.entries), source.width)
+                for j in range(_LIMBS_AT_ONCE):
+                    if first + j < ledger.sums.limbs:
+                        limb, value = split(value, constants[j])
+                        held[j] += limb
+        records, count = shifted(records, 2 * _READS_IN_FLIGHT), np.int32(count - _READS_IN_FLIGHT)
+    _flush(held, stepped(sums, cluster, 8 * ledger.entries), source.width)
 
 
-@kernel(THREADS, resident=3)
+@kernel(THREADS, resident=2)
 def add_moves(stack: Source, ledger: Ledger, moves: Moves) -> None:
     """A thread to a column of a run of moves."""
     source, total = own_rows(stack), np.int64(moves.total[my_problem()])
     for task in my_tasks(pieces(pieces(total, _RUN) * source.width, THREADS)):
         run, column = divmod(np.uint64(task * THREADS + thread()), np.uint64(source.width))
-        start = np.int64(run) * _RUN
-        if start < total:
-            records = shifted(moves.records, 2 * (my_problem() * moves.room + start))
-            for first in range(0, ledger.sums.limbs, _LIMBS_AT_ONCE):
-                _add_run(source, records, min(total - start, _RUN), np.int64(column), ledger, first)
+        start, first, part = np.int64(run) * _RUN, np.int32(0), False
+        records = shifted(moves.records, 2 * (my_problem() * moves.room + start))
+        count = np.int32(min(total - start, _RUN))
+        while count > 0 and first < ledger.sums.limbs:
+            _add_run(source, records, count, np.int64(column), ledger, first, part)
+            part = present(source.weights) and not part
+            first = first if part else np.int32(first + _LIMBS_AT_ONCE)
 
 
 def _room_for_moves(xp: Any, problems: int, count: int, k: int) -> Moves:
