@@ -3,10 +3,8 @@
 import json
 import math
 import os
-import warnings
 import zipfile
 import zlib
-from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
@@ -73,9 +71,6 @@ class Model:
 
 def write(model: Model, path: str | os.PathLike[str]) -> None:
     entries = {field.name: getattr(model, field.name) for field in fields(model)}
-    if _has_repeats(model.columns or ()):
-        warnings.warn(f"some column names repeat, so {path} holds none", stacklevel=3)
-        entries["columns"] = None
     arrays = {name: to_numpy(a) for name in _ARRAYS if (a := entries.pop(name)) is not None}
     details = json.dumps(entries | {"arrays": list(arrays)})
     stored: dict[str, Any] = {_VERSION_ENTRY: FORMAT_VERSION, "details": details, **arrays}
@@ -107,12 +102,8 @@ def read(path: str | os.PathLike[str]) -> Model:
     )
 
 
-def _has_repeats(names: Sequence[str]) -> bool:
-    return len(set(names)) < len(names)
-
-
 def _check_entries(archive: Any) -> None:
-    if _has_repeats(archive.namelist()):
+    if len(set(archive.namelist())) < len(archive.namelist()):
         raise ValueError("the names of its entries repeat")
     # NumPy would not read an entry with a damaged shape to its end, where the CRC is tested.
     if damaged := archive.testzip():
@@ -158,8 +149,6 @@ def _checked(model: Model) -> Model:
         raise ValueError("its arrays do not match in shape")
     if not all(isinstance(text, str) for text in (*(model.columns or ()), *model.missing)):
         raise ValueError("its columns and missing values must be text")
-    if _has_repeats(model.columns or ()):
-        raise ValueError("its column names repeat")
     for name, least in (
         ("counts", model.counts.min()),
         ("seed", model.seed),

@@ -49,3 +49,15 @@ def test_the_mini_batch_estimator_goes_on():
     estimator = opened("minibatch.pickle").partial_fit(ROWS)
     assert estimator.n_steps_ == 2
     assert estimator.inertia_ <= EXPECTED["minibatch.pickle"]["members"]["inertia_"]
+
+
+def test_repeated_names_go_by_position(tmp_path):
+    model, rows = opened("repeated.npz"), ROWS.set_axis(["a", "a"], axis=1)
+    assert model.columns == ("a", "a")
+    assert model.predict(rows).tolist() == model.labels.tolist()
+    with pytest.raises(ValueError, match="repeats 'a'"):
+        model.with_columns(["a", "b"]).predict(rows)
+    rows.to_csv(data := tmp_path / "rows.csv", index=False)
+    out = tmp_path / "out.npy"
+    assert main(["predict", str(FOLDER / "repeated.npz"), str(data), "--out", str(out)]) == 0
+    assert np.load(out).tolist() == model.labels.tolist()

@@ -50,6 +50,7 @@ def test_every_member_survives(model, path):
     "make",
     [
         lambda: gpukmeans.Clustering.from_centers(X),
+        lambda: gpukmeans.Clustering.from_centers(X).with_columns(["a", "a"]),
         lambda: gpukmeans.fit(X, 2).update(X, compute_labels=False),
         lambda: gpukmeans.fit_minibatch(X, 2, batch_size=4),
     ],
@@ -117,7 +118,6 @@ def test_a_foreign_file_is_refused(path, write):
         ({"details": {"seed": -1}}, "seed"),
         ({"details": {"converged": "no"}}, "converged"),
         ({"details": {"device": 0}}, "device"),
-        ({"details": {"columns": ["a", "a"]}}, "names repeat"),
         ({"details": {"columns": "ab"}}, "columns"),
         ({"details": {"columns": [1, 2]}}, "must be text"),
         ({"details": {"missing": "NA"}}, "missing"),
@@ -146,12 +146,6 @@ def test_a_huge_declared_shape_is_refused(path, entry, shape, dtype):
             archive.writestr(name, content)
     with pytest.raises(ValueError, match="does not hold the shape"):
         gpukmeans.load(path)
-
-
-def test_repeated_names_are_not_saved(model, path):
-    with pytest.warns(UserWarning, match="names repeat"):
-        model.with_columns(["a", "a"]).save(path)
-    assert_same(gpukmeans.load(path), model.with_columns(None))
 
 
 @needs_posix

@@ -7,13 +7,13 @@ import numpy as np
 
 from gpukmeans.cli.columns import Columns
 from gpukmeans.cli.tables import Column
-from gpukmeans.cli.tables.table import generated_name
+from gpukmeans.cli.tables.table import unique_names
 from gpukmeans.cli.wording import counted, listed, quoted
 
 
 def match(columns: Columns, names: Sequence[str] | None, width: int) -> None:
     """Use the columns of a model with these names, in its order."""
-    names = names or [generated_name(position) for position in range(width)]
+    names = unique_names(names or [""] * width)  # as a header with these names is read
     if not columns.asked:
         _find(columns, names)
     if len(columns.used) != width:

@@ -140,6 +140,17 @@ RISING = 1000 * np.arange(1, 9)[:, None] + 7 * np.arange(12) ** 2
 
 
 @pytest.mark.parametrize(
+    "names",
+    ["202001", "202001,202002", "43831,43862,43891", "3600,3800,4000", "10115,80331,20095"],
+)
+def test_codes_and_days_that_may_be_names_are_questioned(shell, names):
+    values = RISING[:, : names.count(",") + 1] * [1, 2, 1][: names.count(",") + 1]
+    rows = as_csv([f"shop {at}", *row] for at, row in enumerate(values // 2))
+    assert "--header 1" in shell.refusal(f"shop,{names}\n{rows}")
+    assert shell.fit(rows, "--columns", 2)["rows"] == len(values)
+
+
+@pytest.mark.parametrize(
     ("above", "names", "values"),
     [
         ("", range(2001, 2007), RISING + 0.5),
@@ -147,6 +158,9 @@ RISING = 1000 * np.arange(1, 9)[:, None] + 7 * np.arange(12) ** 2
         ("Source,A bank,\n\nUpdated,2020-01-02,\n\n", range(1960, 1972), RISING),
         (",Year,Year,Year\n", [1990, 2000, 2015], RISING),
         ("", [2001, 2002, 2003, "Change"], RISING),
+        ("", [202001, 202002, 202003], RISING),
+        ("", [202011, 202012, 202101], RISING + 200_000),
+        ("", [20200131, 20200229, 20200331], RISING),
         ("", [0, 2, 6, 24], RISING + 0.5),
         ("", [100, 10, 1], RISING + 0.5),
     ],

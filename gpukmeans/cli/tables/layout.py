@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from gpukmeans.cli.tables.notation import is_missing, is_number
-from gpukmeans.cli.tables.numeric_names import are_names, are_years
+from gpukmeans.cli.tables.numeric_names import are_dates, are_names
 from gpukmeans.cli.tables.records import SPACES, Record
 from gpukmeans.cli.wording import counted, quoted
 
@@ -135,7 +135,7 @@ def _find_header(head: Sequence[Record], numeric: Sequence[int], width: int) -> 
             candidates[index] = len(record.cells) >= width, names, not is_comment, order
         elif 2 * numbers > len(numeric) and len(record.cells) >= width:
             below = head[index + 1 :]
-            if are_years(record, below) or (not candidates and are_names(record, below)):
+            if are_dates(record, below) or (not candidates and are_names(record, below)):
                 return record
             break
     return head[max(candidates, key=candidates.__getitem__)] if candidates else None
