@@ -34,6 +34,7 @@ _DETAILS: dict[str, Any] = {
     "arrays": list,
 }
 _BLOCK = 1 << 20
+_MOST_MASS = 1e100  # a cluster's weights add up to more than the limit on one
 # What zipfile, NumPy and json raise on bytes that they cannot make sense of.
 _READING_ERRORS = (
     zlib.error,
@@ -136,7 +137,7 @@ def _parse(stored: Any) -> Model:
     entries["columns"] = None if entries["columns"] is None else tuple(entries["columns"])
     entries["missing"] = tuple(entries["missing"])
     entries["centers"] = as_centers(entries["centers"], "centers", cosine=False)
-    entries["mass"] = as_amounts(entries["mass"], "mass", len(entries["centers"]))
+    entries["mass"] = as_amounts(entries["mass"], "mass", len(entries["centers"]), _MOST_MASS)
     if "scaling" in entries:
         entries["scaling"] = as_scaling(entries["scaling"], entries["centers"].shape[1])
     return Model(**entries)

@@ -51,6 +51,7 @@ def test_every_member_survives(model, path):
     [
         lambda: gpukmeans.Clustering.from_centers(X),
         lambda: gpukmeans.Clustering.from_centers(X).with_columns(["a", "a"]),
+        lambda: gpukmeans.fit(X, 2, sample_weight=np.full(12, 1e45)),
         lambda: gpukmeans.fit(X, 2).update(X, compute_labels=False),
         lambda: gpukmeans.fit_minibatch(X, 2, batch_size=4),
     ],

@@ -34,19 +34,17 @@ def as_weights(data: Any, count: int) -> np.ndarray | None:
     return None if smallest == largest == 1 else weights
 
 
-def as_amounts(data: Any, name: str, count: int) -> np.ndarray:
+def as_amounts(data: Any, name: str, count: int, most: float = LARGEST_WEIGHT) -> np.ndarray:
     """(count,) float64 on the host, none negative."""
     values, origin = viewed(data, name)
     amounts = as_host_array(values if origin is NUMPY else to_numpy(values), name)
     if amounts.shape != (count,):
         raise ValueError(f"{name} must have shape ({count},), one a row, not {amounts.shape}")
     amounts = np.ascontiguousarray(amounts, np.float64)
-    bad = ~((amounts >= 0) & (amounts <= LARGEST_WEIGHT))
+    bad = ~((amounts >= 0) & (amounts <= most))
     if bad.any():
         row = bad.argmax()
-        raise ValueError(
-            f"{name} is {amounts[row]} in row {row}; it must be from 0 to {LARGEST_WEIGHT:g}"
-        )
+        raise ValueError(f"{name} is {amounts[row]} in row {row}; it must be from 0 to {most:g}")
     return amounts
 
 
