@@ -16,6 +16,7 @@ from gpukmeans.backends.protocol import Array, Rows
 from gpukmeans.clustering import Clustering, warn_of_empty_clusters
 from gpukmeans.inputs import aligned, as_centers, as_table, as_weights
 from gpukmeans.progress import watching
+from gpukmeans.start import prepare
 from gpukmeans.summary import Birch
 
 _TYPICAL_ITERATIONS = 30
@@ -46,7 +47,8 @@ def fit(
     refine: int | str = "auto",
     max_iter: int = 300,
     tol: float = DEFAULT_TOL,
-    metric: str = "euclidean",
+    metric: str | None = None,
+    scale: str | None = None,
     sample_weight: Any = None,
     sample: int | None = None,
     seed: int | np.random.Generator | None = None,
@@ -61,13 +63,15 @@ def fit(
     device : "auto", "cpu", "cuda" or "cuda:N". A GPU that was asked for is never replaced.
     init : "auto", "k-means++", "d2", "farthest", "random", "first", "birch", a `Birch`, or (k, d)
         starting centres. "auto" is "random" where the fit anneals, and "k-means++" elsewhere.
+        A `Clustering` gives its centres, and with them its numbering, metric, columns and scaling.
     n_init : starts to try. The one that ends with the least inertia wins.
     refine : effort beyond plain Lloyd, which is 0. On small data it counts rounds of local search;
         large data is annealed instead. "auto" suits the job, and is 0 when `init` is an array.
     max_iter : the most Lloyd iterations. With 0, rows are labelled against the starting centres.
     tol : stop once no cluster gains or loses more than this share of its weight. After annealing,
         only a `tol` below the default asks for more than one iteration.
-    metric : "euclidean" or "cosine".
+    metric : "euclidean" or "cosine". The default is the first, or that of a model in `init`.
+    scale : "standard" gives each column mean 0 and variance 1. The model scales later rows alike.
     sample_weight : (n,) weights, none negative.
     sample : train on this many rows, then label all of them.
     seed : makes the fit repeatable. The result's own `seed` does so too.
@@ -75,16 +79,15 @@ def fit(
     memory_limit : bytes of working memory. The default follows from what is free.
     progress : "auto", True, False, or a callback.
     """
-    table = as_table(X)
+    table, weights, init, metric = prepare(X, k, init, metric, scale, sample_weight)
     k = options.cluster_count(k, table.values.shape[0])
-    weights = as_weights(sample_weight, table.values.shape[0])
     setting = options.setting(metric, threads, memory_limit)
-    plan = make_plan(k, aligned(init, table), n_init, refine, max_iter, tol, sample)
+    plan = make_plan(k, init, n_init, refine, max_iter, tol, sample)
     seed = options.seed_number(seed)
     passes, needs = passes_of(k, plan), plan.needs(table.values.shape, k)
     with (
         placement.place(table, weights, setting, device, passes, k=k, needs=needs) as rows,
-        watching(progress, rows, plan) as watch,
+        watching(progress, rows, plan, table.scaling) as watch,
     ):
         solution = cluster(rows, k, plan, np.random.default_rng(seed), watch)
         return Clustering._from_solution(solution, rows, table, seed)

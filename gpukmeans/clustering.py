@@ -16,6 +16,7 @@ from gpukmeans.algorithms import minibatch
 from gpukmeans.algorithms.lloyd import Iteration, Solution
 from gpukmeans.backends.protocol import Rows
 from gpukmeans.caching import cached_property
+from gpukmeans.description import Description, Labelled, describe
 from gpukmeans.inputs import (
     NUMPY,
     Origin,
@@ -26,6 +27,8 @@ from gpukmeans.inputs import (
     as_table,
     as_weights,
     to_numpy,
+    unscaled,
+    viewed,
 )
 from gpukmeans.prediction import Centers, Request
 from gpukmeans.storage import Model
@@ -71,15 +74,15 @@ class Clustering:
             device=rows.device,
             seed=seed,
             columns=(before and before.columns) or table.columns,
-            scaling=before.scaling if before else None,
+            scaling=table.scaling,
             missing=before.missing if before else (),
         )
         return cls(model, table.origin)
 
     @property
     def centers(self) -> Any:
-        """(k, d). float32 for input that float32 holds exactly, otherwise float64."""
-        return self._origin.restore(self._model.centers)
+        """(k, d), in the rows' own units. float32 for unscaled input that it holds exactly."""
+        return self._origin.restore(unscaled(self._model.centers, self._model.scaling))
 
     @property
     def labels(self) -> Any:
@@ -218,6 +221,27 @@ class Clustering:
             means = minibatch.Means(*map(rows.xp.asarray, state))
             solution = minibatch.update(rows, means, narrow, reassign, seed, compute_labels)
             return self._from_solution(solution, rows, table, seed, model)
+
+    def describe(
+        self,
+        X: Any,
+        *,
+        device: str = "auto",
+        threads: int | None = None,
+        memory_limit: int | None = None,
+    ) -> Description:
+        """The clusters' sizes in `X`, their centres, and what sets each apart, to be printed.
+
+        It warns if one unscaled column decides nearly everything.
+        """
+        description = describe(self._labelled(X, device, threads, memory_limit))
+        if description.warning:
+            warnings.warn(description.warning, stacklevel=2)
+        return description
+
+    def _labelled(self, X: Any, device: str, threads: Any, limit: Any) -> Labelled:
+        request = self._request(X, device, threads, limit)
+        return Labelled(self._model, request.table, to_numpy(viewed(request.labels(), "labels")[0]))
 
     def to_numpy(self) -> Clustering:
         """This model, giving NumPy arrays whatever it was fitted on."""

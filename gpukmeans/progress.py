@@ -12,6 +12,7 @@ import numpy as np
 from gpukmeans.algorithms.kmeans import Plan
 from gpukmeans.algorithms.lloyd import Iteration, Watcher
 from gpukmeans.backends.protocol import Array, Rows
+from gpukmeans.inputs import unscaled
 
 _SECONDS_BEFORE_BAR = 2.0
 
@@ -77,9 +78,11 @@ def _is_watched() -> bool:
 
 
 @contextmanager
-def watching(progress: Any, rows: Rows, plan: Plan) -> Iterator[Watcher | None]:
+def watching(
+    progress: Any, rows: Rows, plan: Plan, scaling: np.ndarray | None = None
+) -> Iterator[Watcher | None]:
     if callable(progress):
-        yield _calling(progress, rows)
+        yield _calling(progress, rows, scaling)
         return
     with closing(Bar(progress, "iterations")) as bar:
 
@@ -90,7 +93,9 @@ def watching(progress: Any, rows: Rows, plan: Plan) -> Iterator[Watcher | None]:
         yield show if bar.may_show else None
 
 
-def _calling(callback: Callable[[Progress], Any], rows: Rows) -> Watcher:
+def _calling(
+    callback: Callable[[Progress], Any], rows: Rows, scaling: np.ndarray | None
+) -> Watcher:
     start, calls, stopped = time.monotonic(), 0, False
 
     def call(step: Iteration, centers: Array) -> bool:
@@ -98,7 +103,7 @@ def _calling(callback: Callable[[Progress], Any], rows: Rows) -> Watcher:
         if not stopped:
             calls += 1
             copy = rows.to_host(centers).astype(np.float32 if rows.narrow else np.float64)
-            seconds = time.monotonic() - start
+            copy, seconds = unscaled(copy, scaling), time.monotonic() - start
             stopped = asks_to_stop(callback(Progress(calls, step.churn, step.moved, seconds, copy)))
         return stopped
 

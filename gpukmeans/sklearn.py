@@ -73,8 +73,10 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
         "verbose": ["verbose"],
         "random_state": ["random_state", np.random.Generator],
         "device": [str],
+        "metric": [StrOptions({"euclidean", "cosine"})],
     }
     _RANDOM_STARTS: ClassVar[int]
+    metric = "euclidean"  # for a pickle that holds none
 
     def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray:
         """Fit, and give each row's nearest centre."""
@@ -99,7 +101,11 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
         X = self._checked(X, reset=False)
         weights = _weights(sample_weight, X)
         return -self._call(
-            gpukmeans.metrics.inertia, X, self.cluster_centers_, sample_weight=weights
+            gpukmeans.metrics.inertia,
+            X,
+            self.cluster_centers_,
+            sample_weight=weights,
+            metric=self.metric,
         )
 
     def __sklearn_tags__(self) -> Any:
@@ -157,9 +163,10 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
         """The same one for as long as the centres are, since it keeps them encoded."""
         centers, (seen, model) = self.cluster_centers_, _MODELS.get(self, (None, None))
         is_plain = type(centers) is np.ndarray
-        if is_plain and model and seen.dtype == centers.dtype and np.array_equal(seen, centers):
+        is_alike = is_plain and model and model.metric == self.metric
+        if is_alike and seen.dtype == centers.dtype and np.array_equal(seen, centers):
             return model
-        model = gpukmeans.Clustering.from_centers(centers)
+        model = gpukmeans.Clustering.from_centers(centers, metric=self.metric)
         if is_plain:
             _MODELS[self] = centers.copy(), model
         return model
@@ -202,7 +209,7 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
             generator = self._generator()
             inits = [self.init(X, self.n_clusters, random_state=generator) for _ in range(n_init)]
             n_init = 1
-        options |= {"n_init": n_init, "seed": self._seed()}
+        options |= {"n_init": n_init, "seed": self._seed(), "metric": self.metric}
         options["progress"] = _report if self.verbose else False
         results = (
             self._call(fit, X, self.n_clusters, init=self._matching(init), **options)
@@ -245,6 +252,7 @@ class KMeans(_Estimator):
     ----------
     tol : stop once no cluster gains or loses more than this share of its weight.
     device : "auto", "cpu", "cuda" or "cuda:N".
+    metric : "euclidean" or "cosine".
     refine : rounds of local search after Lloyd; "auto" is a budget that suits the job, and 0 when
         `init` is an array or a callable.
     copy_x, algorithm : accepted, and without effect. `X` is never changed.
@@ -270,6 +278,7 @@ class KMeans(_Estimator):
         copy_x: bool = True,
         algorithm: str = "lloyd",
         device: str = "auto",
+        metric: str = "euclidean",
         refine: int | str = "auto",
     ) -> None:
         self.n_clusters = n_clusters
@@ -282,6 +291,7 @@ class KMeans(_Estimator):
         self.copy_x = copy_x
         self.algorithm = algorithm
         self.device = device
+        self.metric = metric
         self.refine = refine
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
@@ -316,6 +326,7 @@ class MiniBatchKMeans(_Estimator):
     Parameters
     ----------
     device : "auto", "cpu", "cuda" or "cuda:N".
+    metric : "euclidean" or "cosine".
     """
 
     _parameter_constraints: ClassVar[dict[str, Any]] = _Estimator._parameter_constraints | {
@@ -343,6 +354,7 @@ class MiniBatchKMeans(_Estimator):
         n_init: int | str = "auto",
         reassignment_ratio: float = 0.01,
         device: str = "auto",
+        metric: str = "euclidean",
     ) -> None:
         self.n_clusters = n_clusters
         self.init = init
@@ -357,6 +369,7 @@ class MiniBatchKMeans(_Estimator):
         self.n_init = n_init
         self.reassignment_ratio = reassignment_ratio
         self.device = device
+        self.metric = metric
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Cluster the rows of `X` from random batches. `y` is ignored."""
@@ -384,7 +397,9 @@ class MiniBatchKMeans(_Estimator):
             X = self._checked(X, reset=False)
         else:
             X = self._start_partial_fit(X, sample_weight)
-        model = gpukmeans.Clustering.from_centers(self.cluster_centers_, mass=self._mass)
+        model = gpukmeans.Clustering.from_centers(
+            self.cluster_centers_, metric=self.metric, mass=self._mass
+        )
         result = self._call(
             model.update,
             X,

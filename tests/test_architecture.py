@@ -10,13 +10,13 @@ import gpukmeans
 PACKAGE = Path(gpukmeans.__file__).parent
 FRONT_ENDS = {"cli", "__main__", "sklearn"}
 LAYERS = [  # from the bottom
-    {"caching", "errors", "files", "interrupts"},
+    {"caching", "errors", "files", "interrupts", "wording"},
     {"backends"},
     {"algorithms"},
     {"inputs", "options"},
     {"placement", "progress", "storage"},
-    {"prediction"},
-    {"api", "batch", "clustering", "diagnosis", "metrics", "minibatch", "plot", "summary"},
+    {"description", "prediction"},
+    {"api", "batch", "clustering", "diagnosis", "metrics", "minibatch", "plot", "start", "summary"},
     FRONT_ENDS,
 ]
 HEIGHT = {name: height for height, layer in enumerate(LAYERS) for name in layer}

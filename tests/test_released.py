@@ -35,6 +35,8 @@ def test_it_opens_whole_and_predicts_the_same(name):
     assert model.predict(ROWS).tolist() == expected["labels"]
     assert model.transform(ROWS)[0].tolist() == expected["distances"]
     for member, value in expected["members"].items():
+        if member == "centers" and model.scaling is not None:  # that version gave them scaled
+            value = (value * model.scaling[1] + model.scaling[0]).tolist()
         assert np.asarray(getattr(model, member)).tolist() == value, member
 
 

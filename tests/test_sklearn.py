@@ -39,7 +39,9 @@ def test_the_parameters_are_those_of_scikit_learn(Estimator):
     ours, theirs = Estimator().get_params(), getattr(cluster, Estimator.__name__)().get_params()
     assert ours.keys() >= theirs.keys()
     differing = {name for name in ours if name not in theirs or ours[name] != theirs[name]}
-    assert differing == {"device", "init"} | ({"refine", "tol"} if Estimator is KMeans else set())
+    assert differing == {"device", "init", "metric"} | (
+        {"refine", "tol"} if Estimator is KMeans else set()
+    )
 
 
 def test_the_estimator_is_fit_with_its_seed():
@@ -234,3 +236,18 @@ def test_predict_follows_centres_that_are_changed_in_place():
     assert estimator.predict(rows).tolist() == estimator.predict(rows).tolist() == [0, 1]
     estimator.cluster_centers_[0] = 8
     assert estimator.predict(rows).tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("Estimator", [KMeans, MiniBatchKMeans])
+def test_the_cosine_metric_ignores_lengths(Estimator):
+    rng = np.random.default_rng(0)
+    rows = np.eye(3)[np.arange(60) % 3] + rng.normal(0, 0.05, (60, 3))
+    longer = rows * 2.0 ** rng.integers(10, size=(60, 1))
+    fitted = Estimator(3, metric="cosine", random_state=0).fit(longer)
+    assert fitted.labels_.tolist() == fitted.labels_[:3].tolist() * 20
+    assert fitted.predict(rows).tolist() == fitted.labels_.tolist()
+    assert fitted.score(rows) == pytest.approx(-fitted.inertia_)
+    assert fitted.transform(longer).max() <= 2
+    if Estimator is MiniBatchKMeans:
+        fitted.partial_fit(longer)
+    assert np.linalg.norm(fitted.cluster_centers_, axis=1) == pytest.approx(1)

@@ -11,9 +11,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 
 from gpukmeans.cli.arguments import parse
-from gpukmeans.cli.wording import printable
 from gpukmeans.errors import DeviceError
 from gpukmeans.interrupts import TERMINATING, deferred_interrupt
+from gpukmeans.wording import printable
 
 _ALLOCATIONS_PER_COLLECTION = 1_000_000
 _SIGNALLED = 128  # a shell adds the signal's number to this

@@ -7,15 +7,14 @@ import numpy as np
 
 from gpukmeans.cli import roles
 from gpukmeans.cli.columns import Columns
-from gpukmeans.cli.wording import listed
+from gpukmeans.wording import listed
 
-_DOMINANT_SHARE = 0.9
 _MOST_CODES = 10
 _ROWS_PER_CODE = 10
 _RECENT_DAYS = range(36_526, 49_310)  # a spreadsheet's numbers for the years 2000 to 2034
 
 
-def advice(columns: Columns, scaled: bool, choice: Any) -> Iterator[str]:
+def advice(columns: Columns, choice: Any) -> Iterator[str]:
     samples = {column.name: columns.cells.sample(column) for column in columns.used}
     codes = [name for name, sample in samples.items() if _may_be_codes(sample)]
     if codes and len(codes) < len(samples) and not columns.asked:
@@ -29,14 +28,6 @@ def advice(columns: Columns, scaled: bool, choice: Any) -> Iterator[str]:
             f"Clustered as quantities, though a spreadsheet stores dates so: {listed(days, 6)}. "
             "If these are dates, leave them with --ignore."
         )
-    variances = {name: sample.var() for name, sample in samples.items() if len(sample)}
-    if len(variances) > 1 and not scaled:
-        widest = max(variances, key=variances.__getitem__)
-        if variances[widest] > _DOMINANT_SHARE * sum(variances.values()):
-            yield (
-                f"{widest} holds over {_DOMINANT_SHARE:.0%} of the variance, so it decides the "
-                "clusters almost alone. --scale standard weighs all columns alike."
-            )
     if choice is not None and len(choice.ks) > 1 and choice.k == choice.ks[-1]:
         yield f"The best k is the largest tried; try a range such as -k {choice.k}-{3 * choice.k}."
 

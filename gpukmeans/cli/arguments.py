@@ -2,15 +2,16 @@
 
 import argparse
 import codecs
+import os
 import re
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import gpukmeans
-from gpukmeans.cli.wording import printable
+from gpukmeans.wording import printable
 
 AUTO_KS = range(2, 21)
-_INITS = "auto", "k-means++", "d2", "farthest", "random", "first", "birch"
+INITS = "auto", "k-means++", "d2", "farthest", "random", "first", "birch"
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 _COLUMNS = (
     "A column is a name, a position from 1, a range such as 2-5, or 'last'. "
@@ -35,6 +36,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     _add_predict(command("predict", "label the rows of a table with a saved model"))
     command("doctor", "show the devices and versions, and check each device")
     arguments = parser.parse_args(argv)
+    if arguments.command == "fit" and arguments.k is None and arguments.init in INITS:
+        parser.error("the following arguments are required: -k")
     choosing = arguments.command == "fit" and isinstance(arguments.k, range)
     if choosing and (arguments.init not in ("auto", "k-means++") or arguments.n_init != 1):
         parser.error("--init and --n-init need one value of -k")
@@ -45,18 +48,24 @@ def _add_fit(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "-k",
-        required=True,
         type=_cluster_counts,
         help=f"the number of clusters; a range such as 3-40 to choose from; "
-        f"or auto for {AUTO_KS[0]}-{AUTO_KS[-1]}",
+        f"or auto for {AUTO_KS[0]}-{AUTO_KS[-1]}. It is needed unless --init gives a model",
     )
     add(
         "--scale",
         choices=("none", "standard"),
-        default="none",
         help="standard: give each column mean 0 and variance 1 (default: none)",
     )
-    add("--init", choices=_INITS, default=_INITS[0], help="the start (default: %(default)s)")
+    add("--metric", choices=("euclidean", "cosine"), help="default: euclidean")
+    add(
+        "--init",
+        type=_start,
+        default=INITS[0],
+        metavar="START",
+        help=f"{', '.join(INITS)}; or MODEL.npz, to keep its cluster numbers (default: auto)",
+    )
+    add("--refine", type=_at_least(0), metavar="N", help="effort beyond plain Lloyd, which is 0")
     add("--n-init", type=_at_least(1), default=1, metavar="N", help="starts to try (default: 1)")
     add("--seed", type=_at_least(0), default=0, metavar="S", help="default: 0, so runs repeat")
     output = _add_shared(parser, "cluster exactly these (default: numeric ones that are not IDs)")
@@ -126,6 +135,12 @@ def _cluster_counts(text: str) -> int | range:
     if ends and 1 <= int(ends[1]) <= int(ends[2] or ends[1]):
         return range(int(ends[1]), int(ends[2]) + 1) if ends[2] else int(ends[1])
     raise argparse.ArgumentTypeError(f"{text!r} is not a number from 1 up, a range or auto")
+
+
+def _start(text: str) -> str:
+    if text in INITS or text.lower().endswith(".npz") or os.path.isfile(text):
+        return text
+    raise argparse.ArgumentTypeError(f"{text!r} is none of {', '.join(INITS)}, nor a model's file")
 
 
 def _device(text: str) -> str:

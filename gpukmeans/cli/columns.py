@@ -12,7 +12,7 @@ from gpukmeans.cli.cells import Cells
 from gpukmeans.cli.naming import Names
 from gpukmeans.cli.tables import Column, Table
 from gpukmeans.cli.tables.table import MOST_CATEGORIES
-from gpukmeans.cli.wording import listed, quoted
+from gpukmeans.wording import listed, quoted
 
 _IGNORED = "ignored"
 

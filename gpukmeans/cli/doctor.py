@@ -7,8 +7,8 @@ from importlib import metadata
 import numpy as np
 
 import gpukmeans
-from gpukmeans.cli.wording import install_command, printable
 from gpukmeans.diagnosis import devices
+from gpukmeans.wording import install_command, printable
 
 _CORE = "numpy", "numba", "llvmlite", "duckdb", "chardet", "clevercsv"
 _CUDA = "cupy", "cupy-cuda12x", "cupy-cuda13x", "numba-cuda"

@@ -12,14 +12,17 @@ import numpy as np
 import gpukmeans
 from gpukmeans.cli import job
 from gpukmeans.cli.advice import advice
-from gpukmeans.cli.arguments import AUTO_KS
+from gpukmeans.cli.arguments import AUTO_KS, INITS
 from gpukmeans.cli.columns import Columns
+from gpukmeans.cli.matching import match
 from gpukmeans.cli.outputs import drafts
 from gpukmeans.cli.rows import select_rows
 from gpukmeans.cli.tables import Table
-from gpukmeans.cli.wording import counted, install_command
+from gpukmeans.description import Labelled
 from gpukmeans.files import naming
+from gpukmeans.wording import counted, install_command
 
+_PASSED_ON = "device", "metric", "refine", "seed", "scale"
 _MOST_WORK_FOR_DUNN = 1e10  # rows² × columns, were no pair spared
 
 
@@ -27,27 +30,44 @@ def run(arguments: Namespace) -> int:
     if arguments.plot is not None and find_spec("matplotlib") is None:
         raise ValueError(f"--plot needs Matplotlib: {install_command('plot')}")
     asked = {"--out": arguments.out, "--save": arguments.save, "--plot": arguments.plot}
+    start = None if arguments.init in INITS else _earlier_model(arguments)
+    # The model is not among the inputs, since `--save` may bring it up to date.
     with drafts(asked, [arguments.data]) as files:
         with job.opened(arguments) as table:
-            report = _fit(arguments, table, files)
-        job.show(arguments, report)
+            outcome = _fit(arguments, table, files, start)
+        job.show(arguments, outcome)
     return 0
 
 
-def _fit(arguments: Namespace, table: Table, files: Mapping[str, Path]) -> job.Report:
+def _earlier_model(arguments: Namespace) -> Any:
+    model = job.load_model(arguments, arguments.init)
+    scale = "none" if model.scaling is None else "standard"
+    for option, own in ("k", len(model.counts)), ("metric", model.metric), ("scale", scale):
+        if (asked := getattr(arguments, option)) not in (None, own):
+            raise ValueError(
+                f"--init {arguments.init} keeps the model's {option}, which is {own}, not {asked}"
+            )
+        setattr(arguments, option, own)
+    return model
+
+
+def _fit(arguments: Namespace, table: Table, files: Mapping[str, Path], start: Any) -> job.Outcome:
     columns = Columns(table, arguments)
-    columns.judge()
-    rows = select_rows(columns.cells, columns.used)
-    scaling = rows.standard_scaling() if arguments.scale == "standard" else None
-    values = rows.values if scaling is None else rows.scaled(scaling)
-    result, choice = _cluster(values, arguments)
-    names = [column.name for column in columns.used]
-    model = result.with_columns(names, scaling, arguments.missing)
-    labels = model.labels
-    table.notes += advice(columns, scaling is not None, choice)
-    report = job.conclude(arguments, files, columns, rows, model, labels) | {
+    if start is None:
+        columns.judge()
+    else:
+        match(columns, start.columns, start.centers.shape[1])
+    rows = select_rows(columns, arguments.metric, arguments.scale == "standard")
+    result, choice = _cluster(rows.values, arguments, start)
+    names = result.columns or [column.name for column in columns.used]
+    model = result.with_columns(names, missing=arguments.missing)
+    table.notes += advice(columns, choice)
+    outcome = job.conclude(arguments, files, columns, rows, model, model.labels)
+    report, labelled, description = outcome
+    table.notes += filter(None, [description.warning])
+    report |= {
         "inertia": model.inertia,
-        "dunn": _dunn(values, labels, arguments.device),
+        "dunn": _dunn(labelled, arguments.device),
         "n_iter": model.n_iter,
         "converged": model.converged,
         "device": model.device,
@@ -60,13 +80,14 @@ def _fit(arguments: Namespace, table: Table, files: Mapping[str, Path]) -> job.R
         from gpukmeans.cli.figure import draw
 
         with naming(arguments.plot):
-            draw(files["--plot"], arguments.plot, report, rows.values, model, choice)
-    return report
+            draw(files["--plot"], arguments.plot, labelled, description, choice)
+    return outcome
 
 
-def _cluster(values: np.ndarray, arguments: Namespace) -> tuple[Any, Any]:
+def _cluster(values: np.ndarray, arguments: Namespace, start: Any) -> tuple[Any, Any]:
     """The clustering and, if k was chosen, the choice."""
-    k, shared = arguments.k, {"seed": arguments.seed, "device": arguments.device}
+    k, given = arguments.k, {name: getattr(arguments, name) for name in _PASSED_ON}
+    shared = {name: value for name, value in given.items() if value not in (None, "none")}
     least = k.start if isinstance(k, range) else k
     if least > len(values):
         raise ValueError(f"-k {least} is more than the {counted(len(values), 'complete row')}")
@@ -77,15 +98,18 @@ def _cluster(values: np.ndarray, arguments: Namespace) -> tuple[Any, Any]:
             values, range(least, max(least, min(k[-1], most)) + 1), **shared
         )
         return choice.best, choice
-    return gpukmeans.fit(values, k, init=arguments.init, n_init=arguments.n_init, **shared), None
+    return gpukmeans.fit(
+        values, k, init=start or arguments.init, n_init=arguments.n_init, **shared
+    ), None
 
 
-def _dunn(values: np.ndarray, labels: np.ndarray, device: str) -> float | None:
-    if len(values) * values.size > _MOST_WORK_FOR_DUNN:
+def _dunn(rows: Labelled, device: str) -> float | None:
+    model, table, labels = rows
+    if len(labels) * table.values.size > _MOST_WORK_FOR_DUNN:
         return None
-    if not 2 <= len(np.unique(labels)) < len(values):
+    if not 2 <= np.count_nonzero(model.counts) < len(labels):
         return None
-    return _finite(gpukmeans.metrics.dunn(values, labels, device=device))
+    return _finite(gpukmeans.metrics.dunn(table.values, labels, device=device, metric=model.metric))
 
 
 def _scores(choice: Any) -> dict[str, Any]:

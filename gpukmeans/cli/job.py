@@ -7,19 +7,32 @@ from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+import gpukmeans
 from gpukmeans.cli.columns import Columns
 from gpukmeans.cli.outputs import STANDARD_OUTPUT, STANDARD_STREAM, check_out, write_labelled
 from gpukmeans.cli.rows import Rows
 from gpukmeans.cli.summary import as_text
 from gpukmeans.cli.tables import Reading, Table, open_table
 from gpukmeans.cli.tables.notation import MISSING_WORDS
+from gpukmeans.description import Description, Labelled, describe
 from gpukmeans.files import naming
 
-Report = dict[str, Any]
+
+class Outcome(NamedTuple):
+    report: dict[str, Any]  # what `--json` prints
+    rows: Labelled
+    description: Description
+
+
+def load_model(arguments: Namespace, name: str) -> Any:
+    """What the model's fit read as missing is added to the arguments."""
+    model = gpukmeans.load(name)
+    arguments.missing = list(dict.fromkeys([*model.missing, *arguments.missing]))
+    return model
 
 
 @contextmanager
@@ -42,14 +55,16 @@ def conclude(
     rows: Rows,
     model: Any,
     labels: np.ndarray,
-) -> Report:
+) -> Outcome:
     """Write the labelled rows, and return the part of the report that both commands have."""
     table, clusters = columns.table, rows.spread(labels)
     if arguments.out is not None:
         write_labelled(columns, clusters, arguments.out, drafts.get("--out"), arguments.verbatim)
         if table.cluster_column != "cluster":
             table.notes.append(f"The new clusters are in the column {table.cluster_column}.")
-    centers, scaling = model.centers, model.scaling
+    labelled = Labelled(model._model, model._matching_table(rows.values), labels)
+    description = describe(labelled)
+    centers = description.centers
     report = {
         "file": table.name,
         "k": len(centers),
@@ -58,9 +73,11 @@ def conclude(
         "rows_left": [skipped._asdict() for skipped in rows.skipped],
         "columns": [column.name for column in columns.used],
         "columns_left": {column.name: reason for column, reason in columns.left.items()},
-        "scale": "none" if scaling is None else "standard",
-        "counts": np.bincount(labels, minlength=len(centers)).tolist(),
-        "centers": (centers if scaling is None else centers * scaling[1] + scaling[0]).tolist(),
+        "scale": "none" if model.scaling is None else "standard",
+        "metric": model.metric,
+        "counts": description.counts.tolist(),
+        "centers": centers.tolist(),
+        "traits": description.traits,
         "label": None,
         "notes": table.notes,
     }
@@ -70,12 +87,13 @@ def conclude(
             counts[cluster][text] = count
         purity = sum(max(each.values(), default=0) for each in counts) / len(labels)
         report["label"] = {"column": label.name, "purity": purity, "counts": counts}
-    return report
+    return Outcome(report, labelled, description)
 
 
-def show(arguments: Namespace, report: Report) -> None:
+def show(arguments: Namespace, outcome: Outcome) -> None:
     """Call this before the drafts replace anything, since it too can fail."""
-    text = json.dumps(report, allow_nan=False) if arguments.json else as_text(report)
+    report, _, description = outcome
+    text = json.dumps(report, allow_nan=False) if arguments.json else as_text(report, description)
     stream, name = sys.stdout, STANDARD_OUTPUT
     if arguments.out == STANDARD_STREAM:
         stream, name = sys.stderr, "standard error"

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterable
 
 from gpukmeans.cli.tables import Column, Table
-from gpukmeans.cli.wording import listed, quoted
+from gpukmeans.wording import listed, quoted
 
 
 class Names:

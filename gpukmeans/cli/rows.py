@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from gpukmeans.cli.cells import Cells
+from gpukmeans.cli.columns import Columns
 from gpukmeans.cli.tables import NO_CLUSTER, Column, Table
 from gpukmeans.cli.tables.table import blocks
-from gpukmeans.cli.wording import counted, listed, quoted
+from gpukmeans.wording import counted, listed, quoted
 
 _LARGEST_VALUE = 1e100  # its square, summed over any table, is finite
 
@@ -33,22 +34,10 @@ class Rows:
         clusters[self.kept] = labels
         return clusters
 
-    def standard_scaling(self) -> np.ndarray:
-        """(2, columns): the means, and the standard deviations with 1 for a constant column."""
-        values, first = self.values, self.values[0].astype(np.float64)
-        shift = sum((values[block] - first).sum(axis=0) for block in blocks(*values.shape))
-        means = first + shift / len(values)
-        squares = sum(((values[block] - means) ** 2).sum(axis=0) for block in blocks(*values.shape))
-        return np.stack([means, np.where(squares, np.sqrt(squares / len(values)), 1.0)])
 
-    def scaled(self, scaling: np.ndarray) -> np.ndarray:
-        values = self.table.allocate(self.values.shape, np.dtype(np.float64))
-        for block in blocks(*values.shape):
-            values[block] = (self.values[block] - scaling[0]) / scaling[1]
-        return values
-
-
-def select_rows(cells: Cells, used: Sequence[Column]) -> Rows:
+def select_rows(columns: Columns, metric: str | None, is_scaled: bool) -> Rows:
+    needs_direction = metric == "cosine" and not is_scaled
+    cells, used = columns.cells, columns.used
     table, positions = cells.table, [cells.index[column] for column in used]
     for column in used:
         if column.doubt:
@@ -60,15 +49,20 @@ def select_rows(cells: Cells, used: Sequence[Column]) -> Rows:
     gaps = ~(kept | summary | remarks)
     kept &= ~summary
     table.check_alignment(used, kept)
+    zeros = kept & (needs_direction and _are_zero(cells.values, positions))
+    kept &= ~zeros
 
     skipped = []
     for rows, reason in (
         (gaps, f"no value in {_with_gaps(cells, used, gaps)}"),
         (remarks, "words and no numbers"),
         (summary, "sums or means of the other rows"),
+        (zeros, "all zeros, so they have no cosine"),
     ):
         if rows.any():
             skipped.append(Skipped(int(rows.sum()), reason, table.place(int(rows.argmax()))))
+    if zeros.any() and not kept.any():
+        raise ValueError("every row is all zeros, and so has no cosine")
     if not kept.any():
         raise ValueError(f"no row is complete: {skipped[0].reason}; see --ignore")
     if kept.all() and positions == list(range(cells.values.shape[1])):
@@ -78,6 +72,12 @@ def select_rows(cells: Cells, used: Sequence[Column]) -> Rows:
         part = cells.values[block].compress(kept[block], axis=0).take(positions, axis=1)
         values[end : end + len(part)], end = part, end + len(part)
     return Rows(table, values, kept, skipped)
+
+
+def _are_zero(values: np.ndarray, positions: Sequence[int]) -> np.ndarray:
+    chosen = slice(None) if len(positions) == values.shape[1] else positions
+    parts = (np.asarray(values[block])[:, chosen] for block in blocks(*values.shape))
+    return np.concatenate([~part.any(axis=1) for part in parts])
 
 
 def _complete_and_bare(cells: Cells, used: Sequence[Column]) -> tuple[np.ndarray, np.ndarray]:

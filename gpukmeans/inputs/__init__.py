@@ -3,7 +3,8 @@
 from gpukmeans.inputs.arguments import aligned, as_amounts, as_centers, as_scaling, as_weights
 from gpukmeans.inputs.frames import is_a, is_frame, names_of, read_frame, refuse_lazy_frame
 from gpukmeans.inputs.origins import NUMPY, Origin, to_numpy, viewed
-from gpukmeans.inputs.tables import Table, as_table
+from gpukmeans.inputs.scaling import standard_scaling
+from gpukmeans.inputs.tables import Table, as_table, unscaled
 
 __all__ = [
     "NUMPY",
@@ -20,6 +21,8 @@ __all__ = [
     "names_of",
     "read_frame",
     "refuse_lazy_frame",
+    "standard_scaling",
     "to_numpy",
+    "unscaled",
     "viewed",
 ]

@@ -17,23 +17,32 @@ class Table:
     values: Any  # (n, d) of a real dtype: NumPy in any layout, CuPy, Dask, or a canonical CSR array
     origin: Origin = NUMPY
     columns: tuple[str, ...] | None = None
+    scaling: np.ndarray | None = None  # what `scaled` has applied
 
     @property
     def is_sparse(self) -> bool:
         return _is_sparse(self.values)
 
+    def require_dense(self) -> None:
+        if self.is_sparse:
+            raise TypeError("scaling centres the columns, so it takes dense rows only")
+
     def scaled(self, scaling: np.ndarray) -> "Table":
         """(row − offsets) / scales in float64, for (2, d) `scaling`."""
-        if self.is_sparse:
-            raise TypeError("this model centres its columns, so it takes dense rows only")
+        self.require_dense()
         if isinstance(self.values, np.ndarray | Derived):
             offsets, scales = scaling
-            return replace(
-                self, values=Derived(self.values, lambda rows: (rows - offsets) / scales)
-            )
-        with beside(self.values):
-            offsets, scales = np.asarray(scaling, like=self.values)
-            return replace(self, values=(self.values - offsets) / scales)
+            values = Derived(self.values, lambda rows: (rows - offsets) / scales)
+        else:
+            with beside(self.values):
+                offsets, scales = np.asarray(scaling, like=self.values)
+                values = (self.values - offsets) / scales
+        return replace(self, values=values, scaling=scaling)
+
+
+def unscaled(rows: np.ndarray, scaling: np.ndarray | None) -> np.ndarray:
+    """The inverse of `Table.scaled`, for a few rows on the host."""
+    return rows if scaling is None else rows * scaling[1] + scaling[0]
 
 
 def as_table(data: Any, name: str = "X", wanted: tuple[str, ...] | None = None) -> Table:

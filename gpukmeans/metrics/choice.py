@@ -12,10 +12,10 @@ from gpukmeans import options, placement
 from gpukmeans.algorithms.kmeans import Plan
 from gpukmeans.api import make_plan
 from gpukmeans.clustering import Clustering, warn_of_empty_clusters
-from gpukmeans.inputs import as_table, as_weights
 from gpukmeans.metrics.stratified import StratifiedSample
 from gpukmeans.metrics.sweep import Sweep, labels_of, scores_of, sweep_needs
 from gpukmeans.progress import Bar, asks_to_stop
+from gpukmeans.start import prepare
 
 _SAMPLE_ROWS = 4000
 _SAMPLE_ROWS_PER_CLUSTER = 20
@@ -63,6 +63,7 @@ def choose_k(
     device: str = "auto",
     refine: int | str = "auto",
     metric: str = "euclidean",
+    scale: str | None = None,
     sample_weight: Any = None,
     sample: int | None = None,
     seed: int | np.random.Generator | None = None,
@@ -83,7 +84,7 @@ def choose_k(
     The other arguments are those of `fit`. It warns if the groups are weak, or if one is a single
     row, and raises `ValueError` if no k has a silhouette.
     """
-    table = as_table(X)
+    table, weights, *_ = prepare(X, None, "auto", metric, scale, sample_weight)
     count = table.values.shape[0]
     if isinstance(ks, str) or not isinstance(ks, Iterable):
         raise TypeError(f"ks must be the values of k to try, such as range(2, 21), not {ks!r}")
@@ -94,7 +95,6 @@ def choose_k(
     if sample is None:
         sample = max(_SAMPLE_ROWS, _SAMPLE_ROWS_PER_CLUSTER * tried[-1])
     sample = options.whole_number(sample, "sample", tried[-1] + 1)
-    weights = as_weights(sample_weight, count)
     setting, seed = options.setting(metric, threads, memory_limit), options.seed_number(seed)
     passes = sum(tried) * _TYPICAL_ITERATIONS
     needs = sweep_needs(table.values.shape, tried, plan)

@@ -8,7 +8,8 @@ import numpy as np
 
 from gpukmeans.cli.tables.database import Database
 from gpukmeans.cli.tables.loaded import check_width
-from gpukmeans.cli.tables.table import Column, Numbers, Table, blocks, generated_name
+from gpukmeans.cli.tables.table import Column, Numbers, Table, blocks
+from gpukmeans.wording import generated_name
 
 
 class ArrayTable(Table):

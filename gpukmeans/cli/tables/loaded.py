@@ -16,7 +16,7 @@ from gpukmeans.cli.tables.table import (
     blocks,
     unique_names,
 )
-from gpukmeans.cli.wording import counted, listed, quoted
+from gpukmeans.wording import counted, listed, quoted
 
 MOST_COLUMNS = 10_000
 _SAMPLE_CELLS = 10_000

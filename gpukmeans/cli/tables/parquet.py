@@ -10,7 +10,7 @@ import numpy as np
 from gpukmeans.cli.tables.database import only_file
 from gpukmeans.cli.tables.loaded import LoadedTable, check_width
 from gpukmeans.cli.tables.table import NO_CLUSTER
-from gpukmeans.cli.wording import install_command
+from gpukmeans.wording import install_command
 
 
 class ParquetTable(LoadedTable):

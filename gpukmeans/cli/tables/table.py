@@ -10,6 +10,7 @@ import numpy as np
 
 from gpukmeans.cli.tables.database import Database
 from gpukmeans.cli.tables.notation import MISSING_WORDS, Notation
+from gpukmeans.wording import generated_name
 
 NO_CLUSTER = -1
 MOST_CATEGORIES = 30
@@ -116,10 +117,6 @@ class Table(ABC):
         """`cells`, with the column `cluster`."""
         cursor.register("clusters", {"cluster": clusters[block]})
         return f"{self.cells(cursor, block)} POSITIONAL JOIN clusters"
-
-
-def generated_name(position: int) -> str:
-    return f"column{position + 1}"
 
 
 def unique_names(header: Sequence[str]) -> list[str]:

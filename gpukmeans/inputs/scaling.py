@@ -1,0 +1,66 @@
+"""Standard scaling: each column's mean and standard deviation, whatever holds the rows."""
+
+from collections.abc import Iterable
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+from array_api_compat import is_dask_array
+
+from gpukmeans.backends.protocol import LARGEST_VALUE
+from gpukmeans.inputs.origins import to_numpy
+from gpukmeans.inputs.tables import Table
+
+# Blocks depend on the width alone, so that chunks, shards and devices give the same bits.
+_VALUES_PER_BLOCK = 1 << 18
+
+
+class _Moments(NamedTuple):
+    weight: float
+    means: np.ndarray
+    variances: np.ndarray
+
+    def merge(self, other: "_Moments") -> "_Moments":
+        """The pairwise update of Chan, Golub and LeVeque."""
+        if not (self.weight and other.weight):
+            return self if self.weight else other
+        weight, gap = self.weight + other.weight, other.means - self.means
+        own, share = self.weight / weight, other.weight / weight
+        variances = own * self.variances + share * other.variances + own * share * gap**2
+        return _Moments(weight, self.means + share * gap, variances)
+
+
+def standard_scaling(table: Table, weights: np.ndarray | None) -> np.ndarray:
+    """(2, d): the weighted means, and the standard deviations with 1 for a constant column."""
+    table.require_dense()
+    values, step = table.values, max(1, _VALUES_PER_BLOCK // table.values.shape[1])
+    starts = range(0, values.shape[0], step)
+    shares = [None if weights is None else weights[start : start + step] for start in starts]
+    found: Iterable[_Moments]
+    if is_dask_array(values):
+        import dask
+
+        blocks = values.rechunk((step, -1)).to_delayed()[:, 0]
+        found = dask.compute(*map(dask.delayed(_moments), blocks, shares, starts))
+    else:
+        found = map(_moments, (values[start : start + step] for start in starts), shares, starts)
+    _, means, variances = reduce(_Moments.merge, found)
+    return np.stack([means, np.where(variances, np.sqrt(variances), 1.0)])
+
+
+def _moments(block: Any, weights: np.ndarray | None, first_row: int) -> _Moments:
+    rows = np.array(to_numpy(block), np.float64, order="C")
+    if not (rows.min() >= -LARGEST_VALUE and rows.max() <= LARGEST_VALUE):
+        row, column = np.argwhere(~(np.abs(rows) <= LARGEST_VALUE))[0]
+        raise ValueError(
+            f"X holds {rows[row, column]} in row {first_row + row}, column {column}; "
+            f"values must be finite and at most {LARGEST_VALUE:g} in size"
+        )
+    weights = np.ones(len(rows)) if weights is None else weights
+    total = float(weights.sum())
+    shares = weights / (total or 1)
+    first = rows[weights.argmax()].copy()
+    rows -= first  # so that a constant column has a variance of exactly 0
+    shift = np.einsum("i,ij->j", shares, rows)
+    rows -= shift
+    return _Moments(total, first + shift, np.einsum("i,ij->j", shares, np.square(rows, out=rows)))

@@ -1,0 +1,59 @@
+"""How names, cells, counts and numbers appear in messages and tables."""
+
+import math
+import unicodedata
+from collections.abc import Sequence
+
+_LONGEST_QUOTE = 40
+_SIGNIFICANT_DIGITS = 4
+
+
+def printable(text: str) -> str:
+    """One line that cannot send commands to a terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def quoted(text: str) -> str:
+    return repr(text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}...")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(items: Sequence[str], most: int = 20) -> str:
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + more
+
+
+def install_command(extra: str) -> str:
+    return f'in a clone of gpukmeans, run pip install ".[{extra}]"'
+
+
+def generated_name(position: int) -> str:
+    return f"column{position + 1}"
+
+
+def formatted(values: Sequence[float]) -> list[str]:
+    """With one number of decimals, enough to tell the values apart."""
+    largest = max(map(abs, values))
+    if largest and not 1e-4 <= largest < 1e15:
+        return [f"{value:.{_SIGNIFICANT_DIGITS}g}" for value in values]
+    spread = max(10 * (max(values) - min(values)), 1e-8 * largest) if len(set(values)) > 1 else 1e15
+    decimals = _SIGNIFICANT_DIGITS - 1 - math.floor(math.log10(min(largest, spread) or 1))
+    return [f"{value:.{max(0, decimals)}f}" for value in values]
+
+
+def aligned_columns(columns: Sequence[Sequence[str]]) -> list[str]:
+    padded = []
+    for column in columns:
+        cells = [printable(cell) for cell in column]
+        width = max(map(width_of, cells))
+        padded.append([" " * (width - width_of(cell)) + cell for cell in cells])
+    return ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
+
+
+def width_of(text: str) -> int:
+    """In a terminal's cells."""
+    wide = sum(unicodedata.east_asian_width(char) in "WF" for char in text)
+    return len(text) + wide - sum(unicodedata.combining(char) > 0 for char in text)
