@@ -11,7 +11,15 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 import gpukmeans
-from gpukmeans.inputs import is_a, is_frame, names_of, read_frame, refuse_lazy_frame
+from gpukmeans.inputs import (
+    is_a,
+    is_frame,
+    list_column,
+    names_of,
+    read_frame,
+    read_lists,
+    refuse_lazy_frame,
+)
 from gpukmeans.options import seed_number
 
 try:
@@ -123,6 +131,8 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
     def _checked(self, X: Any, reset: bool) -> Any:
         if not reset and self._is_plain_match(X):
             return X  # scikit-learn's check takes longer than labelling a thousand rows
+        if (lists := list_column(X)) is not None:
+            X = read_lists(lists, "X")
         refuse_lazy_frame(X, "X")
         if reset:
             self._columns = names_of(X) if is_frame(X) else ()

@@ -2,6 +2,7 @@
 
 from gpukmeans.inputs.arguments import aligned, as_amounts, as_centers, as_scaling, as_weights
 from gpukmeans.inputs.frames import is_a, is_frame, names_of, read_frame, refuse_lazy_frame
+from gpukmeans.inputs.lists import list_column, read_lists
 from gpukmeans.inputs.origins import NUMPY, Origin, to_numpy, viewed
 from gpukmeans.inputs.scaling import standard_scaling
 from gpukmeans.inputs.tables import Table, as_table, unscaled
@@ -18,8 +19,10 @@ __all__ = [
     "as_weights",
     "is_a",
     "is_frame",
+    "list_column",
     "names_of",
     "read_frame",
+    "read_lists",
     "refuse_lazy_frame",
     "standard_scaling",
     "to_numpy",

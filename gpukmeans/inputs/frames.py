@@ -104,6 +104,12 @@ def _numbers(series: Any, column: str, name: str, categories: bool) -> np.ndarra
         if all(issubclass(kind, _REAL) for kind in set(map(type, values))):
             values = values.astype(np.float64)
     if values is None or values.dtype.kind not in "biuf":
+        first = series[0] if len(series) else None
+        if series.dtype in (nw.List, nw.Array) or isinstance(first, list | np.ndarray):
+            raise TypeError(
+                f"column {column!r} of {name} holds lists; to cluster those, "
+                f"pass {name}[{column!r}], and otherwise drop it"
+            )
         raise TypeError(
             f"column {column!r} of {name} holds {str(series.dtype).lower()} values, "
             "not real numbers; drop it or encode it"

@@ -1,12 +1,15 @@
 """A caller's 2-D data, checked for shape and type. Backends check the values as they scan them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from gpukmeans.backends.derived import Derived
+from gpukmeans.backends.shards import Shards, joined
 from gpukmeans.inputs.frames import is_a, is_frame, read_frame
+from gpukmeans.inputs.lists import list_column, read_lists
 from gpukmeans.inputs.origins import NUMPY, Origin, beside, converted, is_exotic, viewed
 
 MOST_COLUMNS = 1 << 20
@@ -30,7 +33,7 @@ class Table:
     def scaled(self, scaling: np.ndarray) -> "Table":
         """(row − offsets) / scales in float64, for (2, d) `scaling`."""
         self.require_dense()
-        if isinstance(self.values, np.ndarray | Derived):
+        if isinstance(self.values, np.ndarray | Derived | Shards):
             offsets, scales = scaling
             values = Derived(self.values, lambda rows: (rows - offsets) / scales)
         else:
@@ -48,8 +51,15 @@ def unscaled(rows: np.ndarray, scaling: np.ndarray | None) -> np.ndarray:
 def as_table(data: Any, name: str = "X", wanted: tuple[str, ...] | None = None) -> Table:
     """A frame must have the `wanted` columns, if any, and they are put in that order."""
     columns = None
-    if is_frame(data):
+    if (lists := list_column(data)) is not None:
+        data = read_lists(lists, name)
+    elif is_frame(data):
         data, columns = read_frame(data, name, wanted)
+    elif isinstance(data, list | tuple) and data and getattr(data[0], "ndim", 0) == 2:
+        data = as_shards(data, [f"{name}[{at}]" for at in range(len(data))])
+    if isinstance(data, Shards):
+        _check_shape(data.shape, name)
+        return Table(data if data.dtype.kind in "iuf" else _real(np.asarray(data), name))
     if _is_sparse(data):
         _check_shape(data.shape, name)
         return Table(_canonical(data, name), columns=columns)
@@ -57,6 +67,20 @@ def as_table(data: Any, name: str = "X", wanted: tuple[str, ...] | None = None) 
     values = as_host_array(values, name) if origin is NUMPY else _real(values, name)
     _check_shape(values.shape, name)
     return Table(values, origin, columns)
+
+
+def as_shards(arrays: Sequence[Any], names: Sequence[str]) -> Any:
+    """NumPy arrays of one width as one table, with no copy."""
+    for array, name in zip(arrays, names, strict=True):
+        if not isinstance(array, np.ndarray):
+            raise TypeError(
+                f"{name} must be a NumPy array or a memory map, not {type(array).__name__}"
+            )
+        if array.ndim != 2 or array.shape[1] != arrays[0].shape[1]:
+            raise ValueError(
+                f"{name} has shape {array.shape}, but {names[0]} has {arrays[0].shape[1]} columns"
+            )
+    return joined([*map(as_host_array, arrays, names)])
 
 
 def _is_sparse(data: Any) -> bool:
