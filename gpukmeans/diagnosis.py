@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from gpukmeans import options, placement
 from gpukmeans.backends import cuda
+from gpukmeans.backends.partitioned.devices import Cpu
 
 
 class Device(NamedTuple):
@@ -14,6 +15,10 @@ class Device(NamedTuple):
 
 def check_device_name(name: str) -> None:
     placement.named_device(name)
+
+
+def free_bytes() -> int:
+    return Cpu().free_bytes()
 
 
 def devices() -> list[Device]:

@@ -15,7 +15,8 @@ _RECENT_DAYS = range(36_526, 49_310)  # a spreadsheet's numbers for the years 20
 
 
 def advice(columns: Columns, choice: Any) -> Iterator[str]:
-    samples = {column.name: columns.cells.sample(column) for column in columns.used}
+    measured = [] if columns.embedding else columns.used
+    samples = {column.name: columns.cells.sample(column) for column in measured}
     codes = [name for name, sample in samples.items() if _may_be_codes(sample)]
     if codes and len(codes) < len(samples) and not columns.asked:
         yield (

@@ -82,8 +82,10 @@ def _add_shared(parser: argparse.ArgumentParser, columns_help: str) -> argparse.
     """Returns the group of output options."""
     parser.add_argument(
         "data",
+        nargs="+",
         metavar="DATA",
-        help="CSV, TSV, Parquet or .npy, gzipped or not; - is standard input",
+        help="CSV, TSV, Excel, Parquet or .npy, gzipped or not; - is standard input; "
+        "or several Parquet or .npy files, or their folder",
     )
     parser.add_argument(
         "--device", type=_device, default="auto", metavar="D", help="auto, cpu, cuda or cuda:N"
@@ -96,6 +98,7 @@ def _add_shared(parser: argparse.ArgumentParser, columns_help: str) -> argparse.
 
     add = parser.add_argument_group("reading", "For a file that leaves doubt.").add_argument
     add("--header", type=_at_least(0), metavar="LINE", help="the line of the names; 0 for none")
+    add("--sheet", metavar="NAME", help="one of a workbook's sheets")
     add("--delimiter", type=_delimiter, metavar="CHAR", help="one character, tab or space")
     add("--decimal", choices=(".", ","), metavar="MARK", help="the decimal mark: . or ,")
     add("--encoding", type=_encoding, metavar="NAME", help="such as cp1251 or shift_jis")

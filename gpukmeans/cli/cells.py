@@ -34,9 +34,9 @@ class Cells:
         step = table.rows // max(1, min(_SAMPLE_ROWS, _SAMPLE_CELLS // len(columns))) | 1
         self._sample = self.cleaned(np.setdiff1d(np.arange(0, table.rows, step), self.summary_rows))
 
-    def cleaned(self, *index: slice | np.ndarray | int) -> np.ndarray:
-        """Some of the values, with NaN for the numbers that stand for no value."""
-        part = np.asarray(self.values[index])
+    def cleaned(self, rows: slice | np.ndarray) -> np.ndarray:
+        """Some rows of the values, with NaN for the numbers that stand for no value."""
+        part = np.asarray(self.values[rows])
         for number in self._no_values:
             part = np.where(part == number, np.nan, part)
         return part
@@ -47,5 +47,7 @@ class Cells:
         return values[np.isfinite(values)]
 
     def every(self, column: Column) -> np.ndarray:
-        values = np.delete(self.cleaned(slice(None), self.index[column]), self.summary_rows)
+        at = self.index[column]
+        parts = [self.cleaned(block)[:, at].copy() for block in blocks(*self.values.shape)]
+        values = np.delete(np.concatenate(parts), self.summary_rows)
         return values[np.isfinite(values)].astype(np.float64)

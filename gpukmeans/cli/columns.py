@@ -39,6 +39,24 @@ class Columns:
         return Cells(self.table, self.used, self._missing)
 
     @property
+    def embedding(self) -> Column | None:
+        """The column of lists, if that is what is used."""
+        return self.used[0] if len(self.used) == 1 and self.used[0].width is not None else None
+
+    def take_embedding(self, width: int | None = None) -> bool:
+        """Use the one column of lists, of this `width` if given. Returns whether there is one."""
+        lists = [
+            each for each in self.used if each.width is not None and width in (None, each.width)
+        ]
+        lists = [each for each in lists if each.has_fractions] or lists  # rather than token IDs
+        if len(lists) > 1:
+            names = listed([quoted(column.name) for column in lists])
+            raise ValueError(f"the columns {names} all hold lists; choose one with --columns")
+        if lists:
+            self.keep(lists, "not the embedding")
+        return bool(lists)
+
+    @property
     def label(self) -> Column | None:
         """The column to compare the clusters with: the one asked for, or one of a few classes."""
         classes = [
@@ -53,8 +71,8 @@ class Columns:
         return next(iter([*self._label, *filter(roles.is_class_name, classes), *classes]), None)
 
     def judge(self) -> None:
-        """Unless some were asked for, use the columns that hold measurements."""
-        if self.asked:
+        """Unless some were asked for, use the embedding, or else the columns of measurements."""
+        if self.asked or self.take_embedding():
             return
         self.leave_all_but_numbers()
         self._leave({each: reason for each in self.used if (reason := roles.by_name(each))})
@@ -84,8 +102,12 @@ class Columns:
 
     def keep(self, columns: Sequence[Column], reason_for_others: str) -> None:
         for column in columns:
+            if column.width is not None and len(columns) > 1:
+                raise ValueError(
+                    f"column {quoted(column.name)} holds lists, and is clustered alone"
+                )
             # Text goes on, so that the message names its first cell.
-            if not column.numeric and column.content != "text":
+            if column.width is None and not column.numeric and column.content != "text":
                 raise ValueError(f"column {quoted(column.name)} is needed, but is {column.content}")
         self._leave(dict.fromkeys(set(self.used) - set(columns), reason_for_others))
         self.used = list(columns)

@@ -10,7 +10,7 @@ import gpukmeans
 from gpukmeans.diagnosis import devices
 from gpukmeans.wording import install_command, printable
 
-_CORE = "numpy", "numba", "llvmlite", "duckdb", "chardet", "clevercsv"
+_CORE = "numpy", "numba", "llvmlite", "duckdb", "chardet", "clevercsv", "pyarrow", "python-calamine"
 _CUDA = "cupy", "cupy-cuda12x", "cupy-cuda13x", "numba-cuda"
 _EXTRAS = {
     "pyarrow": ("parquet", "Parquet in and out"),

@@ -17,6 +17,7 @@ from gpukmeans.cli.columns import Columns
 from gpukmeans.cli.matching import match
 from gpukmeans.cli.outputs import drafts
 from gpukmeans.cli.rows import select_rows
+from gpukmeans.cli.sources import files_of
 from gpukmeans.cli.tables import Table
 from gpukmeans.description import Labelled
 from gpukmeans.files import naming
@@ -31,9 +32,10 @@ def run(arguments: Namespace) -> int:
         raise ValueError(f"--plot needs Matplotlib: {install_command('plot')}")
     asked = {"--out": arguments.out, "--save": arguments.save, "--plot": arguments.plot}
     start = None if arguments.init in INITS else _earlier_model(arguments)
+    data = files_of(arguments.data, arguments.out)
     # The model is not among the inputs, since `--save` may bring it up to date.
-    with drafts(asked, [arguments.data]) as files:
-        with job.opened(arguments) as table:
+    with drafts(asked, data) as files:
+        with job.opened(arguments, data) as table:
             outcome = _fit(arguments, table, files, start)
         job.show(arguments, outcome)
     return 0
@@ -59,8 +61,8 @@ def _fit(arguments: Namespace, table: Table, files: Mapping[str, Path], start: A
         match(columns, start.columns, start.centers.shape[1])
     rows = select_rows(columns, arguments.metric, arguments.scale == "standard")
     result, choice = _cluster(rows.values, arguments, start)
-    names = result.columns or [column.name for column in columns.used]
-    model = result.with_columns(names, missing=arguments.missing)
+    names = None if columns.embedding else [column.name for column in columns.used]
+    model = result.with_columns(result.columns or names, missing=arguments.missing)
     table.notes += advice(columns, choice)
     outcome = job.conclude(arguments, files, columns, rows, model, model.labels)
     report, labelled, description = outcome

@@ -4,7 +4,7 @@ import json
 import sys
 import warnings
 from argparse import Namespace
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from gpukmeans.cli.tables import Reading, Table, open_table
 from gpukmeans.cli.tables.notation import MISSING_WORDS
 from gpukmeans.description import Description, Labelled, describe
 from gpukmeans.files import naming
+from gpukmeans.wording import listed
 
 
 class Outcome(NamedTuple):
@@ -36,13 +37,19 @@ def load_model(arguments: Namespace, name: str) -> Any:
 
 
 @contextmanager
-def opened(arguments: Namespace) -> Iterator[Table]:
+def opened(arguments: Namespace, files: Sequence[str]) -> Iterator[Table]:
     """The table that the arguments name. The library's warnings join its notes."""
     missing = MISSING_WORDS | {text.strip().casefold() for text in arguments.missing}
     reading = Reading(
-        arguments.delimiter, arguments.decimal, arguments.header, arguments.encoding, missing
+        arguments.delimiter,
+        arguments.decimal,
+        arguments.header,
+        arguments.encoding,
+        missing,
+        arguments.sheet,
     )
-    with open_table(arguments.data, reading) as table, warnings.catch_warnings():
+    shown = listed(["standard input" if name == "-" else name for name in arguments.data], 2)
+    with open_table(shown, files, reading) as table, warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: table.notes.append(f"{message}.")  # type: ignore[assignment,misc]
         check_out(table, arguments.out)
         yield table
@@ -67,6 +74,7 @@ def conclude(
     centers = description.centers
     report = {
         "file": table.name,
+        "files": list(table.files),
         "k": len(centers),
         "rows": table.rows,
         "rows_used": len(labels),

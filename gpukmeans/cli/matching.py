@@ -14,20 +14,30 @@ from gpukmeans.wording import counted, listed, quoted
 def match(columns: Columns, names: Sequence[str] | None, width: int) -> None:
     """Use the columns of a model with these names, in its order."""
     names = unique_names(names or [""] * width)  # as a header with these names is read
-    if not columns.asked:
+    if not columns.asked and not (_are_generated(names) and columns.take_embedding(width)):
         _find(columns, names)
-    if len(columns.used) != width:
+    if embedding := columns.embedding:
+        if embedding.width != width:
+            raise ValueError(
+                f"column {quoted(embedding.name)} is {embedding.content}, "
+                f"but the model needs {width:,}"
+            )
+    elif len(columns.used) != width:
         raise ValueError(
             f"it gives {counted(len(columns.used), 'column')}, but the model needs {width}: "
             f"{listed([quoted(name) for name in names])}; give them, in order, with --columns"
         )
 
 
+def _are_generated(names: Sequence[str]) -> bool:
+    return all(re.fullmatch(r"column\d+", name) for name in names)
+
+
 def _find(columns: Columns, names: Sequence[str]) -> None:
     found = {name: columns.names.get(name) for name in names}
     matched = list(dict.fromkeys(column for column in found.values() if column))
     is_complete = len(matched) == len(names) and not any(each in columns.left for each in matched)
-    nameless = all(re.fullmatch(r"column\d+", name) for name in names)
+    nameless = _are_generated(names)
     # Generated names are only positions, and agree in files of any layout.
     if is_complete and (not nameless or all(map(columns.is_named, matched))):
         columns.keep(matched, "not in the model")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,7 +24,7 @@ class Skipped(NamedTuple):
 @dataclass(frozen=True)
 class Rows:
     table: Table
-    values: np.ndarray  # (rows used, columns used)
+    values: Any  # (rows used, columns used), in NumPy or in shards
     kept: np.ndarray  # (rows,) bool
     skipped: list[Skipped]
 
@@ -36,42 +36,54 @@ class Rows:
 
 
 def select_rows(columns: Columns, metric: str | None, is_scaled: bool) -> Rows:
-    needs_direction = metric == "cosine" and not is_scaled
-    cells, used = columns.cells, columns.used
-    table, positions = cells.table, [cells.index[column] for column in used]
+    table = columns.table
+    reasons: dict[str, np.ndarray]
+    if embedding := columns.embedding:
+        values, kept, reasons = table.vectors(embedding), np.ones(table.rows, bool), {}
+        positions = list(range(values.shape[1]))
+    else:
+        values, (kept, reasons) = columns.cells.values, _usable(columns.cells, columns.used)
+        positions = [columns.cells.index[column] for column in columns.used]
+    if metric == "cosine" and not is_scaled:
+        reasons["all zeros, so they have no cosine"] = zeros = kept & _are_zero(values, positions)
+        kept &= ~zeros
+        if not kept.any():
+            raise ValueError("every row is all zeros, and so has no cosine")
+    skipped = [
+        Skipped(int(rows.sum()), reason, table.place(int(rows.argmax())))
+        for reason, rows in reasons.items()
+        if rows.any()
+    ]
+    if kept.all() and positions == list(range(values.shape[1])):
+        return Rows(table, values, kept, skipped)
+    chosen, end = table.allocate((int(kept.sum()), len(positions)), values.dtype), 0
+    for block in blocks(*values.shape):
+        part = np.asarray(values[block]).compress(kept[block], axis=0).take(positions, axis=1)
+        chosen[end : end + len(part)], end = part, end + len(part)
+    return Rows(table, chosen, kept, skipped)
+
+
+def _usable(cells: Cells, used: Sequence[Column]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """The rows that hold measurements, and for each reason those that do not."""
     for column in used:
         if column.doubt:
             raise ValueError(f"column {quoted(column.name)}: {column.doubt}")
     kept, bare = _complete_and_bare(cells, used)
-    summary = np.zeros(table.rows, bool)
+    summary = np.zeros(cells.table.rows, bool)
     summary[cells.summary_rows] = True
     remarks = _remarks(cells, used, bare, summary)
     gaps = ~(kept | summary | remarks)
     kept &= ~summary
-    table.check_alignment(used, kept)
-    zeros = kept & (needs_direction and _are_zero(cells.values, positions))
-    kept &= ~zeros
-
-    skipped = []
-    for rows, reason in (
-        (gaps, f"no value in {_with_gaps(cells, used, gaps)}"),
-        (remarks, "words and no numbers"),
-        (summary, "sums or means of the other rows"),
-        (zeros, "all zeros, so they have no cosine"),
-    ):
-        if rows.any():
-            skipped.append(Skipped(int(rows.sum()), reason, table.place(int(rows.argmax()))))
-    if zeros.any() and not kept.any():
-        raise ValueError("every row is all zeros, and so has no cosine")
+    cells.table.check_alignment(used, kept)
+    reasons = {
+        f"no value in {_with_gaps(cells, used, gaps)}": gaps,
+        "words and no numbers": remarks,
+        "sums or means of the other rows": summary,
+    }
     if not kept.any():
-        raise ValueError(f"no row is complete: {skipped[0].reason}; see --ignore")
-    if kept.all() and positions == list(range(cells.values.shape[1])):
-        return Rows(table, cells.values, kept, skipped)
-    values, end = table.allocate((int(kept.sum()), len(used)), cells.values.dtype), 0
-    for block in blocks(*cells.values.shape):
-        part = cells.values[block].compress(kept[block], axis=0).take(positions, axis=1)
-        values[end : end + len(part)], end = part, end + len(part)
-    return Rows(table, values, kept, skipped)
+        first = next(reason for reason, rows in reasons.items() if rows.any())
+        raise ValueError(f"no row is complete: {first}; see --ignore")
+    return kept, reasons
 
 
 def _are_zero(values: np.ndarray, positions: Sequence[int]) -> np.ndarray:

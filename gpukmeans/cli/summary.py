@@ -17,8 +17,9 @@ def as_text(report: Mapping[str, Any], description: Description) -> str:
 
 
 def _inputs(report: Mapping[str, Any]) -> Iterator[str]:
+    files = f" ({len(report['files']):,} files)" if len(report["files"]) > 1 else ""
     yield (
-        f"{report['file']}: {report['rows_used']:,} of {counted(report['rows'], 'row')} "
+        f"{report['file']}{files}: {report['rows_used']:,} of {counted(report['rows'], 'row')} "
         f"in {counted(report['k'], 'cluster')}"
     )
     scaled = ", standardised" if report["scale"] == "standard" else ""

@@ -1,5 +1,6 @@
 """Anything array-like in, checked arrays out; and results back in the caller's library."""
 
+from gpukmeans.backends.shards import joined
 from gpukmeans.inputs.arguments import aligned, as_amounts, as_centers, as_scaling, as_weights
 from gpukmeans.inputs.frames import is_a, is_frame, names_of, read_frame, refuse_lazy_frame
 from gpukmeans.inputs.lists import list_column, read_lists
@@ -19,6 +20,7 @@ __all__ = [
     "as_weights",
     "is_a",
     "is_frame",
+    "joined",
     "list_column",
     "names_of",
     "read_frame",

@@ -244,7 +244,7 @@ def test_a_decimal_mark_that_could_be_a_thousands_separator_is_questioned(shell,
         ("x\n1,5\n7,25\n", "line 2: it has more cells"),
         ("x,y,class\n1.5,2,1\n3,1\n5,1,0\n2,2,1\n", "line 3: it has only 2 of 3 cells"),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-20], "cut short"),
-        (b"PK\x03\x04" + bytes(50), "save the sheet as CSV"),
+        (b"PK\x03\x04" + bytes(50), "no workbook"),
         (bytes(range(256)) * 4, "not a text table"),
         (b"PAR1\x15" + bytes(50), "data.csv"),
         (",".join(["1.5"] * 10_001), "the limit is 10,000"),
@@ -331,18 +331,11 @@ def test_parquet_keeps_the_types_that_duckdb_lacks(shell):
     assert clusters == clusters[:3] * 10 and len(set(clusters)) == 3
 
 
-def test_parquet_in_and_out_says_what_to_install(shell, monkeypatch):
-    duckdb.execute(f"COPY (FROM '{shell.write(CLEAN)}') TO 'data.parquet'")
-    monkeypatch.setattr("gpukmeans.cli.tables.parquet.find_spec", lambda name: None)
-    assert "[parquet]" in shell.error("fit", "data.parquet", "-k", 3, "--out", "out.parquet")
-    assert shell.report("fit", "data.parquet", "-k", 3, "--out", "out.csv")["rows"] == 30
-
-
 def test_parquet_keeps_its_types(shell):
     pytest.importorskip("pyarrow")
     duckdb.execute(
         f"""COPY (SELECT id, income::DECIMAL(9, 2) AS "a ""b"" *", "Größe"::VARCHAR AS size,
-        [1] AS list, DATE '2020-01-02' AS day FROM '{shell.write(with_cell(2, 1, ""))}')
+        ['a'] AS list, DATE '2020-01-02' AS day FROM '{shell.write(with_cell(2, 1, ""))}')
         TO 'data.parquet'"""
     )
     report = shell.report("fit", "data.parquet", "-k", 3, "--out", "out.parquet")
@@ -421,7 +414,7 @@ def test_any_text_and_number_come_through(tmp_path_factory, texts, numbers, deli
     ]
     path = tmp_path_factory.mktemp("table") / "data.csv"
     path.write_bytes(as_csv([["x", "text", "y"], *cells], delimiter=delimiter).encode())
-    with open_table(str(path), Reading(delimiter)) as table:
+    with open_table("data", [str(path)], Reading(delimiter)) as table:
         assert np.array_equal(table.numbers(table.columns[::2]).values, values)
         export.write_text(table, out := io.BytesIO(), np.zeros(4, np.int32), ",", (), False)
     assert list(csv.reader(io.StringIO(out.getvalue().decode())))[1:] == [[*c, "0"] for c in cells]

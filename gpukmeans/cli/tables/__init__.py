@@ -7,7 +7,7 @@ import shutil
 import sys
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
@@ -18,6 +18,7 @@ from gpukmeans.cli.tables.arrays import ArrayTable
 from gpukmeans.cli.tables.database import connect
 from gpukmeans.cli.tables.lines import checked_blocks
 from gpukmeans.cli.tables.parquet import ParquetTable
+from gpukmeans.cli.tables.sharded import ShardedTable
 from gpukmeans.cli.tables.table import NO_CLUSTER, Column, Reading, Table
 
 __all__ = ["NO_CLUSTER", "Column", "Reading", "Table", "open_table"]
@@ -26,23 +27,24 @@ _BINARY_KINDS: dict[bytes, type[Table]] = {b"\x93NUMPY": ArrayTable, b"PAR1\x15"
 _NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 _GZIP = b"\x1f\x8b"
 _SIGNATURE_BYTES = 8
-_UNSUPPORTED = {
-    b"PK\x03\x04": "a zip archive, an .npz file or a workbook; unpack it, or save the sheet as CSV",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook; save the sheet as CSV",
-}
+_WORKBOOKS = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 
 
 @contextmanager
-def open_table(name: str, reading: Reading) -> Iterator[Table]:
-    """The table in a file, or in standard input for "-". Errors in the block get its name."""
-    shown = "standard input" if name == "-" else name
+def open_table(shown: str, files: Sequence[str], reading: Reading) -> Iterator[Table]:
+    """The table in some files, or in standard input for "-". Errors in the block name `shown`."""
     with tempfile.TemporaryDirectory(prefix="gpukmeans-", ignore_cleanup_errors=True) as folder:
         scratch = Path(folder).resolve()
         try:
             with connect(scratch) as database:
-                path = _plain_file(name, scratch)
-                table = _kind_of(path)(shown, database, scratch, reading)
-                table.read(path)
+                paths = [
+                    _plain_file(name, scratch / f"piped{at or ''}") for at, name in enumerate(files)
+                ]
+                kind = _common_kind(paths, files)
+                if reading.sheet is not None and not _start_of(paths[0]).startswith(_WORKBOOKS):
+                    raise ValueError("--sheet is for a workbook, which this is not")
+                table = kind(shown, files, database, scratch, reading)
+                table.read(*paths)
                 yield table
         except (gzip.BadGzipFile, zlib.error, EOFError) as error:
             raise ValueError(f"{shown}: it is damaged or cut short: {error}") from None
@@ -55,37 +57,46 @@ def open_table(name: str, reading: Reading) -> Iterator[Table]:
             raise
 
 
+def _common_kind(paths: Sequence[Path], files: Sequence[str]) -> type[Table]:
+    kinds = [*map(_kind_of, paths)]
+    for kind, name in zip(kinds, files, strict=True):
+        if len(files) > 1 and (kind is not kinds[0] or not issubclass(kind, ShardedTable)):
+            raise ValueError(f"several files must be all .npy or all Parquet, but {name} is not")
+    return kinds[0]
+
+
 def _kind_of(path: Path) -> type[Table]:
     for signature, kind in _BINARY_KINDS.items():
         if _start_of(path).startswith(signature):
             return kind
+    if _start_of(path).startswith(_WORKBOOKS):
+        from gpukmeans.cli.tables.workbook import WorkbookTable
+
+        return WorkbookTable
     from gpukmeans.cli.tables.delimited import DelimitedTable  # its detectors are slow to load
 
     return DelimitedTable
 
 
-def _plain_file(name: str, scratch: Path) -> Path:
-    """An uncompressed file that can be read more than once."""
+def _plain_file(name: str, copy: Path) -> Path:
+    """An uncompressed file that can be read more than once. Any copy is named after `copy`."""
     if name == "-":
         if sys.stdin is None:
             raise ValueError("it is closed")
-        path = _spool(sys.stdin.buffer, scratch / "piped")
+        path = _spool(sys.stdin.buffer, copy)
     elif not (path := Path(name)).is_file():
         with path.open("rb") as pipe:
-            path = _spool(pipe, scratch / "piped")
+            path = _spool(pipe, copy)
     if _start_of(path).startswith(_GZIP):
         with gzip.open(path) as packed:
-            path = _spool(packed, scratch / "unpacked")
-    for signature, advice in _UNSUPPORTED.items():
-        if _start_of(path).startswith(signature):
-            raise ValueError(f"it is {advice}")
+            path = _spool(packed, copy.with_suffix(".unpacked"))
     return path
 
 
 def _spool(stream: IO[bytes] | io.BufferedIOBase, path: Path) -> Path:
     with path.open("wb") as file:
         file.write(start := stream.read(_SIGNATURE_BYTES))
-        if start.startswith((_GZIP, *_BINARY_KINDS)):
+        if start.startswith((_GZIP, *_BINARY_KINDS, *_WORKBOOKS)):
             shutil.copyfileobj(stream, file)
         else:
             file.writelines(checked_blocks(stream))

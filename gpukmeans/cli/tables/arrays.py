@@ -1,51 +1,74 @@
 """NumPy's .npy files. They stay on disk, as memory maps, and so do the parts made from them."""
 
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from gpukmeans.cli.tables.database import Database
 from gpukmeans.cli.tables.loaded import check_width
-from gpukmeans.cli.tables.table import Column, Numbers, Table, blocks
-from gpukmeans.wording import generated_name
+from gpukmeans.cli.tables.sharded import BATCH_BYTES, ShardedTable, arrow, within
+from gpukmeans.cli.tables.table import Column, Numbers, blocks
+from gpukmeans.inputs import joined
+from gpukmeans.wording import counted, generated_name
 
 
-class ArrayTable(Table):
-    array: np.ndarray
+class ArrayTable(ShardedTable):
+    _shards: list[np.ndarray]
+    _array: Any
 
-    def read(self, path: Path) -> None:
-        array = np.load(path, mmap_mode="r", allow_pickle=False)
-        if array.dtype.kind not in "biuf" or array.ndim not in (1, 2) or not array.size:
-            raise ValueError(
-                "it must hold rows and columns of real numbers, "
-                f"but has dtype {array.dtype} and shape {array.shape}"
-            )
-        self.array = array[:, None] if array.ndim == 1 else array
-        self.rows, width = self.array.shape
+    def read(self, *paths: Path) -> None:
+        self._shards = []
+        for name, path in zip(self.files, paths, strict=True):
+            with within(name, self.files):
+                self._shards.append(_mapped(path))
+            if (own := self._shards[-1].shape[1]) != (width := self._shards[0].shape[1]):
+                raise ValueError(
+                    f"{name} has {counted(own, 'column')}, but {self.files[0]} has {width:,}"
+                )
+        self._array = joined(self._shards)
+        self.starts = np.cumsum([0, *map(len, self._shards[:-1])]).tolist()
+        self.rows = len(self._array)
+        if not self.rows:
+            raise ValueError("it has no rows of data")
         self.columns = [Column(position, generated_name(position)) for position in range(width)]
 
     def numbers(self, columns: Sequence[Column]) -> Numbers:
         positions = [column.position for column in columns]
         if positions == list(range(positions[0], positions[-1] + 1)):
-            return Numbers(self.array[:, positions[0] : positions[-1] + 1], {})
-        values = self.allocate((self.rows, len(columns)), self.array.dtype)
-        for block in blocks(*self.array.shape):
-            values[block] = self.array[block, positions]
+            run = slice(positions[0], positions[-1] + 1)
+            return Numbers(joined([shard[:, run] for shard in self._shards]), {})
+        values = self.allocate((self.rows, len(columns)), self._array.dtype)
+        for block in blocks(*self._array.shape):
+            values[block] = np.asarray(self._array[block])[:, positions]
         return Numbers(values, {})
 
-    def allocate(self, shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:
-        with tempfile.TemporaryFile(dir=self.scratch) as file:
-            return np.memmap(file, dtype, "w+", shape=shape)
-
     def texts(self, row: int) -> list[str]:
-        return [str(value) for value in self.array[row]]
+        return [str(value) for value in self._array[np.array([row])][0]]
 
     def cells(self, cursor: Database, block: slice) -> str:
-        check_width(len(self.columns))
-        code = self.array.dtype.char
-        readable = np.dtype({"e": "f", "g": "d"}.get(code, code))  # DuckDB lacks these
-        part = np.asarray(self.array[block], readable)
-        cursor.register("cells", {each.sql: part[:, each.position] for each in self.columns})
+        names = [column.sql for column in self.columns]
+        cursor.register("cells", dict(zip(names, self._columns_of(block), strict=True)))
         return "cells"
+
+    def batches(self) -> Iterator[Any]:
+        names = [column.name for column in self.columns]
+        for block in blocks(*self._array.shape, BATCH_BYTES // self._array.dtype.itemsize):
+            yield arrow().record_batch([*self._columns_of(block)], names)
+
+    def _columns_of(self, block: slice) -> np.ndarray:
+        check_width(len(self.columns))
+        code = self._array.dtype.char
+        readable = np.dtype({"e": "f", "g": "d"}.get(code, code))  # DuckDB lacks these
+        return np.ascontiguousarray(np.asarray(self._array[block]).T, readable)
+
+
+def _mapped(path: Path) -> np.ndarray:
+    array = np.load(path, mmap_mode="r", allow_pickle=False)
+    if array.dtype.kind not in "biuf" or array.ndim not in (1, 2) or 0 in array.shape[1:]:
+        raise ValueError(
+            "it must hold rows and columns of real numbers, "
+            f"but has dtype {array.dtype} and shape {array.shape}"
+        )
+    return array[:, None] if array.ndim == 1 else array

@@ -16,6 +16,7 @@ import duckdb
 Database = duckdb.DuckDBPyConnection
 _T = TypeVar("_T")
 _ROW_GROUP = 122_880  # the rows that DuckDB stores together
+_CELLS_PER_RUN = 1 << 22
 _MOST_THREADS = 8
 
 
@@ -38,22 +39,24 @@ def connect(scratch: Path) -> Database:
 
 @contextmanager
 def in_parallel(
-    database: Database, work: Callable[[Database, slice], _T], rows: int
+    database: Database, work: Callable[[Database, slice], _T], rows: int, width: int
 ) -> Iterator[Iterator[_T]]:
     """The results of `work` on runs of rows, in order, each run with a cursor of its own.
 
     DuckDB itself fetches to NumPy, and joins by position, on one thread.
     """
 
+    step = min(_ROW_GROUP, max(1, _CELLS_PER_RUN // width))
+
     def task(start: int) -> _T:
         with database.cursor() as cursor:
             cursor.execute("SET enable_progress_bar = false")
-            return work(cursor, slice(start, min(start + _ROW_GROUP, rows)))
+            return work(cursor, slice(start, min(start + step, rows)))
 
     threads = database.sql("SELECT current_setting('threads')").fetchall()[0][0]
     pool = ThreadPoolExecutor(min(threads, _MOST_THREADS))
     try:
-        yield pool.map(task, range(0, rows, _ROW_GROUP))
+        yield pool.map(task, range(0, rows, step))
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -35,7 +35,8 @@ class DelimitedTable(LoadedTable):
     _layout: Layout
     _typed_delimiter: str
 
-    def read(self, path: Path) -> None:
+    def read(self, *paths: Path) -> None:
+        (path,) = paths
         encoding = self._find_encoding(path)
         try:
             with path.open(encoding=encoding) as text:
@@ -179,7 +180,7 @@ def _detected(content: bytes) -> str:
         no_match_encoding="iso8859-1",
     )
     if found["encoding"] is None:
-        raise ValueError("it is not a text table, a Parquet file or a .npy file")
+        raise ValueError("it is not a text table, a workbook, a Parquet file or a .npy file")
     return codecs.lookup(found["encoding"]).name
 
 

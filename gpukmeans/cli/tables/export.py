@@ -12,7 +12,7 @@ from typing import IO
 import numpy as np
 
 from gpukmeans.cli.tables.database import Database, identifier, in_parallel, literal
-from gpukmeans.cli.tables.parquet import ParquetTable
+from gpukmeans.cli.tables.sharded import ShardedTable
 from gpukmeans.cli.tables.table import NO_CLUSTER, Column, Table
 
 # Text that a spreadsheet would compute. After a sign or @ that takes a call, an operator or a link,
@@ -25,7 +25,7 @@ _AS_TEXT = "'"
 
 
 def write_parquet(table: Table, file: IO[bytes], clusters: np.ndarray) -> None:
-    if isinstance(table, ParquetTable):
+    if isinstance(table, ShardedTable):
         return table.copy_with(clusters, file)
     everything = slice(0, table.rows)
     _move(_export(table, table.database, everything, clusters, (), "FORMAT parquet"), file)
@@ -54,9 +54,8 @@ def write_text(
         writer.writerow([*names, table.cluster_column])
         file.write(header.getvalue().encode(encoding))
     options = f"FORMAT csv, HEADER false, DELIMITER {literal(delimiter)}"
-    texts = (
-        [] if verbatim else [each for each in table.columns if each.notation or not each.numeric]
-    )
+    texts = [each for each in table.columns if each.notation or not each.numeric]
+    texts = [] if verbatim else [each for each in texts if each.width is None]
     unused = [column for column in texts if column not in used]
 
     def export(cursor: Database, block: slice) -> tuple[Path, int]:
@@ -65,7 +64,9 @@ def write_text(
         counts = _count_formulas(table, cursor, block, suspects)
         return _export(table, cursor, block, clusters, counts, options), sum(counts.values())
 
-    with in_parallel(table.database, export, table.rows) as parts:
+    table.load_all_cells()
+    width = sum(column.width or 1 for column in table.columns)
+    with in_parallel(table.database, export, table.rows, width) as parts:
         for part, count in parts:
             _move(part, file, encoding)
             marked += count

@@ -56,7 +56,7 @@ class LoadedTable(Table):
                 self.columns.append(_text_column(position, name, samples[position]))
 
     def numbers(self, columns: Sequence[Column]) -> Numbers:
-        values = np.empty((self.rows, len(columns)))
+        values = self.allocate((self.rows, len(columns)), np.dtype(np.float64))
         casts = ", ".join(f"{_cast(column)} AS {column.sql}" for column in columns)
 
         def fill(cursor: Database, block: slice) -> list[int]:
@@ -67,7 +67,7 @@ class LoadedTable(Table):
                 np.stack([array[part] for array in arrays], axis=1, out=values[block][part])
             return [at for at, array in enumerate(fetched) if np.ma.is_masked(array)]
 
-        with in_parallel(self.database, fill, self.rows) as with_gaps:
+        with in_parallel(self.database, fill, self.rows, len(columns)) as with_gaps:
             unread = set().union(*with_gaps)
         strays = {columns[at]: self._read_slowly(columns[at], values[:, at]) for at in unread}
         return Numbers(values, strays)

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,6 +26,7 @@ class Reading:
     header: int | None = None  # the line of the names; 0: there is none
     encoding: str | None = None
     missing: frozenset[str] = MISSING_WORDS
+    sheet: str | None = None
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Column:
     doubt: str | None = None  # why its numbers cannot be read without an option
     zero_padded: bool = False
     categorical: bool = False  # a few texts, each often repeated
+    width: int | None = None  # of the first row's list, if it holds lists of numbers
+    has_fractions: bool = False  # whether those are floating-point numbers
 
     @property
     def numeric(self) -> bool:
@@ -48,13 +51,14 @@ class Column:
 
 
 class Numbers(NamedTuple):
-    values: np.ndarray  # (rows, columns), with NaN where a cell holds no number
+    values: Any  # (rows, columns) in NumPy or in shards, with NaN where a cell holds no number
     strays: dict[Column, np.ndarray]  # the rows whose cell is neither a number nor missing
 
 
 @dataclass
 class Table(ABC):
-    name: str  # of the file, for messages
+    name: str  # for messages
+    files: Sequence[str]
     database: Database
     scratch: Path
     reading: Reading
@@ -67,10 +71,17 @@ class Table(ABC):
     notes: list[str] = field(default_factory=list)
 
     @abstractmethod
-    def read(self, path: Path) -> None: ...
+    def read(self, *paths: Path) -> None: ...
 
     @abstractmethod
     def numbers(self, columns: Sequence[Column]) -> Numbers: ...
+
+    def vectors(self, column: Column) -> np.ndarray:
+        """The (rows, width) matrix of a column that has a `width`."""
+        raise NotImplementedError
+
+    def load_all_cells(self) -> None:  # noqa: B027
+        """Make `cells` give the columns of lists too, which are otherwise empty there."""
 
     def place(self, row: int) -> str:
         """Where the user finds this row."""

@@ -1,0 +1,52 @@
+"""Excel workbooks. Calamine gives a sheet's cells, which are then read as a CSV file's are."""
+
+import csv
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
+
+from gpukmeans.cli.tables.delimited import DelimitedTable
+from gpukmeans.wording import listed, quoted
+
+
+class WorkbookTable(DelimitedTable):
+    def read(self, *paths: Path) -> None:
+        try:
+            with paths[0].open("rb") as file:
+                rows = self._sheet(CalamineWorkbook.from_filelike(file)).to_python(False)
+        except CalamineError as error:
+            raise ValueError(
+                f"it is no workbook that can be read ({error}); unpack a zip or .npz archive"
+            ) from None
+        mark, copy = self.reading.decimal or ".", self.scratch / "sheet"
+        with copy.open("w", encoding="utf-8-sig", newline="") as text:
+            csv.writer(text).writerows([_as_typed(cell, mark) for cell in row] for row in rows)
+        self.reading = replace(self.reading, delimiter=",", decimal=mark, encoding=None)
+        super().read(copy)
+
+    def _sheet(self, workbook: Any) -> Any:
+        """The one asked for, or the only visible one that has cells."""
+        sheets = [each for each in workbook.sheets_metadata if each.typ == SheetTypeEnum.WorkSheet]
+        read = partial(workbook.get_sheet_by_name, load_merged_cells=False)
+        if (asked := self.reading.sheet) is not None:
+            if asked not in (names := [sheet.name for sheet in sheets]):
+                known = listed([*map(quoted, names)])
+                raise ValueError(f"--sheet {quoted(asked)} is none of its sheets: {known}")
+            return read(asked)
+        visible = (sheet.name for sheet in sheets if sheet.visible == SheetVisibleEnum.Visible)
+        filled = [sheet for sheet in map(read, visible) if sheet.height]
+        if not filled:
+            raise ValueError("it is empty")
+        if len(filled) > 1:
+            names = [quoted(sheet.name) for sheet in filled]
+            raise ValueError(f"it has the sheets {listed(names)}; choose one with --sheet")
+        return filled[0]
+
+
+def _as_typed(cell: Any, mark: str) -> str:
+    if isinstance(cell, float):
+        return repr(cell).removesuffix(".0").replace(".", mark)
+    return str(cell).upper() if isinstance(cell, bool) else str(cell)
