@@ -58,7 +58,8 @@ class Clustering:
     ) -> Clustering:
         """A model that is updated from one `before` keeps its dtype and its columns."""
         narrow = rows.narrow if before is None else before.centers.itemsize == 4
-        labels, xp = solution.labels, rows.xp
+        labels = solution.labels
+        xp = np if isinstance(solution.centers, np.ndarray) else rows.xp  # a batch has fetched them
         model = Model(
             centers=rows.to_host(xp.astype(solution.centers, xp.float32 if narrow else xp.float64)),
             metric="cosine" if rows.setting.cosine else "euclidean",

@@ -50,7 +50,7 @@ def test_imports_point_downward(source):
             assert rest[:2] not in (["backends", "cpu"], ["backends", "cuda"]), name
         assert name != "functools.cached_property", "use gpukmeans.caching"
         if top == "llvmlite":
-            assert source.stem in {"simd", "host", "ptx", "ptx_matrix"}, name
+            assert source.stem in {"simd", "host", "ptx", "ptx_matrix", "compiler"}, name
 
 
 def test_the_public_names():

@@ -34,6 +34,10 @@ class Plan:
     seeding_needs: SeedingNeeds = growth_needs
 
     @property
+    def has_given_centers(self) -> bool:
+        return self.annealing_start is None
+
+    @property
     def refines(self) -> bool:
         return self.refine != 0 and self.max_iter > 0
 

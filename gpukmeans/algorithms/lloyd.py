@@ -10,7 +10,7 @@ import numpy as np
 from gpukmeans.algorithms.costs import cost_grid, inertias
 from gpukmeans.algorithms.farthest import farthest_centers, touching_distance
 from gpukmeans.backends.exact import collapse, roughly
-from gpukmeans.backends.protocol import EMPTIED, MASS, Array, Coverage, Rows, Totals
+from gpukmeans.backends.protocol import EMPTIED, MASS, Array, Assignment, Coverage, Rows, Totals
 
 _PURE = 1 + 1e-6  # scatter over (mass × the centre's offset²) of a cluster of equal rows, at most
 _MOST_REPAIRS = 1000
@@ -52,11 +52,16 @@ class Lloyd:
 
     totals: Totals
 
-    def __init__(self, rows: Rows, centers: Array, once: bool = False) -> None:
-        """`once` is a hint that the centres are unlikely to move."""
+    def __init__(
+        self, rows: Rows, centers: Array, once: bool = False, assignment: Assignment | None = None
+    ) -> None:
+        """`once` is a hint that the centres are unlikely to move. An `assignment` replaces that to
+        the nearest centres.
+        """
         problems, k, _ = centers.shape
         self.rows = rows
-        self.assignment = rows.start(problems, k, once)
+        self.assignment = assignment or rows.start(problems, k, once)
+        self._runs_ahead = rows.is_asynchronous and assignment is None
         self._everyone = rows.xp.ones(problems, dtype=rows.xp.bool)
         self._every_cluster = rows.xp.ones((problems, k), dtype=rows.xp.bool)
         self.history: list[list[Iteration]] = [[] for _ in range(problems)]  # of the last descent
@@ -92,7 +97,7 @@ class Lloyd:
             centers, stale, active, report = ahead or self._iterate(stale, active, tol)
             # A GPU gets the next iteration before this one's report is read. That changes nothing
             # in a problem that has converged. Clusters mostly empty early on, or after a refill.
-            is_safe = rows.is_asynchronous and not has_empty and 1 < done < shortest
+            is_safe = self._runs_ahead and not has_empty and 1 < done < shortest
             ahead = self._iterate(stale, active, tol) if is_safe else None
             status = report().tolist()  # the one wait
 

@@ -14,7 +14,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from gpukmeans.backends import admission, churn, leaders, lottery, pairs
+from gpukmeans.backends import admission, churn, leaders, lottery, pairs, shortlists
 from gpukmeans.backends.averages import ArrayAverages
 from gpukmeans.backends.batches import Batch
 from gpukmeans.backends.coverage import ResidentCoverage
@@ -170,6 +170,10 @@ class Resident(ABC):
         Entries that (n, g) `wanted` does not mark are those of an empty group.
         """
         return pairs.group_distances(self, groups, wanted, reduction)
+
+    def shortlists(self, request: shortlists.Request) -> shortlists.Shortlists:
+        """For one table."""
+        return shortlists.shortlists(self, request)
 
     # What follows from them.
 

@@ -27,6 +27,7 @@ from gpukmeans.backends.cpu.threads import run
 from gpukmeans.backends.leaders import Leaders, Limits
 from gpukmeans.backends.protocol import Churn, Draws, MovingAverages, Setting, Totals
 from gpukmeans.backends.resident import Resident, ResidentAssignment
+from gpukmeans.backends.shortlists import Request, Shortlists
 from gpukmeans.caching import cached_property
 
 _FRAME_ROWS = 64
@@ -262,6 +263,11 @@ class CpuRows(Resident):
         from gpukmeans.backends.cpu.pairs import group_distances
 
         return group_distances(self, groups, wanted, reduction)
+
+    def shortlists(self, request: Request) -> Shortlists:
+        from gpukmeans.backends.cpu.shortlists import shortlists
+
+        return shortlists(self, request)
 
     def tracker(self, problems: int, k: int) -> "CpuAssignment":
         return CpuAssignment(self, problems, k)

@@ -1,0 +1,199 @@
+"""A fit whose clusters have limits on their sizes: Lloyd's loop on a `LimitedAssignment`.
+
+It goes on from a fit without limits. Each trial of its local search puts every centre on a random
+row of its own cluster, which keeps the centres where the limits need them, and then takes
+over-relaxed steps. On the sets of `python -m bench.sizes`, that gained more for its time than swaps
+or restarts did. Large data is searched through a summary.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from gpukmeans.algorithms.costs import inertias
+from gpukmeans.algorithms.kmeans import DEFAULT_TOL, Plan, cluster
+from gpukmeans.algorithms.lloyd import Lloyd, Solution, Watcher
+from gpukmeans.algorithms.sampling import centers_on, spread_shares, uniform_ids
+from gpukmeans.backends.limited import EXACT, LimitedAssignment, Prices, SizeLimits
+from gpukmeans.backends.partitioned.needs import Needs, Stage
+from gpukmeans.backends.protocol import Array
+from gpukmeans.backends.resident import Resident
+
+_TRIAL_STEPS = 12, 2  # over-relaxed, and plain
+_TRIAL_TOLERANCE = 0.1  # of the assignment, in the over-relaxed steps
+_MOST_TRIALS = 8  # by default
+_FINAL_STEPS = 4, 12  # over-relaxed, on all rows: the least and the most
+_FINAL_TOL_SHARE = 0.25
+_LEAST_CELLS, _CELLS_PER_CENTER = 512, 16
+_ROWS_PER_CELL = 2  # in the summary
+_LEAST_SHRINKAGE = 2  # a summary that is not so many times smaller does not repay its making
+# By default the search and the last iterations each get the work of so many passes over all rows,
+# or so many nanoseconds by `_pass_time` if that is more.
+_BUDGET_PASSES, _LEAST_BUDGET = 8, 8e7
+
+
+class _State(NamedTuple):
+    centers: Array  # (k, d)
+    prices: Prices | None = None
+
+
+def size_needs(shape: tuple[int, int], k: int) -> Needs:
+    """Besides those of the fit without limits."""
+    return (Stage(clusters=2 * k, labels=1, gathers=True, limits_sizes=True),)
+
+
+def cluster_within(
+    rows: Resident,
+    k: int,
+    plan: Plan,
+    limits: SizeLimits,
+    rng: np.random.Generator,
+    watch: Watcher | None = None,
+) -> Solution:
+    """The labels are of least cost for the centres, among those that keep the limits."""
+    count, is_stopped = rows.shape[0], False
+    if plan.sample is not None and plan.sample < count:
+        sample = rows.take(uniform_ids(rows, plan.sample, rng))
+        own_limits, whole = limits.scaled(sample.shape[0], count), replace(plan, sample=None)
+        trained = cluster_within(sample, k, whole, own_limits, rng, watch)
+        labelled = _finish(rows, limits, _State(trained.centers), replace(plan, max_iter=0), None)
+        return replace(labelled, history=trained.history, converged=trained.converged)
+
+    def watch_for_stop(*seen: Array) -> bool:
+        nonlocal is_stopped
+        is_stopped = is_stopped or (watch is not None and watch(*seen))
+        return is_stopped
+
+    found, watcher = [], watch and watch_for_stop
+    for own in [rng, *rng.spawn(plan.n_init - 1)]:
+        if plan.has_given_centers or plan.max_iter == 0:
+            state = _State(plan.seeding(rows, k, [own])[0, ...])
+        else:
+            free = cluster(rows, k, replace(plan, n_init=1), own, watcher)
+            if limits.hold(sizes := rows.to_host(free.counts)):
+                found = [min([*found, free], key=lambda solution: solution.inertia)]
+                continue
+            state = _State(_matched(rows, free.centers, sizes, limits))
+            del free
+        if plan.refines and k > 1 and not is_stopped:
+            state = _searched(rows, limits, state, plan.refine, own)
+        solution = _finish(rows, limits, state, replace(plan, max_iter=0) if is_stopped else plan, watcher)
+        found = [min([*found, solution], key=lambda solution: solution.inertia)]
+        if is_stopped:
+            break
+    return found[0]
+
+
+def _matched(rows: Resident, centers: Array, sizes: np.ndarray, limits: SizeLimits) -> Array:
+    """The centres in an order that gives the larger clusters the higher limits."""
+    middles = limits.least + limits.most
+    if (middles == middles[0]).all():
+        return centers
+    order = np.empty(len(sizes), np.int64)
+    order[middles.argsort(kind="stable")] = sizes.argsort(kind="stable")
+    return rows.xp.take(centers, rows.xp.asarray(order), axis=0)
+
+
+def _pass_time(count: int, width: int, k: int) -> float:
+    """About the nanoseconds of an iteration on one core. No result may depend on a real clock."""
+    return 3e5 + count * (40 + k * (width + 16) / 200)
+
+
+def _budget(shape: tuple[int, int], k: int) -> float:
+    return max(_BUDGET_PASSES * _pass_time(*shape, k), _LEAST_BUDGET)
+
+
+def _lloyd(
+    rows: Resident, limits: SizeLimits, state: _State, tolerance: float | None = None
+) -> tuple[Lloyd, LimitedAssignment]:
+    assignment = LimitedAssignment(rows, limits, state.prices)
+    assignment.tolerance = tolerance or assignment.tolerance
+    return Lloyd(rows, state.centers[None, ...], assignment=assignment), assignment
+
+
+def _searched(
+    rows: Resident, limits: SizeLimits, state: _State, trials: int | None, rng: np.random.Generator
+) -> _State:
+    """No number of `trials` means as many as the budget allows."""
+    (count, width), k, xp = rows.shape, state.centers.shape[0], rows.xp
+    cells, budget = max(_LEAST_CELLS, _CELLS_PER_CENTER * k), _budget(rows.shape, k)
+    size = _ROWS_PER_CELL * cells
+    # Means of sparse rows are dense, and can be larger than all the rows.
+    if count < _LEAST_SHRINKAGE * size or rows.values.size < size * width:
+        size = count
+    else:
+        budget -= _pass_time(count, width, cells)
+    if trials is None:
+        trials = min(int(budget / (sum(_TRIAL_STEPS) * _pass_time(size, width, k))), _MOST_TRIALS)
+        if trials < 1:
+            return state
+    if size < count:
+        rows, limits = _summary(rows, state.centers, cells, rng), limits.scaled(size, count)
+    best, least, start = state, np.inf, state
+    for _ in range(trials + 1):
+        lloyd, assignment = _lloyd(rows, limits, start, _TRIAL_TOLERANCE)
+        lloyd.glide(_TRIAL_STEPS[0], 0, xp.ones(1, dtype=xp.bool))
+        del assignment.tolerance
+        lloyd.glide(0, _TRIAL_STEPS[1], xp.ones(1, dtype=xp.bool))
+        if (inertia := inertias(rows, lloyd.scatter())[0]) < least:
+            best, least = _State(lloyd.centers[0, ...], assignment.prices), inertia
+            labels = rows.to_host(assignment.labels(0))
+        start = best._replace(centers=_on_own_rows(rows, labels, k, rng))
+    return best
+
+
+def _summary(rows: Resident, centers: Array, cells: int, rng: np.random.Generator) -> Resident:
+    """Rows that each stand for equally many: the means of small cells, repeated by their sizes."""
+    xp, count, k = rows.xp, rows.shape[0], centers.shape[0]
+    ids = (spread_shares([rng], [cells - k])[0] * count).astype(np.int64)
+    seeds = xp.concat([centers[None, ...], centers_on(rows.take(xp.asarray(ids)))], axis=1)
+    lloyd = Lloyd(rows, seeds, once=True)
+    means = rows.means(lloyd.totals, seeds, lloyd.totals.counts > 0)[0, ...]
+    sizes, size = rows.to_host(lloyd.totals.counts)[0], _ROWS_PER_CELL * cells
+    # Cells go in the order of their clusters, so that each cluster's share is rounded only once.
+    means = xp.astype(means, xp.float32 if rows.narrow else xp.float64)
+    order = rows.to_host(rows.like(means, None).nearest(centers[None, ...]))[0].argsort(kind="stable")
+    places = (2 * np.arange(size) + 1) * count // (2 * size)
+    chosen = order[np.searchsorted(sizes[order].cumsum(), places, side="right")]
+    weights = None
+    if rows.weights is not None:
+        weights = xp.asarray(rows.to_host(lloyd.mass())[0, chosen] / sizes[chosen])
+    return rows.like(xp.take(means, xp.asarray(chosen), axis=0), weights)
+
+
+def _on_own_rows(rows: Resident, labels: np.ndarray, k: int, rng: np.random.Generator) -> Array:
+    """A centre on a random row of each cluster, or on any row if it has none."""
+    sizes, shares = np.bincount(labels, minlength=k), rng.random(k)
+    places = np.where(sizes > 0, sizes.cumsum() - sizes + shares * sizes, shares * len(labels))
+    ids = labels.argsort(kind="stable")[np.minimum(places.astype(np.int64), len(labels) - 1)]
+    return rows.take(rows.xp.asarray(ids)).as_centers()
+
+
+def _finish(
+    rows: Resident, limits: SizeLimits, state: _State, plan: Plan, watch: Watcher | None
+) -> Solution:
+    """Lloyd on all rows. Only its last assignment has to be exact."""
+    if plan.max_iter == 0:
+        lloyd = _lloyd(rows, limits, state, EXACT)[0]
+        return lloyd.bests(lloyd.scatter())[0]
+    k, most, tol = state.centers.shape[0], plan.max_iter - 1, plan.tol
+    (lloyd, assignment), is_budgeted = _lloyd(rows, limits, state), False
+    if plan.refines:
+        passes = int(_budget(rows.shape, k) / _pass_time(*rows.shape, k))
+        steps = min(max(passes // 2, _FINAL_STEPS[0]), _FINAL_STEPS[1])
+        lloyd.glide(steps, 0, rows.xp.ones(1, dtype=rows.xp.bool))
+        is_budgeted = plan.refine is None and tol >= DEFAULT_TOL and passes - steps < most
+        most, tol = passes - steps if is_budgeted else most, tol * _FINAL_TOL_SHARE
+    lloyd.descend(most, tol, watch)
+    history, has_converged = lloyd.history[0], lloyd.converged[0]
+    is_stopped = len(history) < most and not has_converged
+    assignment.tolerance = EXACT
+    if is_stopped:
+        lloyd.move_to(lloyd.centers)
+    else:
+        lloyd.descend(plan.max_iter - len(history) if tol == 0 else 1, tol, watch)
+        history, has_converged = history + lloyd.history[0], lloyd.converged[0] or has_converged
+    solution = lloyd.bests(lloyd.repair())[0]
+    has_converged = has_converged or (is_budgeted and not is_stopped)
+    return replace(solution, history=history, converged=has_converged)
