@@ -60,4 +60,4 @@ def qgkmeans_centers(X: np.ndarray, k: int, seed: int) -> np.ndarray:
 
     model = QGKMeans(X.shape[1], k, seed=seed, final_assignment="exact", min_points_per_centroid=1)
     model.train(X)
-    return model.centroids
+    return np.asarray(model.centroids)

@@ -59,3 +59,10 @@ HARD_KINDS = {
 
 def hard(kind, count, width, dtype=np.float32, seed=0):
     return HARD_KINDS[kind](np.random.default_rng(seed), (count, width)).astype(dtype)
+
+
+def one_hot(count, categories, power):
+    """One categorical column, whose frequencies fall as that power of their rank."""
+    odds = np.arange(1.0, categories + 1) ** -power
+    drawn = np.random.default_rng(0).choice(categories, count, p=odds / odds.sum())
+    return np.eye(categories, dtype=np.float32)[drawn]

@@ -59,3 +59,20 @@ def farthest(X, first, k):
     while len(centers) < k:
         centers.append(X[distances(X, centers).min(axis=1).argmax()])
     return np.array(centers)
+
+
+def least_inertia(x, k, weights=None):
+    """The optimum of one column, by trying every last segment for every number of clusters."""
+    weights = np.ones(len(x)) if weights is None else np.asarray(weights, float)
+    order = np.argsort(x)[weights[np.argsort(x)] > 0]
+    x, weights = x[order].astype(np.float64), weights[order]
+    scatter = np.where(np.eye(len(x) + 1), 0.0, np.inf)
+    for first in range(len(x)):
+        for stop in range(first + 1, len(x) + 1):
+            own = weights[first:stop]
+            offsets = x[first:stop] - x[first + own.argmax()]
+            scatter[first, stop] = own @ (offsets - own @ offsets / own.sum()) ** 2
+    least = scatter[0]
+    for _ in range(k - 1):
+        least = (least[:, None] + scatter).min(axis=0)
+    return least[-1]

@@ -1,5 +1,7 @@
 """The fit for large data. Most tests lower its limits, so that small tables take it."""
 
+from contextlib import nullcontext
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -12,6 +14,7 @@ from gpukmeans.algorithms import annealing
 from gpukmeans.backends.batches import Batch
 from tests import backends, oracle
 from tests.data import HARD_KINDS, blobs, hard, noise
+from tests.limits import least_limit
 
 
 @pytest.fixture
@@ -103,3 +106,48 @@ def test_relocation_finds_every_blob(is_sorted):
     X = X[np.argsort(np.arange(len(X)) % 300, kind="stable")] if is_sorted else X
     assert annealing.suits_annealing(X.shape, 300)
     assert len(set(oracle.labels(gpukmeans.fit(X, 300, seed=0).centers, true))) == 300
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_threads_memory_limits_and_chunks_change_no_bit(metric):
+    X, weights = blobs(13_000, 64, 100, spread=3)[0], np.arange(13_000) % 3 * 0.7
+    fit = partial(gpukmeans.fit, k=256, metric=metric, sample_weight=weights, seed=0)
+    assert annealing.suits_annealing(X.shape, 256)
+    expected = fit(X, threads=1)
+    assert_same(fit(X, threads=3), expected)
+    assert_same(fit(X, memory_limit=least_limit(lambda own: fit(X, memory_limit=own))), expected)
+
+
+@pytest.mark.usefixtures("short")
+@pytest.mark.parametrize("has_client", [False, True])
+def test_dask_gives_the_same_bits(has_client):
+    from dask import array
+    from distributed import Client
+
+    X, options = noise(700, 5), {"sample_weight": np.arange(700) % 4 * 0.7, "seed": 1}
+    with Client(backends.local_cluster()) if has_client else nullcontext():
+        result = gpukmeans.fit(array.from_array(X, ((3, 500, 197), 5)), 9, **options).to_numpy()
+    assert_same(result, gpukmeans.fit(X, 9, **options))
+
+
+@pytest.mark.usefixtures("small")
+def test_more_effort_gives_lower_inertia():
+    X = noise(3000, 30)
+    plain, default, refined = (gpukmeans.fit(X, 80, refine=r, seed=0) for r in (0, "auto", 4))
+    assert refined.inertia < default.inertia < plain.inertia
+    assert gpukmeans.fit(X, 80, tol=0, seed=0).history[-1].moved == 0
+
+
+@pytest.mark.usefixtures("small")
+def test_a_callback_ends_the_steps_with_a_valid_result():
+    X = noise(3000, 30)
+    result = gpukmeans.fit(X, 80, n_init=3, seed=0, progress=lambda step: step.iteration == 3)
+    assert (result.n_iter, result.converged) == (3, False)
+    assert_array_equal(result.labels, oracle.labels(X, result.centers))
+
+
+@pytest.mark.filterwarnings("ignore:X has only")
+@pytest.mark.parametrize("distinct", [1, 100, 300])
+def test_each_of_few_distinct_rows_gets_a_centre(distinct):
+    ids = np.r_[np.arange(distinct), np.random.default_rng(0).zipf(1.5, 15_000) % distinct]
+    assert gpukmeans.fit(noise(distinct, 8)[ids], 300, seed=0).inertia == 0

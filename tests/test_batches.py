@@ -8,6 +8,7 @@ import pytest
 import gpukmeans
 from gpukmeans import Clustering
 from tests import oracle
+from tests.data import blobs
 
 RNG = np.random.default_rng(0)
 PROBLEMS = RNG.normal(size=(5, 120, 3)).astype(np.float32)
@@ -164,3 +165,34 @@ def test_reassigning_keeps_to_the_memory_limit():
     assert peak < 2 * limit < batch.nbytes
     assert updated.centers[1].max() < 100
     assert_same(updated, expected)
+
+
+def far_group(width, seed):
+    """Groups of 2,000, 2,000 and 12 far rows, shuffled, and the least inertia."""
+    rng = np.random.default_rng(seed)
+    true = np.array([[0.0], [10], [1000]]) * np.ones(width)
+    X = rng.permutation(true.repeat([2000, 2000, 12], axis=0) + rng.normal(size=(4012, width)))
+    return X, oracle.inertia(X, true)
+
+
+@pytest.mark.parametrize("width", [2, 20])
+@pytest.mark.parametrize("init", ["auto", "k-means++"])
+def test_a_small_far_group_keeps_its_centre_in_a_mini_batch_fit(width, init):
+    for seed in range(8):
+        X, least = far_group(width, seed)
+        assert gpukmeans.fit_minibatch(X, 3, init=init, seed=seed).inertia < 1.05 * least
+
+
+@pytest.mark.parametrize("size", [100, 1003])
+def test_a_small_far_group_keeps_its_centre_through_updates(size):
+    X, least = far_group(2, 0)
+    model = gpukmeans.fit(X, 3, seed=0)
+    for first in range(0, len(X), size):
+        model = model.update(X[first : first + size], reassign=0.01, seed=first)
+    assert oracle.inertia(X, model.centers) < 1.01 * least
+
+
+def test_mini_batches_end_within_two_percent_of_the_default_fit():
+    X = blobs(30_000, 32, 400, spread=2)[0]
+    whole, in_batches = (fit(X, 300, seed=0) for fit in (gpukmeans.fit, gpukmeans.fit_minibatch))
+    assert in_batches.inertia < 1.02 * whole.inertia

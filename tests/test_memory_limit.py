@@ -1,13 +1,14 @@
 """A fit that accepts a `memory_limit` keeps it, samples and summaries included."""
 
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
 
 import gpukmeans
 from gpukmeans.backends.partitioned import budget
-from tests.data import blobs
+from tests.data import blobs, noise
 from tests.limits import least_limit
 
 K, WIDTH = 200, 256
@@ -20,25 +21,43 @@ def rows():
 
 
 @pytest.mark.parametrize(
-    ("count", "options"),
+    ("name", "count", "k", "options"),
     [
-        (30_000, {}),
-        (30_000, {"metric": "cosine"}),
-        (25_000, {}),
-        (30_000, {"refine": 0}),
-        (30_000, {"refine": 0, "sample": 25_000}),
-        (30_000, {"refine": 0, "init": "birch"}),
+        ("fit", 30_000, K, {}),
+        ("fit", 30_000, K, {"metric": "cosine"}),
+        ("fit", 12_000, 64, {"refine": 1}),
+        ("fit", 30_000, 50, {}),
+        ("fit", 30_000, K, {"refine": 0}),
+        ("fit", 12_000, 1100, {"refine": 0}),
+        ("fit", 30_000, K, {"refine": 0, "sample": 25_000}),
+        ("fit", 30_000, K, {"refine": 0, "init": "birch"}),
+        ("fit_minibatch", 30_000, K, {"max_iter": 4}),
+        ("fit_minibatch", 30_000, 10, {"batch_size": 25_000}),
+        ("fit_minibatch", 30_000, 10, {"init_size": 25_000}),
     ],
     ids=str,
 )
-def test_the_least_limit_is_kept(rows, count, options, monkeypatch):
+def test_the_least_limit_is_kept(rows, name, count, k, options, monkeypatch):
+    options = {"seed": 0, "max_iter": 2, "threads": 1} | options
+    fit = partial(getattr(gpukmeans, name), rows[:count], k, **options)
+    assert_keeps_its_least_limit(lambda limit: fit(memory_limit=limit), monkeypatch)
+
+
+def test_one_column_keeps_its_least_limit(monkeypatch):
+    fit = partial(gpukmeans.fit, noise(400_000, 1, np.float64), 20, threads=1)
+    assert_keeps_its_least_limit(lambda limit: fit(memory_limit=limit), monkeypatch)
+
+
+@pytest.mark.parametrize("options", [{}, {"refine": 0, "init": "birch"}], ids=str)
+def test_a_batch_refuses_the_limits_that_a_fit_refuses(options, monkeypatch):
+    monkeypatch.setattr(budget, "_COUNTED_BEYOND", 0)
+    X, options = noise(3000, 16).reshape(2, 1500, 16), options | {"threads": 2, "seed": 0}
+    alone = least_limit(lambda limit: gpukmeans.fit(X[0], 20, memory_limit=limit, **options))
+    assert least_limit(lambda own: gpukmeans.fit_batch(X, 20, memory_limit=own, **options)) == alone
+
+
+def assert_keeps_its_least_limit(fit, monkeypatch):
     monkeypatch.setattr(budget, "_COUNTED_BEYOND", 0)  # a small job then stands for a large one
-
-    def fit(limit):
-        return gpukmeans.fit(
-            rows[:count], K, seed=0, max_iter=2, threads=1, memory_limit=limit, **options
-        )
-
     limit = least_limit(fit)
     fit(limit)  # loads the kernels
     tracemalloc.start()

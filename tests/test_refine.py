@@ -53,16 +53,11 @@ def test_refining_is_never_worse_and_keeps_the_promises(kind, count, width, metr
 
 
 def test_more_rounds_reach_the_optimum_of_a_line():
-    """In one dimension, dynamic programming gives the optimum."""
-    x, k = np.sort(np.random.default_rng(0).lognormal(size=120)), 12
-    scatter = [
-        [np.var(x[i:j]) * (j - i) if i < j else np.inf for j in range(121)] for i in range(121)
-    ]
-    least = np.array(scatter[0])
-    for _ in range(k - 1):
-        least = (least[:, None] + scatter).min(axis=0)
-    assert gpukmeans.fit(x[:, None], k, refine=0, seed=0).inertia > least[-1] * 1.001
-    assert gpukmeans.fit(x[:, None], k, refine=30, seed=0).inertia == pytest.approx(least[-1])
+    """A second column of zeros keeps the fit from solving it outright."""
+    x, k = np.random.default_rng(0).lognormal(size=120), 12
+    X, least = np.c_[x, 0 * x], oracle.least_inertia(x, k)
+    assert gpukmeans.fit(X, k, refine=0, seed=0).inertia > least * 1.001
+    assert gpukmeans.fit(X, k, refine=30, seed=0).inertia == pytest.approx(least)
 
 
 def test_auto_leaves_given_centres_to_plain_lloyd():

@@ -3,13 +3,16 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import scipy.sparse
 from numpy.testing import assert_array_equal
 
 import gpukmeans
 from gpukmeans import placement
+from gpukmeans.algorithms import d2
 from gpukmeans.algorithms.seeding import SEEDINGS
+from gpukmeans.backends.cpu.rows import CpuRows
 from tests import backends, oracle
-from tests.data import blobs, hard, noise
+from tests.data import blobs, hard, noise, one_hot
 
 
 @pytest.mark.usefixtures("backend")
@@ -103,3 +106,44 @@ def test_every_backend_gives_the_same_fit(init, count, options, monkeypatch):
         )
         results.append((result.centers.tobytes(), result.labels.tobytes(), result.inertia))
     assert results[0] == results[1] == results[2]
+
+
+def test_one_hot_rows_are_seeded_many_centres_a_round(monkeypatch):
+    rounds, admit = [], CpuRows.admit
+    monkeypatch.setattr(CpuRows, "admit", lambda *given: rounds.append(1) or admit(*given))
+    centers = gpukmeans.seed_centers(one_hot(1500, 300, 0), 100, seed=0)
+    assert len(np.unique(centers, axis=0)) == 100
+    assert len(rounds) < 50
+
+
+@pytest.fixture
+def small_regions(monkeypatch):
+    monkeypatch.setattr(d2, "_REGION_ROWS", 64)
+    monkeypatch.setattr(d2, "_CENTERS_BEFORE_REGIONS", 8)
+
+
+@pytest.mark.usefixtures("small_regions")
+@pytest.mark.parametrize("name", ["cuda", "strict", "parts", "sparse"])
+def test_seeding_by_regions_is_the_same_on_every_backend(name, monkeypatch):
+    X, options = noise(200, 3), {"sample_weight": np.arange(200) % 4 * 0.3, "seed": 0}
+    expected = gpukmeans.seed_centers(X, 16, **options)
+    if name == "sparse":
+        X = scipy.sparse.csr_array(X)
+    else:
+        backends.BACKENDS[name](monkeypatch)
+    assert_array_equal(gpukmeans.seed_centers(X, 16, **options), expected)
+
+
+@pytest.mark.usefixtures("small_regions")
+@pytest.mark.parametrize("kind", ["duplicates", "every scale", "far groups", "ties"])
+def test_seeding_by_regions_repeats_no_row_before_it_has_all(kind):
+    X = np.stack([hard(kind, 900, 3, seed=seed) for seed in range(2)])
+    for table, start in enumerate(gpukmeans.fit_batch(X, 40, max_iter=0, seed=0)):
+        assert len(np.unique(start.centers, axis=0)) == min(40, len(np.unique(X[table], axis=0)))
+        assert_array_equal(start.centers, gpukmeans.seed_centers(X[table], 40, seed=table))
+
+
+def test_seeding_by_regions_is_still_greedy():
+    X = noise(30_000, 2)
+    greedy, plain = (gpukmeans.fit(X, 2500, init=i, max_iter=0, seed=0) for i in ("auto", "d2"))
+    assert greedy.inertia < 0.85 * plain.inertia

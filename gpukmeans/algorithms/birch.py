@@ -8,11 +8,16 @@ import math
 
 import numpy as np
 
-from gpukmeans.algorithms.birch_radius import TOLERANCE, Subclusters, automatic_radius, leader_phase
+from gpukmeans.algorithms.birch_radius import (
+    TOLERANCE,
+    Subclusters,
+    as_rows,
+    automatic_radius,
+    leader_phase,
+)
 from gpukmeans.algorithms.kmeans import Plan, cluster
 from gpukmeans.algorithms.lloyd import Lloyd
 from gpukmeans.algorithms.seeding import Seeding, one_by_one
-from gpukmeans.backends.leaders import Leaders
 from gpukmeans.backends.partitioned.needs import Needs, Stage
 from gpukmeans.backends.protocol import Array, Rows
 from gpukmeans.backends.resident import Resident
@@ -57,7 +62,7 @@ def birch_seeding(radius: float | None, max_size: float | None, rule: str) -> Se
         known = latest
         if known is None or known[0] is not rows or known[1] != k:
             leaders = subclusters(rows, radius, max_size, rule, k).leaders
-            known = latest = rows, k, _as_rows(rows, leaders)
+            known = latest = rows, k, as_rows(rows, leaders)
         return _phase_two(rows, known[2], k, rng)
 
     return one_by_one(seeding)
@@ -76,16 +81,3 @@ def _phase_two(rows: Rows, summary: Resident, k: int, rng: np.random.Generator) 
     lloyd = Lloyd(rows, centers[None, ...])
     lloyd.repair()
     return lloyd.centers[0, ...]
-
-
-def _as_rows(rows: Rows, leaders: Leaders) -> Resident:
-    """The subclusters as weighted rows, whose centres get the same dtype as those of `rows`."""
-    xp, weights = rows.xp, leaders.mass
-    values = xp.astype(leaders.centers, xp.float32 if rows.narrow else xp.float64)
-    if rows.setting.cosine:
-        # A mean of unit rows is shorter than 1, and pulls on a centre that much less.
-        lengths = xp.sqrt(xp.sum(xp.square(xp.astype(values, xp.float64)), axis=1))
-        if not bool(xp.any(lengths > 0)):
-            return rows.like(rows.take(xp.arange(1)).values, None)
-        values, weights = values[lengths > 0], (weights * lengths)[lengths > 0]
-    return rows.like(values, weights)

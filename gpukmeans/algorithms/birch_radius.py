@@ -49,6 +49,19 @@ def leader_phase(
     return Subclusters(*rows.lead(Leaders.zeros(rows.xp, 0, rows.shape[1]), limits), radius)
 
 
+def as_rows(rows: Rows, leaders: Leaders) -> Resident:
+    """The subclusters as weighted rows, whose centres get the same dtype as those of `rows`."""
+    xp, weights = rows.xp, leaders.mass
+    values = xp.astype(leaders.centers, xp.float32 if rows.narrow else xp.float64)
+    if rows.setting.cosine:
+        # A mean of unit rows is shorter than 1, and pulls on a centre that much less.
+        lengths = xp.sqrt(xp.sum(xp.square(xp.astype(values, xp.float64)), axis=1))
+        if not bool(xp.any(lengths > 0)):
+            return rows.like(rows.take(xp.arange(1)).values, None)
+        values, weights = values[lengths > 0], (weights * lengths)[lengths > 0]
+    return rows.like(values, weights)
+
+
 def automatic_radius(rows: Rows, about: int, nearest_only: bool) -> Subclusters:
     """A whole leader phase with about that many subclusters, and never more than twice as many."""
     rng = np.random.default_rng(0)  # the rows alone decide the summary

@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from gpukmeans.backends.exact import Span, grid
 from gpukmeans.backends.protocol import Array, Rows
 
@@ -17,4 +19,8 @@ def cost_grid(rows: Rows, centers: Array) -> list[float]:
 
 def inertias(rows: Rows, scatter: Array) -> list[float]:
     """The inertia of each problem, from its (b, k, limbs) scatter."""
-    return [*map(math.fsum, rows.to_host(rows.xp.sum(scatter, axis=1)).tolist())]
+    return inertias_on_host(rows.to_host(scatter))
+
+
+def inertias_on_host(scatter: np.ndarray) -> list[float]:
+    return [*map(math.fsum, scatter.sum(axis=1).tolist())]

@@ -5,11 +5,16 @@ an exact draw from the fresh ones. The greedy kind keeps the draws that lower th
 
 The host plans a round as if every place in the rounds before had been filled, so it need not wait
 for them. A problem's draws depend on its own counts only, never on the problems beside it.
+
+The sample that judges the candidates grows as k, and so does their number. With many centres it is
+therefore cut into *regions* of nearby rows, and a candidate's gain is summed over its own region.
 """
 
 import math
 from collections.abc import Iterator
 from itertools import compress
+
+import numpy as np
 
 from gpukmeans.algorithms.sampling import (
     Generators,
@@ -33,6 +38,10 @@ _LEAST_SHRINKAGE = 1.5  # a sample that is not so many times smaller does not re
 _WIDE = 64  # columns from which few centres are chosen as well on a smaller sample
 _SPENT_POOL = 0.3  # the share of its first cost at which a sample no longer stands for the rows
 _ROUNDS_BETWEEN_WAITS = 4, 64  # on a sample, which gets spent, and on all rows
+_REGION_ROWS = 4096
+_CENTERS_BEFORE_REGIONS = 1024
+_CELLS_PER_REGION = 16
+_BELOW_TIE = 1 - 2.0**-20
 
 
 class _Growth:
@@ -80,6 +89,12 @@ def plain_growth(rows: Rows, starts: Array, k: int, rngs: Generators) -> Array:
 
 def greedy_growth(rows: Rows, starts: Array, k: int, rngs: Generators) -> Array:
     """The same, greedily. Large data is judged by samples, each of which takes a pass."""
+    if k > _CENTERS_BEFORE_REGIONS and rows.shape[0] > 2 * _REGION_ROWS:
+        if starts.shape[1] < _CENTERS_BEFORE_REGIONS:
+            starts = greedy_growth(rows, starts, _CENTERS_BEFORE_REGIONS, rngs)
+        tables = (rows.table_of(problem, len(rngs)) for problem in range(len(rngs)))
+        problems = zip(tables, rows.xp.unstack(starts), rngs, strict=True)
+        return rows.xp.concat([_growth_by_regions(*problem, k) for problem in problems])
     growth, pool_size = _Growth(rows, starts, k), _pool_size(rows.shape[1], k)
     if rows.shape[0] > _LEAST_SHRINKAGE * pool_size:
         for coverage, growing in growth.passes():
@@ -92,11 +107,35 @@ def greedy_growth(rows: Rows, starts: Array, k: int, rngs: Generators) -> Array:
     return growth.seeds.centers
 
 
+def _growth_by_regions(rows: Rows, start: Array, rng: np.random.Generator, k: int) -> Array:
+    """`greedy_growth` for one problem. Rows are drawn by cost, so the regions cost about alike."""
+    growth = _Growth(rows, start[None, ...], k)
+    regions = -(-min(_pool_size(rows.shape[1], k), rows.shape[0]) // _REGION_ROWS)
+    for coverage, growing in growth.passes():
+        sample = importance_sample(rows, coverage, [rng], [regions * _REGION_ROWS])
+        sample = _by_place(sample, growth.seeds.centers[:, : growth.counts[0], :], regions)
+        _grow_on(sample, growth, growing, [rng], regions)
+        del sample  # or it would be held beside the next one
+    return growth.seeds.centers
+
+
+def _by_place(sample: Sample, centers: Array, regions: int) -> Sample:
+    """The sample in the order of its rows' cells: round a few centres, and then round more."""
+    pool, xp = sample.rows, sample.rows.xp
+    sizes = (min(each * regions, centers.shape[1]) for each in (_CELLS_PER_REGION, 1))
+    cells = [pool.to_host(pool.nearest(centers[:, :size, :]))[0] for size in sizes]
+    order = xp.asarray(np.lexsort(cells))
+    distances, borrowed = xp.take(sample.distances, order, axis=1), xp.take(sample.borrowed, order)
+    return Sample(pool.take(order), distances, borrowed, sample.costs)
+
+
 def growth_needs(shape: tuple[int, int], k: int) -> Needs:
     """Those of `greedy_growth`, which are above those of the other seedings that pick rows."""
     count, width = shape
     candidates = _tries(k) * min(k // (_GROWTH + 1) + 1, MOST_TURNS)
     pool = min(int(_LEAST_SHRINKAGE * _pool_size(width, k)), count)
+    if k > _CENTERS_BEFORE_REGIONS:  # sorting copies it
+        pool = 2 * (min(_pool_size(width, k), count) + _REGION_ROWS)
     return (Stage(centers=2 * (k + candidates), sample=pool + candidates),)
 
 
@@ -111,11 +150,14 @@ def _pool_size(width: int, k: int) -> int:
     return max(usual, _POOL_ROWS_PER_CENTER[0] * k)
 
 
-def _grow_on(sample: Sample, growth: _Growth, growing: list[bool], rngs: Generators) -> None:
+def _grow_on(
+    sample: Sample, growth: _Growth, growing: list[bool], rngs: Generators, regions: int = 1
+) -> None:
     """Greedy rounds, until each problem has k centres or has spent its sample."""
     pool, distances, borrowed, first_costs = sample
     xp, k = pool.xp, growth.k
     tries, added = _tries(k), None
+    judges = pool if regions == 1 else pool.like(pool.values, pool.weights, regions)
     while any(growing):
         planned = [c if grows else k for c, grows in zip(growth.counts, growing, strict=True)]
         for _ in range(_ROUNDS_BETWEEN_WAITS[borrowed is None]):
@@ -125,17 +167,23 @@ def _grow_on(sample: Sample, growth: _Growth, growing: list[bool], rngs: Generat
             planned = [count + more for count, more in zip(planned, places, strict=True)]
             if added is not None:
                 distances = pool.lowered(distances, added)
-            shares = spread_shares(rngs, [tries * count for count in places])
-            ids, near, costs = pool.draw(distances, xp.asarray(shares))
-            drawn = pool.take(ids)
-            gains = pool.gains(centers_on(drawn), distances, 2 * costs)
+            sizes = [-(-tries * count // regions) for count in places] * regions
+            shares = spread_shares([*rngs] * regions, sizes)
+            by_region = xp.reshape(distances, (len(sizes), -1))
+            ids, near, costs = judges.draw(by_region, xp.asarray(shares))
+            drawn = judges.take(ids)
+            gains = judges.gains(centers_on(drawn), by_region, 2 * costs)
             if borrowed is not None:
                 # The rows that a candidate stands for are not really at distance 0 from it.
                 gains -= xp.reshape(xp.take(borrowed, xp.reshape(ids, (-1,))), ids.shape) * near
             gains = xp.where(near > 0, gains, -xp.inf)  # padding must not take a turn
+            if regions > 1:
+                drawn = drawn.like(drawn.values, drawn.weights)
+                gains, near = xp.reshape(gains, (1, -1)), xp.reshape(near, (1, -1))
             # A candidate that an admitted one would win was credited with the same gain. Its place
-            # stays empty: filling it with the next best costs 1-2% of inertia.
-            candidates = Candidates(gains, near, near, xp.asarray(places), max(places))
+            # stays empty: filling it with the next best costs 1-2% of inertia. A tie wins nothing,
+            # and one-hot rows all tie.
+            candidates = Candidates(gains, near, near * _BELOW_TIE, xp.asarray(places), max(places))
             added = drawn.admit(candidates, growth.seeds)
         growing = growth.look()
         if first_costs is not None and any(growing):

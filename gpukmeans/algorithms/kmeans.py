@@ -7,11 +7,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gpukmeans.algorithms.annealing import annealed, annealing_needs, suits_annealing
+from gpukmeans.algorithms.collapse import collapse_needs, uncollapsed
 from gpukmeans.algorithms.d2 import growth_needs
 from gpukmeans.algorithms.lloyd import Iteration, Lloyd, Solution, Watcher
+from gpukmeans.algorithms.one_column import is_solvable, one_column_needs, optimum
 from gpukmeans.algorithms.refine import refined, refining_needs
+from gpukmeans.algorithms.repeats import on_distinct_rows
 from gpukmeans.algorithms.sampling import Generators, uniform_ids
-from gpukmeans.algorithms.seeding import Seeding, SeedingNeeds, greedy_d2, random
+from gpukmeans.algorithms.seeding import Seeding, SeedingNeeds, greedy_d2, one_by_one, random
 from gpukmeans.backends.partitioned.needs import Needs, Stage
 from gpukmeans.backends.protocol import Array, Rows
 from gpukmeans.backends.resident import Resident
@@ -37,6 +40,10 @@ class Plan:
     def refines(self) -> bool:
         return self.refine != 0 and self.max_iter > 0
 
+    def solves(self, shape: tuple[int, int]) -> bool:
+        """Whether it finds the optimum outright. Given centres are refined instead."""
+        return self.annealing_start is not None and self.refines and is_solvable(shape)
+
     def anneals(self, shape: tuple[int, int], k: int) -> bool:
         return self.annealing_start is not None and self.refines and suits_annealing(shape, k)
 
@@ -45,12 +52,16 @@ class Plan:
         count, width = shape
         if self.sample is not None and self.sample < count:
             return self.sample_needs((self.sample, width), k)
+        if self.solves(shape):
+            return one_column_needs(shape, k)
         if self.anneals(shape, k):
             seeding = () if self.annealing_start is random else self.seeding_needs(shape, k)
             return *seeding, *annealing_needs(k, self.n_init > 1 or self.refine is not None)
         restarts = Stage(clusters=k * restarts_at_once(count, self))
-        refining = refining_needs(shape, k, self.refine) if self.refines and k > 1 else ()
-        return *self.seeding_needs(shape, k), restarts, *refining
+        plain = *self.seeding_needs(shape, k), restarts
+        if not self.refines or k == 1:
+            return plain
+        return *plain, *refining_needs(shape, k, self.refine), *collapse_needs(shape, k)
 
     def sample_needs(self, shape: tuple[int, int], k: int) -> Needs:
         """The same on a sample of this shape, which is held meanwhile."""
@@ -81,29 +92,61 @@ def cluster_each(
         return stopped
 
     watcher = watch and watch_for_stop
+    if plan.solves(rows.shape):
+        lloyd = Lloyd(rows, one_by_one(optimum)(rows, k, rngs))
+        lloyd.descend(plan.max_iter, plan.tol, watcher)
+        return _finish(lloyd, plan)
+    tables = [rows.table_of(table, rows.tables) for table in range(rows.tables)]
     if plan.anneals(rows.shape, k):
-        tables = (rows.table_of(table, rows.tables) for table in range(rows.tables))
-        return [
+        bests = [
             _best_annealed(table, k, plan, rng, watcher, lambda: stopped)
             for table, rng in zip(tables, rngs, strict=True)
         ]
+    else:
+        bests = _best_descents(rows, k, plan, rngs, watcher, lambda: stopped)
+        if plan.refines and not stopped:
+            bests = refined(rows, bests, plan.refine, plan.max_iter, plan.tol, rngs, watcher)
+    if not plan.refines or k == 1:
+        return bests
+    return [
+        best if stopped else _with_second_fit(table, best, plan, rng, watcher)
+        for table, best, rng in zip(tables, bests, rngs, strict=True)
+    ]
 
+
+def _best_descents(
+    rows: Rows,
+    k: int,
+    plan: Plan,
+    rngs: Generators,
+    watch: Watcher | None,
+    is_stopped: Callable[[], bool],
+) -> list[Solution]:
     bests: list[Solution] = []
     width = restarts_at_once(rows.shape[0], plan)
     for done in range(0, plan.n_init, width):
         count = min(width, plan.n_init - done)
         restarts = [own for rng in rngs for own in _for_restarts(rng, count, done == 0)]
         lloyd = Lloyd(rows, _seeded(rows, k, plan.seeding, restarts), once=plan.max_iter == 0)
-        lloyd.descend(plan.max_iter, plan.tol, watcher)
+        lloyd.descend(plan.max_iter, plan.tol, watch)
         found = _finish(lloyd, plan)
         del lloyd  # frees its bounds
-        pairs = zip(bests or found, found, strict=True)
-        bests = [_better(*pair) for pair in pairs]
-        if stopped:
-            return bests
-    if not plan.refines:
-        return bests
-    return refined(rows, bests, plan.refine, plan.max_iter, plan.tol, rngs, watcher)
+        bests = [_better(*pair) for pair in zip(bests or found, found, strict=True)]
+        if is_stopped():
+            break
+    return bests
+
+
+def _with_second_fit(
+    rows: Rows, found: Solution, plan: Plan, rng: np.random.Generator, watch: Watcher | None
+) -> Solution:
+    """For one table. Two kinds of data trap the usual fit, and its solution shows which."""
+    second = on_distinct_rows(rows, found, plan.max_iter, rng)
+    if second is None and not plan.anneals(rows.shape, found.centers.shape[0]):
+        second = uncollapsed(rows, found, plan.max_iter, plan.tol, rng, watch)
+    if second is None:
+        return found
+    return _better(found, replace(second, history=found.history, converged=found.converged))
 
 
 def _best_annealed(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukmeans.algorithms.costs import cost_grid, inertias
+from gpukmeans.algorithms.costs import cost_grid, inertias_on_host
 from gpukmeans.algorithms.farthest import farthest_centers, touching_distance
 from gpukmeans.backends.exact import collapse, roughly
 from gpukmeans.backends.protocol import EMPTIED, MASS, Array, Coverage, Rows, Totals
@@ -36,6 +36,7 @@ class Solution:
     inertia: float
     history: list[Iteration]
     converged: bool
+    scatter: np.ndarray | None = None  # (k, limbs) on the host
 
 
 class _Outcome(NamedTuple):
@@ -155,7 +156,8 @@ class Lloyd:
 
     def bests(self, scatter: Array) -> list[Solution]:
         """Each table's first problem of least inertia. Labels are valid until the centres move."""
-        xp, totals = self.rows.xp, inertias(self.rows, scatter)
+        xp, scatter = self.rows.xp, self.rows.to_host(scatter)
+        totals = inertias_on_host(scatter)
         counts, mass = (xp.asarray(own, copy=True) for own in (self.totals.counts, self.mass()))
         each = len(totals) // self.rows.tables
         tables = (range(first, first + each) for first in range(0, len(totals), each))
@@ -168,6 +170,7 @@ class Lloyd:
                 inertia=totals[best],
                 history=list(self.history[best]),
                 converged=self.converged[best],
+                scatter=scatter[best],
             )
             for best in (min(problems, key=totals.__getitem__) for problems in tables)
         ]

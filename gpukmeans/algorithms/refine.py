@@ -85,7 +85,7 @@ def refined(
 def refining_needs(shape: tuple[int, int], k: int, rounds: int | None) -> Needs:
     """Those of `refined`, which holds the start meanwhile."""
     (count, width), cells = shape, _cell_count(shape, k, rounds is None)
-    held = Stage(clusters=k, centers=k, labels=1, trials=1, gathers=_is_few(shape, k))
+    held = Stage(clusters=k, centers=k, labels=1, trials=1, gathers=_is_few(shape, k), refines=True)
     if cells == 0:
         return (held,)
     trials = 1 + trial_count((cells or count, width), k, count, rounds)

@@ -269,7 +269,7 @@ def _require(
         return
     message = f"this job needs at least {_size(needed)}, but {source} {_size(there)}"
     if demand is not None:
-        plain = demand._replace(needs=tuple(stage for stage in demand.needs if not stage.trials))
+        plain = demand._replace(needs=tuple(stage for stage in demand.needs if not stage.refines))
         if saved := demand.least_bytes - plain.least_bytes:
             advice = f"with refine=0 it needs {_size(needed - saved)}"
     raise MemoryError(f"{message}; {advice}" if advice else message)

@@ -15,6 +15,7 @@ class Stage(NamedTuple):
     trials: int = 0  # of local search, side by side, each with `clusters` of its own
     gathers: bool = False  # whether all rows must be in one piece
     leads: bool = False  # whether it is BIRCH's leader phase
+    refines: bool = False  # whether `refine=0` would leave it out
 
     def for_stack(self, tables: int) -> "Stage":
         """Labels grow with the rows of the stack anyway."""
