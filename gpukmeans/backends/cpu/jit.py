@@ -1,16 +1,18 @@
 """How the CPU kernels are compiled and cached."""
 
 import zlib
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from numba import njit
+from numba.core import event
 from numba.extending import register_jitable
 
 from gpukmeans.backends import bounds, exact
 from gpukmeans.backends.cpu.cache import KernelCache
+from gpukmeans.interrupts import deferred_interrupt
 
 # Without the runtime a kernel cannot allocate, and threads do not contend for reference counts.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
@@ -35,7 +37,17 @@ def kernel(function: Callable[..., Any]) -> Any:
     compiled = njit(**_KERNEL_OPTIONS)(function)
     with suppress(RuntimeError):  # no folder can be written to
         compiled._cache = KernelCache(function)
+    compiled.compile = _interrupted_between_passes()(compiled.compile)
     return compiled
+
+
+@contextmanager
+def _interrupted_between_passes() -> Iterator[None]:
+    """Elsewhere Ctrl-C breaks one of Numba's late imports for good, or is lost in LLVM."""
+    listener: Any = event.RecordingListener()
+    with deferred_interrupt() as deliver, event.install_listener("numba:run_pass", listener):
+        listener.on_start = listener.on_end = lambda _: deliver()
+        yield
 
 
 def helper(function: Callable[..., Any]) -> Any:
