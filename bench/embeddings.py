@@ -32,7 +32,7 @@ def _vectors(count: int, seed: int) -> np.ndarray:
 
 
 def _as_lists(rows: np.ndarray) -> Any:
-    offsets = np.arange(0, rows.size + 1, WIDTH, np.int32)
+    offsets = np.arange(0, rows.size + 1, WIDTH, dtype=np.int32)
     return pyarrow.ListArray.from_arrays(offsets, rows.ravel())
 
 

@@ -66,9 +66,11 @@ class Description:
             turned = aligned_columns(list(zip(*columns, strict=True)))
             lines = min(lines, turned, key=lambda table: width_of(table[0]))
         yield from lines
-        if (shown := (len(counts), len(names))) != self.centers.shape:
-            k, width = self.centers.shape
-            yield f"({shown[0]:,} of {k:,} clusters, and {shown[1]} of {width:,} columns)"
+        k, width = self.centers.shape
+        if len(counts) < k:
+            yield f"(the first {len(counts)} of {k:,} clusters)"
+        if 0 < len(names) < width:
+            yield f"(the first {len(names)} of {width:,} columns)"
         if names and len(counts) > 1:
             yield from ("", "What sets each cluster apart, in standard deviations from the mean:")
             for cluster, traits in enumerate(self.traits[:MOST_CLUSTERS]):
@@ -83,7 +85,7 @@ def describe(rows: Labelled) -> Description:
     model, table, labels = rows
     k, width = model.centers.shape
     most = _SPARSE_SAMPLE_ROWS if table.is_sparse else sample_size(width)
-    points = sampled_points(model, table, most)[1]
+    ids, points = sampled_points(model, table, most)
     means = points.mean(axis=0)
     if table.is_sparse:
         variances = np.maximum((points * points).mean(axis=0) - means**2, 0)
@@ -98,9 +100,25 @@ def describe(rows: Labelled) -> Description:
             "variance, so it decides the clusters almost alone. To weigh all columns alike, pass "
             'scale="standard", or --scale standard on the command line.'
         )
-    counts, deviations = np.bincount(labels, minlength=k), (model.centers - means) / spreads
+    counts = np.bincount(labels, minlength=k)
+    deviations = (centers_among(model, points, labels[ids]) - means) / spreads
     centers = np.array(unscaled(model.centers, model.scaling))
     return Description(columns, counts, centers, deviations, warning)
+
+
+def centers_among(model: Model, points: Any, labels: np.ndarray) -> np.ndarray:
+    """A cosine centre has length 1, which is beyond its points. It is shortened to their mean."""
+    if model.metric != "cosine":
+        return model.centers
+    if isinstance(points, np.ndarray):
+        owners, products = labels, np.einsum("ij,ij->i", points, model.centers[labels])
+    else:
+        entries = points.tocoo()
+        owners = labels[entries.row]
+        products = entries.data * model.centers[owners, entries.col]
+    counts = np.bincount(labels, minlength=len(model.centers))
+    sums = np.bincount(owners, products, len(counts))
+    return model.centers * np.where(counts, sums / np.maximum(counts, 1), 1)[:, None]
 
 
 def sample_size(width: int) -> int:

@@ -101,11 +101,14 @@ def test_describe_warns_of_a_column_that_decides_alone():
         assert "Note: income" in str(gpukmeans.fit(FRAME, 3, seed=0).describe(FRAME))
 
 
-def test_sparse_rows_are_described_as_dense_ones():
+def test_directions_are_described_by_their_means_also_if_sparse():
     rows = X[:, 1:] * [1, 40, 1]
     model = gpukmeans.fit(rows, 3, metric="cosine", seed=0)
     sparse = pytest.importorskip("scipy.sparse").csr_array(rows)
-    assert_allclose(model.describe(sparse).deviations, model.describe(rows).deviations)
+    points = pandas.DataFrame(rows / np.linalg.norm(rows, axis=1, keepdims=True))
+    expected = (points.groupby(model.labels).mean() - points.mean()) / points.std(ddof=0)
+    for own in rows, sparse:
+        assert_allclose(model.describe(own).deviations, expected)
 
 
 def test_outliers_hide_no_centre_and_names_stay_text():

@@ -78,7 +78,9 @@ def cluster_within(
             del free
         if plan.refines and k > 1 and not is_stopped:
             state = _searched(rows, limits, state, plan.refine, own)
-        solution = _finish(rows, limits, state, replace(plan, max_iter=0) if is_stopped else plan, watcher)
+        solution = _finish(
+            rows, limits, state, replace(plan, max_iter=0) if is_stopped else plan, watcher
+        )
         found = [min([*found, solution], key=lambda solution: solution.inertia)]
         if is_stopped:
             break
@@ -153,7 +155,9 @@ def _summary(rows: Resident, centers: Array, cells: int, rng: np.random.Generato
     sizes, size = rows.to_host(lloyd.totals.counts)[0], _ROWS_PER_CELL * cells
     # Cells go in the order of their clusters, so that each cluster's share is rounded only once.
     means = xp.astype(means, xp.float32 if rows.narrow else xp.float64)
-    order = rows.to_host(rows.like(means, None).nearest(centers[None, ...]))[0].argsort(kind="stable")
+    order = rows.to_host(rows.like(means, None).nearest(centers[None, ...]))[0].argsort(
+        kind="stable"
+    )
     places = (2 * np.arange(size) + 1) * count // (2 * size)
     chosen = order[np.searchsorted(sizes[order].cumsum(), places, side="right")]
     weights = None

@@ -110,7 +110,9 @@ class LimitedAssignment(ResidentAssignment):
             is_complete = length >= k and margin == np.inf
             if not self._limits.hold(self._sizes):
                 self._move(*_any_repair(self._labels, self._sizes, self._limits))
-            elif is_complete or min(gap - saving, cost - saving) <= self.tolerance * (cost - saving):
+            elif is_complete or min(gap - saving, cost - saving) <= self.tolerance * (
+                cost - saving
+            ):
                 if has_restarted or not self._are_too_large(cost - saving):
                     return
             elif turn and saving == 0:  # ties can hide the centres that would settle a price

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from gpukmeans.description import Description, Labelled, sample_size, sampled_points
+from gpukmeans.description import Description, Labelled, centers_among, sample_size, sampled_points
 from gpukmeans.inputs import unscaled
 from gpukmeans.plot.style import AS_TEXT, cluster_colors
 from gpukmeans.wording import counted, printable
@@ -22,10 +22,11 @@ def draw_scatter(ax: Any, rows: Labelled, description: Description) -> None:
     (k, width), rng = model.centers.shape, np.random.default_rng(0)
     ids, points = sampled_points(model, table, min(_MOST_POINTS, sample_size(width)))
     points, shown = points.toarray() if table.is_sparse else points, labels[ids]
+    centers = centers_among(model, points, shown)
     if width > 2:
-        points, centers, names = _on_principal_plane(points, model.centers, rng)
+        points, centers, names = _on_principal_plane(points, centers, rng)
     else:
-        points, centers = unscaled(points, model.scaling), description.centers
+        points, centers = unscaled(points, model.scaling), unscaled(centers, model.scaling)
         names = [printable(name) for name in description.columns]
     if width == 1:
         points = np.column_stack([points, shown + rng.uniform(-0.3, 0.3, len(ids))])

@@ -54,7 +54,7 @@ class ArrayTable(ShardedTable):
 
     def batches(self) -> Iterator[Any]:
         names = [column.name for column in self.columns]
-        for block in blocks(*self._array.shape, BATCH_BYTES // self._array.dtype.itemsize):
+        for block in blocks(self.rows, len(names), BATCH_BYTES // self._array.dtype.itemsize):
             yield arrow().record_batch([*self._columns_of(block)], names)
 
     def _columns_of(self, block: slice) -> np.ndarray:

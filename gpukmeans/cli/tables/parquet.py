@@ -62,13 +62,13 @@ class ParquetTable(ShardedTable, LoadedTable):
                     )
 
     def vectors(self, column: Column) -> np.ndarray:
-        start, dtype = 0, None
+        start, dtype = 0, np.dtype(float)
         with tempfile.TemporaryFile(dir=self.scratch) as file:
             try:
                 for batch in self.batches([self._schema.names[column.position]]):
                     matrix = np.asarray(read_lists(batch.column(0), "", start, column.width))
                     for row in np.flatnonzero(~np.isfinite(matrix).all(axis=1)):
-                        raise BadList("", start + row, "holds a missing or infinite value")
+                        raise BadList("", start + int(row), "holds a missing or infinite value")
                     matrix.tofile(file)
                     start, dtype = start + len(matrix), matrix.dtype
             except BadList as error:
@@ -76,7 +76,7 @@ class ParquetTable(ShardedTable, LoadedTable):
                     f"{self.place(error.row)}, column {quoted(column.name)}: it {error.fault}; "
                     "correct it, or leave the column with --ignore"
                 ) from None
-            return np.memmap(file, dtype, "r", shape=(self.rows, column.width))
+            return np.memmap(file, dtype, "r", shape=(self.rows, column.width or 0))
 
     def _without_lists(self) -> Iterator[Any]:
         """With empty columns in their places."""

@@ -1,5 +1,6 @@
 """A table that may lie in several files, and be larger than memory."""
 
+import os
 import tempfile
 from abc import abstractmethod
 from bisect import bisect_right
@@ -49,10 +50,10 @@ class ShardedTable(Table):
 
 def arrow() -> Any:
     """PyArrow, which text files and most runs on .npy files do not wait for."""
+    # Its own allocator reserves a gigabyte at a time, which a limit on the process counts.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     import pyarrow.parquet
 
-    # Its own allocator reserves a gigabyte at a time, which a limit on the process counts.
-    pyarrow.set_memory_pool(pyarrow.system_memory_pool())
     return pyarrow
 
 

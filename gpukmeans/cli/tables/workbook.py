@@ -16,12 +16,15 @@ class WorkbookTable(DelimitedTable):
     def read(self, *paths: Path) -> None:
         try:
             with paths[0].open("rb") as file:
-                rows = self._sheet(CalamineWorkbook.from_filelike(file)).to_python(False)
+                sheet = self._sheet(CalamineWorkbook.from_filelike(file))
         except CalamineError as error:
             raise ValueError(
-                f"it is no workbook that can be read ({error}); unpack a zip or .npz archive"
+                f"it is an archive, but no workbook that can be read ({error}); "
+                "unpack it, or save the sheet as CSV"
             ) from None
         mark, copy = self.reading.decimal or ".", self.scratch / "sheet"
+        # The empty rows above the cells stay, so that lines have the numbers of the sheet's rows.
+        rows = [[]] * (sheet.start or (0, 0))[0] + sheet.to_python()
         with copy.open("w", encoding="utf-8-sig", newline="") as text:
             csv.writer(text).writerows([_as_typed(cell, mark) for cell in row] for row in rows)
         self.reading = replace(self.reading, delimiter=",", decimal=mark, encoding=None)
