@@ -45,9 +45,9 @@ class Columns:
 
     def take_embedding(self, width: int | None = None) -> bool:
         """Use the one column of lists, of this `width` if given. Returns whether there is one."""
-        lists = [
-            each for each in self.used if each.width is not None and width in (None, each.width)
-        ]
+        lists = [each for each in self.used if each.width is not None]
+        # A first list that is missing has no width, and is reported when it is read.
+        lists = [each for each in lists if width is None or each.width in (0, width)]
         lists = [each for each in lists if each.has_fractions] or lists  # rather than token IDs
         if len(lists) > 1:
             names = listed([quoted(column.name) for column in lists])

@@ -17,7 +17,7 @@ def match(columns: Columns, names: Sequence[str] | None, width: int) -> None:
     if not columns.asked and not (_are_generated(names) and columns.take_embedding(width)):
         _find(columns, names)
     if embedding := columns.embedding:
-        if embedding.width != width:
+        if embedding.width not in (0, width):
             raise ValueError(
                 f"column {quoted(embedding.name)} is {embedding.content}, "
                 f"but the model needs {width:,}"
