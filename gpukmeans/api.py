@@ -10,8 +10,9 @@ from gpukmeans import options, placement
 from gpukmeans.algorithms.birch import birch_needs
 from gpukmeans.algorithms.d2 import growth_needs
 from gpukmeans.algorithms.kmeans import DEFAULT_TOL, Plan, cluster
-from gpukmeans.algorithms.sampling import Generators
+from gpukmeans.algorithms.sampling import Generators, resident
 from gpukmeans.algorithms.seeding import SEEDINGS, Seeding, SeedingNeeds
+from gpukmeans.algorithms.sizes import cluster_within, size_needs
 from gpukmeans.backends.protocol import Array, Rows
 from gpukmeans.clustering import Clustering, warn_of_empty_clusters
 from gpukmeans.inputs import aligned, as_centers, as_table, as_weights
@@ -28,7 +29,8 @@ def _warning(quiet: Callable[_Arguments, Clustering]) -> Callable[_Arguments, Cl
     @wraps(quiet)
     def warning(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> Clustering:
         result = quiet(*arguments, **keywords)
-        if result.n_iter:
+        # A limit can keep a cluster empty, or fill it with rows of no weight.
+        if result.n_iter and all(keywords.get(name) is None for name in ("min_size", "max_size")):
             warn_of_empty_clusters(result)
         return result
 
@@ -49,6 +51,9 @@ def fit(
     metric: str = "euclidean",
     sample_weight: Any = None,
     sample: int | None = None,
+    min_size: Any = None,
+    max_size: Any = None,
+    balanced: bool = False,
     seed: int | np.random.Generator | None = None,
     threads: int | None = None,
     memory_limit: int | None = None,
@@ -70,6 +75,9 @@ def fit(
     metric : "euclidean" or "cosine".
     sample_weight : (n,) weights, none negative.
     sample : train on this many rows, then label all of them.
+    min_size, max_size : limits on the rows in a cluster: one number, or k of them. The labels are
+        then the assignment of least cost that keeps the limits, and not always the nearest centres.
+    balanced : the limits ⌊n/k⌋ and ⌈n/k⌉.
     seed : makes the fit repeatable. The result's own `seed` does so too.
     threads : CPU threads. The default is OMP_NUM_THREADS, or the cores that this process may use.
     memory_limit : bytes of working memory. The default follows from what is free.
@@ -81,12 +89,18 @@ def fit(
     setting = options.setting(metric, threads, memory_limit)
     plan = make_plan(k, aligned(init, table), n_init, refine, max_iter, tol, sample)
     seed = options.seed_number(seed)
+    limits = options.size_limits(min_size, max_size, balanced, k, table.values.shape[0])
     passes, needs = passes_of(k, plan), plan.needs(table.values.shape, k)
+    needs += size_needs(k) if limits else ()
     with (
         placement.place(table, weights, setting, device, passes, k=k, needs=needs) as rows,
         watching(progress, rows, plan) as watch,
     ):
-        solution = cluster(rows, k, plan, np.random.default_rng(seed), watch)
+        rng = np.random.default_rng(seed)
+        if limits:
+            solution = cluster_within(resident(rows), k, plan, limits, rng, watch)
+        else:
+            solution = cluster(rows, k, plan, rng, watch)
         return Clustering._from_solution(solution, rows, table, seed)
 
 

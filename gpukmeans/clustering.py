@@ -84,7 +84,9 @@ class Clustering:
 
     @property
     def labels(self) -> Any:
-        """(n,) int32: each row's nearest centre. None for a model that has seen no rows."""
+        """(n,) int32: each row's nearest centre, unless the fit had limits on the sizes. None for a
+        model that has seen no rows.
+        """
         return None if self._model.labels is None else self._origin.restore_rows(self._model.labels)
 
     @property
@@ -169,12 +171,21 @@ class Clustering:
         X: Any,
         return_distance: bool = False,
         *,
+        min_size: Any = None,
+        max_size: Any = None,
+        balanced: bool = False,
         device: str = "auto",
         threads: int | None = None,
         memory_limit: int | None = None,
     ) -> Any:
-        """(n,) labels of the nearest centres and, if asked for, the unsquared distances to them."""
+        """(n,) labels of the nearest centres and, if asked for, the unsquared distances to them.
+
+        With limits on the sizes, as in `fit`, the labels are those of least cost that keep them.
+        """
         request = self._request(X, device, threads, memory_limit)
+        k, count = len(self._model.centers), request.table.values.shape[0]
+        if limits := options.size_limits(min_size, max_size, balanced, k, count):
+            request = request._replace(limits=limits)
         return request.labels_and_distances() if return_distance else request.labels()
 
     def transform(

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpukmeans import _OMP_NUM_THREADS
+from gpukmeans.backends.limited import SizeLimits
 from gpukmeans.backends.protocol import Setting
 
 MOST_CLUSTERS = 1 << 24
@@ -85,3 +86,38 @@ def _default_threads() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+def size_limits(
+    min_size: Any, max_size: Any, balanced: Any, k: int, rows: int
+) -> SizeLimits | None:
+    """None if no limit is given. Raises if they cannot all be kept."""
+    if not isinstance(balanced, bool | np.bool):
+        raise TypeError(f"balanced must be True or False, not {balanced!r}")
+    if min_size is None and max_size is None:
+        return SizeLimits(np.full(k, rows // k), np.full(k, -(-rows // k))) if balanced else None
+    if balanced:
+        raise ValueError("balanced=True sets both limits, so it excludes min_size and max_size")
+    least, most = _sizes(min_size, "min_size", k, 0), _sizes(max_size, "max_size", k, rows)
+    if sum(least) > rows:
+        raise ValueError(f"min_size needs {_sum_of(least)} rows, but X has {rows:,}")
+    if sum(most) < rows:
+        raise ValueError(f"max_size has room for {_sum_of(most)} rows, but X has {rows:,}")
+    for cluster, (low, high) in enumerate(zip(least, most, strict=True)):
+        if low > high:
+            raise ValueError(f"min_size {low:,} is above max_size {high:,} for cluster {cluster}")
+    return SizeLimits(np.array(least, np.int64), np.array([min(own, rows) for own in most]))
+
+
+def _sizes(value: Any, name: str, k: int, default: int) -> list[int]:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(value, list | tuple | range):
+        return [default if value is None else whole_number(value, name, 0)] * k
+    if len(value) != k:
+        raise ValueError(f"{name} must be one number or k={k} of them, not {len(value)}")
+    return [whole_number(own, f"each {name}", 0) for own in value]
+
+
+def _sum_of(sizes: list[int]) -> str:
+    are_equal = min(sizes) == max(sizes)
+    return f"{len(sizes):,} × {sizes[0]:,} = " * are_equal + f"{sum(sizes):,}"

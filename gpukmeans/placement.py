@@ -50,6 +50,11 @@ def place(
     """
     values, named = table.values, named_device(device)
     demand = _demand(table, k, answer_bytes, weights is not None, setting, needs)
+    if demand.limits_sizes and (is_dask_array(values) or demand.rows > budget.MOST_PART_ROWS):
+        raise ValueError(
+            f"limits on the clusters' sizes need one array in memory, of {budget.MOST_PART_ROWS:,} "
+            "rows at most; compute a Dask array first"
+        )
     if table.is_sparse:
         if isinstance(named, Gpu):
             raise DeviceError(

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpukmeans import placement
+from gpukmeans.backends.limited import EXACT, LimitedAssignment, SizeLimits
+from gpukmeans.backends.partitioned.needs import Stage
 from gpukmeans.backends.protocol import Array, Setting
 from gpukmeans.backends.resident import Resident
 from gpukmeans.inputs import NUMPY, Table
@@ -26,12 +28,13 @@ class Request(NamedTuple):
     centers: Centers
     setting: Setting
     device: str
+    limits: SizeLimits | None = None  # on how many rows each label may have
 
     def labels(self) -> Any:
-        return self._ask(nearest_labels, 0)[0]
+        return self._ask(partial(_labels, limits=self.limits), 0)[0]
 
     def labels_and_distances(self) -> tuple[Any, ...]:
-        return self._ask(_side_by_side, _BYTES_PER_PAIR, _apart)
+        return self._ask(partial(_side_by_side, limits=self.limits), _BYTES_PER_PAIR, _apart)
 
     def distances(self) -> Any:
         return self._ask(_distances, _BYTES_PER_DISTANCE * len(self.centers.values))[0]
@@ -43,10 +46,11 @@ class Request(NamedTuple):
         split: Callable[[Array], tuple[Array, ...]] = lambda answer: (answer,),
     ) -> tuple[Any, ...]:
         """The pieces of `function`'s answer, which takes `size` bytes a row, for the caller."""
-        table, centers, setting, device = self
+        table, centers, setting, device, limits = self
+        needs = (Stage(limits_sizes=True),) if limits else ()
         k, origin = len(centers.values), table.origin
         with placement.place(
-            table, None, setting, device, k, answer_bytes=size, checks=False
+            table, None, setting, device, k, answer_bytes=size, needs=needs, checks=False
         ) as rows:
             if not isinstance(rows, Resident):  # the centres may travel to Dask workers
                 centers = centers._replace(kept=None)
@@ -59,9 +63,16 @@ def nearest_labels(part: Resident, centers: Centers) -> Array:
     return part.checked_labels(part.xp.asarray(centers.values), centers.kept)
 
 
-def _side_by_side(part: Resident, centers: Centers) -> Array:
+def _labels(part: Resident, centers: Centers, limits: SizeLimits | None) -> Array:
+    if limits is None:
+        return nearest_labels(part, centers)
+    part.check()
+    return LimitedAssignment(part, limits, EXACT).relabel(part.xp.asarray(centers.values))
+
+
+def _side_by_side(part: Resident, centers: Centers, limits: SizeLimits | None) -> Array:
     """(n, 2) labels and distances, in the dtype of the distances. Even float32 holds any label."""
-    xp, dtype, labels = part.xp, _distance_dtype(part, centers), nearest_labels(part, centers)
+    xp, dtype, labels = part.xp, _distance_dtype(part, centers), _labels(part, centers, limits)
     squares = part.own_distances(xp.asarray(centers.values)[None, ...], labels[None, :])
     both = xp.empty((part.shape[0], 2), dtype=dtype)
     both[:, 0] = xp.astype(labels, dtype)

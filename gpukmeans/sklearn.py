@@ -247,6 +247,8 @@ class KMeans(_Estimator):
     device : "auto", "cpu", "cuda" or "cuda:N".
     refine : rounds of local search after Lloyd; "auto" is a budget that suits the job, and 0 when
         `init` is an array or a callable.
+    min_size, max_size, balanced : limits on the rows in a cluster, as in `gpukmeans.fit`. They hold
+        for `labels_` and `fit_predict`; `predict` gives the nearest centres.
     copy_x, algorithm : accepted, and without effect. `X` is never changed.
     """
 
@@ -254,8 +256,15 @@ class KMeans(_Estimator):
         "copy_x": ["boolean"],
         "algorithm": [StrOptions({"lloyd", "elkan"})],
         "refine": [StrOptions({"auto"}), _NATURAL],
+        "min_size": [_NATURAL, "array-like", None],
+        "max_size": [_NATURAL, "array-like", None],
+        "balanced": ["boolean"],
     }
     _RANDOM_STARTS = 10
+    # Pickles of version 0.1.0 do not hold these.
+    min_size: Any = None
+    max_size: Any = None
+    balanced: bool = False
 
     def __init__(
         self,
@@ -271,6 +280,9 @@ class KMeans(_Estimator):
         algorithm: str = "lloyd",
         device: str = "auto",
         refine: int | str = "auto",
+        min_size: Any = None,
+        max_size: Any = None,
+        balanced: bool = False,
     ) -> None:
         self.n_clusters = n_clusters
         self.init = init
@@ -283,6 +295,9 @@ class KMeans(_Estimator):
         self.algorithm = algorithm
         self.device = device
         self.refine = refine
+        self.min_size = min_size
+        self.max_size = max_size
+        self.balanced = balanced
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Cluster the rows of `X`. `y` is ignored."""
@@ -293,6 +308,9 @@ class KMeans(_Estimator):
             inspect.unwrap(gpukmeans.fit),  # without its warning: callers expect the one below
             X,
             refine=self.refine,
+            min_size=self.min_size,
+            max_size=self.max_size,
+            balanced=self.balanced,
             max_iter=self.max_iter,
             tol=self.tol,
             sample_weight=_weights(sample_weight, X),

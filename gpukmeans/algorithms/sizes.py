@@ -15,16 +15,19 @@ from gpukmeans.algorithms.costs import inertias
 from gpukmeans.algorithms.kmeans import DEFAULT_TOL, Plan, cluster
 from gpukmeans.algorithms.lloyd import Lloyd, Solution, Watcher
 from gpukmeans.algorithms.sampling import centers_on, spread_shares, uniform_ids
-from gpukmeans.backends.limited import EXACT, LimitedAssignment, Prices, SizeLimits
+from gpukmeans.backends.limited import EXACT, LOOSE, ROUGH, LimitedAssignment, Prices, SizeLimits
 from gpukmeans.backends.partitioned.needs import Needs, Stage
 from gpukmeans.backends.protocol import Array
 from gpukmeans.backends.resident import Resident
 
 _TRIAL_STEPS = 12, 2  # over-relaxed, and plain
 _TRIAL_TOLERANCE = 0.1  # of the assignment, in the over-relaxed steps
-_MOST_TRIALS = 8  # by default
-_FINAL_STEPS = 4, 12  # over-relaxed, on all rows: the least and the most
+_FEW_COLUMNS = 16  # in more, a centre on a row would win only that row, so it goes part of the way
+_PLAIN_STEPS = 2  # with which over-relaxed steps begin
+_MOST_TRIALS = 6  # by default
+_FINAL_STEPS = 2, 12  # over-relaxed, on all rows: the least and the most
 _FINAL_TOL_SHARE = 0.25
+_SAMPLE_ROWS_PER_CENTER, _SAMPLE_STEPS = 64, 4
 _LEAST_CELLS, _CELLS_PER_CENTER = 512, 16
 _ROWS_PER_CELL = 2  # in the summary
 _LEAST_SHRINKAGE = 2  # a summary that is not so many times smaller does not repay its making
@@ -38,9 +41,9 @@ class _State(NamedTuple):
     prices: Prices | None = None
 
 
-def size_needs(shape: tuple[int, int], k: int) -> Needs:
+def size_needs(k: int) -> Needs:
     """Besides those of the fit without limits."""
-    return (Stage(clusters=2 * k, labels=1, gathers=True, limits_sizes=True),)
+    return (Stage(clusters=k, centers=2 * k, labels=1, limits_sizes=True),)
 
 
 def cluster_within(
@@ -70,7 +73,7 @@ def cluster_within(
         if plan.has_given_centers or plan.max_iter == 0:
             state = _State(plan.seeding(rows, k, [own])[0, ...])
         else:
-            free = cluster(rows, k, replace(plan, n_init=1), own, watcher)
+            free = cluster(rows, k, _free_plan(plan, rows.shape, limits), own, watcher)
             if limits.hold(sizes := rows.to_host(free.counts)):
                 found = [min([*found, free], key=lambda solution: solution.inertia)]
                 continue
@@ -78,11 +81,20 @@ def cluster_within(
             del free
         if plan.refines and k > 1 and not is_stopped:
             state = _searched(rows, limits, state, plan.refine, own)
-        solution = _finish(rows, limits, state, replace(plan, max_iter=0) if is_stopped else plan, watcher)
+        solution = _finish(
+            rows, limits, state, replace(plan, max_iter=0) if is_stopped else plan, watcher
+        )
         found = [min([*found, solution], key=lambda solution: solution.inertia)]
         if is_stopped:
             break
     return found[0]
+
+
+def _free_plan(plan: Plan, shape: tuple[int, int], limits: SizeLimits) -> Plan:
+    """Fixed sizes move the centres so far that swaps before them are of no use."""
+    are_fixed = (limits.most - limits.least).max() <= 1
+    skips_swaps = are_fixed and not plan.anneals(shape, len(limits.least))
+    return replace(plan, n_init=1, refine=0 if skips_swaps else plan.refine)
 
 
 def _matched(rows: Resident, centers: Array, sizes: np.ndarray, limits: SizeLimits) -> Array:
@@ -105,11 +117,17 @@ def _budget(shape: tuple[int, int], k: int) -> float:
 
 
 def _lloyd(
-    rows: Resident, limits: SizeLimits, state: _State, tolerance: float | None = None
+    rows: Resident, limits: SizeLimits, state: _State, tolerance: float
 ) -> tuple[Lloyd, LimitedAssignment]:
-    assignment = LimitedAssignment(rows, limits, state.prices)
-    assignment.tolerance = tolerance or assignment.tolerance
+    assignment = LimitedAssignment(rows, limits, tolerance, state.prices)
     return Lloyd(rows, state.centers[None, ...], assignment=assignment), assignment
+
+
+def _glide(lloyd: Lloyd, steps: int) -> None:
+    """The first steps are long, and reflecting those would only put the centres as far out again."""
+    active = lloyd.rows.xp.ones(1, dtype=lloyd.rows.xp.bool)
+    lloyd.glide(0, _PLAIN_STEPS, active)
+    lloyd.glide(steps - _PLAIN_STEPS, 0, active)
 
 
 def _searched(
@@ -127,20 +145,33 @@ def _searched(
     if trials is None:
         trials = min(int(budget / (sum(_TRIAL_STEPS) * _pass_time(size, width, k))), _MOST_TRIALS)
         if trials < 1:
-            return state
+            return _on_sample(rows, limits, state, rng)
     if size < count:
         rows, limits = _summary(rows, state.centers, cells, rng), limits.scaled(size, count)
     best, least, start = state, np.inf, state
     for _ in range(trials + 1):
         lloyd, assignment = _lloyd(rows, limits, start, _TRIAL_TOLERANCE)
-        lloyd.glide(_TRIAL_STEPS[0], 0, xp.ones(1, dtype=xp.bool))
-        del assignment.tolerance
+        _glide(lloyd, _TRIAL_STEPS[0])
+        assignment.tolerance = ROUGH
         lloyd.glide(0, _TRIAL_STEPS[1], xp.ones(1, dtype=xp.bool))
         if (inertia := inertias(rows, lloyd.scatter())[0]) < least:
             best, least = _State(lloyd.centers[0, ...], assignment.prices), inertia
             labels = rows.to_host(assignment.labels(0))
-        start = best._replace(centers=_on_own_rows(rows, labels, k, rng))
+        start = best._replace(centers=_shaken(rows, best.centers, labels, rng))
     return best
+
+
+def _on_sample(
+    rows: Resident, limits: SizeLimits, state: _State, rng: np.random.Generator
+) -> _State:
+    """The first steps move the most rows, and need the least precision."""
+    size = _SAMPLE_ROWS_PER_CENTER * state.centers.shape[0]
+    if rows.shape[0] < _LEAST_SHRINKAGE * size:
+        return state
+    sample = rows.take(uniform_ids(rows, size, rng))
+    lloyd, assignment = _lloyd(sample, limits.scaled(sample.shape[0], rows.shape[0]), state, LOOSE)
+    lloyd.glide(0, _SAMPLE_STEPS, rows.xp.ones(1, dtype=rows.xp.bool))
+    return _State(lloyd.centers[0, ...], assignment.prices)
 
 
 def _summary(rows: Resident, centers: Array, cells: int, rng: np.random.Generator) -> Resident:
@@ -153,7 +184,9 @@ def _summary(rows: Resident, centers: Array, cells: int, rng: np.random.Generato
     sizes, size = rows.to_host(lloyd.totals.counts)[0], _ROWS_PER_CELL * cells
     # Cells go in the order of their clusters, so that each cluster's share is rounded only once.
     means = xp.astype(means, xp.float32 if rows.narrow else xp.float64)
-    order = rows.to_host(rows.like(means, None).nearest(centers[None, ...]))[0].argsort(kind="stable")
+    order = rows.to_host(rows.like(means, None).nearest(centers[None, ...]))[0].argsort(
+        kind="stable"
+    )
     places = (2 * np.arange(size) + 1) * count // (2 * size)
     chosen = order[np.searchsorted(sizes[order].cumsum(), places, side="right")]
     weights = None
@@ -162,12 +195,14 @@ def _summary(rows: Resident, centers: Array, cells: int, rng: np.random.Generato
     return rows.like(xp.take(means, xp.asarray(chosen), axis=0), weights)
 
 
-def _on_own_rows(rows: Resident, labels: np.ndarray, k: int, rng: np.random.Generator) -> Array:
-    """A centre on a random row of each cluster, or on any row if it has none."""
+def _shaken(rows: Resident, centers: Array, labels: np.ndarray, rng: np.random.Generator) -> Array:
+    """Each centre, moved towards a random row of its cluster, or to any row if it has none."""
+    k, width = centers.shape
     sizes, shares = np.bincount(labels, minlength=k), rng.random(k)
     places = np.where(sizes > 0, sizes.cumsum() - sizes + shares * sizes, shares * len(labels))
     ids = labels.argsort(kind="stable")[np.minimum(places.astype(np.int64), len(labels) - 1)]
-    return rows.take(rows.xp.asarray(ids)).as_centers()
+    drawn = rows.take(rows.xp.asarray(ids)).as_centers()
+    return centers + min(1.0, (_FEW_COLUMNS / width) ** 0.5) * (drawn - centers)
 
 
 def _finish(
@@ -178,11 +213,15 @@ def _finish(
         lloyd = _lloyd(rows, limits, state, EXACT)[0]
         return lloyd.bests(lloyd.scatter())[0]
     k, most, tol = state.centers.shape[0], plan.max_iter - 1, plan.tol
-    (lloyd, assignment), is_budgeted = _lloyd(rows, limits, state), False
+    (lloyd, assignment), is_budgeted = (
+        _lloyd(rows, limits, state, LOOSE if plan.refines else ROUGH),
+        False,
+    )
     if plan.refines:
-        passes = int(_budget(rows.shape, k) / _pass_time(*rows.shape, k))
+        passes = int(max(_LEAST_BUDGET / _pass_time(*rows.shape, k), _FINAL_STEPS[0]))
         steps = min(max(passes // 2, _FINAL_STEPS[0]), _FINAL_STEPS[1])
-        lloyd.glide(steps, 0, rows.xp.ones(1, dtype=rows.xp.bool))
+        _glide(lloyd, steps)
+        assignment.tolerance = ROUGH
         is_budgeted = plan.refine is None and tol >= DEFAULT_TOL and passes - steps < most
         most, tol = passes - steps if is_budgeted else most, tol * _FINAL_TOL_SHARE
     lloyd.descend(most, tol, watch)

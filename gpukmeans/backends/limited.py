@@ -1,30 +1,38 @@
 """An assignment that keeps each cluster's size within limits, at the least cost.
 
 Such an assignment gives each row a centre of least net cost, for some prices. So each round lists
-the centres that nearly have that at the last prices, and solves the problem on those lists alone,
-which gives new prices (column generation). A row's own centre is always listed, so no round raises
-the cost. Prices also give a lower bound on the cost, which tells when the rounds are done.
+the centres that nearly have that at the last prices, and solves the problem on all lists so far,
+which gives new prices (column generation). Any prices give a lower bound on the cost, which tells
+when the rounds are done. Lists say little about distant prices, so new ones must stay near those
+with the best bound (the boxstep method: Marsten, Hogan and Blankenship 1975).
 """
 
 from __future__ import annotations
 
-import itertools
 from typing import NamedTuple
 
 import numpy as np
 
+from gpukmeans.backends.exact import collapse
 from gpukmeans.backends.protocol import MASS, Array, Totals
-from gpukmeans.backends.resident import Resident, ResidentAssignment
+from gpukmeans.backends.resident import Resident, UnboundedAssignment
 from gpukmeans.backends.shortlists import Request, Shortlists
 
-EXACT, ROUGH = 1e-10, 3e-3  # with the second, most of Lloyd's iterations take one round
+# Tolerances: the share of the cost by which an assignment may be above the least.
+EXACT, ROUGH = 1e-10, 3e-3
+LOOSE = np.inf  # it may even leave the limits broken, by a few rows
 
-_LIST_LENGTH = 5
+# The numbers below were chosen on the sets of `python -m bench.sizes`.
+_LIST_LENGTH, _MOST_KEPT = 5, 12
 _ROUNDING = 1e-13  # a smaller share of the moved rows' costs is no saving
 _WEIGHTLESS = 1e-30  # of the largest weight; with it a row of weight 0 still prefers near centres
-# The margin is steered so that the lists hold about so many rows that could move:
-_LISTED_PER_MOVED, _LISTED_PER_CENTER = 4, 16
-_MARGIN_STEP = 4.0  # the most by which one round multiplies or divides it
+_BOX_GROWTH, _BOX_FALL = 3.0, 2.0
+_FAILURES_BEFORE_REPAIR = 2
+_CAUTION = 0.5
+_LOOSE_SHARE = 1 / 32  # of the rows
+# The margin is steered so that the lists hold about so many moves:
+_LISTED_PER_MOVED, _LISTED_PER_CENTER, _MOST_LISTED_PER_ROW = 8, 16, 1.5
+_MARGIN_STEP = 2.0  # the most by which one round multiplies or divides it
 _FIRST_MARGIN, _LEAST_MARGIN = 2.0, 1e-4  # of the mean cost; the first is divided by √d
 # The first prices come from one row in so many, if that leaves enough.
 _THINNING, _LEAST_ROWS_PER_CENTER = 6, 16
@@ -49,43 +57,81 @@ class Prices(NamedTuple):
     margin: float
 
 
-class LimitedAssignment(ResidentAssignment):
+class _Choices(NamedTuple):
+    """The rows that have more than one centre listed, in order, and their lists, on the host."""
+
+    ids: np.ndarray
+    lists: Shortlists
+
+    @property
+    def moves(self) -> int:
+        return int(np.count_nonzero(self.lists.centers >= 0)) - len(self.ids)
+
+
+class LimitedAssignment(UnboundedAssignment):
     """For one problem."""
 
-    tolerance = ROUGH  # the share of the cost by which it may be above the least
+    _centers: Array  # those of the last `assign`, and its totals
+    _totals: Totals
 
-    def __init__(self, rows: Resident, limits: SizeLimits, prices: Prices | None = None) -> None:
-        self.rows, self._limits = rows, limits
+    def __init__(
+        self, rows: Resident, limits: SizeLimits, tolerance: float, prices: Prices | None = None
+    ) -> None:
+        super().__init__(rows)
+        self.tolerance, self._limits = tolerance, limits
         self._prices, self._margin = prices or Prices(np.zeros(len(limits.least)), 0.0)
         self._weighed, weights = rows, rows.weights
         if weights is not None and not rows.xp.all(weights > 0):
             weights = rows.xp.where(weights > 0, weights, rows.xp.max(weights) * _WEIGHTLESS)
             self._weighed = rows.like(rows.values, weights)
-        self._totals: Totals | None = None
 
     @property
     def prices(self) -> Prices:
         return Prices(self._prices, self._margin)
 
     def assign(self, centers: Array, active: Array) -> Totals:
-        before = None if self._totals is None else self._labels.copy()
-        self.relabel(centers[0, ...])
-        self._totals = self._totals_since(before)
+        if self.owners is not None:
+            self._follow(centers)
+        self._centers, self._totals = centers, super().assign(centers, active)
         return self._totals
+
+    def _follow(self, centers: Array) -> None:
+        """Change the price of each centre by what its move adds to the mean cost of its rows."""
+        rows, xp, totals, before = self.rows, self.rows.xp, self._totals, self._centers
+        means = rows.means(totals, before, totals.counts > 0)[0, ...]
+        # As rows, they get the exact distance, which is the same on every device.
+        means = rows.like(xp.astype(means, xp.float32 if rows.narrow else xp.float64), None)
+        own = xp.broadcast_to(xp.arange(means.shape[0], dtype=xp.int32), (2, means.shape[0]))
+        old, new = rows.to_host(means.own_distances(xp.concat([before, centers]), own))
+        # A price that is too high draws all rows, where one that is too low only loses its own.
+        changes = (new - old - _CAUTION * np.abs(new - old)) * (self._sizes > 0)
+        least, most = self._limits
+        if rows.weights is not None:
+            mass = rows.to_host(collapse(totals.flow[0, :, MASS, :]))
+            changes *= mass / np.maximum(self._sizes, 1)
+        is_fixed = most - least <= 1
+        prices = self._prices + (changes - changes.mean() if is_fixed.all() else changes)
+        self._prices = np.where(is_fixed | (prices * np.sign(self._prices) > 0), prices, 0.0)
+
+    def _relabelled(self, centers: Array, active: Array) -> Array:
+        return self.relabel(centers[0, ...])[None, :]
 
     def relabel(self, centers: Array) -> Array:
         """The (n,) labels against (k, d) centres."""
-        if self._totals is None:
+        if self.owners is None:
             self._start(centers)
-        self._solve(centers)
-        self.owners = self.rows.xp.asarray(self._labels)[None, :]
-        return self.labels(0)
+        cost = self._solve(centers)
+        if 0 < cost < np.abs(self._prices).max() * (EXACT / self.tolerance):
+            # Their rounding could hide a saving. From zero, they rise only as far as they must.
+            self._prices = np.zeros_like(self._prices)
+            self._solve(centers)
+        return self.rows.xp.asarray(self._labels.copy())
 
     def _start(self, centers: Array) -> None:
-        rows, (count, width), k = self.rows, self.rows.shape, centers.shape[0]
+        rows, (count, width), k = self._weighed, self.rows.shape, centers.shape[0]
         if not self._margin and count > _THINNING * _LEAST_ROWS_PER_CENTER * k:
             sample = rows.take(rows.xp.asarray(_thinned(count)))
-            rough = LimitedAssignment(sample, self._limits.scaled(sample.shape[0], count))
+            rough = LimitedAssignment(sample, self._limits.scaled(sample.shape[0], count), ROUGH)
             rough.relabel(centers)
             self._prices, self._margin = rough.prices
         labels = rows.nearest(centers[None, ...])
@@ -93,88 +139,131 @@ class LimitedAssignment(ResidentAssignment):
         self._sizes = np.bincount(self._labels, minlength=k)
         costs = rows.to_host(rows.own_distances(centers[None, ...], labels))[0]
         costs = costs if rows.weights is None else costs * rows.to_host(rows.weights)
-        mean = float(costs.mean()) or np.inf
+        mean = float(costs.mean()) or float(rows.to_host(centers).var(axis=0).sum()) or 1.0
         self._least_margin = _LEAST_MARGIN * mean
         self._margin = self._margin or _FIRST_MARGIN * mean / width**0.5
 
-    def _solve(self, centers: Array) -> None:
-        length, k, has_restarted = _LIST_LENGTH, centers.shape[0], False
-        for turn in itertools.count():
-            cost, ids, lists = self._movable(centers, length)
-            if turn and not has_restarted and self._are_too_large(cost):
-                # Starting from zero gives the smallest prices that serve.
-                self._prices, has_restarted = np.zeros(k), True
-                cost, ids, lists = self._movable(centers, length)
-            gap, margin = self._duality_gap(lists), self._margin
-            saving = self._improve(ids, lists)
-            is_complete = length >= k and margin == np.inf
-            if not self._limits.hold(self._sizes):
+    def _solve(self, centers: Array) -> float:
+        """Returns the cost."""
+        kept, was_solved, failures = None, False, 0
+        middle, radius, best_bound = self._prices, self._margin / 2, -np.inf
+        while True:
+            cost, fresh = self._listed(centers, kept)
+            choices, gap = _joined(fresh, kept), self._duality_gap(fresh.lists)
+            if was_solved and kept and choices.moves == kept.moves:
+                return cost  # the best on these lists, and no other centre comes near
+            if cost - gap > best_bound:
+                radius *= _BOX_GROWTH if kept and not was_solved and not failures else 1
+                middle, best_bound, failures = self._prices, cost - gap, 0
+                choices = choices._replace(lists=_trimmed(choices.lists))
+            else:
+                radius, failures = max(radius / _BOX_FALL, self._margin / 2), failures + 1
+            saving, moved = self._improve(choices, middle - radius, middle + radius, failures > 0)
+            cost, was_solved, kept = cost - saving, self._limits.hold(self._sizes), choices
+            self._steer(fresh.moves, moved if was_solved else np.inf)
+            # The best bound can come from far larger costs, whose rounding it has.
+            excess = min(gap - saving, cost) if self.tolerance == EXACT else cost - best_bound
+            if self._are_near_enough(self._sizes) or (
+                was_solved and excess <= self.tolerance * cost
+            ):
+                return cost
+            if not was_solved and failures >= _FAILURES_BEFORE_REPAIR:
+                # Among tied centres, the lists would find those with room only a few at a time.
                 self._move(*_any_repair(self._labels, self._sizes, self._limits))
-            elif is_complete or min(gap - saving, cost - saving) <= self.tolerance * (cost - saving):
-                if has_restarted or not self._are_too_large(cost - saving):
-                    return
-            elif turn and saving == 0:  # ties can hide the centres that would settle a price
-                margin = np.inf if length >= k else margin * _MARGIN_STEP
-                length = min(2 * length, max(k, 2))
-            self._margin = max(self._margin, margin)
+                radius *= _BOX_FALL * _BOX_GROWTH
 
-    def _are_too_large(self, cost: float) -> bool:
-        """Whether the rounding of the prices could hide a saving."""
-        return 0 < cost < np.abs(self._prices).max() * (EXACT / self.tolerance)
-
-    def _movable(self, centers: Array, length: int) -> tuple[float, np.ndarray, Shortlists]:
-        """The cost, the rows that have a choice, and their lists, all on the host."""
+    def _listed(self, centers: Array, kept: _Choices | None) -> tuple[float, _Choices]:
+        """The cost, and new lists for all rows that have a choice in them or in those `kept`."""
         xp, to_host = self.rows.xp, self.rows.to_host
         prices, labels = xp.asarray(self._prices), xp.asarray(self._labels)
-        lists = self._weighed.shortlists(Request(centers, prices, labels, self._margin, length))
-        ids = xp.nonzero(lists.centers[:, 1] >= 0)[0]
-        movable = Shortlists(*(to_host(xp.take(own, ids, axis=0)) for own in lists))
-        return float(np.ascontiguousarray(to_host(lists.costs[:, 0])).sum()), to_host(ids), movable
-
-    def _improve(self, ids: np.ndarray, lists: Shortlists) -> float:
-        """Solve the problem on these lists. Returns the saving."""
-        from gpukmeans.backends.cpu.transport import cheapest_choices
-
-        choices, self._prices = cheapest_choices(lists, self._sizes, *self._limits, self._prices)
-        moved = np.flatnonzero(choices)
-        wanted = _LISTED_PER_MOVED * len(moved) + _LISTED_PER_CENTER * len(self._sizes)
-        factor = min(max(wanted / (len(ids) + 1), 1 / _MARGIN_STEP), _MARGIN_STEP)
-        if factor < 1 or len(ids) < len(self._labels) / 2:
-            self._margin = max(self._margin * factor, self._least_margin)
-        old, new = lists.costs[moved, 0].sum(), lists.costs[moved, choices[moved]].sum()
-        if new >= old * (1 - _ROUNDING) and self._limits.hold(self._sizes):
-            return 0.0  # rather than let equal rows trade places for ever
-        self._move(ids[moved], lists.centers[moved, choices[moved]])
-        return float(old - new)
-
-    def _move(self, ids: np.ndarray, labels: np.ndarray) -> None:
-        self._sizes -= np.bincount(self._labels[ids], minlength=len(self._sizes))
-        self._sizes += np.bincount(labels, minlength=len(self._sizes))
-        self._labels[ids] = labels
+        lists = self._weighed.shortlists(
+            Request(centers, prices, labels, self._margin, _LIST_LENGTH)
+        )
+        has_choice = np.array(to_host(lists.centers[:, 1] >= 0))
+        has_choice[kept.ids if kept else []] = True
+        ids = np.flatnonzero(has_choice)
+        chosen = Shortlists(*(to_host(xp.take(own, xp.asarray(ids), axis=0)) for own in lists))
+        return float(np.ascontiguousarray(to_host(lists.costs[:, 0])).sum()), _Choices(ids, chosen)
 
     def _duality_gap(self, lists: Shortlists) -> float:
         """No assignment within the limits costs less than this one by more than this."""
         net = lists.costs[:, :2] - self._prices[lists.centers[:, :2]]
-        bound = np.where(self._prices > 0, *self._limits)
-        slack = (self._prices * (self._sizes - bound)).sum()
-        return float(np.maximum(net[:, 0] - net[:, 1], 0).sum() + slack)
+        slack = self._prices * (self._sizes - np.where(self._prices > 0, *self._limits))
+        return float(np.maximum(net[:, 0] - net[:, 1], 0).sum() + slack.sum())
 
-    def _totals_since(self, before: np.ndarray | None) -> Totals:
-        rows, xp, k, totals = self.rows, self.rows.xp, len(self._sizes), self._totals
-        if before is None or totals is None:
-            return rows.totals(self.owners, k)
-        ids = np.flatnonzero(before != self._labels)
-        mass = totals.flow[:, :, MASS, :]
-        if not len(ids):
-            return totals._replace(flow=xp.stack([mass, 0 * mass, 0 * mass], axis=2))
-        labels = xp.asarray(np.stack([self._labels[ids], before[ids]]))
-        sums, flow, counts = rows.batch(xp.asarray(ids)).totals(labels, k)
-        gained, lost, sums = flow[:1, :, MASS, :], flow[1:, :, MASS, :], xp.asarray(sums)
-        return Totals(
-            xp.asarray(totals.sums) + (sums[:1, ...] - sums[1:, ...]),
-            xp.stack([mass + (gained - lost), gained, lost], axis=2),
-            totals.counts + (counts[:1, :] - counts[1:, :]),
+    def _improve(
+        self, choices: _Choices, lowest: np.ndarray, highest: np.ndarray, insists: bool
+    ) -> tuple[float, int]:
+        """Solve the problem on these lists and prices. Returns the saving, and the rows moved.
+
+        Unless it `insists`, a rough solution does where another round must follow anyway.
+        """
+        from gpukmeans.backends.cpu.price_ascent import Limits, ascended
+        from gpukmeans.backends.cpu.transport import cheapest_places
+
+        (ids, lists), limits = choices, Limits(*self._limits, lowest, highest)
+        start = np.minimum(np.maximum(self._prices, lowest), highest)
+        places, self._prices = ascended(lists, self._sizes, limits, start)
+        moved = np.flatnonzero(places)
+        sizes = self._sizes_after(ids[moved], lists.centers[moved, places[moved]])
+        lack = np.clip(sizes, *self._limits) - sizes
+        is_pinned = (self._prices == np.where(lack > 0, highest, lowest))[lack != 0].any()
+        if insists or not (is_pinned or self._are_near_enough(sizes)):
+            places, self._prices = cheapest_places(lists, self._sizes, limits, self._prices)
+        moved, held = np.flatnonzero(places), self._limits.hold(self._sizes)
+        self._move(ids[moved], lists.centers[moved, places[moved]])
+        old, new = lists.costs[moved, 0].sum(), lists.costs[moved, places[moved]].sum()
+        if held and new >= old * (1 - _ROUNDING) and self._limits.hold(self._sizes):
+            self._move(ids[moved], lists.centers[moved, 0])  # or equal rows trade places for ever
+            return 0.0, 0
+        return float(old - new), len(moved)
+
+    def _are_near_enough(self, sizes: np.ndarray) -> bool:
+        if self.tolerance != LOOSE:
+            return False
+        return bool(
+            np.abs(np.clip(sizes, *self._limits) - sizes).sum() <= _LOOSE_SHARE * sizes.sum()
         )
+
+    def _sizes_after(self, ids: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        lost, gained = (
+            np.bincount(own, minlength=len(self._sizes)) for own in (self._labels[ids], labels)
+        )
+        return self._sizes - lost + gained  # type: ignore[no-any-return]
+
+    def _move(self, ids: np.ndarray, labels: np.ndarray) -> None:
+        self._sizes = self._sizes_after(ids, labels)
+        self._labels[ids] = labels
+
+    def _steer(self, listed: int, moved: float) -> None:
+        count, k = len(self._labels), len(self._sizes)
+        wanted = _LISTED_PER_MOVED * moved + _LISTED_PER_CENTER * k
+        wanted = min(wanted, min(_MOST_LISTED_PER_ROW, (k - 1) / 2) * count)
+        factor = min(max((wanted / (listed + 1)) ** 0.5, 1 / _MARGIN_STEP), _MARGIN_STEP)
+        self._margin = max(self._margin * factor, self._least_margin)
+
+
+def _joined(fresh: _Choices, kept: _Choices | None) -> _Choices:
+    """Each fresh list, followed by the other centres of the kept one."""
+    if kept is None:
+        return fresh
+    rows, (count, length) = np.searchsorted(fresh.ids, kept.ids), fresh.lists.centers.shape
+    own, is_new = fresh.lists.centers[rows], kept.lists.centers >= 0
+    for place in range(length):
+        is_new &= kept.lists.centers != own[:, place, None]
+    which, old_places = np.nonzero(is_new)
+    ends = np.count_nonzero(own >= 0, axis=1)
+    places = ends[which] + np.arange(len(which)) - np.searchsorted(which, which)
+    shape = count, max(length, int(places.max(initial=0)) + 1)
+    joined = Shortlists(np.full(shape, -1, np.int32), np.full(shape, np.inf))
+    for field, first, old in zip(joined, fresh.lists, kept.lists, strict=True):
+        field[:, :length] = first
+        field[rows[which], places] = old[which, old_places]
+    return _Choices(fresh.ids, joined)
+
+
+def _trimmed(lists: Shortlists) -> Shortlists:
+    return Shortlists(*(np.ascontiguousarray(field[:, :_MOST_KEPT]) for field in lists))
 
 
 def _thinned(count: int) -> np.ndarray:
@@ -186,7 +275,7 @@ def _thinned(count: int) -> np.ndarray:
 def _any_repair(
     labels: np.ndarray, sizes: np.ndarray, limits: SizeLimits
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Rows and new labels that make the limits hold, where no listed centres can."""
+    """Rows and new labels that make the limits hold, at any cost."""
     wanted = np.clip(sizes, *limits)
     surplus = int(sizes.sum() - wanted.sum())
     room = limits.most - wanted if surplus > 0 else wanted - limits.least

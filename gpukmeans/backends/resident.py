@@ -380,7 +380,7 @@ class UnboundedAssignment(ResidentAssignment):
 
     def assign(self, centers: Array, active: Array) -> Totals:
         rows, xp, k, before = self.rows, self.rows.xp, centers.shape[1], self.owners
-        self.owners = rows.nearest(centers) if before is None else self._relabelled(centers, active)
+        self.owners = self._relabelled(centers, active)
         if before is None:
             return rows.totals(self.owners, k)
         sums, flow, counts = rows.totals(self.owners, k)
@@ -389,4 +389,7 @@ class UnboundedAssignment(ResidentAssignment):
         return Totals(sums, xp.stack([flow[:, :, MASS, :], gained, lost], axis=2), counts)
 
     def _relabelled(self, centers: Array, active: Array) -> Array:
-        return self.rows.xp.where(active[:, None], self.rows.nearest(centers), self.owners)
+        labels = self.rows.nearest(centers)
+        if self.owners is None:
+            return labels
+        return self.rows.xp.where(active[:, None], labels, self.owners)

@@ -12,7 +12,7 @@ from gpukmeans.backends.protocol import Array
 if TYPE_CHECKING:
     from gpukmeans.backends.resident import Resident
 
-_DISTANCES_AT_ONCE = 1 << 22
+_VALUES_AT_ONCE, _VALUES_AT_ONCE_ON_GPU = 1 << 19, 1 << 23
 
 
 class Request(NamedTuple):
@@ -32,8 +32,9 @@ class Shortlists(NamedTuple):
 
 def shortlists(rows: Resident, request: Request) -> Shortlists:
     """In the array API, from all distances of a few rows at a time."""
-    xp, (count, width), k = rows.xp, rows.shape, request.centers.shape[0]
-    step, found = max(1, _DISTANCES_AT_ONCE // max(k, width)), []
+    xp, count, k = rows.xp, rows.shape[0], request.centers.shape[0]
+    room = _VALUES_AT_ONCE_ON_GPU if rows.is_asynchronous else _VALUES_AT_ONCE
+    step, found = max(1, room // max(k, rows.values.size // count)), []
     for start in range(0, count, step):
         stop = min(start + step, count)
         block = rows if step >= count else rows.take(xp.arange(start, stop))

@@ -38,6 +38,14 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     choosing = arguments.command == "fit" and isinstance(arguments.k, range)
     if choosing and (arguments.init not in ("auto", "k-means++") or arguments.n_init != 1):
         parser.error("--init and --n-init need one value of -k")
+    if hasattr(arguments, "balanced"):
+        names = "min_size", "max_size", "balanced"
+        arguments.sizes = {name: getattr(arguments, name) for name in names}
+        has_limits = arguments.min_size is not None or arguments.max_size is not None
+        if arguments.balanced and has_limits:
+            parser.error("--balanced sets both limits, so it excludes --min-size and --max-size")
+        if choosing and (has_limits or arguments.balanced):
+            parser.error("--min-size, --max-size and --balanced need one value of -k")
     return arguments
 
 
@@ -85,6 +93,13 @@ def _add_shared(parser: argparse.ArgumentParser, columns_help: str) -> argparse.
         add(option, nargs="+", action="extend", default=[], metavar="COLUMN", help=purpose)
     add("--label", metavar="COLUMN", help="known classes: not clustered, but compared")
 
+    add = parser.add_argument_group(
+        "sizes", "N is one number, or one for each cluster."
+    ).add_argument
+    add("--min-size", type=_sizes, metavar="N[,N...]", help="the least rows in a cluster")
+    add("--max-size", type=_sizes, metavar="N[,N...]", help="the most rows in a cluster")
+    add("--balanced", action="store_true", help="sizes that differ by one row at most")
+
     add = parser.add_argument_group("reading", "For a file that leaves doubt.").add_argument
     add("--header", type=_at_least(0), metavar="LINE", help="the line of the names; 0 for none")
     add("--delimiter", type=_delimiter, metavar="CHAR", help="one character, tab or space")
@@ -117,6 +132,11 @@ def _at_least(least: int) -> Callable[[str], int]:
         return int(text)
 
     return number
+
+
+def _sizes(text: str) -> int | list[int]:
+    sizes = [_at_least(0)(own.strip()) for own in text.split(",")]
+    return sizes if sizes[1:] else sizes[0]
 
 
 def _cluster_counts(text: str) -> int | range:

@@ -77,6 +77,7 @@ def _cluster(values: np.ndarray, arguments: Namespace) -> tuple[Any, Any]:
             values, range(least, max(least, min(k[-1], most)) + 1), **shared
         )
         return choice.best, choice
+    shared |= arguments.sizes
     return gpukmeans.fit(values, k, init=arguments.init, n_init=arguments.n_init, **shared), None
 
 

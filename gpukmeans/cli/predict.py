@@ -19,7 +19,9 @@ def run(arguments: Namespace) -> int:
             columns = Columns(table, arguments)
             match(columns, model.columns, model.centers.shape[1])
             rows = select_rows(columns.cells, columns.used)
-            labels, distances = model.predict(rows.values, True, device=arguments.device)
+            labels, distances = model.predict(
+                rows.values, True, device=arguments.device, **arguments.sizes
+            )
             report = job.conclude(arguments, files, columns, rows, model, labels)
         report["inertia"] = float((distances.astype(float) ** 2).sum())
         report["model"] = arguments.model

@@ -76,7 +76,9 @@ def _start_lists(
         write(lists.costs, at, np.inf)
     for row in range(first, stop):
         write(lists.centers, row * length, read(request.labels, row))
-        write(lists.costs, row * length, weight_of(source, row) * read(pairs.distances, row - first))
+        write(
+            lists.costs, row * length, weight_of(source, row) * read(pairs.distances, row - first)
+        )
         write(space.limits, row - first, _net_cost(request, lists, row * length) + request.margin)
 
 
@@ -151,7 +153,9 @@ def _fill_lists(
                 cost = weight_of(source, row) * read(pairs.distances, pair)
                 limit = read(limits, row - first)
                 if cost - read(request.prices, center) <= limit:
-                    write(limits, row - first, min(limit, _insert(request, lists, row, center, cost)))
+                    write(
+                        limits, row - first, min(limit, _insert(request, lists, row, center, cost))
+                    )
         for row in range(first, stop):  # the limit may have fallen since a centre was listed
             at = row * length + 1
             while at < (row + 1) * length and read(lists.centers, at) >= 0:

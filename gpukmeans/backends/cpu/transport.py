@@ -8,6 +8,8 @@ Each row stays at a centre of least net cost throughout, so no edge is shorter t
 passes between its least and its most rows on to a *sink*, which is node k and has the price 0. A
 node's *excess* is what it gets beyond what it passes on. Each path moves one unit of excess to a
 node that lacks some, and lowers prices so that the path has length zero.
+
+Each price must stay within a range. At either end of that, the cluster's limit gives way instead.
 """
 
 from typing import Any, NamedTuple
@@ -16,6 +18,7 @@ import numpy as np
 
 from gpukmeans.backends.cpu.jit import helper, kernel, subroutine
 from gpukmeans.backends.cpu.pairing_heap import NONE, Nodes, inserted, removed
+from gpukmeans.backends.cpu.price_ascent import Limits, cheapest_place, wanted_size
 from gpukmeans.backends.cpu.simd import read, write
 from gpukmeans.backends.shortlists import Shortlists
 
@@ -25,11 +28,8 @@ _SPREAD = 0x9E3779B1  # 2³² over the golden ratio, for hashing
 
 
 class _Clusters(NamedTuple):
-    """All have an entry for the sink, but the limits."""
-
-    least: Any
-    most: Any
-    prices: Any
+    limits: Limits
+    prices: Any  # this and the rest have an entry for the sink too
     passed: Any  # on to the sink
     excess: Any
 
@@ -111,24 +111,16 @@ def _make_move(graph: _Graph, made: int) -> bool:
 @kernel
 def _start(graph: _Graph, clusters: _Clusters) -> bool:
     """`clusters.excess` comes as the sizes with each row at the first place in its list."""
-    (centers, costs), (least, most, prices, passed, excess) = graph.lists, clusters
-    length, sink = centers.shape[1], len(least)
+    centers, (limits, prices, passed, excess) = graph.lists.centers, clusters
+    length, sink = centers.shape[1], len(limits.least)
     for row in range(len(centers)):
-        choice, lowest = 0, np.inf
-        for place in range(length):
-            center = read(centers, row * length + place)
-            if center < 0:
-                break
-            net = read(costs, row * length + place) - read(prices, center)
-            if net < lowest:
-                choice, lowest = place, net
+        choice = cheapest_place(graph.lists, prices, row)
         excess[read(centers, row * length)] -= 1
         excess[read(centers, row * length + choice)] += 1
         if not _enter(graph, row, choice):
             return False
     for j in range(sink):
-        free = min(max(excess[j], least[j]), most[j])
-        passed[j] = least[j] if prices[j] > 0 else most[j] if prices[j] < 0 else free
+        passed[j] = wanted_size(limits, j, prices[j], excess[j])
         excess[j] -= passed[j]
         excess[sink] -= excess[j]
     return True
@@ -151,15 +143,24 @@ def _relax(
 
 
 @helper
+def _worth(limits: Limits, cluster: int, size: int) -> float:
+    """The price at which a cluster of this size would as soon pass on one more row as not."""
+    lowest, highest = read(limits.lowest, cluster), read(limits.highest, cluster)
+    if size < read(limits.least, cluster):
+        return highest  # type: ignore[no-any-return]
+    return lowest if size >= read(limits.most, cluster) else min(max(0.0, lowest), highest)  # type: ignore[no-any-return]
+
+
+@helper
 def _expand(graph: _Graph, clusters: _Clusters, search: _Search, count: int, node: int) -> int:
-    prices, sink = clusters.prices, len(clusters.least)
+    limits, prices, sink = clusters.limits, clusters.prices, len(clusters.limits.least)
     if node == sink:
         for other in range(sink):
-            if read(clusters.passed, other) > read(clusters.least, other):
-                count = _relax(search, prices, count, node, other, 0.0, NONE)
+            cost = _worth(limits, other, read(clusters.passed, other) - 1)
+            count = _relax(search, prices, count, node, other, cost, NONE)
         return count
-    if read(clusters.passed, node) < read(clusters.most, node):
-        count = _relax(search, prices, count, node, sink, 0.0, NONE)
+    cost = -_worth(limits, node, read(clusters.passed, node))
+    count = _relax(search, prices, count, node, sink, cost, NONE)
     edge = read(graph.first_edge, node)
     while edge != NONE:
         move = read(graph.edges, 4 * edge + _ROOT)
@@ -172,16 +173,16 @@ def _expand(graph: _Graph, clusters: _Clusters, search: _Search, count: int, nod
 
 @helper
 def _nearest_lack(graph: _Graph, clusters: _Clusters, search: _Search, source: int) -> int:
-    """The nearest node with a negative excess, or `NONE`. Prices follow the search."""
+    """The nearest node with a negative excess. Prices follow the search."""
     lengths, reached = search.lengths, search.reached
     write(lengths, source, 0.0)
     write(reached, 0, source)
     done, count, target = 0, 1, NONE
-    while done < count and target == NONE:
+    while target == NONE:
         nearest, shortest = done, np.inf
         for at in range(done, count):
             length = read(lengths, read(reached, at))
-            if length < shortest:
+            if length < shortest or (length == shortest and clusters.excess[read(reached, at)] < 0):
                 nearest, shortest = at, length
         node = read(reached, nearest)
         write(reached, nearest, read(reached, done))
@@ -191,7 +192,7 @@ def _nearest_lack(graph: _Graph, clusters: _Clusters, search: _Search, source: i
             target = node
         else:
             count = _expand(graph, clusters, search, count, node)
-    for at in range(done if target != NONE else 0):
+    for at in range(done):
         node = read(reached, at)
         lowering = read(lengths, target) - read(lengths, node)
         write(clusters.prices, node, read(clusters.prices, node) - lowering)
@@ -203,16 +204,13 @@ def _nearest_lack(graph: _Graph, clusters: _Clusters, search: _Search, source: i
 @kernel
 def _augment(graph: _Graph, clusters: _Clusters, search: _Search, source: int) -> int:
     """Take some paths, from the nodes from `source` on. Returns the source to go on with."""
-    excess, passed, sink = clusters.excess, clusters.passed, len(clusters.least)
+    excess, passed, sink = clusters.excess, clusters.passed, len(clusters.limits.least)
     for _ in range(_PATHS_PER_CALL):
         while source <= sink and excess[source] <= 0:
             source += 1
         if source > sink:
             break
         node = _nearest_lack(graph, clusters, search, source)
-        if node == NONE:
-            source += 1
-            continue
         excess[source] -= 1
         excess[node] += 1
         while node != source:
@@ -227,14 +225,13 @@ def _augment(graph: _Graph, clusters: _Clusters, search: _Search, source: int) -
     return source
 
 
-def cheapest_choices(
-    lists: Shortlists, sizes: np.ndarray, least: np.ndarray, most: np.ndarray, prices: np.ndarray
+def cheapest_places(
+    lists: Shortlists, sizes: np.ndarray, limits: Limits, prices: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each row's place in its list, and the prices at which those have the least net cost.
 
     `sizes` count these rows at their first places, and any other rows, which cannot move. The
-    nearer the `prices` are to the result's, the less there is to do. If no choice keeps the limits,
-    this one comes as near as any.
+    nearer the `prices` are to the result's, the less there is to do. The ranges must be finite.
     """
     (count, length), k = lists.centers.shape, len(sizes)
     room = min(k * k, count * length)
@@ -252,7 +249,7 @@ def cheapest_choices(
         )
         passed, excess = np.zeros((2, k + 1), np.int64)
         excess[:k] = sizes
-        clusters = _Clusters(least, most, np.append(prices, 0.0), passed, excess)
+        clusters = _Clusters(limits, np.append(prices, 0.0), passed, excess)
         source = 0 if _start(graph, clusters) else _OUT_OF_EDGES
         while 0 <= source <= k:
             source = _augment(graph, clusters, search, source)
@@ -263,8 +260,7 @@ def cheapest_choices(
 
 def _relative_to_sink(clusters: _Clusters) -> np.ndarray:
     """Without the rounding that could make a limit seem to bind where it does not."""
-    prices, passed = clusters.prices[:-1] - clusters.prices[-1], clusters.passed[:-1]
-    if np.array_equal(clusters.least, clusters.most):  # then no edge ties them to the sink
-        return prices - prices.max()  # type: ignore[no-any-return]
-    prices[(passed > clusters.least) & (prices > 0) | (passed < clusters.most) & (prices < 0)] = 0
-    return prices  # type: ignore[no-any-return]
+    limits, passed = clusters.limits, clusters.passed[:-1]
+    prices = clusters.prices[:-1] - clusters.prices[-1]
+    prices[(passed > limits.least) & (prices > 0) | (passed < limits.most) & (prices < 0)] = 0
+    return np.minimum(np.maximum(prices, limits.lowest), limits.highest)  # type: ignore[no-any-return]

@@ -28,9 +28,9 @@ if TYPE_CHECKING:
 
 
 class Steps(NamedTuple):
-    count: int
-    centers: Pointer  # (b, count, d)
-    reaches: Pointer  # (b, count)
+    number: int
+    centers: Pointer  # (b, number, d)
+    reaches: Pointer  # (b, number)
     distances: Pointer  # (b, n)
 
 
@@ -48,7 +48,7 @@ def pick_farthest(step: int, stack: Source, steps: Steps, rounds: bool) -> None:
     barrier()
     for warp in range(WARPS):
         found = merged(found, (np.int32(by_warp[warp]), by_warp[WARPS + warp], np.inf))
-    at = my_problem() * steps.count + step
+    at = my_problem() * steps.number + step
     if thread() == 0:
         steps.reaches[at] = -found[1]
     for column in range(thread(), source.width, THREADS):
@@ -59,7 +59,7 @@ def pick_farthest(step: int, stack: Source, steps: Steps, rounds: bool) -> None:
 @kernel(THREADS, PAIR_BYTES, resident=2)
 def lower_to_step(step: int, stack: Source, steps: Steps) -> None:
     source = own_rows(stack)
-    center = shifted(steps.centers, (my_problem() * steps.count + step) * source.width)
+    center = shifted(steps.centers, (my_problem() * steps.number + step) * source.width)
     for task in my_tasks(pieces(source.size, THREADS)):
         row = task * THREADS + thread()
         distance = pair_distance(source, min(row, source.size - 1), center, 0)

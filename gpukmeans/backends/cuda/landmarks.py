@@ -6,7 +6,7 @@ Any order gives the same labels.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -115,7 +115,7 @@ def order_landmarks(landmarks: Landmarks, leaf: int, members: Pointer, places: P
         if is_real and cut > start:
             start, stop = (start, cut) if own < cut else (cut, stop)
         leaves = pieces(leaves, 2)
-    first = 0
+    first: Any = 0
     for place in range(own if is_real else 0):
         first += np.int64(landmarks.sizes[order[place]])
     _publish(order, thread(), first)

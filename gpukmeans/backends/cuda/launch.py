@@ -91,7 +91,7 @@ class Launch:
         self._options = options = (ctypes.c_size_t * 6)()
         size_at = ctypes.addressof(options) + 5 * ctypes.sizeof(ctypes.c_size_t)
         buffer = ctypes.addressof(self._parameters)
-        options[:] = _BUFFER_POINTER, buffer, _BUFFER_SIZE, size_at, _END, len(packed)
+        options[:] = [_BUFFER_POINTER, buffer, _BUFFER_SIZE, size_at, _END, len(packed)]
         self.replacements: list[Any] = []
 
     def __call__(self, *leading: Any) -> None:

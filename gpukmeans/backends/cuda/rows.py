@@ -102,7 +102,7 @@ class CudaRows(Resident):
     def sample(self) -> tuple[Array, np.ndarray]:
         """Some points of all the tables, on the GPU and on the host."""
         step = pieces(len(self.values), _SAMPLE_ROWS)
-        points = CudaRows(*self.dense(self.values[::step]), None, self.setting).points()
+        points = CudaRows(self.dense(self.values[::step])[0], None, self.setting).points()
         return points, self.to_host(points)
 
     @cached_property
@@ -196,7 +196,7 @@ class CudaRows(Resident):
         return lottery.draw(self, *self.dense(distances, shares))
 
     def farthest_steps(self, distances: Array, count: int) -> tuple[Array, Array, Array]:
-        return farthest.farthest_steps(self, *self.dense(distances), count)
+        return farthest.farthest_steps(self, self.dense(distances)[0], count)
 
     def admit(self, candidates: Candidates, seeds: Seeds) -> Array:
         return admission.admit(self, candidates, seeds)
@@ -264,7 +264,7 @@ class CudaRows(Resident):
         return out
 
     def averages(self, centers: Array, mass: float) -> CudaAverages:
-        return CudaAverages(self, *self.dense(centers), mass)  # type: ignore[call-arg]
+        return CudaAverages(self, self.dense(centers)[0], mass)
 
     def start(self, problems: int, k: int, once: bool = False) -> "CudaAssignment":
         return CudaAssignment(self, problems, k, repeated=not once)

@@ -114,7 +114,7 @@ def find_halves(
     source: Source, framing: Framing, planes: Planes, batch: Queue, labels: Pointer, halves: Pointer
 ) -> None:
     """For each row of the batch in turn: twice its label, plus 1 in the cluster's upper half."""
-    count = np.int64(batch.sizes[0])
+    count: Any = np.int64(batch.sizes[0])
     for task in my_tasks(pieces(count * LANES, THREADS)):
         turn = (task * THREADS + thread()) // LANES
         row = batch.rows[min(turn, count - 1)]

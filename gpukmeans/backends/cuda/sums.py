@@ -211,7 +211,8 @@ def _add_run(
 @kernel(THREADS, resident=2)
 def add_moves(stack: Source, ledger: Ledger, moves: Moves) -> None:
     """A thread to a column of a run of moves."""
-    source, total = own_rows(stack), np.int64(moves.total[my_problem()])
+    source = own_rows(stack)
+    total: Any = np.int64(moves.total[my_problem()])
     for task in my_tasks(pieces(pieces(total, _RUN) * source.width, THREADS)):
         run, column = divmod(np.uint64(task * THREADS + thread()), np.uint64(source.width))
         start, first, part = np.int64(run) * _RUN, np.int32(0), False

@@ -27,6 +27,7 @@ class Keep(IntEnum):
 _KEPT_BYTES_PER_ROW = 0, 4, 20, 36  # for each level, without a copy of the row
 _WORK_BYTES_PER_ROW = 56  # the most that an operation takes while it lasts
 _WEIGHT_BYTES_PER_ROW = 8
+_SHORTLIST_BYTES_PER_ROW = 360  # its list twice, its moves in their heaps, and its codes' padding
 _PART_BYTES_PER_VALUE = 32  # a part that keeps its rows has sums and packed centres of its own
 _SPARSE_WORK_BYTES_PER_ROW = 12, 56  # to label a row, and to sum it too
 _SCRATCH_BYTES_PER_PART = 1 << 16
@@ -120,11 +121,16 @@ class Demand(NamedTuple):
     def gathers(self) -> bool:
         """Whether a stage would put all rows in one piece, so that streaming saves nothing."""
         is_large = self.rows * self.row_bytes > _COUNTED_BEYOND
-        return is_large and any(stage.gathers for stage in self.needs)
+        return self.limits_sizes or (is_large and any(stage.gathers for stage in self.needs))
+
+    @property
+    def limits_sizes(self) -> bool:
+        return any(stage.limits_sizes for stage in self.needs)
 
     @property
     def work_bytes(self) -> int:
-        return _WORK_BYTES_PER_ROW + self.answer_bytes
+        for_limits = _SHORTLIST_BYTES_PER_ROW + 4 * self.width  # with its codes for the screen
+        return _WORK_BYTES_PER_ROW + self.answer_bytes + self.limits_sizes * for_limits
 
     @property
     def whole_bytes(self) -> int:
@@ -166,7 +172,7 @@ class SparseDemand(Demand):
 
     @property
     def work_bytes(self) -> int:
-        return _SPARSE_WORK_BYTES_PER_ROW[self.k > 0]
+        return _SPARSE_WORK_BYTES_PER_ROW[self.k > 0] + self.limits_sizes * _SHORTLIST_BYTES_PER_ROW
 
     @property
     def is_small(self) -> bool:
@@ -272,6 +278,8 @@ def _require(
         plain = demand._replace(needs=tuple(stage for stage in demand.needs if not stage.refines))
         if saved := demand.least_bytes - plain.least_bytes:
             advice = f"with refine=0 it needs {_size(needed - saved)}"
+        if demand.limits_sizes:
+            advice = "limits on the clusters' sizes need all rows in memory at once"
     raise MemoryError(f"{message}; {advice}" if advice else message)
 
 

@@ -258,6 +258,8 @@ class Sums:
 
 class SparseAssignment(UnboundedAssignment):
     def _relabelled(self, centers: np.ndarray, active: np.ndarray) -> np.ndarray:
+        if self.owners is None:
+            return self.rows.nearest(centers)
         owners = self.owners.copy()
         for problem in np.flatnonzero(active):
             owners[problem] = self.rows.nearest(centers[problem, None])[0]
