@@ -100,9 +100,8 @@ def _cluster(values: np.ndarray, arguments: Namespace, start: Any) -> tuple[Any,
             values, range(least, max(least, min(k[-1], most)) + 1), **shared
         )
         return choice.best, choice
-    return gpukmeans.fit(
-        values, k, init=start or arguments.init, n_init=arguments.n_init, **shared
-    ), None
+    shared |= arguments.sizes | {"init": start or arguments.init, "n_init": arguments.n_init}
+    return gpukmeans.fit(values, k, **shared), None
 
 
 def _dunn(rows: Labelled, device: str) -> float | None:

@@ -18,7 +18,9 @@ def run(arguments: Namespace) -> int:
             columns = Columns(table, arguments)
             match(columns, model.columns, model.centers.shape[1])
             rows = select_rows(columns, model.metric, model.scaling is not None)
-            labels, distances = model.predict(rows.values, True, device=arguments.device)
+            labels, distances = model.predict(
+                rows.values, True, device=arguments.device, **arguments.sizes
+            )
             outcome = job.conclude(arguments, files, columns, rows, model, labels)
         outcome.report["inertia"] = float((distances.astype(float) ** 2).sum())
         outcome.report["model"] = arguments.model
