@@ -61,3 +61,16 @@ def qgkmeans_centers(X: np.ndarray, k: int, seed: int) -> np.ndarray:
     model = QGKMeans(X.shape[1], k, seed=seed, final_assignment="exact", min_points_per_centroid=1)
     model.train(X)
     return np.asarray(model.centroids)
+
+
+def minibatch_centers(X: np.ndarray, k: int, seed: int) -> np.ndarray:
+    from sklearn.cluster import MiniBatchKMeans
+
+    return MiniBatchKMeans(k, random_state=seed).fit(X).cluster_centers_
+
+
+def ckmeans_centers(X: np.ndarray, k: int, seed: int) -> np.ndarray:
+    """For one column. It gives each cluster's values, and no labels."""
+    from ckmeans import ckmeans
+
+    return np.array([[np.mean(values)] for values in ckmeans(X[:, 0], k)])

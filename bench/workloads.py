@@ -61,13 +61,22 @@ def fashion() -> np.ndarray:
     return np.frombuffer(images, np.uint8).reshape(-1, 784).astype(np.float32)
 
 
-def tokens() -> np.ndarray:
+def _embeddings(model: str, tensor: str) -> np.ndarray:
     from huggingface_hub import hf_hub_download
     from safetensors import safe_open
 
-    path = hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "model.safetensors")
-    with safe_open(path, "numpy") as weights:
-        return np.array(weights.get_tensor("embeddings.word_embeddings.weight"), np.float32)
+    with safe_open(hf_hub_download(model, "model.safetensors"), "numpy") as weights:
+        return np.array(weights.get_tensor(tensor), np.float32)
+
+
+def tokens() -> np.ndarray:
+    model = "sentence-transformers/all-MiniLM-L6-v2"
+    return _embeddings(model, "embeddings.word_embeddings.weight")
+
+
+def multilingual_tokens() -> np.ndarray:
+    model = "google-bert/bert-base-multilingual-cased"
+    return _embeddings(model, "bert.embeddings.word_embeddings.weight")
 
 
 WORKLOADS = (

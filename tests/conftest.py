@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
+from gpukmeans.algorithms import annealing
 from tests.backends import BACKENDS
 
 settings.register_profile(
@@ -19,3 +20,17 @@ def backend(request, monkeypatch):
     """Runs the test once for each backend, with every call of the public API sent there."""
     BACKENDS[request.param](monkeypatch)
     return request.param
+
+
+@pytest.fixture
+def anneals_all(monkeypatch):
+    """Anneals every table."""
+    monkeypatch.setattr("gpukmeans.algorithms.kmeans.suits_annealing", lambda shape, k: k > 1)
+
+
+@pytest.fixture
+def anneals_briefly(anneals_all, monkeypatch):
+    """In few steps, for the slow backends."""
+    monkeypatch.setattr(annealing, "STEPS", 8)
+    monkeypatch.setattr(annealing, "_length", lambda k, width: 1)
+    monkeypatch.setattr(annealing, "_ROUNDS", 2)

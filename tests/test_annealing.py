@@ -17,20 +17,6 @@ from tests.data import HARD_KINDS, blobs, hard, noise
 from tests.limits import least_limit
 
 
-@pytest.fixture
-def small(monkeypatch):
-    """Anneals every table."""
-    monkeypatch.setattr("gpukmeans.algorithms.kmeans.suits_annealing", lambda shape, k: k > 1)
-
-
-@pytest.fixture
-def short(small, monkeypatch):
-    """In few steps, for the slow backends."""
-    monkeypatch.setattr(annealing, "STEPS", 8)
-    monkeypatch.setattr(annealing, "_length", lambda k, width: 1)
-    monkeypatch.setattr(annealing, "_ROUNDS", 2)
-
-
 def assert_same(result, expected):
     assert_array_equal(np.asarray(result.centers), expected.centers)
     assert_array_equal(np.asarray(result.labels), expected.labels)
@@ -52,7 +38,7 @@ def test_a_batch_mixes_kinds_that_repeat_with_its_period():
     assert np.ptp(np.bincount(kinds)) < 80
 
 
-@pytest.mark.usefixtures("short")
+@pytest.mark.usefixtures("anneals_briefly")
 @pytest.mark.parametrize("name", ["cuda", "strict", "parts"])
 @pytest.mark.parametrize(
     ("count", "k", "dtype", "metric", "is_weighted"),
@@ -66,7 +52,7 @@ def test_every_backend_gives_the_same_bits(name, count, k, dtype, metric, is_wei
     assert_same(gpukmeans.fit(X, k, **options), expected)
 
 
-@pytest.mark.usefixtures("small")
+@pytest.mark.usefixtures("anneals_all")
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
 @pytest.mark.parametrize("k", [4, 30])
 def test_sparse_rows_give_the_bits_of_dense_ones(metric, k):
@@ -77,14 +63,14 @@ def test_sparse_rows_give_the_bits_of_dense_ones(metric, k):
     assert_same(*results)
 
 
-@pytest.mark.usefixtures("small")
+@pytest.mark.usefixtures("anneals_all")
 def test_a_stack_gives_each_table_what_it_gets_alone():
     X = np.stack([hard(kind, 300, 4) for kind in ("noise", "heavy tails", "offset")])
     for table, result in enumerate(gpukmeans.fit_batch(X, 10, seed=0, n_init=2, threads=1)):
         assert_same(result, gpukmeans.fit(X[table], 10, seed=table, n_init=2))
 
 
-@pytest.mark.usefixtures("small")
+@pytest.mark.usefixtures("anneals_all")
 @pytest.mark.filterwarnings("ignore:X has only")
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("kind", HARD_KINDS)
@@ -118,7 +104,7 @@ def test_threads_memory_limits_and_chunks_change_no_bit(metric):
     assert_same(fit(X, memory_limit=least_limit(lambda own: fit(X, memory_limit=own))), expected)
 
 
-@pytest.mark.usefixtures("short")
+@pytest.mark.usefixtures("anneals_briefly")
 @pytest.mark.parametrize("has_client", [False, True])
 def test_dask_gives_the_same_bits(has_client):
     from dask import array
@@ -130,7 +116,7 @@ def test_dask_gives_the_same_bits(has_client):
     assert_same(result, gpukmeans.fit(X, 9, **options))
 
 
-@pytest.mark.usefixtures("small")
+@pytest.mark.usefixtures("anneals_all")
 def test_more_effort_gives_lower_inertia():
     X = noise(3000, 30)
     plain, default, refined = (gpukmeans.fit(X, 80, refine=r, seed=0) for r in (0, "auto", 4))
@@ -138,7 +124,7 @@ def test_more_effort_gives_lower_inertia():
     assert gpukmeans.fit(X, 80, tol=0, seed=0).history[-1].moved == 0
 
 
-@pytest.mark.usefixtures("small")
+@pytest.mark.usefixtures("anneals_all")
 def test_a_callback_ends_the_steps_with_a_valid_result():
     X = noise(3000, 30)
     result = gpukmeans.fit(X, 80, n_init=3, seed=0, progress=lambda step: step.iteration == 3)

@@ -196,3 +196,11 @@ def test_mini_batches_end_within_two_percent_of_the_default_fit():
     X = blobs(30_000, 32, 400, spread=2)[0]
     whole, in_batches = (fit(X, 300, seed=0) for fit in (gpukmeans.fit, gpukmeans.fit_minibatch))
     assert in_batches.inertia < 1.02 * whole.inertia
+
+
+def test_a_far_centre_waits_for_its_first_row():
+    X, least = far_group(20, 0)
+    model = Clustering.from_centers(np.array([[0.0], [10], [1000]]) * np.ones(20))
+    for batch in X[X[:, 0] < 500][:300], X:
+        model = model.update(batch, reassign=0.01, seed=0)
+    assert model.inertia < 1.01 * least

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import gpukmeans
+from gpukmeans.algorithms import annealing, regions
 from gpukmeans.backends.partitioned import budget
 from tests.data import blobs, noise
 from tests.limits import least_limit
@@ -40,6 +41,15 @@ def rows():
 def test_the_least_limit_is_kept(rows, name, count, k, options, monkeypatch):
     options = {"seed": 0, "max_iter": 2, "threads": 1} | options
     fit = partial(getattr(gpukmeans, name), rows[:count], k, **options)
+    assert_keeps_its_least_limit(lambda limit: fit(memory_limit=limit), monkeypatch)
+
+
+@pytest.mark.parametrize(("count", "width", "k"), [(12_000, 256, 1100), (100_000, 4, 1100)])
+def test_huge_k_keeps_its_least_limit(count, width, k, monkeypatch):
+    monkeypatch.setattr(regions, "LEAST_CENTERS", k)
+    monkeypatch.setattr(regions, "_REGION_CENTERS", 100)
+    monkeypatch.setattr(annealing, "STEPS", 12)
+    fit = partial(gpukmeans.fit, noise(count, width), k, seed=0, threads=1)
     assert_keeps_its_least_limit(lambda limit: fit(memory_limit=limit), monkeypatch)
 
 

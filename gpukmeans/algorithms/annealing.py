@@ -15,7 +15,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpukmeans.algorithms.labelled import host_labels
 from gpukmeans.algorithms.lloyd import Iteration, Lloyd, Solution, Watcher
+from gpukmeans.algorithms.polish import LABEL_SETS, polished
 from gpukmeans.algorithms.refine import FEW_ROWS_PER_CENTER
 from gpukmeans.algorithms.relocation import relocations
 from gpukmeans.algorithms.transfers import transfer_once
@@ -25,6 +27,7 @@ from gpukmeans.backends.protocol import Appraisal, Array, Rows
 
 # Below these, seeding, Lloyd and the swap search end as low in less time.
 _LEAST_ROWS = 12_000
+_LEAST_ROWS_PER_CENTER = 4
 _LEAST_CENTERS = 64
 _LEAST_CENTERS_IF_FEW_VALUES = 256
 _FEW_CENTER_VALUES = 1 << 14  # k × d
@@ -36,13 +39,14 @@ STEPS = 48  # in a run of length 1
 _ROUNDS = 10  # of relocation, spread evenly over those steps
 _FIRST_ROUND = 2  # the step by which clusters have an axis to be split along
 _STEPS_AFTER_ROUNDS = 2  # in which the last centres that moved settle
+_POLISHING_ROUNDS, _POLISHED_ROWS_PER_CENTER = 2, 12
 
 # With little work on each row, steps are cheap and centres have far to drift, so runs are longer.
 _FEW_COLUMNS = 16
 _LENGTH_IF_FEW_COLUMNS, _LENGTH_IF_FEW_VALUES = 3, 2
 
 # In rows of mean weight:
-_START_MASS = 0.01  # of each half of a starting centre, which its first rows are to outweigh
+START_MASS = 0.01  # of each half of a starting centre, which its first rows are to outweigh
 _SLOW_MASS = 5.0  # lighter clusters forget slowly, or they would jump from row to row
 
 
@@ -69,7 +73,13 @@ class _Step(NamedTuple):
 def suits_annealing(shape: tuple[int, int], k: int) -> bool:
     count, width = shape
     least = _LEAST_CENTERS if k * width >= _FEW_CENTER_VALUES else _LEAST_CENTERS_IF_FEW_VALUES
-    return k >= least and count >= max(_LEAST_ROWS, _PERIOD * k) and width <= _MOST_COLUMNS
+    has_rows = count >= max(_LEAST_ROWS, _LEAST_ROWS_PER_CENTER * k)
+    return k >= least and has_rows and width <= _MOST_COLUMNS
+
+
+def usual_rounds(count: int, k: int) -> int:
+    """Of polishing, which makes up for batches that have less than a row for each centre."""
+    return _POLISHING_ROUNDS * (count < _POLISHED_ROWS_PER_CENTER * k)
 
 
 def period_of(count: int, k: int) -> int:
@@ -77,10 +87,11 @@ def period_of(count: int, k: int) -> int:
     return max(_PERIOD, count // (_MOST_BATCH_ROWS_PER_CENTER * k))
 
 
-def annealing_needs(k: int, keeps_best: bool) -> Needs:
+def annealing_needs(k: int, keeps_best: bool, polishes: bool) -> Needs:
     """With `keeps_best`, an earlier solution is held meanwhile."""
     held = Stage(centers=k, labels=1) if keeps_best else Stage()
-    return held._replace(averages=k), held._replace(clusters=k)
+    last = held._replace(clusters=k, labels=held.labels + LABEL_SETS * polishes)
+    return held._replace(averages=k), last
 
 
 class Annealing:
@@ -90,8 +101,8 @@ class Annealing:
         self, rows: Rows, start: Array, rng: np.random.Generator, period: int, steps: int
     ) -> None:
         """For one table, from (k, d) centres, on batches of one row in `period`."""
-        self._unit = _mean_weight(rows)
-        self.averages = rows.averages(start, _START_MASS * self._unit)
+        self._unit = mean_weight(rows)
+        self.averages = rows.averages(start, START_MASS * self._unit)
         self._batch = Batch(0, period, int(rng.integers(SALTS)))
         self._steps = _steps(rows.shape[0] / period / start.shape[0], steps)
 
@@ -118,13 +129,14 @@ def annealed(
     start: Array,
     rng: np.random.Generator,
     effort: float,
+    polishing_rounds: int,
     max_iter: int,
     tol: float | None,
     watch: Watcher | None,
 ) -> Solution:
     """For one table, from (k, d) centres, in `effort` times the usual number of steps.
 
-    Without a `tol` it ends with one Lloyd iteration.
+    Without a `tol` it ends with the rounds of polishing, or else with one Lloyd iteration.
     """
     (count, width), k = rows.shape, start.shape[0]
     steps = round(effort * _length(k, width) * STEPS)
@@ -137,6 +149,9 @@ def annealed(
                 break
     centers = annealing.averages.centers[None, ...]
     del annealing
+    if polishing_rounds and not is_stopped:
+        labels = host_labels(rows, centers[0, ...])
+        return finished(rows, centers[0, ...], labels, polishing_rounds, max_iter, tol, watch)
     # For two passes, bounds repay their making only on a GPU.
     lloyd = Lloyd(rows, centers, once=tol is None and not rows.is_asynchronous)
     del centers
@@ -144,6 +159,28 @@ def annealed(
         return replace(lloyd.bests(lloyd.repair())[0], history=rounds)
     if count <= FEW_ROWS_PER_CENTER * k:
         transfer_once(lloyd)
+    return _descended(lloyd, max_iter, tol, watch)
+
+
+def finished(
+    rows: Rows,
+    centers: Array,
+    labels: np.ndarray,
+    rounds: int,
+    max_iter: int,
+    tol: float | None,
+    watch: Watcher | None,
+) -> Solution:
+    """The end of `annealed`, from any labels and their (k, d) centres."""
+    centers, _, history, is_stopped = polished(rows, centers, labels, rounds, watch)
+    lloyd = Lloyd(rows, centers)  # with bounds: among small clusters, some always need repair
+    lloyd.history, lloyd.converged = [history], [not is_stopped]
+    if is_stopped or (rounds and tol is None):
+        return lloyd.bests(lloyd.repair())[0]
+    return _descended(lloyd, max_iter, tol, watch)
+
+
+def _descended(lloyd: Lloyd, max_iter: int, tol: float | None, watch: Watcher | None) -> Solution:
     if tol is None:
         lloyd.descend(1, 0.0, watch)
         lloyd.converged = [True]
@@ -181,7 +218,7 @@ def _as_iteration(found: Appraisal, halves: np.ndarray) -> Iteration:
     return Iteration(float(is_removed.any()), float(moved / mass.sum()))
 
 
-def _mean_weight(rows: Rows) -> float:
+def mean_weight(rows: Rows) -> float:
     """Of the rows that have any."""
     if rows.weights is None:
         return 1.0

@@ -35,11 +35,11 @@ def uncollapsed(
     mass = rows.to_host(found.mass)
     if mass.min() >= share * mass.mean():
         return None
-    return annealed(rows, found.centers, rng, _EFFORT, max_iter, tol, watch)
+    return annealed(rows, found.centers, rng, _EFFORT, 0, max_iter, tol, watch)
 
 
 def collapse_needs(shape: tuple[int, int], k: int) -> Needs:
-    stages = annealing_needs(k, keeps_best=True) if _light_share(shape, k) else ()
+    stages = annealing_needs(k, keeps_best=True, polishes=False) if _light_share(shape, k) else ()
     return tuple(stage._replace(refines=True) for stage in stages)
 
 

@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gpukmeans.algorithms.annealing import annealed, annealing_needs, suits_annealing
+from gpukmeans.algorithms import regions
+from gpukmeans.algorithms.annealing import annealed, annealing_needs, suits_annealing, usual_rounds
 from gpukmeans.algorithms.collapse import collapse_needs, uncollapsed
 from gpukmeans.algorithms.d2 import growth_needs
 from gpukmeans.algorithms.lloyd import Iteration, Lloyd, Solution, Watcher
 from gpukmeans.algorithms.one_column import is_solvable, one_column_needs, optimum
-from gpukmeans.algorithms.refine import refined, refining_needs
+from gpukmeans.algorithms.refine import FEW_ROWS_PER_CENTER, refined, refining_needs
 from gpukmeans.algorithms.repeats import on_distinct_rows
 from gpukmeans.algorithms.sampling import Generators, uniform_ids
 from gpukmeans.algorithms.seeding import Seeding, SeedingNeeds, greedy_d2, one_by_one, random
@@ -23,6 +24,7 @@ DEFAULT_TOL = 0.02
 _LABELS_AT_ONCE = 1 << 18  # a table's restarts run side by side while their labels stay in cache
 # `refine=N` anneals again, for this many times √N as long: each doubling gains less than the last.
 _REFINING_EFFORT = 2
+_ROUNDS_PER_EFFORT = 3  # of polishing
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,11 @@ class Plan:
             return one_column_needs(shape, k)
         if self.anneals(shape, k):
             seeding = () if self.annealing_start is random else self.seeding_needs(shape, k)
-            return *seeding, *annealing_needs(k, self.n_init > 1 or self.refine is not None)
+            is_huge, is_long = k >= regions.LEAST_CENTERS, self.refine is not None
+            polishes = (is_huge or is_long) and count <= FEW_ROWS_PER_CENTER * k
+            polishes = polishes or usual_rounds(count, k) > 0
+            steps = annealing_needs(k, self.n_init > 1 or is_long, polishes)
+            return *seeding, *steps, *(regions.region_needs(shape, k) if is_huge else ())
         restarts = Stage(clusters=k * restarts_at_once(count, self))
         plain = *self.seeding_needs(shape, k), restarts
         if not self.refines or k == 1:
@@ -159,18 +165,25 @@ def _best_annealed(
 ) -> Solution:
     """For one table. Only a `tol` below the default asks for Lloyd's iterations to reach it."""
     assert plan.annealing_start is not None
-    tol = plan.tol if plan.tol < DEFAULT_TOL else None
+    ending = plan.max_iter, plan.tol if plan.tol < DEFAULT_TOL else None, watch
     best = None
     for own in _for_restarts(rng, plan.n_init, includes_first=True):
-        start = plan.annealing_start(rows, k, [own])[0, ...]
-        best = _better(best, annealed(rows, start, own, 1, plan.max_iter, tol, watch))
+        found = None
+        if k >= regions.LEAST_CENTERS:
+            found = regions.by_regions(rows, k, plan.annealing_start, own, *ending)
+        if found is None:
+            start = plan.annealing_start(rows, k, [own])[0, ...]
+            found = annealed(rows, start, own, 1, usual_rounds(rows.shape[0], k), *ending)
+        best = _better(best, found)
         if is_stopped():
             return replace(best, converged=False)
     assert best is not None
     if plan.refine is None or best.inertia == 0:
         return best
     effort = _REFINING_EFFORT * math.sqrt(plan.refine)
-    return _better(best, annealed(rows, best.centers, rng, effort, plan.max_iter, 0.0, watch))
+    rounds = math.ceil(_ROUNDS_PER_EFFORT * effort) * (rows.shape[0] <= FEW_ROWS_PER_CENTER * k)
+    found = annealed(rows, best.centers, rng, effort, rounds, plan.max_iter, 0.0, watch)
+    return _better(best, found)
 
 
 def _better(old: Solution | None, new: Solution) -> Solution:

@@ -18,6 +18,7 @@ from gpukmeans.backends.resident import Resident
 
 _SPLIT_STEP = 0.1  # of the way from a centre to a row; wide data ends worse with longer steps
 _DRAWS_PER_ROW = 4  # spare draws make up for those that repeat
+_TRIAL_ROWS = 1000  # for each centre; until then one that has won no row may yet have a rare group
 
 
 def reassigned(
@@ -31,11 +32,13 @@ def reassigned(
         return centers, mass
     staying = xp.take(centers, xp.asarray(np.flatnonzero(~is_starved)), axis=0)
     leaving = rows.like(xp.take(centers, xp.asarray(starved), axis=0), None)
-    losses = held[starved] * rows.to_host(leaving.least_distances(staying))
+    weight = rows.shape[0] if rows.weights is None else rows.to_host(rows.weights).sum()
+    one_row = weight / rows.shape[0]
+    least = one_row * (held.sum() < _TRIAL_ROWS * len(held) * one_row)
+    losses = np.maximum(held[starved], least) * rows.to_host(leaving.least_distances(staying))
     fresh = _candidates(rows, centers, min(len(starved), (rows.shape[0] + 1) // 2), narrow, rng)
     if fresh is None:
         return centers, mass
-    weight = rows.shape[0] if rows.weights is None else rows.to_host(rows.weights).sum()
     gains = _gains(rows, centers, fresh) / weight * held.sum()
 
     best = np.argsort(-gains, kind="stable")

@@ -18,20 +18,27 @@ def relocations(found: Appraisal, boldness: float) -> np.ndarray:
     A move is made if its gain, times `boldness`, is above its cost.
     """
     mass = found.lower_mass + found.upper_mass
-    gains = boldness * _ward(found.lower_mass, found.upper_mass, found.separation)
-    costs = _ward(mass, mass[found.neighbor], found.gap)
+    gains, costs = move_values(found)
+    gains *= boldness
     removed = _ascending(costs, (costs < gains.max()) & _removable(costs, mass, found.neighbor))
     split = _ascending(gains, gains > costs.min())[::-1]
-    removed = removed[: _paying(costs[removed], gains[split])]
+    removed = removed[: paying_count(costs[removed], gains[split])]
 
     is_removed = np.zeros(len(mass), bool)
     is_removed[removed] = True
     split = split[~is_removed[split]]
-    count = _paying(costs[removed], gains[split])
+    count = paying_count(costs[removed], gains[split])
     removed, split = removed[:count], split[:count]
     halves = np.full(len(mass), -1)
     halves[split], halves[removed] = 2 * split, 2 * split + 1
     return halves
+
+
+def move_values(found: Appraisal) -> tuple[np.ndarray, np.ndarray]:
+    """(k,) what splitting each cluster would gain, and what removing its centre would cost."""
+    mass = found.lower_mass + found.upper_mass
+    gains = _ward(found.lower_mass, found.upper_mass, found.separation)
+    return gains, _ward(mass, mass[found.neighbor], found.gap)
 
 
 def _ward(mass: np.ndarray, other_mass: np.ndarray, distance: np.ndarray) -> np.ndarray:
@@ -47,7 +54,7 @@ def _removable(costs: np.ndarray, mass: np.ndarray, neighbor: np.ndarray) -> np.
     return goes_first | ~goes_first[neighbor]
 
 
-def _paying(rising_costs: np.ndarray, falling_gains: np.ndarray) -> int:
+def paying_count(rising_costs: np.ndarray, falling_gains: np.ndarray) -> int:
     count = min(len(rising_costs), len(falling_gains))
     return int(np.count_nonzero(rising_costs[:count] < falling_gains[:count]))
 

@@ -55,7 +55,7 @@ def _of_part(before: Array, means: Array, mass: Array, part: Resident) -> Totals
 
 
 def _totals_after_moves(rows: Resident, labels: Array, means: Array, mass: Array) -> Totals:
-    return rows.totals(_moved(rows, *_paying(rows, means, labels, mass), 0), means.shape[1])
+    return rows.totals(moved_labels(rows, *_paying(rows, means, labels, mass), 0), means.shape[1])
 
 
 def _labelled(lloyd: Lloyd) -> tuple[Resident, Array]:
@@ -69,6 +69,14 @@ def _paying_in(lloyd: Lloyd) -> tuple[Rivalry, Array]:
 
 
 def _paying(rows: Resident, centers: Array, labels: Array, mass: Array) -> tuple[Rivalry, Array]:
+    found, saved, added = move_prices(rows, centers, labels, mass)
+    return found, saved > added
+
+
+def move_prices(
+    rows: Resident, centers: Array, labels: Array, mass: Array
+) -> tuple[Rivalry, Array, Array]:
+    """By unit of a row's weight: what leaving its cluster saves, and joining its rival adds."""
     xp, found = rows.xp, Rivalry.of(rows, centers, labels)
     weights = 1.0 if rows.weights is None else rows.by_problem(rows.weights, mass.shape[0])
     firsts = xp.arange(0, mass.shape[0] * mass.shape[1], mass.shape[1])[:, None]
@@ -79,10 +87,10 @@ def _paying(rows: Resident, centers: Array, labels: Array, mass: Array) -> tuple
         for labels in (found.labels, found.rivals)
     )
     saved = found.distances * (own / xp.where(own > weights, own - weights, xp.inf))
-    return found, saved > found.rival_distances * (other / (other + weights + TINIEST))
+    return found, saved, found.rival_distances * (other / (other + weights + TINIEST))
 
 
-def _moved(rows: Resident, found: Rivalry, pays: Array, turn: int) -> Array:
+def moved_labels(rows: Resident, found: Rivalry, pays: Array, turn: int) -> Array:
     """The (b, n) labels after most of the moves that pay."""
     # Any scattered choice will do, if it changes from turn to turn and goes by the row number.
     (skipped, offset), count = divmod(rows.first_row, 8), rows.shape[0]
@@ -96,7 +104,7 @@ def _move(lloyd: Lloyd, found: Rivalry, pays: Array, turn: int, active: Array) -
     """Moves made together need not pay, so the caller compares inertias."""
     rows, xp = lloyd.rows, lloyd.rows.xp
     assert isinstance(rows, Resident)
-    totals = rows.totals(_moved(rows, found, pays, turn), lloyd.centers.shape[1])
+    totals = rows.totals(moved_labels(rows, found, pays, turn), lloyd.centers.shape[1])
     stale = xp.broadcast_to(active[:, None], totals.counts.shape)
     lloyd.move_to(rows.means(totals, lloyd.centers, stale), active)
     lloyd.move_to(rows.means(lloyd.totals, lloyd.centers, stale), active)

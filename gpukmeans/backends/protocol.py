@@ -23,6 +23,7 @@ import numpy as np
 from gpukmeans.backends.exact import Span, grid
 
 if TYPE_CHECKING:
+    from gpukmeans.backends.averages import ArrayAverages
     from gpukmeans.backends.batches import Batch
     from gpukmeans.backends.leaders import Leaders, Limits
     from gpukmeans.backends.resident import Resident
@@ -239,6 +240,10 @@ class Rows(Protocol):
 
     def averages(self, centers: Array, mass: float) -> MovingAverages:
         """They start at (k, d) centres, each of whose halves has this positive mass."""
+
+    @property
+    def averages_kind(self) -> type[ArrayAverages]:
+        """That whose `blend` takes any totals of 2k halves, and whose poles can be read."""
 
     def half_totals(self, batch: Batch, centers: Array, poles: Array) -> Totals:
         """The totals of a batch of one table, by (k, d) centres and then by their (2, k, d) poles.

@@ -110,7 +110,7 @@ def _solve(values: Any, weights: Any, table: _Table, penalty: float, pivot: int,
             stride //= 2
         while not _stands(values, weights, table, pivot, pivot + size, penalty):
             size -= size // 4 + 1
-        pivot += size
+        pivot += int(size)
     return pivot
 
 

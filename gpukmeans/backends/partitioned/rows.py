@@ -47,7 +47,7 @@ class PartitionedRows(ABC):
         blank = np.zeros((1, values.shape[1]), values.dtype)
         self._model = model = home.rows(home.send(blank), None, setting)
         self.xp, self.device, self.narrow = model.xp, model.device, model.narrow
-        self.like = model.like
+        self.like, self.averages_kind = model.like, model.averages_kind
         self.setting = setting
         self.shape: tuple[int, int] = values.shape
         self.weights = None if weights is None else home.send(weights)
@@ -113,7 +113,7 @@ class PartitionedRows(ABC):
         return PartitionedCoverage(self)
 
     def averages(self, centers: Array, mass: float) -> MovingAverages:
-        return self._model.averages_kind(self, centers, mass)
+        return self.averages_kind(self, centers, mass)
 
     def half_totals(self, batch: Batch, centers: Array, poles: Array) -> Totals:
         visit = self.visit(Part.half_totals, batch, centers, poles, reads=False)
