@@ -24,6 +24,8 @@ SCATTERED = RNG.choice(np.arange(100_000, 999_999), 30, replace=False)
         ("account", SCATTERED, False, "an ID"),
         ("Zip code", GROUPS + 10_000, False, "an ID"),
         ("order date", GROUPS + 45_000, False, "a date"),
+        ("day", GROUPS + 45_000, False, "a date"),
+        ("Date of birth", GROUPS + 30_000, False, "a date"),
         ("target", GROUPS, False, "a class label"),
         ("Sales region", GROUPS + 1, False, "a category"),
         ("Year", GROUPS + 2007, False, "a date"),
@@ -52,6 +54,8 @@ def test_a_column_that_measures_nothing_is_left_with_a_reason(shell, name, cells
         ("shops per region", GROUPS, False),
         ("store", SCATTERED, False),
         ("year", GROUPS, False),
+        ("day", GROUPS + 1, False),
+        ("steps per day", GROUPS + 12_000, False),
         ("depth", range(0, 60, 2), False),
         ("constant", [5] * 30, False),
     ],
@@ -111,7 +115,7 @@ def test_a_label_among_the_asked_columns_is_not_clustered(shell):
 
 @pytest.mark.parametrize(
     ("cell", "options"),
-    [("", []), (" NA ", []), ("NaN", []), ("?", []), ("ill", ["--missing", "ill"])]
+    [("", []), (" NA ", []), ("NaN", []), ("?", []), ("..", []), ("ill", ["--missing", "ill"])]
     + [(cell, ["--missing", "-999"]) for cell in ("-999", "-999.0")],
 )
 def test_a_row_with_a_gap_is_reported_and_kept(shell, cell, options):
@@ -130,3 +134,9 @@ def test_a_gap_in_an_unused_column_costs_no_row(shell):
 
 def test_an_ordinary_last_row_named_total_is_clustered(shell):
     assert shell.fit(with_cell(29, 3, "Total"))["rows_used"] == 30
+
+
+@pytest.mark.parametrize(("least", "is_noted"), [(45_000, True), (25_000, False)])
+def test_what_may_be_a_spreadsheets_dates_is_noted(shell, least, is_noted):
+    report = shell.fit(with_column("joined", least + 100 * GROUPS))
+    assert any("dates so: joined" in note for note in report["notes"]) == is_noted
