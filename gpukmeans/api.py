@@ -63,7 +63,8 @@ def fit(
         starting centres. "auto" is "random" where the fit anneals, and "k-means++" elsewhere.
     n_init : starts to try. The one that ends with the least inertia wins.
     refine : effort beyond plain Lloyd, which is 0. On small data it counts rounds of local search;
-        large data is annealed instead. "auto" suits the job, and is 0 when `init` is an array.
+        large data is annealed instead, and one column is solved. "auto" suits the job, and is 0
+        when `init` is an array.
     max_iter : the most Lloyd iterations. With 0, rows are labelled against the starting centres.
     tol : stop once no cluster gains or loses more than this share of its weight. After annealing,
         only a `tol` below the default asks for more than one iteration.

@@ -245,8 +245,8 @@ class KMeans(_Estimator):
     ----------
     tol : stop once no cluster gains or loses more than this share of its weight.
     device : "auto", "cpu", "cuda" or "cuda:N".
-    refine : rounds of local search after Lloyd; "auto" is a budget that suits the job, and 0 when
-        `init` is an array or a callable.
+    refine : effort beyond plain Lloyd, which is 0. "auto" suits the job, and is 0 when `init` is an
+        array or a callable.
     copy_x, algorithm : accepted, and without effect. `X` is never changed.
     """
 

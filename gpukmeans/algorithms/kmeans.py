@@ -1,4 +1,4 @@
-"""A whole fit: sample, seed, Lloyd, refine. The tables of a stack go through each step together."""
+"""A whole fit: the plan chooses the method. The tables of a stack go through Lloyd together."""
 
 import math
 from collections.abc import Callable
