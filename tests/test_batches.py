@@ -7,6 +7,9 @@ import pytest
 
 import gpukmeans
 from gpukmeans import Clustering
+from gpukmeans.algorithms import minibatch
+from gpukmeans.backends.cpu.rows import CpuRows
+from gpukmeans.backends.protocol import Setting
 from tests import oracle
 from tests.data import blobs
 
@@ -204,3 +207,11 @@ def test_a_far_centre_waits_for_its_first_row():
     for batch in X[X[:, 0] < 500][:300], X:
         model = model.update(batch, reassign=0.01, seed=0)
     assert model.inertia < 1.01 * least
+
+
+@pytest.mark.parametrize("count", [1, 2, 1000, 1024])
+def test_a_pass_of_batches_holds_each_row_once(count):
+    rows = CpuRows(np.arange(count * 1.0)[:, None], None, Setting())
+    drawer = minibatch._Drawer(rows, np.random.default_rng(0))
+    drawn = np.concatenate([drawer.batch(size).values[:, 0] for size in (count + 1, count - 1)])
+    assert np.bincount(drawn.astype(int)).tolist() == [2] * count

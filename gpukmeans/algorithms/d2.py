@@ -42,6 +42,7 @@ _REGION_ROWS = 4096
 _CENTERS_BEFORE_REGIONS = 1024
 _CELLS_PER_REGION = 16
 _BELOW_TIE = 1 - 2.0**-20
+_CLEARLY_NEARER = 1 - 2.0**-6  # wide rows can all tie, which no screen could rule out
 
 
 class _Growth:
@@ -172,7 +173,8 @@ def _grow_on(
             by_region = xp.reshape(distances, (len(sizes), -1))
             ids, near, costs = judges.draw(by_region, xp.asarray(shares))
             drawn = judges.take(ids)
-            gains = judges.gains(centers_on(drawn), by_region, 2 * costs)
+            to_beat = by_region * _CLEARLY_NEARER if pool.shape[1] >= _WIDE else by_region
+            gains = judges.gains(centers_on(drawn), to_beat, 2 * costs)
             if borrowed is not None:
                 # The rows that a candidate stands for are not really at distance 0 from it.
                 gains -= xp.reshape(xp.take(borrowed, xp.reshape(ids, (-1,))), ids.shape) * near

@@ -30,6 +30,7 @@ _LEAST_ROWS_PER_CENTER = 100  # before that, a stall in the trend is noise
 _TREND_SHARE = 3  # the trend spans at most about the last third of the steps
 _LEAST_GAIN = 0.002  # a new low of the trend is this far below the last
 _FADING = 2  # a row's weight grows as this power of its step
+_GOLDEN_SHARE = (5**0.5 - 1) / 2  # such a stride spreads any run of draws evenly over sorted rows
 _COPIES_OF_CENTERS = 3  # in the arithmetic of a step, beside those of Lloyd
 
 # An annealed step has this many rows for each centre, times the square of the costs' unevenness.
@@ -256,17 +257,27 @@ def _mean_variance(rows: Resident) -> float:
 
 
 class _Drawer:
-    """Draws rows independently, in proportion to their weight. A drawn row has weight 1."""
+    """Draws rows in proportion to their weight. A drawn row has weight 1.
+
+    Without weights it goes round the rows by a stride, so that each comes once in a pass. Rows
+    that came unequally often would cost up to 2% of inertia in small clusters.
+    """
 
     def __init__(self, rows: Rows, rng: np.random.Generator) -> None:
         self._rows, self._rng = rows, rng
         self._ends = None if rows.weights is None else np.cumsum(rows.to_host(rows.weights))
         self.mean_weight = 1.0 if self._ends is None else float(self._ends[-1]) / rows.shape[0]
+        count = rows.shape[0]
+        self._next, self._stride = int(rng.integers(count)), int(count * _GOLDEN_SHARE)
+        while math.gcd(self._stride, count) > 1:
+            self._stride += 1
 
     def batch(self, count: int) -> Resident:
         rows = self._rows
         if self._ends is None:
-            return rows.take(rows.xp.asarray(self._rng.integers(rows.shape[0], size=count)))
+            ids = (self._next + self._stride * np.arange(count + 1)) % rows.shape[0]
+            self._next = int(ids[-1])
+            return rows.take(rows.xp.asarray(ids[:-1]))
         ids = np.searchsorted(self._ends, (1 - self._rng.random(count)) * self._ends[-1])
         return rows.like(rows.take(rows.xp.asarray(ids)).values, None)
 
