@@ -60,11 +60,11 @@ def fit(
     ----------
     device : "auto", "cpu", "cuda" or "cuda:N". A GPU that was asked for is never replaced.
     init : "auto", "k-means++", "d2", "farthest", "random", "first", "birch", a `Birch`, or (k, d)
-        starting centres. "auto" is "random" where the fit anneals, and "k-means++" elsewhere.
+        starting centres. "auto" is "random" where the fit anneals, the optimum for one column,
+        and "k-means++" elsewhere.
     n_init : starts to try. The one that ends with the least inertia wins.
     refine : effort beyond plain Lloyd, which is 0. On small data it counts rounds of local search;
-        large data is annealed instead, and one column is solved. "auto" suits the job, and is 0
-        when `init` is an array.
+        large data is annealed instead. "auto" suits the job, and is 0 when `init` is an array.
     max_iter : the most Lloyd iterations. With 0, rows are labelled against the starting centres.
     tol : stop once no cluster gains or loses more than this share of its weight. After annealing,
         only a `tol` below the default asks for more than one iteration.
@@ -132,11 +132,12 @@ def make_plan(
     rounds = options.refine_rounds(refine)
     if rounds is None and (given or max_iter == 0):
         rounds = 0
-    seeding = seeding_of(init)
+    seeding, is_free = seeding_of(init), isinstance(init, str) and init == "auto"
     return Plan(
         seeding=seeding,
         seeding_needs=_needs_of(init),
-        annealing_start=None if given else SEEDINGS["random"] if init == "auto" else seeding,
+        annealing_start=None if given else SEEDINGS["random"] if is_free else seeding,
+        has_free_start=is_free,
         n_init=1 if given else n_init,
         refine=rounds,
         max_iter=max_iter,

@@ -53,11 +53,10 @@ def test_refining_is_never_worse_and_keeps_the_promises(kind, count, width, metr
 
 
 def test_more_rounds_reach_the_optimum_of_a_line():
-    """A second column of zeros keeps the fit from solving it outright."""
     x, k = np.random.default_rng(0).lognormal(size=120), 12
-    X, least = np.c_[x, 0 * x], oracle.least_inertia(x, k)
+    X, least = x[:, None], oracle.least_inertia(x, k)
     assert gpukmeans.fit(X, k, refine=0, seed=0).inertia > least * 1.001
-    assert gpukmeans.fit(X, k, refine=30, seed=0).inertia == pytest.approx(least)
+    assert gpukmeans.fit(X, k, init="k-means++", refine=30, seed=0).inertia == pytest.approx(least)
 
 
 def test_auto_leaves_given_centres_to_plain_lloyd():

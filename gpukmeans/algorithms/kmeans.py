@@ -37,6 +37,7 @@ class Plan:
     sample: int | None = None
     annealing_start: Seeding | None = None  # with one, large data is annealed from it
     seeding_needs: SeedingNeeds = growth_needs
+    has_free_start: bool = False  # whether the caller has left the start to the library
 
     @property
     def has_given_centers(self) -> bool:
@@ -47,8 +48,8 @@ class Plan:
         return self.refine != 0 and self.max_iter > 0
 
     def solves(self, shape: tuple[int, int]) -> bool:
-        """Whether it finds the optimum outright. Given centres are refined instead."""
-        return self.annealing_start is not None and self.refines and is_solvable(shape)
+        """Whether it finds the optimum outright."""
+        return self.has_free_start and self.refines and is_solvable(shape)
 
     def anneals(self, shape: tuple[int, int], k: int) -> bool:
         return self.annealing_start is not None and self.refines and suits_annealing(shape, k)

@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import gpukmeans
+from gpukmeans.algorithms import regions
 from gpukmeans.backends import cuda
 from gpukmeans.backends.partitioned import budget
 from tests.cuda import ON_HARDWARE, emulate
@@ -55,6 +56,18 @@ def test_host_rows_stream_through_a_gpu_that_is_too_small(small_gpu, monkeypatch
     assert all(are_aside) and threading.current_thread() not in threads
     times_copied = np.unique(addresses, return_counts=True)[1]
     assert times_copied.max() > 3 and times_copied.min() == 1
+
+
+@pytest.mark.usefixtures("anneals_briefly")
+@pytest.mark.parametrize("least_for_regions", [2, 100])
+def test_annealing_streams_through_a_gpu(small_gpu, monkeypatch, least_for_regions):
+    monkeypatch.setattr(regions, "LEAST_CENTERS", least_for_regions)
+    monkeypatch.setattr(regions, "_REGION_CENTERS", 6)
+    monkeypatch.setattr(regions, "_PILOT_CENTERS", 4)
+    monkeypatch.setattr(budget.Demand, "whole_bytes", 1 << 40)
+    small_gpu.memory += 1_000_000  # for the regions, which the budget does not count
+    streamed, expected = (gpukmeans.fit(X[:600], 12, device=d, seed=0) for d in ("cuda", "cpu"))
+    assert_same_fit(streamed, expected)
 
 
 def test_answers_that_a_gpu_cannot_hold_gather_on_the_host(small_gpu):
