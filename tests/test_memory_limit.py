@@ -44,12 +44,15 @@ def test_the_least_limit_is_kept(rows, name, count, k, options, monkeypatch):
     assert_keeps_its_least_limit(lambda limit: fit(memory_limit=limit), monkeypatch)
 
 
-@pytest.mark.parametrize(("count", "width", "k"), [(12_000, 256, 1100), (100_000, 4, 1100)])
-def test_huge_k_keeps_its_least_limit(count, width, k, monkeypatch):
+@pytest.mark.parametrize(
+    ("count", "width", "metric"), [(12_000, 256, "cosine"), (100_000, 4, "euclidean")]
+)
+def test_huge_k_keeps_its_least_limit(count, width, metric, monkeypatch):
+    k = 1100
     monkeypatch.setattr(regions, "LEAST_CENTERS", k)
     monkeypatch.setattr(regions, "_REGION_CENTERS", 100)
     monkeypatch.setattr(annealing, "STEPS", 12)
-    fit = partial(gpukmeans.fit, noise(count, width), k, seed=0, threads=1)
+    fit = partial(gpukmeans.fit, noise(count, width), k, metric=metric, seed=0, threads=1)
     assert_keeps_its_least_limit(lambda limit: fit(memory_limit=limit), monkeypatch)
 
 

@@ -32,7 +32,6 @@ _PILOT_CENTERS, _PILOT_ROWS, _PILOT_GROWTH = 256, 4096, 4
 _STEEPEST_POWER = 2.0  # that of one column
 _ROUNDS_IN_REGION = 3  # of polishing, where clusters have few rows
 _LABEL_SETS = 6  # the memory of the rows' order, or of their halves
-_HALF_SUMS = 4  # vectors for each centre, in rebalancing
 
 
 def region_needs(shape: tuple[int, int], k: int) -> Needs:
@@ -45,7 +44,7 @@ def region_needs(shape: tuple[int, int], k: int) -> Needs:
         stage._replace(sample=sample, labels=labels, centers=k)
         for stage in annealing_needs(most, keeps_best=False, polishes=False)
     )
-    return *in_region, Stage(averages=k, centers=_HALF_SUMS * k, labels=_LABEL_SETS)
+    return *in_region, Stage(averages=k, labels=_LABEL_SETS, sums_halves=True)
 
 
 def by_regions(

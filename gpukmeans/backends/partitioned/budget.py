@@ -108,6 +108,7 @@ class Demand(NamedTuple):
     def _stage_bytes(self, stage: Stage, streamed: bool, sums: int) -> int:
         all_sums = sums * (_STREAMED_SUMS if streamed else 1)
         half_sums = 2 * sums * (_STREAMED_BATCH_SUMS if streamed else self.holds_batch_sums)
+        half_sums = 2 * all_sums if stage.sums_halves else half_sums
         tables = stage.clusters * (_CLUSTER_BYTES + all_sums)
         tables += stage.averages * (_AVERAGE_BYTES + half_sums)
         vectors = stage.centers * _FLOAT_BYTES + stage.cells * (_CELL_BYTES + all_sums)

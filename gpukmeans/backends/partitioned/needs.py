@@ -14,6 +14,7 @@ class Stage(NamedTuple):
     labels: int = 0  # further sets of n labels
     trials: int = 0  # of local search, side by side, each with `clusters` of its own
     gathers: bool = False  # whether all rows must be in one piece
+    sums_halves: bool = False  # whether `averages` take totals of all rows, and not of a batch
     leads: bool = False  # whether it is BIRCH's leader phase
     limits_sizes: bool = False  # whether the rows have shortlists
     refines: bool = False  # whether `refine=0` would leave it out
