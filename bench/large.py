@@ -41,7 +41,7 @@ HUGE_K = (
 
 def contenders(X: np.ndarray, k: int) -> dict[str, Contender]:
     """Ours, and the peers that are installed and take these rows."""
-    ours = partial(gpukmeans.fit, X, k, device="cpu")
+    ours = partial(gpukmeans.fit, X, k, device="cpu", progress=False)
     found: dict[str, Contender] = {
         "ours": lambda seed: ours(seed=seed).centers,
         "ours, refine=0": lambda seed: ours(refine=0, seed=seed).centers,
