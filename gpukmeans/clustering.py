@@ -199,6 +199,35 @@ class Clustering:
         """(n, k) unsquared distances from each row to every centre."""
         return self._request(X, device, threads, memory_limit).distances()
 
+    def nearest_centers(
+        self,
+        X: Any,
+        m: int,
+        *,
+        device: str = "auto",
+        threads: int | None = None,
+        memory_limit: int | None = None,
+    ) -> tuple[Any, ...]:
+        """(n, m) ids of each row's nearest centres, nearest first, and the unsquared distances."""
+        m = options.whole_number(m, "m", 1, len(self._model.centers))
+        return self._request(X, device, threads, memory_limit).nearest_centers(m)
+
+    def nearest_rows(
+        self,
+        X: Any,
+        m: int,
+        *,
+        device: str = "auto",
+        threads: int | None = None,
+        memory_limit: int | None = None,
+    ) -> tuple[Any, ...]:
+        """(k, m) ids of each cluster's own rows, nearest first, and the unsquared distances.
+
+        A cluster with fewer rows is filled up with -1 and infinity.
+        """
+        m = options.whole_number(m, "m", 1)
+        return self._request(X, device, threads, memory_limit).nearest_rows(m)
+
     def update(
         self,
         batch: Any,

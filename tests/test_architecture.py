@@ -14,7 +14,7 @@ LAYERS = [  # from the bottom
     {"backends"},
     {"algorithms"},
     {"inputs", "options"},
-    {"placement", "progress", "storage"},
+    {"neighbours", "placement", "progress", "storage"},
     {"prediction"},
     {"api", "batch", "clustering", "diagnosis", "metrics", "minibatch", "plot", "summary"},
     FRONT_ENDS,
