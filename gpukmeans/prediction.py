@@ -43,7 +43,9 @@ class Request(NamedTuple):
     def nearest_centers(self, m: int) -> tuple[Any, ...]:
         size = _BYTES_PER_PAIR * m + 4 * self.table.values.shape[1]  # with the row's codes
         function = partial(_nearest_centers, m=m)
-        return self._ask(function, size, lambda both: (both[:, :m].astype(np.int32), both[:, m:].copy()))
+        return self._ask(
+            function, size, lambda both: (both[:, :m].astype(np.int32), both[:, m:].copy())
+        )
 
     def nearest_rows(self, m: int) -> tuple[Any, ...]:
         table, centers, setting, device, _ = self
@@ -53,7 +55,9 @@ class Request(NamedTuple):
             table, None, setting, device, k, answer_bytes=_BYTES_PER_PAIR, checks=False
         ) as rows:
             function = partial(_nearest_rows, centers=centers, m=m)
-            ids, distances = rows.merged(function, partial(neighbours.Members.joined, m=m)).table(k, m)
+            ids, distances = rows.merged(function, partial(neighbours.Members.joined, m=m)).table(
+                k, m
+            )
             dtype = np.float32 if rows.narrow and centers.narrow else np.float64
         return table.origin.restore(ids), table.origin.restore(distances.astype(dtype))
 

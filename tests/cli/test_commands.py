@@ -348,3 +348,17 @@ def test_predict_never_guesses_among_nameless_columns(shell):
 def test_predict_remembers_what_is_missing(shell, cell):
     shell.fit(with_cell(4, 2, cell), f"--missing={cell}", "--save", "model.npz")
     assert shell.report("predict", "model.npz", "data.csv")["rows_used"] == 29
+
+
+def test_limits_on_the_sizes(shell):
+    name = shell.write("x,y\n" + "".join(f"{row**2 / 7},{row % 3 / 2}\n" for row in range(30)))
+
+    def sizes(*command):
+        shell.text(*command, "--out", "labels.npy")
+        return np.bincount(np.load("labels.npy")).tolist()
+
+    assert sizes("fit", name, "-k", 3, "--balanced", "--save", "model.npz") == [10, 10, 10]
+    assert sizes("fit", name, "-k", 3, "--max-size", "20,6,4") == [20, 6, 4]
+    assert sizes("predict", "model.npz", name, "--min-size", "1,1,28") == [1, 1, 28]
+    assert "3 × 11 = 33 rows" in shell.error("fit", name, "-k", 3, "--min-size", 11)
+    assert "one value of -k" in shell.error("fit", name, "-k", "auto", "--balanced")
