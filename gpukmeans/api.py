@@ -67,7 +67,8 @@ def fit(
     ----------
     device : "auto", "cpu", "cuda" or "cuda:N". A GPU that was asked for is never replaced.
     init : "auto", "k-means++", "d2", "farthest", "random", "first", "birch", a `Birch`, or (k, d)
-        starting centres. "auto" is "random" where the fit anneals, and "k-means++" elsewhere.
+        starting centres. "auto" is "random" where the fit anneals, the optimum for one column,
+        and "k-means++" elsewhere.
         A `Clustering` gives its centres, and with them its numbering, metric, columns and scaling.
     n_init : starts to try. The one that ends with the least inertia wins.
     refine : effort beyond plain Lloyd, which is 0. On small data it counts rounds of local search;
@@ -148,11 +149,12 @@ def make_plan(
     rounds = options.refine_rounds(refine)
     if rounds is None and (given or max_iter == 0):
         rounds = 0
-    seeding = seeding_of(init)
+    seeding, is_free = seeding_of(init), isinstance(init, str) and init == "auto"
     return Plan(
         seeding=seeding,
         seeding_needs=_needs_of(init),
-        annealing_start=None if given else SEEDINGS["random"] if init == "auto" else seeding,
+        annealing_start=None if given else SEEDINGS["random"] if is_free else seeding,
+        has_free_start=is_free,
         n_init=1 if given else n_init,
         refine=rounds,
         max_iter=max_iter,

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukmeans import placement
+from gpukmeans import neighbours, placement
 from gpukmeans.backends.limited import EXACT, LimitedAssignment, SizeLimits
+from gpukmeans.backends.partitioned import budget
 from gpukmeans.backends.partitioned.needs import Stage
 from gpukmeans.backends.protocol import Array, Setting
 from gpukmeans.backends.resident import Resident
@@ -38,6 +39,27 @@ class Request(NamedTuple):
 
     def distances(self) -> Any:
         return self._ask(_distances, _BYTES_PER_DISTANCE * len(self.centers.values))[0]
+
+    def nearest_centers(self, m: int) -> tuple[Any, ...]:
+        size = _BYTES_PER_PAIR * m + 4 * self.table.values.shape[1]  # with the row's codes
+        function = partial(_nearest_centers, m=m)
+        return self._ask(
+            function, size, lambda both: (both[:, :m].astype(np.int32), both[:, m:].copy())
+        )
+
+    def nearest_rows(self, m: int) -> tuple[Any, ...]:
+        table, centers, setting, device, _ = self
+        k, centers = len(centers.values), centers._replace(kept=None)
+        budget.require_free(_BYTES_PER_PAIR * k * m)
+        with placement.place(
+            table, None, setting, device, k, answer_bytes=_BYTES_PER_PAIR, checks=False
+        ) as rows:
+            function = partial(_nearest_rows, centers=centers, m=m)
+            ids, distances = rows.merged(function, partial(neighbours.Members.joined, m=m)).table(
+                k, m
+            )
+            dtype = np.float32 if rows.narrow and centers.narrow else np.float64
+        return table.origin.restore(ids), table.origin.restore(distances.astype(dtype))
 
     def _ask(
         self,
@@ -82,6 +104,16 @@ def _side_by_side(part: Resident, centers: Centers, limits: SizeLimits | None) -
 
 def _apart(both: Array) -> tuple[Array, Array]:
     return both[:, 0].astype(np.int32), both[:, 1].copy()
+
+
+def _nearest_centers(part: Resident, centers: Centers, m: int) -> Array:
+    labels, dtype = nearest_labels(part, centers), _distance_dtype(part, centers)
+    return neighbours.nearest_centers(part, part.xp.asarray(centers.values), labels, m, dtype)
+
+
+def _nearest_rows(part: Resident, centers: Centers, m: int) -> neighbours.Members:
+    labels = nearest_labels(part, centers)
+    return neighbours.Members.of(part, part.xp.asarray(centers.values), labels).nearest(m)
 
 
 def _distances(part: Resident, centers: Centers) -> Array:

@@ -14,7 +14,7 @@ LAYERS = [  # from the bottom
     {"backends"},
     {"algorithms"},
     {"inputs", "options"},
-    {"placement", "progress", "storage"},
+    {"neighbours", "placement", "progress", "storage"},
     {"description", "prediction"},
     {"api", "batch", "clustering", "diagnosis", "metrics", "minibatch", "plot", "start", "summary"},
     FRONT_ENDS,

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import gpukmeans
+from gpukmeans.algorithms import annealing, regions
 from gpukmeans.backends.partitioned import budget
 from tests.data import blobs, noise
 from tests.limits import least_limit
@@ -40,6 +41,18 @@ def rows():
 def test_the_least_limit_is_kept(rows, name, count, k, options, monkeypatch):
     options = {"seed": 0, "max_iter": 2, "threads": 1} | options
     fit = partial(getattr(gpukmeans, name), rows[:count], k, **options)
+    assert_keeps_its_least_limit(lambda limit: fit(memory_limit=limit), monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("count", "width", "metric"), [(12_000, 256, "cosine"), (100_000, 4, "euclidean")]
+)
+def test_huge_k_keeps_its_least_limit(count, width, metric, monkeypatch):
+    k = 1100
+    monkeypatch.setattr(regions, "LEAST_CENTERS", k)
+    monkeypatch.setattr(regions, "_REGION_CENTERS", 100)
+    monkeypatch.setattr(annealing, "STEPS", 12)
+    fit = partial(gpukmeans.fit, noise(count, width), k, metric=metric, seed=0, threads=1)
     assert_keeps_its_least_limit(lambda limit: fit(memory_limit=limit), monkeypatch)
 
 

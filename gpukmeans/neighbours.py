@@ -1,0 +1,52 @@
+"""The nearest centres of each row, and the nearest rows of each centre, for one part of the rows."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpukmeans.backends.protocol import Array
+from gpukmeans.backends.resident import Resident
+from gpukmeans.backends.shortlists import Request
+
+
+def nearest_centers(part: Resident, centers: Array, labels: Array, m: int, dtype: Any) -> Array:
+    """(n, 2m) ids and then unsquared distances, in the dtype of the distances."""
+    xp, prices = part.xp, part.xp.zeros(centers.shape[0], dtype=part.xp.float64)
+    ids, squares = part.shortlists(Request(centers, prices, labels, np.inf, max(m, 2)))
+    both = ids[:, :m], xp.sqrt(squares[:, :m])
+    return xp.concat([xp.astype(own, dtype) for own in both], axis=1)
+
+
+class Members(NamedTuple):
+    """Some rows, on the host."""
+
+    labels: np.ndarray
+    distances: np.ndarray  # squared, to their centres
+    ids: np.ndarray
+
+    @classmethod
+    def of(cls, part: Resident, centers: Array, labels: Array) -> "Members":
+        distances = part.own_distances(centers[None, ...], labels[None, :])[0, :]
+        ids = part.first_row + np.arange(part.shape[0])
+        return cls(part.to_host(labels), part.to_host(distances), ids)
+
+    def joined(self, other: "Members", m: int) -> "Members":
+        return Members(*map(np.concatenate, zip(self, other, strict=True))).nearest(m)
+
+    def nearest(self, m: int) -> "Members":
+        """Up to m of each cluster, by label, then by distance, then by id."""
+        order = np.lexsort(self[::-1])
+        kept = order[_ranks(self.labels[order]) < m]
+        return Members(*(field[kept] for field in self))
+
+    def table(self, k: int, m: int) -> tuple[np.ndarray, np.ndarray]:
+        """(k, m) ids and unsquared distances, of members that `nearest` has ordered."""
+        ids, distances = np.full((k, m), -1), np.full((k, m), np.inf)
+        places = self.labels, _ranks(self.labels)
+        ids[places], distances[places] = self.ids, np.sqrt(self.distances)
+        return ids, distances
+
+
+def _ranks(labels: np.ndarray) -> np.ndarray:
+    """The place of each of these sorted labels among its equals."""
+    return np.arange(len(labels)) - np.searchsorted(labels, labels)
