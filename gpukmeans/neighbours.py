@@ -1,4 +1,4 @@
-"""The nearest centres of each row, and the nearest rows of each centre, for one part of the rows."""
+"""The nearest centres of each row and the nearest rows of each centre, in one part of the rows."""
 
 from typing import Any, NamedTuple
 
@@ -9,10 +9,20 @@ from gpukmeans.backends.resident import Resident
 from gpukmeans.backends.shortlists import Request
 
 
-def nearest_centers(part: Resident, centers: Array, labels: Array, m: int, dtype: Any) -> Array:
-    """(n, 2m) ids and then unsquared distances, in the dtype of the distances."""
-    xp, prices = part.xp, part.xp.zeros(centers.shape[0], dtype=part.xp.float64)
-    ids, squares = part.shortlists(Request(centers, prices, labels, np.inf, max(m, 2)))
+def nearest_centers(part: Resident, centers: Array, m: int, dtype: Any) -> Array:
+    """(n, 2m) ids and then unsquared distances, in the dtype of the distances.
+
+    A shortlist begins with a given centre. Where distances are not exact, that has to be the label.
+    """
+    xp = part.xp
+    part.check()
+    first = xp.zeros(part.shape[0], dtype=xp.int32)
+    first = first if part.has_exact_distances else part.nearest(centers[None, ...])[0, :]
+    prices = xp.zeros(centers.shape[0], dtype=xp.float64)
+    ids, squares = part.shortlists(Request(centers, prices, first, np.inf, m + 1))
+    if part.has_exact_distances:
+        order = xp.argsort(squares, axis=1, stable=True)
+        ids, squares = (xp.take_along_axis(own, order, axis=1) for own in (ids, squares))
     both = ids[:, :m], xp.sqrt(squares[:, :m])
     return xp.concat([xp.astype(own, dtype) for own in both], axis=1)
 

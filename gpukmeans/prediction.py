@@ -41,7 +41,7 @@ class Request(NamedTuple):
         return self._ask(_distances, _BYTES_PER_DISTANCE * len(self.centers.values))[0]
 
     def nearest_centers(self, m: int) -> tuple[Any, ...]:
-        size = _BYTES_PER_PAIR * m + 4 * self.table.values.shape[1]  # with the row's codes
+        size = _BYTES_PER_PAIR * (m + 1) + 4 * self.table.values.shape[1]  # with the row's codes
         function = partial(_nearest_centers, m=m)
         return self._ask(
             function, size, lambda both: (both[:, :m].astype(np.int32), both[:, m:].copy())
@@ -107,8 +107,8 @@ def _apart(both: Array) -> tuple[Array, Array]:
 
 
 def _nearest_centers(part: Resident, centers: Centers, m: int) -> Array:
-    labels, dtype = nearest_labels(part, centers), _distance_dtype(part, centers)
-    return neighbours.nearest_centers(part, part.xp.asarray(centers.values), labels, m, dtype)
+    dtype = _distance_dtype(part, centers)
+    return neighbours.nearest_centers(part, part.xp.asarray(centers.values), m, dtype)
 
 
 def _nearest_rows(part: Resident, centers: Centers, m: int) -> neighbours.Members:

@@ -45,6 +45,7 @@ class Resident(ABC):
     xp: Any
     device: str
     is_asynchronous = False
+    has_exact_distances = True  # from `distances`, to the last bit
     averages_kind = ArrayAverages  # takes any rows whose arrays are on this device
 
     def __init__(

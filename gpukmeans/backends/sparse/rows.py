@@ -38,6 +38,7 @@ class SparseRows(Resident):
 
     xp = np
     device = "cpu"
+    has_exact_distances = False
     averages_kind = CpuAverages
 
     def to_host(self, array: Any) -> np.ndarray:
