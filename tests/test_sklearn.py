@@ -40,7 +40,7 @@ def test_the_parameters_are_those_of_scikit_learn(Estimator):
     assert ours.keys() >= theirs.keys()
     differing = {name for name in ours if name not in theirs or ours[name] != theirs[name]}
     assert differing == {"device", "init", "metric"} | (
-        {"refine", "tol"} if Estimator is KMeans else set()
+        {"balanced", "max_size", "min_size", "refine", "tol"} if Estimator is KMeans else set()
     )
 
 
