@@ -1,4 +1,4 @@
-"""Timings of seeding, the copy from the host, batches and the leader phase."""
+"""Timings of seeding, the copy from the host, batches, the leader phase, sizes and neighbours."""
 
 import math
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from bench.hardware.cases import Case, default_fit, race
 from bench.hardware.journal import record
 
 PROBLEMS = 200
+_NEIGHBOURS = 8
 
 
 def _timed(rounds: int, **contenders: Callable[[], Any]) -> list[Any]:
@@ -53,6 +54,28 @@ def time_batch(case: Case) -> None:
         one_fit=lambda: default_fit(stack[0], k),
     )
     np.testing.assert_equal(together[0].inertia, alone.inertia)
+
+
+def time_balanced(case: Case) -> None:
+    values, k = case.values(), case.shape.k
+    _, balanced = _timed(
+        1,
+        free=lambda: default_fit(values, k),
+        balanced=lambda: gpukmeans.fit(values, k, balanced=True, seed=0, progress=False),
+    )
+    np.testing.assert_array_less(np.ptp(balanced.counts.get()), 2)
+
+
+def time_neighbours(case: Case) -> None:
+    values, m = case.values(), min(_NEIGHBOURS, case.shape.k)
+    model = gpukmeans.Clustering.from_centers(values[: case.shape.k].get())
+    labels, (ids, _), _ = _timed(
+        3,
+        predict=lambda: model.predict(values),
+        nearest_centers=lambda: model.nearest_centers(values, m),
+        nearest_rows=lambda: model.nearest_rows(values, m),
+    )
+    np.testing.assert_array_equal(ids.get()[:, 0], labels.get())
 
 
 def time_leader_phase(case: Case) -> None:

@@ -21,8 +21,8 @@ STEPS = {
     "default": 45,
     "shared-tests": 0,
     "sanitizer": 0,
-    "extras": 25,
-    "variants": 160,
+    "extras": 35,
+    "variants": 150,
 }
 PATCHES = Shape(200_000, 48, 256)
 EXTRAS = {
@@ -30,6 +30,8 @@ EXTRAS = {
     "copy": Shape(1_000_000, 128, 1024),
     "batch": Shape(2000, 16, 16),
     "leaders": Shape(1_000_000, 32, 10_000),
+    "balanced": Shape(250_000, 384, 500),
+    "neighbours": Shape(100_000, 384, 4000),
 }
 LARGE_K = 1024  # from here on, the default fit is timed beside e-means
 
@@ -125,7 +127,7 @@ class Plan:
             *_split((peer_case("e-means", case) for case in default), lambda case: case.shape),
             *_split((peer_case("flashlib", case) for case in lloyd), lambda case: case.dtype),
             *_split(checks, lambda case: None),
-            *_split(extras, lambda case: case.task == "leaders"),
+            *_split(extras, lambda case: case.task in ("leaders", "balanced")),
             *_split(small, lambda case: case.task),
         ]
 

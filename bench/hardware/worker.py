@@ -44,6 +44,8 @@ TASKS: dict[str, Callable[[Case], None]] = {
     "copy": extras.time_copy,
     "batch": extras.time_batch,
     "leaders": extras.time_leader_phase,
+    "balanced": extras.time_balanced,
+    "neighbours": extras.time_neighbours,
     "routes": _from_variants("time_routes"),
     "variants": _from_variants("time_variants"),
 }
