@@ -145,20 +145,25 @@ class LimitedAssignment(UnboundedAssignment):
 
     def _solve(self, centers: Array) -> float:
         """Returns the cost."""
-        kept, was_solved, failures = None, False, 0
+        kept, was_solved, was_best, failures = None, False, False, 0
         middle, radius, best_bound = self._prices, self._margin / 2, -np.inf
         while True:
             cost, fresh = self._listed(centers, kept)
             choices, gap = _joined(fresh, kept), self._duality_gap(fresh.lists)
-            if was_solved and kept and choices.moves == kept.moves:
+            are_complete = kept is not None and choices.moves == kept.moves
+            if was_best and are_complete:
                 return cost  # the best on these lists, and no other centre comes near
             if cost - gap > best_bound:
-                radius *= _BOX_GROWTH if kept and not was_solved and not failures else 1
+                is_short = kept and not was_best and (are_complete or not failures)
+                radius *= _BOX_GROWTH if is_short else 1
                 middle, best_bound, failures = self._prices, cost - gap, 0
                 choices = choices._replace(lists=_trimmed(choices.lists))
+            elif are_complete and failures:  # the lists were right, so only the box is in the way
+                radius, failures = radius * _BOX_GROWTH, failures + 1
             else:
                 radius, failures = max(radius / _BOX_FALL, self._margin / 2), failures + 1
-            saving, moved = self._improve(choices, middle - radius, middle + radius, failures > 0)
+            box = middle - radius, middle + radius
+            saving, moved, was_best = self._improve(choices, *box, failures > 0)
             cost, was_solved, kept = cost - saving, self._limits.hold(self._sizes), choices
             self._steer(fresh.moves, moved if was_solved else np.inf)
             # The best bound can come from far larger costs, whose rounding it has.
@@ -188,14 +193,18 @@ class LimitedAssignment(UnboundedAssignment):
     def _duality_gap(self, lists: Shortlists) -> float:
         """No assignment within the limits costs less than this one by more than this."""
         net = lists.costs[:, :2] - self._prices[lists.centers[:, :2]]
-        slack = self._prices * (self._sizes - np.where(self._prices > 0, *self._limits))
-        return float(np.maximum(net[:, 0] - net[:, 1], 0).sum() + slack.sum())
+        return float(np.maximum(net[:, 0] - net[:, 1], 0).sum() + self._slack().sum())
+
+    def _slack(self) -> np.ndarray:
+        """Each price times the rows by which its cluster is off the limit that the price is for."""
+        return self._prices * (self._sizes - np.where(self._prices > 0, *self._limits))  # type: ignore[no-any-return]
 
     def _improve(
         self, choices: _Choices, lowest: np.ndarray, highest: np.ndarray, insists: bool
-    ) -> tuple[float, int]:
-        """Solve the problem on these lists and prices. Returns the saving, and the rows moved.
+    ) -> tuple[float, int, bool]:
+        """Solve the problem on these lists and prices.
 
+        Returns the saving, the rows moved, and whether it is the best on these lists at any prices.
         Unless it `insists`, a rough solution does where another round must follow anyway.
         """
         from gpukmeans.backends.cpu.price_ascent import Limits, ascended
@@ -212,11 +221,13 @@ class LimitedAssignment(UnboundedAssignment):
             places, self._prices = cheapest_places(lists, self._sizes, limits, self._prices)
         moved, held = np.flatnonzero(places), self._limits.hold(self._sizes)
         self._move(ids[moved], lists.centers[moved, places[moved]])
+        # The box can force a price on a limit that does not bind (complementary slackness).
+        is_best = self._limits.hold(self._sizes) and not self._slack().any()
         old, new = lists.costs[moved, 0].sum(), lists.costs[moved, places[moved]].sum()
         if held and new >= old * (1 - _ROUNDING) and self._limits.hold(self._sizes):
             self._move(ids[moved], lists.centers[moved, 0])  # or equal rows trade places for ever
-            return 0.0, 0
-        return float(old - new), len(moved)
+            return 0.0, 0, is_best
+        return float(old - new), len(moved), is_best
 
     def _are_near_enough(self, sizes: np.ndarray) -> bool:
         if self.tolerance != LOOSE:
