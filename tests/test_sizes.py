@@ -92,24 +92,29 @@ def test_large_prices_do_not_hide_small_savings():
         assert_cheapest(costs_of(X[own], centers[4 * blob :][:4]), labels[own] - 4 * blob, 10, 10)
 
 
-def test_a_stale_price_on_a_limit_that_does_not_bind_is_dropped():
-    X, limits = noise(100, 1), limited.SizeLimits(np.full(2, 5), np.full(2, 100))
-    centers, stale = np.array([[-1.0], [1.0]]), limited.Prices(np.array([3.0, 0.0]), 1e-3)
-    assignment = limited.LimitedAssignment(
-        CpuRows(X, None, Setting()), limits, limited.EXACT, stale
-    )
-    assert_cheapest(costs_of(X, centers), assignment.relabel(centers), 5, 100)
+def unequal_groups(seed):
+    rng = np.random.default_rng(seed)
+    k, count = rng.integers(2, 9), rng.choice([rng.integers(2, 60), rng.integers(200, 1500)])
+    X = rng.normal(size=(count, rng.integers(1, 4))) + 30 * rng.geometric(0.5, (count, 1))
+    middles = rng.multinomial(count, np.ones(k) / k)
+    least = np.maximum(middles - rng.integers(rng.choice([1, 3, count // k + 1]), size=k), 0)
+    return rng, np.float32(X), least, middles + rng.integers(rng.choice([1, 3, count]), size=k)
+
+
+@pytest.mark.parametrize("seed", [1115, 3263])
+def test_the_box_leaves_no_price_on_a_limit_that_does_not_bind(seed):
+    rng, X, least, most = unequal_groups(seed)
+    centers = X[rng.integers(len(X), size=len(least))]
+    centers = np.float32(centers + rng.choice([0, 1, 30]) * rng.normal(size=centers.shape))
+    labels = Clustering.from_centers(centers).predict(X, min_size=least, max_size=most)
+    assert_cheapest(costs_of(X, centers), labels, least, most)
 
 
 def test_the_box_grows_when_good_and_bad_rounds_alternate():
-    rng = np.random.default_rng(2387)  # the draws of a case that took for ever
-    k, count = rng.integers(2, 9), rng.choice([rng.integers(2, 60), rng.integers(200, 1500)])
-    X = rng.normal(size=(count, rng.integers(1, 4))) + 30 * rng.geometric(0.5, (count, 1))
-    X, middles = np.float32(X), rng.multinomial(count, np.ones(k) / k)
-    least = np.maximum(middles - rng.integers(rng.choice([1, 3, count // k + 1]), size=k), 0)
-    most, weights = middles + rng.integers(rng.choice([1, 3, count]), size=k), np.arange(count) % 2
+    _, X, least, most = unequal_groups(2387)
+    weights = np.arange(len(X)) % 2
     result = gpukmeans.fit(
-        X, k, min_size=least, max_size=most, sample_weight=weights, refine=0, seed=0
+        X, len(least), min_size=least, max_size=most, sample_weight=weights, refine=0, seed=0
     )
     assert_cheapest(costs_of(X, result.centers, weights), result.labels, least, most)
 

@@ -27,6 +27,8 @@ _LIST_LENGTH, _MOST_KEPT = 5, 12
 _ROUNDING = 1e-13  # a smaller share of the moved rows' costs is no saving
 _WEIGHTLESS = 1e-30  # of the largest weight; with it a row of weight 0 still prefers near centres
 _BOX_GROWTH, _BOX_FALL = 3.0, 2.0
+_FIRST_BOX = 1 / 8  # of the most that a price changed in the last assignment
+_MARGIN_PER_BOX = 0.1  # at least, after a round that failed to raise the bound
 _FAILURES_BEFORE_REPAIR = 2
 _CAUTION = 0.5
 _LOOSE_SHARE = 1 / 32  # of the rows
@@ -73,6 +75,7 @@ class LimitedAssignment(UnboundedAssignment):
 
     _centers: Array  # those of the last `assign`, and its totals
     _totals: Totals
+    _first_radius = 0.0
 
     def __init__(
         self, rows: Resident, limits: SizeLimits, tolerance: float, prices: Prices | None = None
@@ -120,10 +123,12 @@ class LimitedAssignment(UnboundedAssignment):
         """The (n,) labels against (k, d) centres."""
         if self.owners is None:
             self._start(centers)
-        cost = self._solve(centers)
+        before, cost = self._prices, self._solve(centers)
+        # Between far groups, prices change by many margins, and each round only triples the box.
+        self._first_radius = min(_FIRST_BOX * float(np.abs(self._prices - before).max()), cost)
         if 0 < cost < np.abs(self._prices).max() * (EXACT / self.tolerance):
             # Their rounding could hide a saving. From zero, they rise only as far as they must.
-            self._prices = np.zeros_like(self._prices)
+            self._prices, self._first_radius = np.zeros_like(self._prices), 0.0
             self._solve(centers)
         return self.rows.xp.asarray(self._labels.copy())
 
@@ -146,7 +151,8 @@ class LimitedAssignment(UnboundedAssignment):
     def _solve(self, centers: Array) -> float:
         """Returns the cost."""
         kept, was_solved, was_best, failures = None, False, False, 0
-        middle, radius, best_bound = self._prices, self._margin / 2, -np.inf
+        middle, best_bound = self._prices, -np.inf
+        radius = max(self._margin / 2, self._first_radius)
         while True:
             cost, fresh = self._listed(centers, kept)
             choices, gap = _joined(fresh, kept), self._duality_gap(fresh.lists)
@@ -166,8 +172,10 @@ class LimitedAssignment(UnboundedAssignment):
             saving, moved, was_best = self._improve(choices, *box, failures > 0)
             cost, was_solved, kept = cost - saving, self._limits.hold(self._sizes), choices
             self._steer(fresh.moves, moved if was_solved else np.inf)
+            if failures:  # the lists lacked moves that the box allows
+                self._margin = max(self._margin, min(_MARGIN_PER_BOX * radius, cost))
             # The best bound can come from far larger costs, whose rounding it has.
-            excess = min(gap - saving, cost) if self.tolerance == EXACT else cost - best_bound
+            excess = min(gap - saving if self.tolerance == EXACT else cost - best_bound, cost)
             if self._are_near_enough(self._sizes) or (
                 was_solved and excess <= self.tolerance * cost
             ):
