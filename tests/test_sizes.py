@@ -92,13 +92,17 @@ def test_large_prices_do_not_hide_small_savings():
         assert_cheapest(costs_of(X[own], centers[4 * blob :][:4]), labels[own] - 4 * blob, 10, 10)
 
 
+def random_limits(rng, count, k):
+    middles = rng.multinomial(count, np.ones(k) / k)
+    least = np.maximum(middles - rng.integers(rng.choice([1, 3, count // k + 1]), size=k), 0)
+    return least, middles + rng.integers(rng.choice([1, 3, count]), size=k)
+
+
 def unequal_groups(seed):
     rng = np.random.default_rng(seed)
     k, count = rng.integers(2, 9), rng.choice([rng.integers(2, 60), rng.integers(200, 1500)])
     X = rng.normal(size=(count, rng.integers(1, 4))) + 30 * rng.geometric(0.5, (count, 1))
-    middles = rng.multinomial(count, np.ones(k) / k)
-    least = np.maximum(middles - rng.integers(rng.choice([1, 3, count // k + 1]), size=k), 0)
-    return rng, np.float32(X), least, middles + rng.integers(rng.choice([1, 3, count]), size=k)
+    return rng, np.float32(X), *random_limits(rng, count, k)
 
 
 @pytest.mark.parametrize("seed", [1115, 3263])
@@ -117,6 +121,42 @@ def test_the_box_grows_when_good_and_bad_rounds_alternate():
         X, len(least), min_size=least, max_size=most, sample_weight=weights, refine=0, seed=0
     )
     assert_cheapest(costs_of(X, result.centers, weights), result.labels, least, most)
+
+
+def with_far_outliers(seed):
+    rng = np.random.default_rng(seed)
+    k, count = rng.integers(2, 40), rng.choice([rng.integers(2, 60), rng.integers(200, 1500)])
+    shape = count, rng.integers(1, 4)
+    if seed % 4 == 1:
+        X = rng.integers(3, size=shape)
+    else:
+        X = rng.normal(size=shape) + 30 * rng.geometric(0.5, (count, 1))
+    scales = np.where(rng.random((count, 1)) < 0.02, 10.0 ** rng.choice([0, 4, 8, 15]), 1)
+    X = np.float32(np.float32(X) * scales * 10.0 ** rng.choice([0, -30, 12]))
+    return rng, X, *random_limits(rng, count, k)
+
+
+@pytest.mark.parametrize("seed", [3, 1933, 3097, 3243])
+def test_the_costs_of_far_outliers_do_not_hide_savings(seed):
+    rng, X, least, most = with_far_outliers(seed)
+    centers = X[rng.integers(len(X), size=len(least))]
+    spread = rng.choice([0, 1, 30]) * np.median(abs(X))
+    centers = np.float32(centers + spread * rng.normal(size=centers.shape))
+    labels = Clustering.from_centers(centers).predict(X, min_size=least, max_size=most)
+    costs = costs_of(X, centers)
+    # Scaled and clipped for the linear program, whose tolerances are absolute.
+    costs = np.minimum(costs / (costs[range(len(X)), labels].sum() or 1.0), 2.0) * 1e6
+    assert_cheapest(costs, labels, least, most)
+
+
+@pytest.mark.parametrize("seed", [875, 1547])
+def test_lists_are_not_cut_and_regrown_for_ever(seed):
+    _, X, least, most = with_far_outliers(seed)
+    weights = np.arange(len(X)) % 2
+    result = gpukmeans.fit(
+        X, len(least), min_size=least, max_size=most, sample_weight=weights, refine=0, seed=0
+    )
+    assert np.all((least <= result.counts) & (result.counts <= most))
 
 
 @pytest.mark.parametrize("kind", HARD)

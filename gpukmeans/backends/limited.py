@@ -29,6 +29,7 @@ _WEIGHTLESS = 1e-30  # of the largest weight; with it a row of weight 0 still pr
 _BOX_GROWTH, _BOX_FALL = 3.0, 2.0
 _FIRST_BOX = 1 / 8  # of the most that a price changed in the last assignment
 _MARGIN_PER_BOX = 0.1  # at least, after a round that failed to raise the bound
+_SERIOUS_SHARE = 0.1  # of the gain that the lists promise, the bound must make this much
 _FAILURES_BEFORE_REPAIR = 2
 _CAUTION = 0.5
 _LOOSE_SHARE = 1 / 32  # of the rows
@@ -126,10 +127,13 @@ class LimitedAssignment(UnboundedAssignment):
         before, cost = self._prices, self._solve(centers)
         # Between far groups, prices change by many margins, and each round only triples the box.
         self._first_radius = min(_FIRST_BOX * float(np.abs(self._prices - before).max()), cost)
-        if 0 < cost < np.abs(self._prices).max() * (EXACT / self.tolerance):
+        scale = max(float(np.abs(self._prices).max()), self._margin)
+        while 0 < cost < scale * (EXACT / self.tolerance):
             # Their rounding could hide a saving. From zero, they rise only as far as they must.
             self._prices, self._first_radius = np.zeros_like(self._prices), 0.0
-            self._solve(centers)
+            self._margin = min(self._margin, cost / len(self._labels))
+            self._least_margin = min(self._least_margin, self._margin)
+            scale, cost = cost / 2, self._solve(centers)
         return self.rows.xp.asarray(self._labels.copy())
 
     def _start(self, centers: Array) -> None:
@@ -151,19 +155,22 @@ class LimitedAssignment(UnboundedAssignment):
     def _solve(self, centers: Array) -> float:
         """Returns the cost."""
         kept, was_solved, was_best, failures = None, False, False, 0
-        middle, best_bound = self._prices, -np.inf
+        middle, best_bound, needed = self._prices, -np.inf, -np.inf
         radius = max(self._margin / 2, self._first_radius)
+        rounds = 0
         while True:
+            rounds += 1
             cost, fresh = self._listed(centers, kept)
             choices, gap = _joined(fresh, kept), self._duality_gap(fresh.lists)
             are_complete = kept is not None and choices.moves == kept.moves
             if was_best and are_complete:
                 return cost  # the best on these lists, and no other centre comes near
-            if cost - gap > best_bound:
+            if cost - gap > needed:
                 is_short = kept and not was_best and (are_complete or not failures)
                 radius *= _BOX_GROWTH if is_short else 1
                 middle, best_bound, failures = self._prices, cost - gap, 0
-                choices = choices._replace(lists=_trimmed(choices.lists))
+                # At a fixed length, lists of tied centres could be cut and regrown for ever.
+                choices = choices._replace(lists=_trimmed(choices.lists, max(_MOST_KEPT, rounds)))
             elif are_complete and failures:  # the lists were right, so only the box is in the way
                 radius, failures = radius * _BOX_GROWTH, failures + 1
             else:
@@ -171,14 +178,16 @@ class LimitedAssignment(UnboundedAssignment):
             box = middle - radius, middle + radius
             saving, moved, was_best = self._improve(choices, *box, failures > 0)
             cost, was_solved, kept = cost - saving, self._limits.hold(self._sizes), choices
+            # Lists that were trimmed after any small gain would never get the moves that they lack.
+            promised = cost - float(self._slack().sum()) - best_bound
+            needed = best_bound + _SERIOUS_SHARE * max(promised, 0.0)
             self._steer(fresh.moves, moved if was_solved else np.inf)
             if failures:  # the lists lacked moves that the box allows
                 self._margin = max(self._margin, min(_MARGIN_PER_BOX * radius, cost))
             # The best bound can come from far larger costs, whose rounding it has.
             excess = min(gap - saving if self.tolerance == EXACT else cost - best_bound, cost)
-            if self._are_near_enough(self._sizes) or (
-                was_solved and excess <= self.tolerance * cost
-            ):
+            is_sure = was_solved and saving <= cost  # or the differences may be only rounding
+            if self._are_near_enough(self._sizes) or (is_sure and excess <= self.tolerance * cost):
                 return cost
             if not was_solved and failures >= _FAILURES_BEFORE_REPAIR:
                 # Among tied centres, the lists would find those with room only a few at a time.
@@ -281,8 +290,8 @@ def _joined(fresh: _Choices, kept: _Choices | None) -> _Choices:
     return _Choices(fresh.ids, joined)
 
 
-def _trimmed(lists: Shortlists) -> Shortlists:
-    return Shortlists(*(np.ascontiguousarray(field[:, :_MOST_KEPT]) for field in lists))
+def _trimmed(lists: Shortlists, length: int) -> Shortlists:
+    return Shortlists(*(np.ascontiguousarray(field[:, :length]) for field in lists))
 
 
 def _thinned(count: int) -> np.ndarray:
