@@ -68,7 +68,8 @@ def cluster_within(
         is_stopped = is_stopped or (watch is not None and watch(*seen))
         return is_stopped
 
-    found, watcher = [], watch and watch_for_stop
+    found: list[Solution] = []
+    watcher = watch and watch_for_stop
     for own in [rng, *rng.spawn(plan.n_init - 1)]:
         if plan.has_given_centers or plan.max_iter == 0:
             state = _State(plan.seeding(rows, k, [own])[0, ...])

@@ -76,6 +76,7 @@ class LimitedAssignment(UnboundedAssignment):
 
     _centers: Array  # those of the last `assign`, and its totals
     _totals: Totals
+    _least_margin: float
     _first_radius = 0.0
 
     def __init__(
