@@ -125,7 +125,7 @@ def _lloyd(
 
 
 def _glide(lloyd: Lloyd, steps: int) -> None:
-    """The first steps are long, and reflecting those would only put the centres as far out again."""
+    """The first steps are long, and reflecting them would put the centres as far out again."""
     active = lloyd.rows.xp.ones(1, dtype=lloyd.rows.xp.bool)
     lloyd.glide(0, _PLAIN_STEPS, active)
     lloyd.glide(steps - _PLAIN_STEPS, 0, active)
