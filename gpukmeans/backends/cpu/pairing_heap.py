@@ -1,4 +1,4 @@
-"""Many min-heaps over one set of nodes, with deletion (Fredman, Sedgewick, Sleator and Tarjan 1986).
+"""Min-heaps over one set of nodes, with deletion (Fredman, Sedgewick, Sleator and Tarjan 1986).
 
 A heap is known by its root, or `NONE` if it is empty. Insertion takes constant time, so a heap that
 is never taken from costs next to nothing.
