@@ -68,7 +68,8 @@ def cluster_within(
         is_stopped = is_stopped or (watch is not None and watch(*seen))
         return is_stopped
 
-    found, watcher = [], watch and watch_for_stop
+    found: list[Solution] = []
+    watcher = watch and watch_for_stop
     for own in [rng, *rng.spawn(plan.n_init - 1)]:
         if plan.has_given_centers or plan.max_iter == 0:
             state = _State(plan.seeding(rows, k, [own])[0, ...])
@@ -124,7 +125,7 @@ def _lloyd(
 
 
 def _glide(lloyd: Lloyd, steps: int) -> None:
-    """The first steps are long, and reflecting those would only put the centres as far out again."""
+    """The first steps are long, and reflecting them would put the centres as far out again."""
     active = lloyd.rows.xp.ones(1, dtype=lloyd.rows.xp.bool)
     lloyd.glide(0, _PLAIN_STEPS, active)
     lloyd.glide(steps - _PLAIN_STEPS, 0, active)
