@@ -226,6 +226,12 @@ def test_each_cluster_can_have_its_own_size():
     assert result.inertia == 0 and result.centers.tolist() == [[10], [20], [0]]
 
 
+def test_a_dense_group_starts_with_its_share_of_the_centres():
+    X = np.concatenate([noise(900, 2) / 1000, 10 + noise(300, 2)])
+    result = gpukmeans.fit(X, 12, balanced=True, refine=0, max_iter=1, seed=0)
+    assert np.count_nonzero(np.abs(result.centers).max(axis=1) < 0.01) == 9
+
+
 def test_cosine():
     X = noise(150, 5)
     result = gpukmeans.fit(X, 6, balanced=True, metric="cosine", seed=0)

@@ -20,6 +20,8 @@ from gpukmeans.backends.partitioned.needs import Needs, Stage
 from gpukmeans.backends.protocol import Array
 from gpukmeans.backends.resident import Resident
 
+# Centres are shared out anew if the limit is near the mean size, and a cluster is far above it.
+_TIGHT, _OVERFULL = 1.3, 6.0
 _TRIAL_STEPS = 12, 2  # over-relaxed, and plain
 _TRIAL_TOLERANCE = 0.1  # of the assignment, in the over-relaxed steps
 _FEW_COLUMNS = 16  # in more, a centre on a row would win only that row, so it goes part of the way
@@ -75,10 +77,10 @@ def cluster_within(
             state = _State(plan.seeding(rows, k, [own])[0, ...])
         else:
             free = cluster(rows, k, _free_plan(plan, rows.shape, limits), own, watcher)
-            if limits.hold(sizes := rows.to_host(free.counts)):
+            if limits.hold(rows.to_host(free.counts)):
                 found = [min([*found, free], key=lambda solution: solution.inertia)]
                 continue
-            state = _State(_matched(rows, free.centers, sizes, limits))
+            state = _State(_adapted(rows, free, limits, own))
             del free
         if plan.refines and k > 1 and not is_stopped:
             state = _searched(rows, limits, state, plan.refine, own)
@@ -98,14 +100,21 @@ def _free_plan(plan: Plan, shape: tuple[int, int], limits: SizeLimits) -> Plan:
     return replace(plan, n_init=1, refine=0 if skips_swaps else plan.refine)
 
 
-def _matched(rows: Resident, centers: Array, sizes: np.ndarray, limits: SizeLimits) -> Array:
-    """The centres in an order that gives the larger clusters the higher limits."""
-    middles = limits.least + limits.most
-    if (middles == middles[0]).all():
-        return centers
-    order = np.empty(len(sizes), np.int64)
-    order[middles.argsort(kind="stable")] = sizes.argsort(kind="stable")
-    return rows.xp.take(centers, rows.xp.asarray(order), axis=0)
+def _adapted(rows: Resident, free: Solution, limits: SizeLimits, rng: np.random.Generator) -> Array:
+    """Centres that are about where the limits will need them, so that few rows have to go far."""
+    xp, sizes, (least, most) = rows.xp, rows.to_host(free.counts), limits
+    if np.ptp(least + most):  # the larger clusters get the higher limits
+        order = np.empty(len(sizes), np.int64)
+        order[(least + most).argsort(kind="stable")] = sizes.argsort(kind="stable")
+        return xp.take(free.centers, xp.asarray(order), axis=0)
+    if most[0] > _TIGHT * sizes.mean() or sizes.max() < _OVERFULL * most[0]:
+        return free.centers
+    # Each cluster gets centres in proportion to its size, by the largest remainders.
+    copies, remainders = np.divmod(sizes * len(sizes), sizes.sum())
+    copies[(-remainders).argsort(kind="stable")[: len(sizes) - copies.sum()]] += 1
+    kept = xp.take(free.centers, xp.asarray(np.flatnonzero(copies == 1)), axis=0)
+    split = np.arange(len(sizes)).repeat(copies * (copies > 1))
+    return xp.concat([kept, _shaken(rows, free.centers, rows.to_host(free.labels), split, rng)])
 
 
 def _pass_time(count: int, width: int, k: int) -> float:
@@ -158,7 +167,7 @@ def _searched(
         if (inertia := inertias(rows, lloyd.scatter())[0]) < least:
             best, least = _State(lloyd.centers[0, ...], assignment.prices), inertia
             labels = rows.to_host(assignment.labels(0))
-        start = best._replace(centers=_shaken(rows, best.centers, labels, rng))
+        start = best._replace(centers=_shaken(rows, best.centers, labels, np.arange(k), rng))
     return best
 
 
@@ -196,14 +205,20 @@ def _summary(rows: Resident, centers: Array, cells: int, rng: np.random.Generato
     return rows.like(xp.take(means, xp.asarray(chosen), axis=0), weights)
 
 
-def _shaken(rows: Resident, centers: Array, labels: np.ndarray, rng: np.random.Generator) -> Array:
-    """Each centre, moved towards a random row of its cluster, or to any row if it has none."""
-    k, width = centers.shape
-    sizes, shares = np.bincount(labels, minlength=k), rng.random(k)
-    places = np.where(sizes > 0, sizes.cumsum() - sizes + shares * sizes, shares * len(labels))
+def _shaken(
+    rows: Resident, centers: Array, labels: np.ndarray, chosen: np.ndarray, rng: np.random.Generator
+) -> Array:
+    """The chosen centres, each moved towards a random row of its cluster, or any if it has none."""
+    xp, (k, width), shares = rows.xp, centers.shape, rng.random(len(chosen))
+    sizes = np.bincount(labels, minlength=k)
+    firsts, sizes = (sizes.cumsum() - sizes)[chosen], sizes[chosen]
+    places = np.where(sizes > 0, firsts + shares * sizes, shares * len(labels))
     ids = labels.argsort(kind="stable")[np.minimum(places.astype(np.int64), len(labels) - 1)]
-    drawn = rows.take(rows.xp.asarray(ids)).as_centers()
-    return centers + min(1.0, (_FEW_COLUMNS / width) ** 0.5) * (drawn - centers)
+    drawn, old = (
+        rows.take(xp.asarray(ids)).as_centers(),
+        xp.take(centers, xp.asarray(chosen), axis=0),
+    )
+    return old + min(1.0, (_FEW_COLUMNS / width) ** 0.5) * (drawn - old)
 
 
 def _finish(

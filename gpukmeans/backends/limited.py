@@ -32,7 +32,7 @@ _MARGIN_PER_BOX = 0.1  # at least, after a round that failed to raise the bound
 _SERIOUS_SHARE = 0.1  # of the gain that the lists promise, the bound must make this much
 _FAILURES_BEFORE_REPAIR = 2
 _CAUTION = 0.5
-_LOOSE_SHARE = 1 / 32  # of the rows
+_LOOSE_SHARE = 1 / 256  # of the rows
 # The margin is steered so that the lists hold about so many moves:
 _LISTED_PER_MOVED, _LISTED_PER_CENTER, _MOST_LISTED_PER_ROW = 8, 16, 1.5
 _MARGIN_STEP = 2.0  # the most by which one round multiplies or divides it

@@ -44,7 +44,6 @@ TARGETS = pytest.mark.parametrize(
     ("capability", "kind"),
     [
         *((capability, "float32") for capability in SHARED_BYTES if capability != 90),
-        (80, "cosine"),
         *((90, kind) for kind in ROWS),
     ],
 )

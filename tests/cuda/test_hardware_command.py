@@ -13,6 +13,7 @@ from bench import timing
 from bench.hardware import __main__ as command
 from bench.hardware import cases, checks, digest, extras, journal, plan, processes, variants, worker
 from bench.hardware.cases import Case, Shape
+from gpukmeans.algorithms import sizes
 from gpukmeans.backends.cuda import routing
 from tests import oracle
 from tests.cuda.cases import GROUPED, along_a_line, send
@@ -164,6 +165,7 @@ def test_extras_and_variants(monkeypatch, task):
     pytest.importorskip("PIL")
     monkeypatch.setattr(extras, "PROBLEMS", 2)
     monkeypatch.setattr(variants, "ITERATIONS", 1)
+    monkeypatch.setattr(sizes, "_LEAST_BUDGET", 0)
     monkeypatch.setattr(routing, "WGMMA_TILINGS", routing.WGMMA_TILINGS[:2])
     worker.run(Case("extras" if task in plan.EXTRAS else "variants", task, TINY))
     text = digest.digest(journal.read())
