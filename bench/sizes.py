@@ -1,4 +1,4 @@
-"""Fits with limits on the clusters' sizes, beside k-means-constrained and our fit without limits."""
+"""Fits with limits on the sizes, beside k-means-constrained and our fit without limits."""
 
 import argparse
 import statistics
