@@ -196,7 +196,8 @@ from itertools import cycle, islice
 import gpukmeans.batch
 gpukmeans.batch._VALUES_FOR_WORKERS = 0
 path, narrow, wide = {str(tmp_path / "model")!r}, noise(8000, 4), noise(600, 80)
-common = dict(threads=3, max_iter=3, device="cpu")
+# Without a seed, a rare path could first load its kernels after the warm-up.
+common = dict(threads=3, max_iter=3, device="cpu", seed=0)
 def refused(X):
     with contextlib.suppress(ValueError):
         gpukmeans.fit(X * np.nan, 5)

@@ -1,3 +1,4 @@
+import gc
 import io
 import signal
 import sys
@@ -82,6 +83,9 @@ def test_other_settings_are_refused(setting):
 @pytest.mark.parametrize(("fit", "data"), [("fit", X), ("fit_batch", np.stack([X] * 4))])
 def test_ctrl_c_ends_a_long_fit(fit, data):
     expected = gpukmeans.fit(X, 8, seed=0, refine=0)
+    # Python drops an interrupt that arrives in a finalizer, as of an earlier test's garbage.
+    getattr(gpukmeans, fit)(data, 8, n_init=2, refine=0, threads=2)
+    gc.collect()
     # A test run in the background starts with SIGINT ignored.
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     timer = threading.Timer(0.2, signal.pthread_kill, [threading.get_ident(), signal.SIGINT])
