@@ -142,7 +142,7 @@ def _best_descents(
         lloyd.descend(plan.max_iter, plan.tol, watch)
         found = _finish(lloyd, plan)
         del lloyd  # frees its bounds
-        bests = [_better(*pair) for pair in zip(bests or found, found, strict=True)]
+        bests = [better(*pair) for pair in zip(bests or found, found, strict=True)]
         if is_stopped():
             break
     return bests
@@ -157,7 +157,7 @@ def _with_second_fit(
         second = uncollapsed(rows, found, plan.max_iter, plan.tol, rng, watch)
     if second is None:
         return found
-    return _better(found, replace(second, history=found.history, converged=found.converged))
+    return better(found, replace(second, history=found.history, converged=found.converged))
 
 
 def _best_annealed(
@@ -179,7 +179,7 @@ def _best_annealed(
         if found is None:
             start = plan.annealing_start(rows, k, [own])[0, ...]
             found = annealed(rows, start, own, 1, usual_rounds(rows.shape[0], k), *ending)
-        best = _better(best, found)
+        best = better(best, found)
         if is_stopped():
             return replace(best, converged=False)
     assert best is not None
@@ -188,10 +188,10 @@ def _best_annealed(
     effort = _REFINING_EFFORT * math.sqrt(plan.refine)
     rounds = math.ceil(_ROUNDS_PER_EFFORT * effort) * (rows.shape[0] <= FEW_ROWS_PER_CENTER * k)
     found = annealed(rows, best.centers, rng, effort, rounds, plan.max_iter, 0.0, watch)
-    return _better(best, found)
+    return better(best, found)
 
 
-def _better(old: Solution | None, new: Solution) -> Solution:
+def better(old: Solution | None, new: Solution) -> Solution:
     return new if old is None or new.inertia < old.inertia else old
 
 

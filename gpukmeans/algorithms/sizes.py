@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpukmeans.algorithms.costs import inertias
-from gpukmeans.algorithms.kmeans import DEFAULT_TOL, Plan, cluster
+from gpukmeans.algorithms.kmeans import DEFAULT_TOL, Plan, better, cluster
 from gpukmeans.algorithms.lloyd import Lloyd, Solution, Watcher
 from gpukmeans.algorithms.sampling import centers_on, spread_shares, uniform_ids
 from gpukmeans.backends.limited import EXACT, LOOSE, ROUGH, LimitedAssignment, Prices, SizeLimits
@@ -33,8 +33,8 @@ _SAMPLE_ROWS_PER_CENTER, _SAMPLE_STEPS = 64, 4
 _LEAST_CELLS, _CELLS_PER_CENTER = 512, 16
 _ROWS_PER_CELL = 2  # in the summary
 _LEAST_SHRINKAGE = 2  # a summary that is not so many times smaller does not repay its making
-# By default the search and the last iterations each get the work of so many passes over all rows,
-# or so many nanoseconds by `_pass_time` if that is more.
+# By default the search gets the work of so many passes over all rows, or so many nanoseconds by
+# `_pass_time` if that is more. The last iterations get those nanoseconds.
 _BUDGET_PASSES, _LEAST_BUDGET = 8, 8e7
 
 
@@ -70,15 +70,14 @@ def cluster_within(
         is_stopped = is_stopped or (watch is not None and watch(*seen))
         return is_stopped
 
-    found: list[Solution] = []
-    watcher = watch and watch_for_stop
+    best, watcher = None, watch and watch_for_stop
     for own in [rng, *rng.spawn(plan.n_init - 1)]:
         if plan.has_given_centers or plan.max_iter == 0:
             state = _State(plan.seeding(rows, k, [own])[0, ...])
         else:
             free = cluster(rows, k, _free_plan(plan, rows.shape, limits), own, watcher)
             if limits.hold(rows.to_host(free.counts)):
-                found = [min([*found, free], key=lambda solution: solution.inertia)]
+                best = better(best, free)
                 continue
             state = _State(_adapted(rows, free, limits, own))
             del free
@@ -87,10 +86,11 @@ def cluster_within(
         solution = _finish(
             rows, limits, state, replace(plan, max_iter=0) if is_stopped else plan, watcher
         )
-        found = [min([*found, solution], key=lambda solution: solution.inertia)]
+        best = better(best, solution)
         if is_stopped:
             break
-    return found[0]
+    assert best is not None
+    return best
 
 
 def _free_plan(plan: Plan, shape: tuple[int, int], limits: SizeLimits) -> Plan:
