@@ -10,9 +10,9 @@ import gpukmeans
 from bench.contests import Row, random_rows
 from bench.sweep import noise, real
 from bench.timing import print_table, race
-from gpukmeans.backends.cpu import routing
-from gpukmeans.backends.cpu.host import BYTE_PRODUCTS, PAIR_PRODUCTS
-from gpukmeans.backends.cpu.routing import Screen
+from gpukmeans.backends.cpu.assign import routing
+from gpukmeans.backends.cpu.assign.routing import Screen
+from gpukmeans.backends.cpu.runtime.features import BYTE_PRODUCTS, PAIR_PRODUCTS
 
 _COUNT = 20_000
 _SHAPES = {  # for each d, the k
@@ -28,15 +28,15 @@ _SHAPES = {  # for each d, the k
 }
 _SCREENS = {
     Screen.DIFFERENCES: True,
-    Screen.SHORTS: PAIR_PRODUCTS,
-    Screen.SINGLES: True,
-    Screen.BYTES: BYTE_PRODUCTS,
+    Screen.INT16: PAIR_PRODUCTS,
+    Screen.FLOAT32: True,
+    Screen.INT8: BYTE_PRODUCTS,
 }
 
 
 def _fit(X: np.ndarray, start: np.ndarray, screen: Screen, seed: int) -> None:
     def forced(count: int, width: int, k: int, repeated: bool, suits_lattice: bool) -> Screen:
-        return screen if suits_lattice else Screen.SINGLES
+        return screen if suits_lattice else Screen.FLOAT32
 
     with mock.patch.object(routing, "choose_screen", forced):
         gpukmeans.fit(X, len(start), init=start, max_iter=15, tol=0, device="cpu")

@@ -21,10 +21,10 @@ import gpukmeans
 from bench.timing import inertia_of, print_header, print_row, race
 from bench.workloads import patches
 from gpukmeans.algorithms.lloyd import Lloyd
-from gpukmeans.backends.partitioned.budget import Keep, Share
-from gpukmeans.backends.partitioned.devices import Cpu
+from gpukmeans.backends.datatypes import Setting
 from gpukmeans.backends.partitioned.streamed import StreamedRows
-from gpukmeans.backends.protocol import Setting
+from gpukmeans.memory.budget import Keep, Share
+from gpukmeans.placement.devices import Cpu
 
 FILE_SHAPE = 15_625_000, 128  # 8 GB of float32
 DATA_LIMIT = 2 * 10**9

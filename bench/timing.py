@@ -97,8 +97,8 @@ def print_table(title: str, rows: Iterable[Mapping[str, Any]]) -> None:
 
 
 def describe_machine() -> str:
-    from gpukmeans.backends.cpu import host
+    from gpukmeans.backends.cpu.runtime import features
 
     versions = (f"{name} {version(name)}" for name in ("numba", "scikit-learn", "faiss-cpu"))
-    cpu = f"{os.cpu_count()} cores of {host.NAME}, {32 * host.SINGLES}-bit vectors"
+    cpu = f"{os.cpu_count()} cores of {features.NAME}, {32 * features.F32_LANES}-bit vectors"
     return f"{cpu}; {', '.join(versions)}"

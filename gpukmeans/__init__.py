@@ -5,16 +5,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gpukmeans.api import fit as fit
-    from gpukmeans.api import seed_centers as seed_centers
-    from gpukmeans.batch import fit_batch as fit_batch
+    from gpukmeans.api.batch import fit_batch as fit_batch
+    from gpukmeans.api.choose_k import choose_k as choose_k
+    from gpukmeans.api.fit import fit as fit
+    from gpukmeans.api.fit import seed_centers as seed_centers
+    from gpukmeans.api.minibatch import fit_minibatch as fit_minibatch
+    from gpukmeans.api.progress import Progress as Progress
     from gpukmeans.clustering import Clustering as Clustering
     from gpukmeans.clustering import load as load
     from gpukmeans.errors import DeviceError as DeviceError
     from gpukmeans.metrics.choice import Choice as Choice
-    from gpukmeans.metrics.choice import choose_k as choose_k
-    from gpukmeans.minibatch import fit_minibatch as fit_minibatch
-    from gpukmeans.progress import Progress as Progress
     from gpukmeans.summary import Birch as Birch
     from gpukmeans.summary import Summary as Summary
     from gpukmeans.summary import summarize as summarize
@@ -30,14 +30,14 @@ _HOMES = {
     "Choice": "metrics.choice",
     "Clustering": "clustering",
     "DeviceError": "errors",
-    "Progress": "progress",
+    "Progress": "api.progress",
     "Summary": "summary",
-    "choose_k": "metrics.choice",
-    "fit": "api",
-    "fit_batch": "batch",
-    "fit_minibatch": "minibatch",
+    "choose_k": "api.choose_k",
+    "fit": "api.fit",
+    "fit_batch": "api.batch",
+    "fit_minibatch": "api.minibatch",
     "load": "clustering",
-    "seed_centers": "api",
+    "seed_centers": "api.fit",
     "summarize": "summary",
 }
 _SUBMODULES: tuple[str, ...] = ("metrics", "plot", "sklearn")
@@ -47,7 +47,7 @@ __all__ = sorted(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in (*_HOMES, *_SUBMODULES):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from gpukmeans.interrupts import deferred_interrupt
+    from gpukmeans.utils.interrupts import deferred_interrupt
 
     # NumPy and Numba cannot be imported again after Ctrl-C has cut their import short.
     with deferred_interrupt():

@@ -11,12 +11,10 @@ from typing import Any
 import numpy as np
 from array_api_compat import is_dask_array
 
-from gpukmeans import options, placement, storage
+from gpukmeans import storage
 from gpukmeans.algorithms import minibatch
 from gpukmeans.algorithms.lloyd import Iteration, Solution
 from gpukmeans.backends.protocol import Rows
-from gpukmeans.caching import cached_property
-from gpukmeans.description import Description, Labelled, describe
 from gpukmeans.inputs import (
     NUMPY,
     Origin,
@@ -26,12 +24,16 @@ from gpukmeans.inputs import (
     as_scaling,
     as_table,
     as_weights,
+    options,
     to_numpy,
     unscaled,
     viewed,
 )
-from gpukmeans.prediction import Centers, Request
+from gpukmeans.placement.selection import place
+from gpukmeans.prediction.description import Description, Labelled, describe
+from gpukmeans.prediction.predict import Centers, Request
 from gpukmeans.storage import Model
+from gpukmeans.utils.caching import cached_property
 
 _FLOAT32_EXPONENTS = np.finfo(np.float32).maxexp
 
@@ -60,11 +62,13 @@ class Clustering:
         cls, solution: Solution, rows: Rows, table: Table, seed: int, before: Model | None = None
     ) -> Clustering:
         """A model that is updated from one `before` keeps its dtype and its columns."""
-        narrow = rows.narrow if before is None else before.centers.itemsize == 4
+        float32_centers = rows.float32_centers if before is None else before.centers.itemsize == 4
         labels = solution.labels
         xp = np if isinstance(solution.centers, np.ndarray) else rows.xp  # a batch has fetched them
         model = Model(
-            centers=rows.to_host(xp.astype(solution.centers, xp.float32 if narrow else xp.float64)),
+            centers=rows.to_host(
+                xp.astype(solution.centers, xp.float32 if float32_centers else xp.float64)
+            ),
             metric="cosine" if rows.setting.cosine else "euclidean",
             counts=rows.to_host(solution.counts),
             mass=rows.to_host(solution.mass),
@@ -253,14 +257,20 @@ class Clustering:
         weights = as_weights(sample_weight, table.values.shape[0])
         setting = options.setting(model.metric, threads, memory_limit)
         reassign, seed = options.share(reassign, "reassign"), options.seed_number(seed)
-        k, narrow = len(model.centers), model.centers.dtype == np.float32
+        k, float32_centers = len(model.centers), model.centers.dtype == np.float32
         needs = minibatch.update_needs(k)
-        with placement.place(table, weights, setting, device, 2 * k, k=k, needs=needs) as rows:
-            if narrow and not rows.narrow and rows.profile.points.high >= _FLOAT32_EXPONENTS:
+        with place(table, weights, setting, device, 2 * k, k=k, needs=needs) as rows:
+            if (
+                float32_centers
+                and not rows.float32_centers
+                and rows.profile.points.high >= _FLOAT32_EXPONENTS
+            ):
                 raise ValueError("batch holds values too large for the model's float32 centres")
             state = self._centers.values, model.mass, model.counts
             means = minibatch.Means(*map(rows.xp.asarray, state))
-            solution = minibatch.update(rows, means, narrow, reassign, seed, compute_labels)
+            solution = minibatch.update(
+                rows, means, float32_centers, reassign, seed, compute_labels
+            )
             return self._from_solution(solution, rows, table, seed, model)
 
     def describe(

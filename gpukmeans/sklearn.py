@@ -20,7 +20,7 @@ from gpukmeans.inputs import (
     read_lists,
     refuse_lazy_frame,
 )
-from gpukmeans.options import seed_number
+from gpukmeans.inputs.options import seed_number
 
 try:
     from sklearn.base import (

@@ -14,10 +14,9 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
-from gpukmeans import options
 from gpukmeans.algorithms.lloyd import Iteration
-from gpukmeans.files import replacing
-from gpukmeans.inputs import as_amounts, as_centers, as_scaling, to_numpy
+from gpukmeans.inputs import as_amounts, as_centers, as_scaling, options, to_numpy
+from gpukmeans.utils.files import replacing
 
 FORMAT_VERSION = 1
 _VERSION_ENTRY = "gpukmeans_format"

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from gpukmeans import options, placement
-from gpukmeans.algorithms.birch import birch_needs, birch_seeding, subclusters
-from gpukmeans.algorithms.birch_radius import Subclusters
-from gpukmeans.algorithms.seeding import Seeding
-from gpukmeans.backends.leaders import UNLABELLED
+from gpukmeans.algorithms.birch.radius import LeaderPhaseResult
+from gpukmeans.algorithms.birch.seeding import birch_needs, birch_seeding, subclusters
+from gpukmeans.algorithms.seeding.methods import Seeding
+from gpukmeans.backends.common.birch import UNLABELLED
 from gpukmeans.backends.protocol import Rows
-from gpukmeans.inputs import as_table, as_weights
-from gpukmeans.prediction import Centers, nearest_labels
+from gpukmeans.inputs import as_table, as_weights, options
+from gpukmeans.placement.selection import place
+from gpukmeans.prediction.predict import Centers, nearest_labels
 
 _TYPICAL_SUBCLUSTERS = 2000
 
@@ -86,7 +86,7 @@ def summarize(
     table = as_table(X)
     weights = as_weights(sample_weight, table.values.shape[0])
     setting = options.setting(metric, threads, memory_limit)
-    with placement.place(
+    with place(
         table,
         weights,
         setting,
@@ -101,11 +101,11 @@ def summarize(
     return Summary(counts, mass, scatter, centers, labels, found.radius)
 
 
-def _labels(rows: Rows, found: Subclusters) -> np.ndarray:
+def _labels(rows: Rows, found: LeaderPhaseResult) -> np.ndarray:
     """Rows of weight zero joined nothing. They get the subcluster that ends nearest to them."""
     labels = rows.to_host(found.labels)
     if rows.weights is not None and (labels == UNLABELLED).any():
-        nearest = rows.per_row(
+        nearest = rows.map_rows(
             partial(nearest_labels, centers=Centers(rows.to_host(found.leaders.centers)))
         )
         labels = np.where(labels == UNLABELLED, rows.to_host(nearest), labels)

@@ -1,8 +1,8 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
-from gpukmeans.algorithms import annealing
-from tests.backends import BACKENDS
+from gpukmeans.algorithms.annealing import anneal
+from tests.support.backends import BACKENDS
 
 settings.register_profile(
     "seeded",
@@ -31,6 +31,6 @@ def anneals_all(monkeypatch):
 @pytest.fixture
 def anneals_briefly(anneals_all, monkeypatch):
     """In few steps, for the slow backends."""
-    monkeypatch.setattr(annealing, "STEPS", 8)
-    monkeypatch.setattr(annealing, "_length", lambda k, width: 1)
-    monkeypatch.setattr(annealing, "_ROUNDS", 2)
+    monkeypatch.setattr(anneal, "STEPS", 8)
+    monkeypatch.setattr(anneal, "_length", lambda k, width: 1)
+    monkeypatch.setattr(anneal, "_ROUNDS", 2)

@@ -6,7 +6,7 @@ import pytest
 
 import gpukmeans
 from gpukmeans import Clustering
-from tests import oracle
+from tests.support import oracle
 
 X = np.random.default_rng(0).normal(size=(90, 3))
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gpukmeans
-from tests.processes import FULL_DISK, ROOT, needs_posix, python
+from tests.support.processes import FULL_DISK, ROOT, needs_posix, python
 
 X = np.random.default_rng(0).normal(size=(12, 2)).astype(np.float32)
 MEMBERS = [

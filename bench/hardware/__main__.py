@@ -116,7 +116,7 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     start, parser = time.monotonic(), _parser()
     arguments = parser.parse_args(argv)
-    if obstacle := cuda.obstacle():
+    if obstacle := cuda.unavailable_reason():
         parser.error(obstacle)
     kinds = [*filter(None, [arguments.rows]), *arguments.kinds]
     plan = Plan(arguments.only, arguments.shapes, kinds, arguments.dtypes)

@@ -38,13 +38,14 @@ LARGE_K = 1024  # from here on, the default fit is timed beside e-means
 _COMPILING_ROWS = 1 << 16  # enough for variants, whose routes do not follow from the size
 _PYTEST = ["-q", "--tb=short", "--continue-on-collection-errors", "-p", "no:cacheprovider"]
 _PYTEST += ["-p", "bench.hardware.pytest_plugin"]
-_LARGE = "tests/cuda/test_large.py"  # one at a time, since they fill the GPU
-_SANITIZED = [f"tests/cuda/test_{name}.py" for name in ("kernels", "rounds", "search")]
+_CUDA = "tests/backends/cuda"
+_LARGE = f"{_CUDA}/test_large.py"  # one at a time, since they fill the GPU
+_SANITIZED = [f"{_CUDA}/{name}" for name in ("test_kernels.py", "seeding", "assign")]
 _SANITIZED += ["-k", "not hard_data"]
 # CuPy's pool would hide an access that strays from one array into the next.
 _UNPOOLED_PYTEST = "import cupy, pytest; cupy.cuda.set_allocator(None); exit(pytest.main())"
 # These hold no test of CUDA, and import packages that an offline machine may lack.
-_NOT_SHARED = "cuda", "cli", "test_notebooks.py", "scale"
+_NOT_SHARED = "backends/cuda", "backends/partitioned", "cli", "project/test_notebooks.py"
 
 
 class Suite(NamedTuple):
@@ -63,7 +64,7 @@ class Plan:
     def suites(self) -> list[Suite]:
         cores, suites = os.cpu_count() or 1, []
         if "cuda-tests" in self.steps:
-            files = "tests/cuda", "tests/scale/test_gpu.py", f"--ignore={_LARGE}"
+            files = _CUDA, "tests/backends/partitioned/test_gpu.py", f"--ignore={_LARGE}"
             suites.append(Suite("cuda-tests", _pytest(cores // 2, *files), 3))
             suites.append(Suite("large-tests", _pytest(1, _LARGE), 3))
         if "shared-tests" in self.steps:

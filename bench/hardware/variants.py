@@ -9,14 +9,14 @@ import numpy as np
 from bench import timing
 from bench.hardware.cases import ITERATIONS, KINDS, Shape, carrying_on, lloyd, make_data, race
 from gpukmeans.backends import cuda
-from gpukmeans.backends.protocol import Setting
+from gpukmeans.backends.datatypes import Setting
 
 
 def time_routes(shape: Shape) -> None:
     """One dense pass along every route and tiling, with the rows already encoded."""
     import cupy
 
-    from gpukmeans.backends.cuda import routing
+    from gpukmeans.backends.cuda.assign import routing
 
     values = make_data(shape, "noise")
     rows, centers = (
@@ -42,7 +42,7 @@ def counted_work(values: Any, start: Any, iterations: int) -> list[float]:
     """
     rows = cuda.CudaRows(values, None, Setting())
     xp, count, k = rows.xp, len(values), len(start)
-    assignment, centers = rows.start(1, k), xp.astype(start, xp.float64)[None]
+    assignment, centers = rows.new_assignment(1, k), xp.astype(start, xp.float64)[None]
     search, everyone, shares = assignment.search, xp.ones((1, k), dtype=xp.bool), []
     tile_rows = search.route.tiling.rows
     for number in range(iterations + 1):
@@ -58,9 +58,10 @@ def counted_work(values: Any, start: Any, iterations: int) -> list[float]:
 
 def time_variants(shape: Shape) -> None:
     """Lloyd with and without groups and anchors, and then with both on each tiling."""
-    from gpukmeans.backends.cuda import launch, routing
+    from gpukmeans.backends.cuda.assign import routing
+    from gpukmeans.backends.cuda.runtime import launch
 
-    card = launch.current_card()
+    card = launch.current_properties()
     chosen = routing.choose(card, *shape, 1, repeated=True)
     tensor = [route for route in routing.possible(card, shape.width) if route.tiling]
     base = chosen if chosen.tiling else tensor[0]

@@ -6,19 +6,30 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gpukmeans.algorithms import regions
-from gpukmeans.algorithms.annealing import annealed, annealing_needs, suits_annealing, usual_rounds
-from gpukmeans.algorithms.collapse import collapse_needs, uncollapsed
-from gpukmeans.algorithms.d2 import growth_needs
+from gpukmeans.algorithms.annealing import regions
+from gpukmeans.algorithms.annealing.anneal import (
+    annealed,
+    annealing_needs,
+    suits_annealing,
+    usual_rounds,
+)
 from gpukmeans.algorithms.lloyd import Iteration, Lloyd, Solution, Watcher
+from gpukmeans.algorithms.local_search.refine import FEW_ROWS_PER_CENTER, refined, refining_needs
 from gpukmeans.algorithms.one_column import is_solvable, one_column_needs, optimum
-from gpukmeans.algorithms.refine import FEW_ROWS_PER_CENTER, refined, refining_needs
-from gpukmeans.algorithms.repeats import on_distinct_rows
+from gpukmeans.algorithms.refits.duplicates import on_distinct_rows
+from gpukmeans.algorithms.refits.imbalance import collapse_needs, uncollapsed
 from gpukmeans.algorithms.sampling import Generators, uniform_ids
-from gpukmeans.algorithms.seeding import Seeding, SeedingNeeds, greedy_d2, one_by_one, random
-from gpukmeans.backends.partitioned.needs import Needs, Stage
-from gpukmeans.backends.protocol import Array, Rows
-from gpukmeans.backends.resident import Resident
+from gpukmeans.algorithms.seeding.d2 import growth_needs
+from gpukmeans.algorithms.seeding.methods import (
+    Seeding,
+    SeedingNeeds,
+    greedy_d2,
+    one_by_one,
+    random,
+)
+from gpukmeans.backends.datatypes import Array
+from gpukmeans.backends.protocol import Rows
+from gpukmeans.memory.stages import Needs, Stage
 
 DEFAULT_TOL = 0.02
 _LABELS_AT_ONCE = 1 << 18  # a table's restarts run side by side while their labels stay in cache
@@ -207,7 +218,7 @@ def _for_restarts(rng: np.random.Generator, count: int, includes_first: bool) ->
 
 
 def _seeded(rows: Rows, k: int, seeding: Seeding, rngs: Generators) -> Array:
-    if isinstance(rows, Resident):
+    if rows.resident is not None:
         return seeding(rows, k, rngs)
     return rows.xp.concat([seeding(rows, k, [rng]) for rng in rngs])  # parts cover one at a time
 

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukmeans.algorithms.costs import cost_grid, inertias_on_host
-from gpukmeans.algorithms.farthest import farthest_centers, touching_distance
-from gpukmeans.backends.exact import collapse, roughly
-from gpukmeans.backends.protocol import EMPTIED, MASS, Array, Assignment, Coverage, Rows, Totals
+from gpukmeans.algorithms.inertia import cost_grid, inertias_on_host
+from gpukmeans.algorithms.seeding.farthest import farthest_centers, touching_distance
+from gpukmeans.backends.common.exact import limb_total, rough_limb_total
+from gpukmeans.backends.datatypes import EMPTIED, MASS, Array, Totals
+from gpukmeans.backends.protocol import Assignment, MinDistances, Rows
 
 _PURE = 1 + 1e-6  # scatter over (mass × the centre's offset²) of a cluster of equal rows, at most
 _MOST_REPAIRS = 1000
@@ -61,7 +62,7 @@ class Lloyd:
         """
         problems, k, _ = centers.shape
         self.rows = rows
-        self.assignment = assignment or rows.start(problems, k, once)
+        self.assignment = assignment or rows.new_assignment(problems, k, once)
         self._runs_ahead = rows.is_asynchronous and assignment is None
         self._everyone = rows.xp.ones(problems, dtype=rows.xp.bool)
         self._every_cluster = rows.xp.ones((problems, k), dtype=rows.xp.bool)
@@ -76,7 +77,7 @@ class Lloyd:
 
     def mass(self) -> Array:
         """(b, k) weights of the clusters."""
-        return collapse(self.totals.flow[:, :, MASS, :])
+        return limb_total(self.totals.flow[:, :, MASS, :])
 
     def descend(self, max_iter: int | list[int], tol: float, watch: Watcher | None = None) -> None:
         """Iterate until no cluster gains or loses more than the share `tol` of its weight.
@@ -153,7 +154,7 @@ class Lloyd:
             means = rows.means(self.totals, self.centers, self._every_cluster)
             offsets = _squared_offsets(xp, means, self.centers)
             reach = (offsets**0.5 + rounding**0.5) ** 2 if rounding else offsets
-            pure = (offsets > rounding) & (roughly(scatter) <= _PURE * self.mass() * reach)
+            pure = (offsets > rounding) & (rough_limb_total(scatter) <= _PURE * self.mass() * reach)
             if not bool(xp.any(pure)):
                 return scatter
             self.move_to(rows.means(self.totals, self.centers, pure))
@@ -169,7 +170,7 @@ class Lloyd:
         return [
             Solution(
                 centers=self.centers[best, ...],
-                labels=self.assignment.labels(best),
+                labels=self.assignment.labels_of(best),
                 counts=counts[best, :],
                 mass=mass[best, :],
                 inertia=totals[best],
@@ -188,17 +189,17 @@ class Lloyd:
             centers = xp.asarray(self.centers, copy=True)
             for problem in np.flatnonzero(empty.any(axis=1)).tolist():
                 table, own = self.rows.table_of(problem, len(empty)), self.centers[problem, ...]
-                coverage = self.assignment.coverage(problem, own)
-                centers[problem, ...] = _refilled(table, own, coverage, empty[problem])
+                min_distances = self.assignment.min_distances(problem, own)
+                centers[problem, ...] = _refilled(table, own, min_distances, empty[problem])
             if bool(xp.all(centers == self.centers)):
                 break
             self.move_to(centers, active)
         return self.centers is not start
 
 
-def _refilled(rows: Rows, centers: Array, coverage: Coverage, empty: np.ndarray) -> Array:
+def _refilled(rows: Rows, centers: Array, min_distances: MinDistances, empty: np.ndarray) -> Array:
     xp, places, source = rows.xp, np.flatnonzero(empty), np.arange(len(empty))
-    found = farthest_centers(rows, centers, len(places), coverage)
+    found = farthest_centers(rows, centers, len(places), min_distances)
     source[places[: found.shape[0]]] = len(empty) + np.arange(found.shape[0])
     return xp.take(xp.concat([centers, found]), xp.asarray(source), axis=0)
 

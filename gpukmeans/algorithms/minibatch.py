@@ -12,16 +12,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukmeans.algorithms import annealing
-from gpukmeans.algorithms.costs import cost_grid, inertias
+from gpukmeans.algorithms.annealing import anneal
+from gpukmeans.algorithms.inertia import cost_grid, inertias
 from gpukmeans.algorithms.kmeans import Plan, cluster
 from gpukmeans.algorithms.lloyd import Iteration, Lloyd, Solution, Watcher
 from gpukmeans.algorithms.reassignment import lengths_of, reassigned
 from gpukmeans.algorithms.sampling import uniform_ids
-from gpukmeans.backends.exact import ONES, TINIEST, collapse, grid, rounded
-from gpukmeans.backends.partitioned.needs import Needs, Stage
-from gpukmeans.backends.protocol import MASS, Array, Rows, Totals
-from gpukmeans.backends.resident import Resident
+from gpukmeans.backends.common.exact import ONES, TINIEST, grid, limb_total, round_centers
+from gpukmeans.backends.datatypes import MASS, Array, Totals
+from gpukmeans.backends.protocol import ResidentRows, Rows
+from gpukmeans.memory.stages import Needs, Stage
 
 _ROUND_GROWTH = 3  # a round has one batch for this many before it
 _MOST_ROUND_ROWS = 1 << 14
@@ -56,7 +56,7 @@ class Schedule:
     @property
     def most_annealed_batches(self) -> int:
         """In one step."""
-        return int(_ANNEALED_SHARE * self.steps / annealing.STEPS)
+        return int(_ANNEALED_SHARE * self.steps / anneal.STEPS)
 
     def needs(self, plan: Plan, shape: tuple[int, int], k: int) -> Needs:
         """The stages of `cluster_in_batches`."""
@@ -80,17 +80,17 @@ def update_needs(k: int) -> Needs:
 
 
 def update(
-    rows: Rows, means: Means, narrow: bool, reassign: float, seed: int, label: bool
+    rows: Rows, means: Means, float32_centers: bool, reassign: float, seed: int, label: bool
 ) -> Solution:
     """One step on all the rows. With `label`, they are then labelled against the new centres."""
     lloyd = Lloyd(rows, means.centers[None, ...], once=not label)
-    means, step = _absorb(rows, lloyd.totals, means, narrow)
+    means, step = _absorb(rows, lloyd.totals, means, float32_centers)
     if reassign:
-        means = _reassigned(rows, means, narrow, reassign, np.random.default_rng(seed))
+        means = _reassigned(rows, means, float32_centers, reassign, np.random.default_rng(seed))
     if not label:
         return _unlabelled(means, None, [step], False)
     lloyd.move_to(means.centers[None, ...])
-    labels, (inertia,) = lloyd.assignment.labels(0), inertias(rows, lloyd.scatter())
+    labels, (inertia,) = lloyd.assignment.labels_of(0), inertias(rows, lloyd.scatter())
     return Solution(means.centers, labels, means.counts, means.mass, inertia, [step], False)
 
 
@@ -130,7 +130,7 @@ def cluster_in_batches(
         distances = batch.own_distances(old, labels)[0, :]
         costs = xp.mean(xp.reshape(distances, (steps, size)), axis=1)
         means = means._replace(mass=means.mass * ((done + 1) / (done + 1 + steps)) ** fading)
-        means, record = _absorb(batch, batch.totals(labels, k), means, rows.narrow)
+        means, record = _absorb(batch, batch.totals(labels, k), means, rows.float32_centers)
         history += [Iteration(record.churn / steps, record.moved / steps)] * steps
 
         converged = trend.has_stalled(rows.to_host(costs)) or bool(
@@ -139,7 +139,7 @@ def cluster_in_batches(
         stopped = bool(watch and watch(history[-1], means.centers))
         stopped = stopped or converged or len(history) >= schedule.steps
         if not stopped and not anneals:
-            means = _reassigned(batch, means, rows.narrow, schedule.reassign, rng)
+            means = _reassigned(batch, means, rows.float32_centers, schedule.reassign, rng)
         del batch  # or it would be held beside the next one
 
     means = means._replace(mass=means.mass * drawer.mean_weight)
@@ -162,21 +162,21 @@ def _annealed(
     """The means after the annealed steps, their history, and whether `watch` stopped them."""
     size, k = schedule.batch_size, start.centers.shape[0]
     costs = rows.to_host(drawer.batch(size).least_distances(start.centers))
-    most = rows.shape[0] / annealing.period_of(rows.shape[0], k)
+    most = rows.shape[0] / anneal.period_of(rows.shape[0], k)
     wanted = k * _ANNEALED_ROWS * _unevenness(costs) ** 2
     batches = min(max(round(min(wanted, most) / size), 1), schedule.most_annealed_batches)
-    count = annealing.STEPS // (2 if size > _AMPLE_BATCH * wanted else 1)
+    count = anneal.STEPS // (2 if size > _AMPLE_BATCH * wanted else 1)
     # These rows are not drawn by weight, so uneven weights take more of them for the same noise.
     spread = 1 if rows.weights is None else _unevenness(rows.to_host(rows.weights))
     period = max(1, int(rows.shape[0] / spread / (batches * size)))
-    steps = annealing.Annealing(rows, start.centers, rng, period, count)
+    steps = anneal.Annealing(rows, start.centers, rng, period, count)
     history, held, stopped = [], 0.0, False
     for decay, _ in steps:
         held = held * decay + batches
         history += [Iteration(1 / held, 1 / held)] * batches
         if stopped := bool(watch and watch(history[-1], steps.averages.centers)):
             break
-    found = steps.averages.appraise()()
+    found = steps.averages.split_statistics()()
     mass = (found.lower_mass + found.upper_mass) / drawer.mean_weight
     mass *= batches * size * period / rows.shape[0]  # as if its rows had been drawn by weight
     counts = np.rint(mass / mass.sum() * len(history) * size).astype(np.int64)
@@ -194,26 +194,30 @@ def _unevenness(amounts: np.ndarray) -> float:
 
 
 def _reassigned(
-    rows: Rows, means: Means, narrow: bool, ratio: float, rng: np.random.Generator
+    rows: Rows, means: Means, float32_centers: bool, ratio: float, rng: np.random.Generator
 ) -> Means:
-    centers, mass = reassigned(rows, means.centers, means.mass, narrow, ratio, rng)
+    centers, mass = reassigned(rows, means.centers, means.mass, float32_centers, ratio, rng)
     return Means(centers, mass, means.counts)
 
 
-def _absorb(rows: Rows, totals: Totals, means: Means, narrow: bool) -> tuple[Means, Iteration]:
+def _absorb(
+    rows: Rows, totals: Totals, means: Means, float32_centers: bool
+) -> tuple[Means, Iteration]:
     xp = rows.xp
-    gained = collapse(totals.flow[0, :, MASS, :])
+    gained = limb_total(totals.flow[0, :, MASS, :])
     mass = means.mass + gained
     divisors = xp.where(gained > 0, mass, 1.0)[:, None]
     centers = means.centers * xp.where(gained > 0, means.mass, 1.0)[:, None]
-    centers += collapse(xp.matrix_transpose(xp.asarray(totals.sums)[0, :, :, : rows.shape[1]]))
+    centers += limb_total(xp.matrix_transpose(xp.asarray(totals.sums)[0, :, :, : rows.shape[1]]))
     centers /= divisors
     if rows.setting.cosine:
         lengths = lengths_of(xp, centers)
         renewed = (gained[:, None] > 0) & (lengths > 0)
         centers = xp.where(renewed, centers / xp.where(renewed, lengths, 1.0), means.centers)
     shares = xp.stack([xp.max(gained / (mass + TINIEST)), xp.sum(gained) / xp.sum(mass)])
-    means = Means(rounded(xp, centers, narrow), mass, means.counts + totals.counts[0, :])
+    means = Means(
+        round_centers(xp, centers, float32_centers), mass, means.counts + totals.counts[0, :]
+    )
     return means, Iteration(*rows.to_host(shares).tolist())
 
 
@@ -221,22 +225,25 @@ def _unlabelled(means: Means, inertia: Any, history: list[Iteration], converged:
     return Solution(means.centers, None, means.counts, means.mass, inertia, history, converged)
 
 
-def _most_rows(sample: Resident) -> int:
-    stored_per_row = sample.values.size / sample.shape[0]  # fewer than d, if the rows are sparse
+def _most_rows(sample: ResidentRows) -> int:
+    stored_per_row = sample.stored_values / sample.shape[0]  # fewer than d, if the rows are sparse
     return min(_MOST_ROUND_ROWS, int(_MOST_ROUND_VALUES / max(stored_per_row, 1)))
 
 
 def _labelled(rows: Rows, means: Means) -> Solution:
     xp, centers, k = rows.xp, means.centers[None, ...], means.centers.shape[0]
-    if not isinstance(rows, Resident):
+    if rows.resident is None:
         lloyd = Lloyd(rows, centers, once=True)
         return lloyd.bests(lloyd.scatter())[0]
     # The same answer without the bounds and sums that only a next iteration would use.
+    rows = rows.resident
     labels = rows.nearest(centers)
-    scatter = rows.tally(labels, rows.own_distances(centers, labels), k, cost_grid(rows, centers))
+    scatter = rows.segment_sum(
+        labels, rows.own_distances(centers, labels), k, cost_grid(rows, centers)
+    )
     ones = xp.ones(labels.shape, dtype=xp.float64)
     unweighted = rows if rows.weights is None else rows.like(rows.values, None)
-    counts = unweighted.tally(labels, ones, k, grid(ONES, rows.shape[0]))
+    counts = unweighted.segment_sum(labels, ones, k, grid(ONES, rows.shape[0]))
     return Solution(
         means.centers,
         labels[0, :],
@@ -248,7 +255,7 @@ def _labelled(rows: Rows, means: Means) -> Solution:
     )
 
 
-def _mean_variance(rows: Resident) -> float:
+def _mean_variance(rows: ResidentRows) -> float:
     """Over the columns."""
     xp, (count, width) = rows.xp, rows.shape
     rows, labels = rows.like(rows.values, None), xp.zeros((1, count), dtype=xp.int32)
@@ -272,7 +279,7 @@ class _Drawer:
         while math.gcd(self._stride, count) > 1:
             self._stride += 1
 
-    def batch(self, count: int) -> Resident:
+    def batch(self, count: int) -> ResidentRows:
         rows = self._rows
         if self._ends is None:
             ids = (self._next + self._stride * np.arange(count + 1)) % rows.shape[0]

@@ -3,10 +3,11 @@
 import numpy as np
 
 from gpukmeans.algorithms.sampling import resident
-from gpukmeans.backends.exact import rounded
-from gpukmeans.backends.partitioned.needs import Needs, Stage
-from gpukmeans.backends.protocol import Array, Rows
-from gpukmeans.backends.segments import optimal_edges, segment_means
+from gpukmeans.backends.common.exact import round_centers
+from gpukmeans.backends.datatypes import Array
+from gpukmeans.backends.host.intervals import optimal_edges, segment_means
+from gpukmeans.backends.protocol import Rows
+from gpukmeans.memory.stages import Needs, Stage
 
 MOST_ROWS = 10_000_000  # they are sorted in one piece, on the host
 
@@ -26,7 +27,7 @@ def optimum(rows: Rows, k: int, rng: np.random.Generator) -> Array:
         centers = values[np.minimum(np.arange(k), len(values) - 1)]
     else:
         centers = segment_means(values, weights, optimal_edges(values, weights, k)[:-1])[0]
-    return rounded(rows.xp, rows.xp.asarray(centers[:, None]), rows.narrow)
+    return round_centers(rows.xp, rows.xp.asarray(centers[:, None]), rows.float32_centers)
 
 
 def _distinct(rows: Rows) -> tuple[np.ndarray, np.ndarray]:

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from gpukmeans.algorithms.costs import cost_grid
+from gpukmeans.algorithms.inertia import cost_grid
 from gpukmeans.algorithms.sampling import independent_shares
-from gpukmeans.backends.exact import collapse, rounded
-from gpukmeans.backends.protocol import Array, Rows
-from gpukmeans.backends.resident import Resident
+from gpukmeans.backends.common.exact import limb_total, round_centers
+from gpukmeans.backends.datatypes import Array
+from gpukmeans.backends.protocol import ResidentRows, Rows
 
 _SPLIT_STEP = 0.1  # of the way from a centre to a row; wide data ends worse with longer steps
 _DRAWS_PER_ROW = 4  # spare draws make up for those that repeat
@@ -22,7 +22,12 @@ _TRIAL_ROWS = 1000  # for each centre; until then one that has won no row may ye
 
 
 def reassigned(
-    rows: Rows, centers: Array, mass: Array, narrow: bool, ratio: float, rng: np.random.Generator
+    rows: Rows,
+    centers: Array,
+    mass: Array,
+    float32_centers: bool,
+    ratio: float,
+    rng: np.random.Generator,
 ) -> tuple[Array, Array]:
     """The (k, d) centres and their mass. Those below `ratio` × the largest mass may have moved."""
     xp, held = rows.xp, rows.to_host(mass)
@@ -36,7 +41,9 @@ def reassigned(
     one_row = weight / rows.shape[0]
     least = one_row * (held.sum() < _TRIAL_ROWS * len(held) * one_row)
     losses = np.maximum(held[starved], least) * rows.to_host(leaving.least_distances(staying))
-    fresh = _candidates(rows, centers, min(len(starved), (rows.shape[0] + 1) // 2), narrow, rng)
+    fresh = _candidates(
+        rows, centers, min(len(starved), (rows.shape[0] + 1) // 2), float32_centers, rng
+    )
     if fresh is None:
         return centers, mass
     gains = _gains(rows, centers, fresh) / weight * held.sum()
@@ -56,16 +63,16 @@ def lengths_of(xp: Any, vectors: Array) -> Array:
 
 
 def _candidates(
-    rows: Rows, centers: Array, count: int, narrow: bool, rng: np.random.Generator
+    rows: Rows, centers: Array, count: int, float32_centers: bool, rng: np.random.Generator
 ) -> Array | None:
     """Up to `count` new centres, or None if no row has a cost.
 
     Each is next to the centre of a row drawn by cost, on the row's side. On the row itself it
     would, among wide rows, win no other.
     """
-    xp, coverage = rows.xp, rows.cover()
-    coverage.extend(centers[None, ...])
-    draws = coverage.draw(xp.asarray(independent_shares([rng], [_DRAWS_PER_ROW * count])))
+    xp, min_distances = rows.xp, rows.new_min_distances()
+    min_distances.extend(centers[None, ...])
+    draws = min_distances.draw(xp.asarray(independent_shares([rng], [_DRAWS_PER_ROW * count])))
     if float(draws.costs[0]) == 0:
         return None
     drawn = rows.take(xp.asarray(list(dict.fromkeys(rows.to_host(draws.ids)[0].tolist()))[:count]))
@@ -73,19 +80,19 @@ def _candidates(
     fresh = donors + _SPLIT_STEP * (drawn.points() - donors)
     if rows.setting.cosine:
         fresh /= lengths_of(xp, fresh)
-    return rounded(xp, fresh, narrow)
+    return round_centers(xp, fresh, float32_centers)
 
 
 def _gains(rows: Rows, centers: Array, fresh: Array) -> np.ndarray:
     """What each new centre saves the rows that it wins, when all of them are added."""
     grid = cost_grid(rows, rows.xp.concat([centers, fresh]))
-    limbs = rows.merged(partial(_saved, centers, fresh, grid), operator.add)
-    return rows.to_host(collapse(limbs))[0]
+    limbs = rows.map_reduce(partial(_saved, centers, fresh, grid), operator.add)
+    return rows.to_host(limb_total(limbs))[0]
 
 
-def _saved(centers: Array, fresh: Array, grid: list[float], part: Resident) -> Array:
+def _saved(centers: Array, fresh: Array, grid: list[float], part: ResidentRows) -> Array:
     xp = part.xp
     fresh = xp.asarray(fresh)[None, ...]
     labels = part.nearest(fresh)
     saved = part.least_distances(xp.asarray(centers)) - part.own_distances(fresh, labels)
-    return part.tally(labels, xp.maximum(saved, 0.0), fresh.shape[1], grid)
+    return part.segment_sum(labels, xp.maximum(saved, 0.0), fresh.shape[1], grid)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpukmeans.backends.protocol import Array, Coverage, Rows
-from gpukmeans.backends.resident import Resident
+from gpukmeans.backends.datatypes import Array
+from gpukmeans.backends.protocol import MinDistances, ResidentRows, Rows
 
 Generators = Sequence[np.random.Generator]
 
@@ -17,7 +17,7 @@ _ROWS_AT_ONCE = 1 << 16
 
 
 def independent_shares(rngs: Generators, counts: Sequence[int]) -> np.ndarray:
-    """(b, m) shares for `Coverage.draw`, of which the first counts[i] in row i draw something."""
+    """(b, m) shares for `MinDistances.draw`, of which the first counts[i] in row i draw something."""
     shares = np.ones((len(rngs), max(counts)))
     for own, rng, count in zip(shares, rngs, counts, strict=True):
         rng.random(out=own[:count])
@@ -35,18 +35,18 @@ def spread_shares(rngs: Generators, counts: Sequence[int]) -> np.ndarray:
 class Sample(NamedTuple):
     """A stack of rows, weighted so that each table estimates sums over all of its problem's."""
 
-    rows: Resident
+    rows: ResidentRows
     distances: Array  # (b, m)
     borrowed: Array | None  # (b × m,) the weight that each has from the rows left out
     costs: Array | None  # (b,) of all the rows
 
 
 def importance_sample(
-    rows: Rows, coverage: Coverage, rngs: Generators, counts: Sequence[int]
+    rows: Rows, min_distances: MinDistances, rngs: Generators, counts: Sequence[int]
 ) -> Sample:
     """Rows drawn in proportion to their cost, and weighted against those odds."""
     xp = rows.xp
-    ids, distances, costs = coverage.draw(xp.asarray(spread_shares(rngs, counts)))
+    ids, distances, costs = min_distances.draw(xp.asarray(spread_shares(rngs, counts)))
     drawn = rows.take(ids)
     weights = costs[:, None] / max(counts) / xp.where(distances > 0, distances, xp.inf)
     # A light row can come twice, from both sides of a stretch's edge. Heavier ones borrow nothing.
@@ -58,9 +58,9 @@ def importance_sample(
     return Sample(rows.like(drawn.values, weights, drawn.tables), distances, borrowed, costs)
 
 
-def resident(rows: Rows) -> Resident:
+def resident(rows: Rows) -> ResidentRows:
     """All rows in one piece. Only for rows that are few."""
-    return rows if isinstance(rows, Resident) else rows.take(rows.xp.arange(rows.shape[0]))
+    return rows.resident or rows.take(rows.xp.arange(rows.shape[0]))
 
 
 def _tables(rows: Rows, problems: int) -> list[tuple[int, np.ndarray | None]]:
@@ -118,7 +118,7 @@ def _weighted_order(
     return ids[np.argsort(-keys)]
 
 
-def centers_on(drawn: Resident) -> Array:
+def centers_on(drawn: ResidentRows) -> Array:
     """(t, m, d) a centre on each row of a stack."""
     return drawn.xp.reshape(drawn.as_centers(), (drawn.tables, *drawn.shape))
 

@@ -1,190 +1,49 @@
-"""The operations over all rows that the algorithms need.
+"""The operations over all rows that the algorithms may ask of a backend.
+
+`Rows` may be anywhere, so its results do not grow with the number of rows. `ResidentRows` are in
+one device's memory, and also give results with a value for each row.
 
 Shapes: n rows of d columns; b independent problems on those rows, of k centres each. Arrays belong
 to the namespace `Rows.xp`. Centres are always float64 arrays, holding values that have been rounded
-to the result dtype. A *point* is a row in float64, divided by its length under the cosine metric.
-A *distance* is the exact one of docs/exactness.md, and is squared.
+to `Rows.centers_dtype`. A *point* is a row in float64, divided by its length under the cosine
+metric. A *distance* is the exact one of docs/exactness.md, and is squared.
 
 Resident rows can be a *stack* of t tables of n rows each. Then b is a multiple of t, the first
-b / t problems read the first table, and so on. Row ids count on through the stack.
+b / t problems read the first table, and so on. Row ids run on from one table to the next.
 
-No answer depends on the backend, the number of threads, the memory limit or the split into parts.
+No result depends on the backend, the number of threads, the memory limit or the split into parts.
 """
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 
-from gpukmeans.backends.exact import Span, grid
-
-if TYPE_CHECKING:
-    from gpukmeans.backends.averages import ArrayAverages
-    from gpukmeans.backends.batches import Batch
-    from gpukmeans.backends.leaders import Leaders, Limits
-    from gpukmeans.backends.resident import Resident
-
-Array = Any
-Merge = Callable[[Any, Any], Any]  # joins two parts' answers, which come in any order
-
-# Squares, weighted and summed over any data that can be stored, stay finite below these.
-LARGEST_VALUE = 1e120
-LARGEST_WEIGHT = 1e45
-
-
-@dataclass(frozen=True)
-class Setting:
-    """What a set of rows hands down to its samples, summaries and parts."""
-
-    cosine: bool = False
-    threads: int = 1
-    memory_limit: int | None = None
-
-
-class Profile(NamedTuple):
-    """What one scan of the rows finds. It fixes the grids of all exact sums."""
-
-    rows: int
-    points: Span
-    weights: Span
-
-    def merge(self, other: Profile) -> Profile:
-        return Profile(
-            self.rows + other.rows,
-            self.points.union(other.points),
-            self.weights.union(other.weights),
-        )
-
-    def sum_grid(self) -> list[float]:
-        # A weighted coordinate is two terms: the rounded product and its error.
-        return grid(self.points.times(self.weights), 2 * self.rows)
-
-    def mass_grid(self) -> list[float]:
-        return grid(self.weights, self.rows)
-
-
-MASS, GAINED, LOST = range(3)
-
-
-class Totals(NamedTuple):
-    """Exact sums for each cluster. The totals of parts add, field by field."""
-
-    sums: Array  # (b, k, limbs, d or more): weight × point, on `Profile.sum_grid`
-    flow: Array  # (b, k, 3, limbs): weight held, gained and lost, on `Profile.mass_grid`
-    counts: Array  # (b, k) int64: rows, whatever their weight
-
-    def merge(self, other: Totals) -> Totals:
-        return Totals(*map(operator.add, self, other))
-
-
-EMPTIED = 2.0**60  # the churn of a cluster that has lost all its weight
-
-
-class Churn(NamedTuple):
-    """How much an assignment changed. A cluster's churn is its gain or loss over its weight."""
-
-    stale: Array  # (b, k) the clusters of active problems whose weight changed hands
-    active: Array  # (b,) the problems in which some cluster's churn is above the tolerance
-    report: Array  # (b, 2) the largest churn, and the weight that changed cluster
-
-
-class Picks(NamedTuple):
-    ids: Array  # (m,) int64 row numbers
-    distances: Array  # (m,) to the nearest centre so far
-
-
-class Draws(NamedTuple):
-    ids: Array  # (b, m) int64
-    distances: Array  # (b, m) to the nearest centre so far; 0 where nothing was drawn
-    costs: Array  # (b,) of all rows, rounded up
-
-
-class Assignment(Protocol):
-    """The labels of b problems, and whatever speeds up the next ones: a cache of the centres."""
-
-    def assign(self, centers: Array, active: Array) -> Totals:
-        """Label the rows against (b, k, d) centres, for the problems that (b,) `active` marks.
-
-        Gains and losses are those of this call. The totals are valid until the next one.
-        """
-
-    def scatter(self, centers: Array, cost_grid: list[float]) -> Array:
-        """(b, k, limbs): the sum of weight × distance from each cluster's rows to its centre."""
-
-    def coverage(self, problem: int, centers: Array) -> Coverage:
-        """That of one problem by its (k, d) centres, which the rows are labelled against."""
-
-    def labels(self, problem: int) -> Array:
-        """(n,) int32, valid until the next `assign`."""
-
-
-class Coverage(Protocol):
-    """Each row's distance to a growing set of centres, in each of b problems.
-
-    A row's *cost* is its weight × distance. Rows that are not resident cover one problem.
-    """
-
-    def extend(self, centers: Array) -> None:
-        """Add (b, m, d) centres. This is the first call."""
-
-    def draw(self, shares: Array) -> Draws:
-        """The rows that lie these (b, m) shares of the way through the costs, in row order.
-
-        Nothing is drawn by a share of 1 or more, or where no row has a cost.
-        """
-
-    def farthest(self, about: int) -> tuple[Picks, float]:
-        """For one problem: roughly that many far rows of positive weight, in row order, and a
-        distance that no other such row exceeds. The first of the very farthest is among them.
-        """
-
-
-class Appraisal(NamedTuple):
-    """What relocation goes by. All are (k,) and on the host."""
-
-    lower_mass: np.ndarray  # of each cluster's two halves
-    upper_mass: np.ndarray
-    separation: np.ndarray  # the distance between the means of the halves
-    neighbor: np.ndarray  # int64: the nearest other centre
-    gap: np.ndarray  # the distance to it
-
-
-class MovingAverages(Protocol):
-    """k centres that follow mini-batches of one table. `averages.py` states the arithmetic.
-
-    A plane through each centre cuts its cluster into a lower and an upper *half*. Half h of
-    cluster j has the number 2j + h, and a fading sum and mass of its own.
-    """
-
-    @property
-    def centers(self) -> Array:
-        """(k, d), valid until the next `blend` or `relocate`."""
-
-    def totals(self, batch: Batch) -> Totals:
-        """Label a batch, and give the totals of the 2k halves. They are only for `blend`."""
-
-    def blend(self, totals: Totals, decay: float, slow_mass: float) -> None:
-        """Multiply the sums and masses by `decay`, add the totals, and move the centres.
-
-        A cluster of mass m keeps at least the share slow_mass / (slow_mass + m).
-        """
-
-    def appraise(self) -> Callable[[], Appraisal]:
-        """Of the centres as they are now. Calling the result waits for the device."""
-
-    def relocate(self, halves: np.ndarray) -> None:
-        """Make each cluster j anew from the half `halves[j]`, unless that is negative.
-
-        Halves move in pairs: half 2q stays with cluster q, and half 2q + 1 replaces another.
-        """
+from gpukmeans.backends.common.batches import Batch
+from gpukmeans.backends.datatypes import (
+    Array,
+    BirchLimits,
+    Churn,
+    Draws,
+    Merge,
+    Picks,
+    Profile,
+    SeedCandidates,
+    Seeds,
+    Setting,
+    ShortlistRequest,
+    Shortlists,
+    SplitStatistics,
+    Subclusters,
+    Totals,
+)
+from gpukmeans.utils.caching import cached_property
 
 
 class Rows(Protocol):
-    """Weighted rows, placed somewhere."""
+    """Weighted rows: on one device, streamed through it, or on Dask's workers."""
 
     @property
     def xp(self) -> Any: ...
@@ -197,14 +56,25 @@ class Rows(Protocol):
 
     @property
     def shape(self) -> tuple[int, int]:
-        """That of one table."""
+        """The shape of one table."""
 
     @property
     def tables(self) -> int: ...
 
     @property
-    def narrow(self) -> bool:
-        """Whether centres are float32."""
+    def is_sparse(self) -> bool: ...
+
+    @property
+    def stored_values(self) -> int:
+        """How many values all tables hold. Sparse rows leave out their zeros."""
+
+    @property
+    def centers_dtype(self) -> Any:
+        """`xp.float32` if that holds every value of the rows' dtype, and else `xp.float64`."""
+
+    @property
+    def float32_centers(self) -> bool:
+        """Whether `centers_dtype` is float32."""
 
     @property
     def weights(self) -> Array | None:
@@ -214,36 +84,40 @@ class Rows(Protocol):
     def profile(self) -> Profile:
         """Scans the rows on first use, and raises `ValueError` on a bad one."""
 
-    def to_host(self, array: Array) -> np.ndarray:
-        """Wait for an array and give it as NumPy."""
+    @property
+    def resident(self) -> ResidentRows | None:
+        """These same rows if they are in one device's memory, and None if they are in parts."""
 
     @property
     def is_asynchronous(self) -> bool:
-        """Whether calls only queue their work, so that the host can run ahead of it."""
+        """Whether calls only queue their work, so that the host can run ahead of the device."""
+
+    def to_host(self, array: Array) -> np.ndarray:
+        """Wait for an array and return it as NumPy."""
 
     def to_host_later(self, array: Array) -> Callable[[], np.ndarray]:
-        """A `to_host` that will not wait for any work that is queued from now on."""
+        """Start a `to_host`. Calling the result waits for the copy, but not for later work."""
 
-    def take(self, ids: Array) -> Resident:
+    def take(self, ids: Array) -> ResidentRows:
         """These rows, in this order, with their weights. (t, m) ids give a stack."""
 
-    def table_of(self, problem: int, problems: int) -> Rows:
+    def table_of(self, problem: int, problems: int) -> Self:
         """The one table that a problem reads."""
 
-    def like(self, values: Array, weights: Array | None, tables: int = 1) -> Resident:
+    def like(self, values: Array, weights: Array | None, tables: int = 1) -> ResidentRows:
         """Other rows, on the same device and with the same setting."""
 
-    def start(self, problems: int, k: int, once: bool = False) -> Assignment:
+    def new_assignment(self, problems: int, k: int, once: bool = False) -> Assignment:
         """`once` is a hint that the centres are unlikely to move, so that bounds would not pay."""
 
-    def cover(self) -> Coverage: ...
+    def new_min_distances(self) -> MinDistances: ...
 
-    def averages(self, centers: Array, mass: float) -> MovingAverages:
-        """They start at (k, d) centres, each of whose halves has this positive mass."""
+    def new_averages(self, centers: Array, mass: float) -> MovingAverages:
+        """Averages that start at (k, d) centres, each of whose halves has this positive mass."""
 
     @property
-    def averages_kind(self) -> type[ArrayAverages]:
-        """That whose `blend` takes any totals of 2k halves, and whose poles can be read."""
+    def general_averages(self) -> Callable[[Rows, Array, float], GeneralAverages]:
+        """The device's constructor of `GeneralAverages`, which takes `rows, centers, mass`."""
 
     def half_totals(self, batch: Batch, centers: Array, poles: Array) -> Totals:
         """The totals of a batch of one table, by (k, d) centres and then by their (2, k, d) poles.
@@ -259,14 +133,249 @@ class Rows(Protocol):
 
     def churn(self, totals: Totals, tol: float) -> Churn: ...
 
-    def lead(self, before: Leaders, limits: Limits) -> tuple[Leaders, Array]:
-        """BIRCH's leader phase, going on from `before`: the subclusters, and (n,) int32 labels.
+    def leader_phase(self, before: Subclusters, limits: BirchLimits) -> tuple[Subclusters, Array]:
+        """BIRCH's leader phase, continuing from `before`: the subclusters, and (n,) int32 labels.
 
         There are fewer labels if `limits.most` stopped it.
         """
 
-    def merged(self, function: Callable[..., Any], merge: Merge, *columns: np.ndarray) -> Any:
-        """`function(part, *its share of the (n,) host columns)` for all parts, merged."""
+    def map_reduce(self, function: Callable[..., Any], merge: Merge, *columns: np.ndarray) -> Any:
+        """Call `function(part, *its slices of the (n,) host columns)` on all parts, and merge."""
 
-    def per_row(self, function: Callable[[Resident], Array]) -> Array:
-        """`function`'s answers for the parts, joined along the first axis."""
+    def map_rows(self, function: Callable[[ResidentRows], Array]) -> Array:
+        """Call `function` on all parts, and concatenate the results along the first axis."""
+
+
+class ResidentRows(Rows, Protocol):
+    """Rows in one device's memory. Samples, summaries and single parts always are."""
+
+    # The rows themselves.
+
+    @property
+    def values(self) -> Array:
+        """(t × n, d) as stored, in any real dtype. It is never written to."""
+
+    @property
+    def first_row(self) -> int:
+        """The number of the first row in the whole, if these rows are a part of it."""
+
+    @property
+    def lengths(self) -> Array | None:
+        """(t × n,) what the cosine metric divides each row by, or None under the Euclidean one."""
+
+    def check(self) -> None:
+        """Raise `ValueError` if a row is bad."""
+
+    def magnitudes(self) -> tuple[float, float]:
+        """The smallest nonzero and the largest |value|. The largest is NaN if any value is."""
+
+    def points(self) -> Array:
+        """(t × n, d) float64: the rows as the metric sees them."""
+
+    def as_centers(self) -> Array:
+        """(t × n, d) a centre on each row."""
+
+    # Stacks.
+
+    def stacked(self, tables: int) -> ResidentRows:
+        """These rows, cut into tables of equal size."""
+
+    def first_id(self, problem: Any, problems: int) -> Any:
+        """The id of the first row of a problem's table. `problem` may be an array."""
+
+    def by_problem(self, array: Array, problems: int) -> Array:
+        """Reshape a (t × n, ...) array so that it broadcasts to (b, n, ...)."""
+
+    # Labels and distances.
+
+    def new_assignment(self, problems: int, k: int, once: bool = False) -> ResidentAssignment: ...
+
+    def nearest(self, centers: Array, excluded: Array | None = None) -> Array:
+        """(b, n) int32 labels against (b, k, d) centres, skipping the (b, n) `excluded` ones."""
+
+    def checked_labels(self, centers: Array, cache: dict[Any, Any] | None) -> Array:
+        """(n,) labels against (k, d) centres, of rows that may not have been checked yet.
+
+        A backend may store in `cache` what speeds up the next call with the same centres.
+        """
+
+    def own_distances(self, centers: Array, labels: Array) -> Array:
+        """(b, n) distances from each row to its centre, for (b, k, d) centres and (b, n) labels."""
+
+    def distances(self, centers: Array) -> Array:
+        """(n, m) distances from one table to all of (m, d) centres."""
+
+    @property
+    def has_exact_distances(self) -> bool:
+        """Whether `distances` is exact to the last bit. That of sparse rows is not."""
+
+    def unsquared_distances(self, centers: Array, dtype: Any) -> Array:
+        """(n, m) square roots of `distances`, in a float dtype."""
+
+    def least_distances(self, centers: Array) -> Array:
+        """(n,) distances to the nearest of (m, d) centres."""
+
+    def sides(self, poles: Array, labels: Array) -> Array:
+        """(n,) whether each row is nearer to the second of its cluster's (2, k, d) poles."""
+
+    def shortlists(self, request: ShortlistRequest) -> Shortlists:
+        """The cheapest centres of each row of one table, when centres have prices."""
+
+    def group_distances(self, groups: RowGroups, wanted: Array, reduction: int) -> Array:
+        """(n, g) a reduction over each row's distances to the rows of each group.
+
+        `common/pairwise.py` lists the reductions. An entry that (n, g) `wanted` does not mark is
+        that of an empty group.
+        """
+
+    # Sums.
+
+    def totals(self, labels: Array, k: int) -> Totals:
+        """The totals of any (b, n) labels. All weight counts as gained."""
+
+    def segment_sum(self, labels: Array, terms: Array, k: int, term_grid: list[float]) -> Array:
+        """(b, k, limbs) sums by (b, n) label of the rounded products weight × (b, n) `terms`."""
+
+    # Seeding.
+
+    def update_min_distances(self, distances: Array | None, centers: Array) -> Array:
+        """The (b, n) `distances` to the nearest centre, once (b, m, d) centres have been added.
+
+        It may overwrite `distances`.
+        """
+
+    def draw(self, distances: Array, shares: Array) -> Draws:
+        """`MinDistances.draw`, for (b, n) `distances`."""
+
+    def gains(self, candidates: Array, distances: Array, constants: Array) -> Array:
+        """(b, m) how much each of (b, m, d) candidates would lower the cost of (b, n) `distances`.
+
+        Each row's gain is first rounded to one limb, by `exact.split` with its problem's entry of
+        the (b,) `constants`. These exceed the cost, so the gains add exactly.
+        """
+
+    def select_seeds(self, candidates: SeedCandidates, seeds: Seeds) -> Array:
+        """Take each table's rows as candidates, and add those that pass to its `seeds`, in place.
+
+        Returns the new centres as (t, min(max_considered, k), d), padded with the first seed.
+        """
+
+    def farthest_steps(self, distances: Array, count: int) -> tuple[Array, Array, Array]:
+        """Put a centre on the farthest row, `count` times. The lowest row number wins a tie.
+
+        Returns the (b, count, d) centres, how far those rows were, and the new (b, n) `distances`.
+        It may overwrite the old ones.
+        """
+
+
+class Assignment(Protocol):
+    """The labels of b problems, with the bounds and sums that speed up the next pass."""
+
+    @property
+    def resident(self) -> ResidentAssignment | None:
+        """This same assignment if its rows are resident, and None if they are in parts."""
+
+    def assign(self, centers: Array, active: Array) -> Totals:
+        """Label the rows against (b, k, d) centres, for the problems that (b,) `active` marks.
+
+        Gains and losses are those of this call. The totals are valid until the next one.
+        """
+
+    def scatter(self, centers: Array, cost_grid: list[float]) -> Array:
+        """(b, k, limbs): the sum of weight × distance from each cluster's rows to its centre."""
+
+    def min_distances(self, problem: int, centers: Array) -> MinDistances:
+        """Each row's distance to its own of the (k, d) centres that one problem is labelled by."""
+
+    def labels_of(self, problem: int) -> Array:
+        """(n,) int32, valid until the next `assign`."""
+
+
+class ResidentAssignment(Assignment, Protocol):
+    @property
+    def rows(self) -> ResidentRows: ...
+
+    @property
+    def labels(self) -> Array:
+        """(b, n) int32, valid until the next `assign`."""
+
+
+class MinDistances(Protocol):
+    """Each row's distance to the nearest of a growing set of centres, in each of b problems.
+
+    A row's *cost* is its weight × distance. Rows in parts support one problem only.
+    """
+
+    def extend(self, centers: Array) -> None:
+        """Add (b, m, d) centres. Call this before the other methods."""
+
+    def draw(self, shares: Array) -> Draws:
+        """D² sampling: the rows at which the cumulative cost reaches (b, m) shares of the total.
+
+        Nothing is drawn for a share of 1 or more, or where no row has a cost.
+        """
+
+    def farthest(self, about: int) -> tuple[Picks, float]:
+        """For one problem: roughly `about` far rows of positive weight, in row order.
+
+        The first of the very farthest rows is among them. Also returns a distance that no other
+        row of positive weight exceeds.
+        """
+
+
+class MovingAverages(Protocol):
+    """k centres that follow mini-batches of one table.
+
+    A plane through each centre cuts its cluster into a lower and an upper *half*. Half h of
+    cluster j has the number 2j + h, and an exponentially decaying sum and mass of its own.
+    `common/moving_averages.py` defines the arithmetic.
+    """
+
+    @property
+    def centers(self) -> Array:
+        """(k, d), valid until the next `blend` or `relocate`."""
+
+    def totals(self, batch: Batch) -> Totals:
+        """Label a batch, and return the totals of the 2k halves. Only `blend` may read them."""
+
+    def blend(self, totals: Totals, decay: float, slow_mass: float) -> None:
+        """Multiply the sums and masses by `decay`, add the totals, and move the centres.
+
+        A cluster of mass m keeps at least the share slow_mass / (slow_mass + m).
+        """
+
+    def split_statistics(self) -> Callable[[], SplitStatistics]:
+        """Start computing them for the present centres. Calling the result waits for the device."""
+
+    def relocate(self, halves: np.ndarray) -> None:
+        """Replace each cluster j by the half `halves[j]`, unless that is negative.
+
+        Halves move in pairs: half 2q stays with cluster q, and half 2q + 1 replaces another.
+        """
+
+
+class GeneralAverages(MovingAverages, Protocol):
+    """Averages whose `blend` takes any totals of 2k halves, not only those of its own `totals`."""
+
+    @property
+    def poles(self) -> Array:
+        """(2, k, d) two points for each cluster. The plane that halves it lies midway between."""
+
+
+class RowGroups:
+    """Group j is rows[edges[j] : edges[j + 1]]. The edges are on the host."""
+
+    def __init__(self, rows: ResidentRows, edges: np.ndarray) -> None:
+        self.rows, self.edges = rows, edges
+        self.sizes = edges[1:] - edges[:-1]
+        self._forms: dict[Any, Any] = {}
+
+    @cached_property
+    def points(self) -> Array:
+        return self.rows.points()
+
+    def in_form(self, form: Callable[[ResidentRows], Any]) -> Any:
+        """`form(rows)`, cached, so that a backend converts the groups once for all its calls."""
+        if form not in self._forms:
+            self._forms[form] = form(self.rows)
+        return self._forms[form]

@@ -4,12 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from gpukmeans.backends.exact import divide, double_length, rounded, split, two_product
-from gpukmeans.backends.protocol import MASS, Array, Totals
-from gpukmeans.backends.resident import Resident, UnboundedAssignment
+from gpukmeans.backends.common.exact import divide, double_length, round_centers, split, two_product
+from gpukmeans.backends.datatypes import MASS, Array, Totals
+from gpukmeans.backends.resident import (
+    ResidentRowsBase,
+    UnboundedAssignment,
+)
 
 
-class ReferenceRows(Resident):
+class ReferenceRows(ResidentRowsBase):
     device = "cpu"
 
     @property
@@ -45,7 +48,7 @@ class ReferenceRows(Resident):
         saved = xp.maximum(distances[..., None] - self._all_distances(candidates), 0.0)
         return xp.sum(split(weights[..., None] * saved, constants[:, None, None])[0], axis=1)
 
-    def tally(self, labels: Array, terms: Array, k: int, term_grid: list[float]) -> Array:
+    def segment_sum(self, labels: Array, terms: Array, k: int, term_grid: list[float]) -> Array:
         limbs = _limbs(self._weights(labels.shape[0]) * terms, term_grid)
         return self._members(labels, k) @ self.xp.stack(limbs, axis=-1)
 
@@ -68,9 +71,9 @@ class ReferenceRows(Resident):
             length = xp.sqrt(_squared_length(means))[..., None]
             renewed = renewed & (length > 0)
             means = means / xp.where(renewed, length, 1.0)
-        return rounded(xp, xp.where(renewed, means, centers), self.narrow)
+        return round_centers(xp, xp.where(renewed, means, centers), self.float32_centers)
 
-    def tracker(self, problems: int, k: int) -> UnboundedAssignment:
+    def bounded_assignment(self, problems: int, k: int) -> UnboundedAssignment:
         return UnboundedAssignment(self)
 
     def _points(self, problems: int) -> Array:

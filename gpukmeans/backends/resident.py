@@ -1,8 +1,7 @@
-"""Rows that sit whole in one device's memory.
+"""The base classes of the backends whose rows are in one device's memory.
 
-A device supplies the abstract methods, which are its kernels. The rest of the protocol is built
-on them here, in the array API. Resident rows also answer with one value a row, which is what lets
-seeding and local search work on a sample or a summary.
+A device supplies the abstract methods, which are its kernels. The rest of `protocol.ResidentRows`,
+where the methods are documented, is built on them here in the array API.
 """
 
 from __future__ import annotations
@@ -14,29 +13,48 @@ from typing import Any, Self
 
 import numpy as np
 
-from gpukmeans.backends import admission, churn, leaders, lottery, pairs, shortlists
-from gpukmeans.backends.averages import ArrayAverages
-from gpukmeans.backends.batches import Batch
-from gpukmeans.backends.coverage import ResidentCoverage
-from gpukmeans.backends.exact import ONES, ZEROS, Span, rounded
-from gpukmeans.backends.protocol import (
+from gpukmeans.backends.common import (
+    birch,
+    churn,
+    d2_sampling,
+    pairwise,
+    seed_selection,
+    shortlists,
+)
+from gpukmeans.backends.common.batches import Batch
+from gpukmeans.backends.common.exact import ONES, ZEROS, Span, round_centers
+from gpukmeans.backends.common.min_distances import ResidentMinDistances
+from gpukmeans.backends.common.moving_averages import ArrayAverages
+from gpukmeans.backends.datatypes import (
     LARGEST_VALUE,
     MASS,
     Array,
+    BirchLimits,
     Churn,
     Draws,
     Merge,
-    MovingAverages,
     Profile,
+    SeedCandidates,
+    Seeds,
     Setting,
+    ShortlistRequest,
+    Shortlists,
+    Subclusters,
     Totals,
 )
-from gpukmeans.caching import cached_property
+from gpukmeans.backends.protocol import (
+    GeneralAverages,
+    MovingAverages,
+    ResidentRows,
+    RowGroups,
+    Rows,
+)
+from gpukmeans.utils.caching import cached_property
 
 _VALUES_PER_SEARCH = 1 << 20
 
 
-class Resident(ABC):
+class ResidentRowsBase(ABC):
     """`values` is (t × n, d), C-contiguous and of any real dtype. It is never written to.
 
     A part of a larger whole knows its `first_row`, and is given the whole's `profile`.
@@ -45,8 +63,9 @@ class Resident(ABC):
     xp: Any
     device: str
     is_asynchronous = False
-    has_exact_distances = True  # from `distances`, to the last bit
-    averages_kind = ArrayAverages  # takes any rows whose arrays are on this device
+    is_sparse = False
+    has_exact_distances = True
+    general_averages: Callable[[Rows, Array, float], GeneralAverages] = ArrayAverages
 
     def __init__(
         self,
@@ -72,43 +91,32 @@ class Resident(ABC):
     def to_host(self, array: Array) -> np.ndarray: ...
 
     @abstractmethod
-    def magnitudes(self) -> tuple[float, float]:
-        """The smallest nonzero and the largest |value|. The largest is NaN if any value is."""
+    def magnitudes(self) -> tuple[float, float]: ...
 
     @abstractmethod
-    def nearest(self, centers: Array, excluded: Array | None = None) -> Array:
-        """(b, n) int32 labels against (b, k, d) centres, passing over (b, n) `excluded` ones."""
+    def nearest(self, centers: Array, excluded: Array | None = None) -> Array: ...
 
     @abstractmethod
-    def own_distances(self, centers: Array, labels: Array) -> Array:
-        """(b, n) distances from each row to its centre, for (b, k, d) centres and (b, n) labels."""
+    def own_distances(self, centers: Array, labels: Array) -> Array: ...
 
     @abstractmethod
-    def distances(self, centers: Array) -> Array:
-        """(n, m) distances from one table to all of (m, d) centres."""
+    def distances(self, centers: Array) -> Array: ...
 
     @abstractmethod
-    def gains(self, candidates: Array, distances: Array, constants: Array) -> Array:
-        """(b, m) how much each of (b, m, d) candidates would lower the cost of (b, n) `distances`.
-
-        Each row's share is first cut to one limb, by `split` with its problem's of the (b,)
-        `constants`. These are above the cost, so the shares add exactly.
-        """
+    def gains(self, candidates: Array, distances: Array, constants: Array) -> Array: ...
 
     @abstractmethod
-    def tally(self, labels: Array, terms: Array, k: int, term_grid: list[float]) -> Array:
-        """(b, k, limbs) sums by (b, n) label of the rounded products weight × (b, n) `terms`."""
+    def segment_sum(self, labels: Array, terms: Array, k: int, term_grid: list[float]) -> Array: ...
 
     @abstractmethod
-    def totals(self, labels: Array, k: int) -> Totals:
-        """The totals of any (b, n) labels. All weight counts as gained."""
+    def totals(self, labels: Array, k: int) -> Totals: ...
 
     @abstractmethod
     def means(self, totals: Totals, centers: Array, stale: Array) -> Array: ...
 
     @abstractmethod
-    def tracker(self, problems: int, k: int) -> ResidentAssignment:
-        """An assignment that keeps whatever speeds up its next pass."""
+    def bounded_assignment(self, problems: int, k: int) -> ResidentAssignmentBase:
+        """An assignment that keeps bounds and sums from one pass to the next."""
 
     # Kernels that a device may supply. Without them, the array API and the host do the work.
 
@@ -116,67 +124,60 @@ class Resident(ABC):
         return lambda: self.to_host(array)
 
     def farthest_steps(self, distances: Array, count: int) -> tuple[Array, Array, Array]:
-        """Put a centre on the first farthest row, so many times. Returns the (b, count, d) centres,
-        how far those rows were, and the lowered (b, n) `distances`, which it may overwrite.
-        """
         xp, problems, centers, reaches = self.xp, distances.shape[0], [], []
         firsts = xp.asarray(self.first_id(np.arange(problems)[:, None], problems))
         for _ in range(count):
             reaches.append(xp.max(distances, axis=1, keepdims=True))
             taken = self.take(xp.argmax(distances, axis=1, keepdims=True) + firsts)
             centers.append(taken.as_centers()[:, None, :])
-            distances = self.lowered(distances, centers[-1])
+            distances = self.update_min_distances(distances, centers[-1])
         return xp.concat(centers, axis=1), xp.concat(reaches, axis=1), distances
 
-    def lowered(self, distances: Array | None, centers: Array) -> Array:
-        """(b, n) `distances`, which it may overwrite, once (b, m, d) centres have been added."""
+    def update_min_distances(self, distances: Array | None, centers: Array) -> Array:
         fresh = self.own_distances(centers, self.nearest(centers))
         return fresh if distances is None else self.xp.minimum(distances, fresh)
 
     def draw(self, distances: Array, shares: Array) -> Draws:
-        """`Coverage.draw`, for (b, n) `distances`."""
         problems, found = shares.shape[0], []
         for problem in range(problems):
             own, table = slice(problem, problem + 1), self.table_of(problem, problems)
-            draws = lottery.draw(table, ResidentCoverage(table, distances[own, :]), shares[own, :])
+            draws = d2_sampling.draw(
+                table, ResidentMinDistances(table, distances[own, :]), shares[own, :]
+            )
             found.append(draws._replace(ids=draws.ids + self.first_id(problem, problems)))
         return Draws(*(self.xp.concat(list(field)) for field in zip(*found, strict=True)))
 
-    def admit(self, candidates: admission.Candidates, seeds: admission.Seeds) -> Array:
-        """Add centres on some of each table's rows to its `seeds`, in place.
+    def select_seeds(self, candidates: SeedCandidates, seeds: Seeds) -> Array:
+        return seed_selection.select_seeds(self, candidates, seeds)
 
-        Returns the new centres as (t, min(most_turns, k), d), padded with the first seed.
-        """
-        return admission.admit(self, candidates, seeds)
-
-    def averages(self, centers: Array, mass: float) -> MovingAverages:
-        return self.averages_kind(self, centers, mass)
+    def new_averages(self, centers: Array, mass: float) -> MovingAverages:
+        return self.general_averages(self, centers, mass)
 
     def sides(self, poles: Array, labels: Array) -> Array:
-        """(n,) whether each row is nearer to the second of its cluster's (2, k, d) poles."""
         distances = self.own_distances(poles, self.xp.stack([labels, labels]))
         return distances[1, :] < distances[0, :]
 
     def churn(self, totals: Totals, tol: float) -> Churn:
         return churn.churn(self.xp, totals, tol)
 
-    def lead(
-        self, before: leaders.Leaders, limits: leaders.Limits
-    ) -> tuple[leaders.Leaders, Array]:
-        return leaders.lead(self, before, limits)
+    def leader_phase(self, before: Subclusters, limits: BirchLimits) -> tuple[Subclusters, Array]:
+        return birch.leader_phase(self, before, limits)
 
-    def group_distances(self, groups: pairs.Groups, wanted: Array, reduction: int) -> Array:
-        """(n, g) a `pairs` reduction over each row's distances to the rows of each group.
+    def group_distances(self, groups: RowGroups, wanted: Array, reduction: int) -> Array:
+        return pairwise.group_distances(self, groups, wanted, reduction)
 
-        Entries that (n, g) `wanted` does not mark are those of an empty group.
-        """
-        return pairs.group_distances(self, groups, wanted, reduction)
-
-    def shortlists(self, request: shortlists.Request) -> shortlists.Shortlists:
-        """For one table."""
+    def shortlists(self, request: ShortlistRequest) -> Shortlists:
         return shortlists.shortlists(self, request)
 
-    # What follows from them.
+    # What is built on the kernels.
+
+    @property
+    def resident(self) -> Self:
+        return self
+
+    @property
+    def stored_values(self) -> int:
+        return self.values.size
 
     @cached_property
     def _number_format(self) -> tuple[int, bool]:
@@ -187,12 +188,15 @@ class Resident(ABC):
         return 1 - int(math.log2(xp.finfo(dtype).eps)), False
 
     @property
-    def narrow(self) -> bool:
+    def float32_centers(self) -> bool:
         return self._number_format[0] <= 24
+
+    @property
+    def centers_dtype(self) -> Any:
+        return self.xp.float32 if self.float32_centers else self.xp.float64
 
     @cached_property
     def lengths(self) -> Array | None:
-        """(t × n,) what the cosine metric divides each row by."""
         if not self.setting.cosine:
             return None
         xp, (count, width) = self.xp, self.values.shape
@@ -207,14 +211,9 @@ class Resident(ABC):
         return self._profile
 
     def check(self) -> None:
-        """Raise `ValueError` if a row is bad."""
         _ = self.profile
 
-    def checked_labels(self, centers: Array, kept: dict[Any, Any] | None) -> Array:
-        """(n,) labels against (k, d) centres, of rows that may not have been checked.
-
-        A backend may leave in `kept` what speeds up the next call with the same centres.
-        """
+    def checked_labels(self, centers: Array, cache: dict[Any, Any] | None) -> Array:
         self.check()
         return self.nearest(centers[None, ...])[0, :]
 
@@ -261,22 +260,20 @@ class Resident(ABC):
         return self.xp.astype(self.values, self.xp.float64)
 
     def points(self) -> Array:
-        """(t × n, d) float64: the rows as the metric sees them."""
         values = self.as_float64()
         return values if self.lengths is None else values / self.lengths[:, None]
 
     def as_centers(self) -> Array:
-        """(t × n, d) a centre on each row."""
         points = self.points()
-        return rounded(self.xp, points, self.narrow) if self.setting.cosine else points
+        return (
+            round_centers(self.xp, points, self.float32_centers) if self.setting.cosine else points
+        )
 
     def unsquared_distances(self, centers: Array, dtype: Any) -> Array:
-        """(n, m) roots of `distances`, in a float dtype."""
         return self.xp.astype(self.xp.sqrt(self.distances(centers)), dtype, copy=False)
 
     def least_distances(self, centers: Array) -> Array:
-        """(n,) distances to the nearest of (m, d) centres."""
-        return self.lowered(None, centers[None, ...])[0, :]
+        return self.update_min_distances(None, centers[None, ...])[0, :]
 
     def like(self, values: Array, weights: Array | None, tables: int = 1) -> Self:
         return type(self)(values, weights, self.setting, tables=tables)
@@ -292,11 +289,9 @@ class Resident(ABC):
         return taken
 
     def first_id(self, problem: Any, problems: int) -> Any:
-        """That of the table that a problem reads, or each of an array of problems."""
         return problem * self.tables // problems * self.shape[0]
 
     def stacked(self, tables: int) -> Self:
-        """These rows, cut into tables of equal size."""
         profile = self.profile._replace(rows=self.values.shape[0] // tables)
         return type(self)(self.values, self.weights, self.setting, tables=tables, profile=profile)
 
@@ -309,17 +304,16 @@ class Resident(ABC):
         return self.like(self.values[own, :], weights)
 
     def by_problem(self, array: Array, problems: int) -> Array:
-        """A (t × n, ...) array with each problem's table on a first axis, which may broadcast."""
         array = self.xp.reshape(array, (self.tables, self.shape[0], *array.shape[1:]))
         if self.tables in (1, problems):
             return array
         return self.xp.repeat(array, problems // self.tables, axis=0)
 
-    def start(self, problems: int, k: int, once: bool = False) -> ResidentAssignment:
-        return UnboundedAssignment(self) if once else self.tracker(problems, k)
+    def new_assignment(self, problems: int, k: int, once: bool = False) -> ResidentAssignmentBase:
+        return UnboundedAssignment(self) if once else self.bounded_assignment(problems, k)
 
-    def cover(self) -> ResidentCoverage:
-        return ResidentCoverage(self)
+    def new_min_distances(self) -> ResidentMinDistances:
+        return ResidentMinDistances(self)
 
     def batch(self, ids: Array) -> Self:
         """`take` for rows whose sums are to be on the grids of the whole."""
@@ -342,55 +336,61 @@ class Resident(ABC):
         """The `Totals.flow` of (b, n) labels, with all weight gained."""
         xp = self.xp
         ones = xp.ones(labels.shape, dtype=xp.float64)
-        mass = self.tally(labels, ones, k, self.profile.mass_grid())
+        mass = self.segment_sum(labels, ones, k, self.profile.mass_grid())
         return xp.stack([mass, mass, xp.zeros_like(mass)], axis=2)
 
-    def merged(self, function: Callable[..., Any], merge: Merge, *columns: np.ndarray) -> Any:
+    def map_reduce(self, function: Callable[..., Any], merge: Merge, *columns: np.ndarray) -> Any:
         return function(self, *map(self.xp.asarray, columns))
 
-    def per_row(self, function: Callable[[Resident], Array]) -> Array:
+    def map_rows(self, function: Callable[[ResidentRows], Array]) -> Array:
         return function(self)
 
 
-class ResidentAssignment(ABC):
-    """An `Assignment` whose (b, n) labels, `owners`, are at hand."""
+class ResidentAssignmentBase(ABC):
+    """All of `protocol.ResidentAssignment` but `assign`."""
 
-    rows: Resident
-    owners: Array
+    rows: ResidentRows
+    labels: Array
+
+    @property
+    def resident(self) -> Self:
+        return self
 
     @abstractmethod
     def assign(self, centers: Array, active: Array) -> Totals: ...
 
     def scatter(self, centers: Array, cost_grid: list[float]) -> Array:
-        distances = self.rows.own_distances(centers, self.owners)
-        return self.rows.tally(self.owners, distances, centers.shape[1], cost_grid)
+        distances = self.rows.own_distances(centers, self.labels)
+        return self.rows.segment_sum(self.labels, distances, centers.shape[1], cost_grid)
 
-    def coverage(self, problem: int, centers: Array) -> ResidentCoverage:
-        table, labels = self.rows.table_of(problem, self.owners.shape[0]), self.labels(problem)
-        return ResidentCoverage(table, table.own_distances(centers[None, ...], labels[None, :]))
+    def min_distances(self, problem: int, centers: Array) -> ResidentMinDistances:
+        table, labels = self.rows.table_of(problem, self.labels.shape[0]), self.labels_of(problem)
+        return ResidentMinDistances(table, table.own_distances(centers[None, ...], labels[None, :]))
 
-    def labels(self, problem: int) -> Array:
-        return self.owners[problem, :]
+    def labels_of(self, problem: int) -> Array:
+        return self.labels[problem, :]
 
 
-class UnboundedAssignment(ResidentAssignment):
+class UnboundedAssignment(ResidentAssignmentBase):
     """Keeps only the labels, so each pass labels and sums all rows afresh."""
 
-    def __init__(self, rows: Resident, owners: Array | None = None) -> None:
-        self.rows, self.owners = rows, owners
+    def __init__(self, rows: ResidentRows, labels: Array | None = None) -> None:
+        self.rows, self.labels = rows, labels
 
     def assign(self, centers: Array, active: Array) -> Totals:
-        rows, xp, k, before = self.rows, self.rows.xp, centers.shape[1], self.owners
-        self.owners = self._relabelled(centers, active)
+        rows, xp, k, before = self.rows, self.rows.xp, centers.shape[1], self.labels
+        self.labels = self._relabelled(centers, active)
         if before is None:
-            return rows.totals(self.owners, k)
-        sums, flow, counts = rows.totals(self.owners, k)
-        moved, grid = xp.astype(self.owners != before, xp.float64), rows.profile.mass_grid()
-        gained, lost = (rows.tally(labels, moved, k, grid) for labels in (self.owners, before))
+            return rows.totals(self.labels, k)
+        sums, flow, counts = rows.totals(self.labels, k)
+        moved, grid = xp.astype(self.labels != before, xp.float64), rows.profile.mass_grid()
+        gained, lost = (
+            rows.segment_sum(labels, moved, k, grid) for labels in (self.labels, before)
+        )
         return Totals(sums, xp.stack([flow[:, :, MASS, :], gained, lost], axis=2), counts)
 
     def _relabelled(self, centers: Array, active: Array) -> Array:
         labels = self.rows.nearest(centers)
-        if self.owners is None:
+        if self.labels is None:
             return labels
-        return self.rows.xp.where(active[:, None], labels, self.owners)
+        return self.rows.xp.where(active[:, None], labels, self.labels)

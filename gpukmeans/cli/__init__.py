@@ -12,8 +12,8 @@ from importlib import import_module
 
 from gpukmeans.cli.arguments import parse
 from gpukmeans.errors import DeviceError
-from gpukmeans.interrupts import TERMINATING, deferred_interrupt
-from gpukmeans.wording import printable
+from gpukmeans.utils.interrupts import TERMINATING, deferred_interrupt
+from gpukmeans.utils.text import printable
 
 _ALLOCATIONS_PER_COLLECTION = 1_000_000
 _SIGNALLED = 128  # a shell adds the signal's number to this

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpukmeans.cli import roles
 from gpukmeans.cli.columns import Columns
-from gpukmeans.wording import listed
+from gpukmeans.utils.text import listed
 
 _MOST_CODES = 10
 _ROWS_PER_CODE = 10

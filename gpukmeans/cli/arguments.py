@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import gpukmeans
-from gpukmeans.wording import printable
+from gpukmeans.utils.text import printable
 
 AUTO_KS = range(2, 21)
 INITS = "auto", "k-means++", "d2", "farthest", "random", "first", "birch"
@@ -167,7 +167,7 @@ def _start(text: str) -> str:
 
 
 def _device(text: str) -> str:
-    from gpukmeans.diagnosis import check_device_name
+    from gpukmeans.placement.diagnosis import check_device_name
 
     try:
         check_device_name(text)

@@ -6,13 +6,13 @@ from functools import partial
 
 import numpy as np
 
-from gpukmeans.caching import cached_property
 from gpukmeans.cli import roles
 from gpukmeans.cli.cells import Cells
 from gpukmeans.cli.naming import Names
 from gpukmeans.cli.tables import Column, Table
 from gpukmeans.cli.tables.table import MOST_CATEGORIES
-from gpukmeans.wording import listed, quoted
+from gpukmeans.utils.caching import cached_property
+from gpukmeans.utils.text import listed, quoted
 
 _IGNORED = "ignored"
 

@@ -7,8 +7,8 @@ from importlib import metadata
 import numpy as np
 
 import gpukmeans
-from gpukmeans.diagnosis import devices
-from gpukmeans.wording import install_command, printable
+from gpukmeans.placement.diagnosis import devices
+from gpukmeans.utils.text import install_command, printable
 
 _CORE = "numpy", "numba", "llvmlite", "duckdb", "chardet", "clevercsv", "pyarrow", "python-calamine"
 _CUDA = "cupy", "cupy-cuda12x", "cupy-cuda13x", "numba-cuda"

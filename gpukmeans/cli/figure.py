@@ -7,9 +7,9 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from gpukmeans.description import Description, Labelled
 from gpukmeans.plot import elbow
 from gpukmeans.plot.panels import PANEL_INCHES, draw_panels, panel_count
+from gpukmeans.prediction.description import Description, Labelled
 
 
 def draw(draft: Path, name: str, rows: Labelled, description: Description, choice: Any) -> None:

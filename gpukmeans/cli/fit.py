@@ -19,9 +19,9 @@ from gpukmeans.cli.outputs import drafts
 from gpukmeans.cli.rows import select_rows
 from gpukmeans.cli.sources import files_of
 from gpukmeans.cli.tables import Table
-from gpukmeans.description import Labelled
-from gpukmeans.files import naming
-from gpukmeans.wording import counted, install_command
+from gpukmeans.prediction.description import Labelled
+from gpukmeans.utils.files import naming
+from gpukmeans.utils.text import counted, install_command
 
 _PASSED_ON = "device", "metric", "refine", "seed", "scale"
 _MOST_WORK_FOR_DUNN = 1e10  # rows² × columns, were no pair spared

@@ -18,9 +18,9 @@ from gpukmeans.cli.rows import Rows
 from gpukmeans.cli.summary import as_text
 from gpukmeans.cli.tables import Reading, Table, open_table
 from gpukmeans.cli.tables.notation import MISSING_WORDS
-from gpukmeans.description import Description, Labelled, describe
-from gpukmeans.files import naming
-from gpukmeans.wording import listed
+from gpukmeans.prediction.description import Description, Labelled, describe
+from gpukmeans.utils.files import naming
+from gpukmeans.utils.text import listed
 
 
 class Outcome(NamedTuple):

@@ -8,7 +8,7 @@ import numpy as np
 from gpukmeans.cli.columns import Columns
 from gpukmeans.cli.tables import Column
 from gpukmeans.cli.tables.table import unique_names
-from gpukmeans.wording import counted, listed, quoted
+from gpukmeans.utils.text import counted, listed, quoted
 
 
 def match(columns: Columns, names: Sequence[str] | None, width: int) -> None:

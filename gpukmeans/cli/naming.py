@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterable
 
 from gpukmeans.cli.tables import Column, Table
-from gpukmeans.wording import listed, quoted
+from gpukmeans.utils.text import listed, quoted
 
 
 class Names:

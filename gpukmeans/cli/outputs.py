@@ -11,9 +11,9 @@ import numpy as np
 
 from gpukmeans.cli.columns import Columns
 from gpukmeans.cli.tables import Table, export
-from gpukmeans.files import naming, replacing, sync
-from gpukmeans.interrupts import deferred_interrupt
-from gpukmeans.wording import counted
+from gpukmeans.utils.files import naming, replacing, sync
+from gpukmeans.utils.interrupts import deferred_interrupt
+from gpukmeans.utils.text import counted
 
 STANDARD_STREAM, STANDARD_OUTPUT = "-", "standard output"
 _SUFFIXES = {"--save": (".npz",), "--plot": (".png", ".svg", ".pdf", ".jpg", ".jpeg")}

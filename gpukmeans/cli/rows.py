@@ -10,7 +10,7 @@ from gpukmeans.cli.cells import Cells
 from gpukmeans.cli.columns import Columns
 from gpukmeans.cli.tables import NO_CLUSTER, Column, Table
 from gpukmeans.cli.tables.table import blocks
-from gpukmeans.wording import counted, listed, quoted
+from gpukmeans.utils.text import counted, listed, quoted
 
 _LARGEST_VALUE = 1e100  # its square, summed over any table, is finite
 

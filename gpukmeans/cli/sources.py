@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from gpukmeans.wording import listed, quoted
+from gpukmeans.utils.text import listed, quoted
 
 _SHARD_SUFFIXES = ".npy", ".parquet", ".pq"
 

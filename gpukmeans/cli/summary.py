@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from gpukmeans.description import MOST_CLUSTERS, MOST_COLUMNS, Description
-from gpukmeans.wording import aligned_columns, counted, formatted, listed, printable
+from gpukmeans.prediction.description import MOST_CLUSTERS, MOST_COLUMNS, Description
+from gpukmeans.utils.text import aligned_columns, counted, formatted, listed, printable
 
 _LABELS_PER_CLUSTER = 4
 

@@ -1,23 +1,29 @@
 """Anything array-like in, checked arrays out; and results back in the caller's library."""
 
-from gpukmeans.backends.shards import joined
-from gpukmeans.inputs.arguments import aligned, as_amounts, as_centers, as_scaling, as_weights
+from gpukmeans.inputs.arguments import (
+    as_amounts,
+    as_centers,
+    as_scaling,
+    as_weights,
+    in_column_order,
+)
 from gpukmeans.inputs.frames import is_a, is_frame, names_of, read_frame, refuse_lazy_frame
 from gpukmeans.inputs.lists import list_column, read_lists
 from gpukmeans.inputs.origins import NUMPY, Origin, to_numpy, viewed
 from gpukmeans.inputs.scaling import standard_scaling
+from gpukmeans.inputs.shards import joined
 from gpukmeans.inputs.tables import Table, as_table, unscaled
 
 __all__ = [
     "NUMPY",
     "Origin",
     "Table",
-    "aligned",
     "as_amounts",
     "as_centers",
     "as_scaling",
     "as_table",
     "as_weights",
+    "in_column_order",
     "is_a",
     "is_frame",
     "joined",

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from gpukmeans.backends.protocol import LARGEST_VALUE, LARGEST_WEIGHT
+from gpukmeans.backends.datatypes import LARGEST_VALUE, LARGEST_WEIGHT
 from gpukmeans.inputs.frames import is_frame
+from gpukmeans.inputs.options import MOST_CLUSTERS
 from gpukmeans.inputs.origins import NUMPY, to_numpy, viewed
 from gpukmeans.inputs.tables import Table, as_host_array, as_table
-from gpukmeans.options import MOST_CLUSTERS
 
 _UNIT_LENGTH_ULPS = 4
 # Products with a weight must not underflow. One that counts as 0 is lost in any float64 sum anyway.
@@ -48,20 +48,22 @@ def as_amounts(data: Any, name: str, count: int, most: float = LARGEST_WEIGHT) -
     return amounts
 
 
-def aligned(centers: Any, table: Table, name: str = "init") -> Any:
+def in_column_order(centers: Any, table: Table, name: str = "init") -> Any:
     """A frame of centres with its columns in the table's order. Anything else is unchanged."""
     return as_table(centers, name, table.columns).values if is_frame(centers) else centers
 
 
-def as_centers(data: Any, name: str, cosine: bool, narrow: bool | None = None) -> np.ndarray:
-    """A (k, d) host copy, in float32 if `narrow`, which by default follows the centres' dtype."""
+def as_centers(
+    data: Any, name: str, cosine: bool, float32_centers: bool | None = None
+) -> np.ndarray:
+    """A (k, d) host copy, in float32 if `float32_centers`, which by default follows the centres' dtype."""
     table = as_table(data, name)
     if (k := table.values.shape[0]) > MOST_CLUSTERS:
         raise ValueError(f"{name} has {k:,} rows; the limit on k is {MOST_CLUSTERS:,}")
     given = table.values.toarray() if table.is_sparse else to_numpy(table.values)
-    if narrow is None:
-        narrow = np.can_cast(given.dtype, np.float32)
-    dtype = np.float32 if narrow else np.float64
+    if float32_centers is None:
+        float32_centers = np.can_cast(given.dtype, np.float32)
+    dtype = np.float32 if float32_centers else np.float64
     limit = min(LARGEST_VALUE, float(np.finfo(dtype).max))
     if not (float(given.min()) >= -limit and float(given.max()) <= limit):
         row, column = np.argwhere(~(np.abs(given.astype(np.float64)) <= limit))[0]
@@ -82,7 +84,7 @@ def as_centers(data: Any, name: str, cosine: bool, narrow: bool | None = None) -
 
 
 def as_scaling(data: Any, width: int) -> np.ndarray:
-    scaling = as_centers(data, "scaling", cosine=False, narrow=False)
+    scaling = as_centers(data, "scaling", cosine=False, float32_centers=False)
     if scaling.shape != (2, width) or not scaling[1].all():
         raise ValueError(f"scaling must be {width} offsets and {width} nonzero scales")
     return scaling

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from gpukmeans.backends.protocol import LARGEST_VALUE
-from gpukmeans.interrupts import deferred_interrupt
+from gpukmeans.backends.datatypes import LARGEST_VALUE
+from gpukmeans.utils.interrupts import deferred_interrupt
 
 _REAL = Real, Decimal, np.bool
 _NAMES_SHOWN = 5

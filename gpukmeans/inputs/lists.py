@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukmeans.backends.shards import joined
 from gpukmeans.inputs.frames import is_a, names_of
+from gpukmeans.inputs.shards import joined
 
 _MISSING = -1
 _FRAMES_BY_NAME = ("polars", "DataFrame"), ("pyarrow", "Table"), ("pyarrow", "RecordBatch")

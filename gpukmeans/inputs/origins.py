@@ -13,8 +13,8 @@ import numpy as np
 from array_api_compat import is_cupy_array, is_dask_array, is_jax_array, is_torch_array
 
 from gpukmeans.backends import cuda
-from gpukmeans.backends.derived import Derived
 from gpukmeans.errors import DeviceError
+from gpukmeans.inputs.derived import Derived
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from array_api_compat import is_dask_array
 
-from gpukmeans.backends.protocol import LARGEST_VALUE
+from gpukmeans.backends.datatypes import LARGEST_VALUE
 from gpukmeans.inputs.origins import to_numpy
 from gpukmeans.inputs.tables import Table
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from gpukmeans.backends.derived import Derived
-from gpukmeans.backends.shards import Shards, joined
+from gpukmeans.inputs.derived import Derived
 from gpukmeans.inputs.frames import is_a, is_frame, read_frame
 from gpukmeans.inputs.lists import list_column, read_lists
 from gpukmeans.inputs.origins import NUMPY, Origin, beside, converted, is_exotic, viewed
+from gpukmeans.inputs.shards import Shards, joined
 
 MOST_COLUMNS = 1 << 20
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gpukmeans.backends.pairs import COMBINE, GREATEST, LEAST, ROOT_SUM, Groups, by_label
-from gpukmeans.backends.resident import Resident
+from gpukmeans.backends.common.pairwise import COMBINE, GREATEST, LEAST, ROOT_SUM, by_label
+from gpukmeans.backends.protocol import ResidentRows, RowGroups
 from gpukmeans.metrics.partition import Partition, at_once, table_rows
 
 _MARGIN = 1 + 1e-9  # above the rounding of any distance
@@ -24,7 +24,7 @@ _BYTES_PER_PIECE_VALUE = 32  # it is held as rows and as points, and so is a bat
 def _stored_width(partition: Partition) -> float:
     """Values in a row: for sparse rows, those that are stored."""
     rows = partition.rows
-    return 1 + rows.values.size / rows.shape[0] if isinstance(rows, Resident) else rows.shape[1]
+    return 1 + rows.stored_values / rows.shape[0]
 
 
 def _bounds_pay(partition: Partition) -> bool:
@@ -42,19 +42,19 @@ class _Members:
         self._edges = labels[order].searchsorted(np.arange(self._k + 1))
         values = at_once(self._rows, _PIECE_VALUES, _BYTES_PER_PIECE_VALUE)
         self._starts = range(0, len(order), max(1, int(values / _stored_width(partition))))
-        self._latest: dict[int, Groups] = {}
+        self._latest: dict[int, RowGroups] = {}
 
     def _piece_edges(self, start: int) -> np.ndarray:
         return np.minimum(np.maximum(self._edges - start, 0), self._starts.step)
 
-    def _piece(self, start: int) -> Groups:
+    def _piece(self, start: int) -> RowGroups:
         if start not in self._latest:
             self._latest.clear()
             ids = self._rows.xp.asarray(self._ids[start : start + self._starts.step])
-            self._latest[start] = Groups(self._rows.take(ids), self._piece_edges(start))
+            self._latest[start] = RowGroups(self._rows.take(ids), self._piece_edges(start))
         return self._latest[start]
 
-    def batches(self, most: float = math.inf) -> Iterator[tuple[Resident, np.ndarray]]:
+    def batches(self, most: float = math.inf) -> Iterator[tuple[ResidentRows, np.ndarray]]:
         """The members, with their row numbers, at `most` so many at a time."""
         size = int(min(table_rows(self._rows, self._k), most))
         for start in self._starts:
@@ -65,7 +65,7 @@ class _Members:
                 is_whole = size >= piece.shape[0]
                 yield piece if is_whole else piece.take(piece.xp.arange(first, stop)), ids
 
-    def reduce(self, batch: Resident, wanted: np.ndarray, reduction: int) -> np.ndarray:
+    def reduce(self, batch: ResidentRows, wanted: np.ndarray, reduction: int) -> np.ndarray:
         """`group_distances` from a batch to the members of each cluster."""
         marks, total = batch.xp.asarray(wanted), None
         for start in self._starts:
@@ -76,7 +76,7 @@ class _Members:
         return total
 
 
-def _center_lengths(partition: Partition, batch: Resident) -> np.ndarray:
+def _center_lengths(partition: Partition, batch: ResidentRows) -> np.ndarray:
     return batch.to_host(batch.unsquared_distances(partition.centers, batch.xp.float64))
 
 
@@ -100,7 +100,7 @@ def silhouette(partition: Partition) -> float:
 
 
 def _may_be_closest(
-    partition: Partition, batch: Resident, own: tuple[np.ndarray, np.ndarray]
+    partition: Partition, batch: ResidentRows, own: tuple[np.ndarray, np.ndarray]
 ) -> np.ndarray:
     """(m, k) each row's `own` cluster, and those that may be the closest of the others.
 

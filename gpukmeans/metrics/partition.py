@@ -9,14 +9,15 @@ import operator
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from gpukmeans.algorithms.costs import cost_grid
-from gpukmeans.backends.exact import Span, collapse, divide, double_length, grid
-from gpukmeans.backends.protocol import MASS, Array, Rows
-from gpukmeans.backends.resident import Resident
-from gpukmeans.caching import cached_property
+from gpukmeans.algorithms.inertia import cost_grid
+from gpukmeans.backends.common.exact import Span, divide, double_length, grid, limb_total
+from gpukmeans.backends.datatypes import MASS, Array
+from gpukmeans.backends.protocol import ResidentRows, Rows
+from gpukmeans.utils.caching import cached_property
 
 _BYTES_PER_ENTRY = 48  # of a table of distances, with all that is derived from it
 _VALUES_PER_DIVISION = 1 << 14  # it makes a dozen arrays along the way
@@ -48,12 +49,12 @@ class Partition:
         self.rows, self.labels = rows, labels
         self.k = int(labels.max()) + 1
 
-    def _summed(self, function: Callable[[Resident, Array], Array]) -> np.ndarray:
-        return self.rows.to_host(self.rows.merged(function, operator.add, self.labels))
+    def _summed(self, function: Callable[[ResidentRows, Array], Array]) -> np.ndarray:
+        return self.rows.to_host(self.rows.map_reduce(function, operator.add, self.labels))
 
     @cached_property
     def _mass_and_means(self) -> tuple[np.ndarray, np.ndarray]:
-        totals = self.rows.merged(partial(_sums_and_mass, self.k), _add_pairs, self.labels)
+        totals = self.rows.map_reduce(partial(_sums_and_mass, self.k), _add_pairs, self.labels)
         sums, flow = map(self.rows.to_host, totals)
         # `Rows.means` would round these to the result dtype, and normalise them under cosine.
         means = np.empty((self.k, self.rows.shape[1]))
@@ -61,7 +62,7 @@ class Partition:
         for some in (slice(start, start + step) for start in range(0, self.k, step)):
             high, low = double_length(sums[some, :, : means.shape[1]].mT)
             means[some] = divide(high, low, *double_length(flow[some, None, :]))
-        return collapse(flow), means
+        return limb_total(flow), means
 
     @property
     def mass(self) -> np.ndarray:
@@ -85,7 +86,7 @@ class Partition:
     def variances(self) -> np.ndarray:
         """(k,) each cluster's mean distance to its centre."""
         costs = cost_grid(self.rows, self.centers)
-        return collapse(self._summed(partial(_scatter, self.means, costs, False))) / self.mass
+        return limb_total(self._summed(partial(_scatter, self.means, costs, False))) / self.mass
 
     def spreads(self) -> np.ndarray:
         """(k,) each cluster's mean unsquared distance to its centre."""
@@ -93,12 +94,14 @@ class Partition:
         low, high = profile.points
         lengths = Span(low - 106, high + 1 + self.rows.shape[1].bit_length())
         costs = grid(lengths.times(profile.weights), profile.rows)
-        return collapse(self._summed(partial(_scatter, self.means, costs, True))) / self.mass
+        return limb_total(self._summed(partial(_scatter, self.means, costs, True))) / self.mass
 
     @cached_property
     def offsets(self) -> np.ndarray:
         """(n,) each row's unsquared distance to its centre."""
-        parts = self.rows.merged(partial(_distances_by_part, self.means), operator.or_, self.labels)
+        parts = self.rows.map_reduce(
+            partial(_distances_by_part, self.means), operator.or_, self.labels
+        )
         return np.sqrt(np.concatenate([parts[first_row] for first_row in sorted(parts)]))
 
     @cached_property
@@ -113,7 +116,7 @@ class Partition:
         itself the distance is infinite.
         """
         rows, step = self.rows, table_rows(self.rows, self.k)
-        dense_rows = type(rows.like(self.centers[:1, :], None))
+        dense_rows: Any = type(rows.like(self.centers[:1, :], None))
         euclidean = replace(rows.setting, cosine=False)  # means are not to be normalised
         for start in range(0, self.k, step):
             chosen = slice(start, min(start + step, self.k))
@@ -142,7 +145,7 @@ class Partition:
 # These travel to the parts, so they are given arrays and never the partition.
 
 
-def _sums_and_mass(k: int, part: Resident, labels: Array) -> tuple[Array, Array]:
+def _sums_and_mass(k: int, part: ResidentRows, labels: Array) -> tuple[Array, Array]:
     totals = part.totals(labels[None, :], k)
     return part.xp.asarray(totals.sums)[0, ...], totals.flow[0, :, MASS, :]
 
@@ -151,17 +154,19 @@ def _add_pairs(one: tuple[Array, Array], other: tuple[Array, Array]) -> tuple[Ar
     return one[0] + other[0], one[1] + other[1]
 
 
-def _distances(means: np.ndarray, part: Resident, labels: Array) -> Array:
+def _distances(means: np.ndarray, part: ResidentRows, labels: Array) -> Array:
     return part.own_distances(part.xp.asarray(means[None]), labels[None, :])
 
 
-def _distances_by_part(means: np.ndarray, part: Resident, labels: Array) -> dict[int, np.ndarray]:
+def _distances_by_part(
+    means: np.ndarray, part: ResidentRows, labels: Array
+) -> dict[int, np.ndarray]:
     return {part.first_row: part.to_host(_distances(means, part, labels))[0]}
 
 
 def _scatter(
-    means: np.ndarray, costs: list[float], unsquared: bool, part: Resident, labels: Array
+    means: np.ndarray, costs: list[float], unsquared: bool, part: ResidentRows, labels: Array
 ) -> Array:
     distances = _distances(means, part, labels)
     terms = part.xp.sqrt(distances) if unsquared else distances
-    return part.tally(labels[None, :], terms, len(means), costs)[0, ...]
+    return part.segment_sum(labels[None, :], terms, len(means), costs)[0, ...]

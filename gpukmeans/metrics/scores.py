@@ -12,15 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from gpukmeans import options, placement
-from gpukmeans.algorithms.costs import cost_grid, inertias
+from gpukmeans.algorithms.inertia import cost_grid, inertias
 from gpukmeans.algorithms.sampling import uniform_ids
-from gpukmeans.backends.protocol import Array, Rows
-from gpukmeans.backends.resident import Resident
-from gpukmeans.inputs import aligned, as_centers, as_table, as_weights
+from gpukmeans.backends.datatypes import Array
+from gpukmeans.backends.protocol import ResidentRows, Rows
+from gpukmeans.inputs import as_centers, as_table, as_weights, in_column_order, options
 from gpukmeans.metrics import pairwise
 from gpukmeans.metrics.labels import as_labels, renumbered
 from gpukmeans.metrics.partition import Partition
+from gpukmeans.placement.selection import place
 
 
 def inertia(
@@ -36,21 +36,19 @@ def inertia(
     """The weighted sum of squared distances from the rows to the nearest of (k, d) `centers`."""
     table, setting = as_table(X), options.setting(metric, threads, memory_limit)
     count, width = table.values.shape
-    centers = aligned(centers, table, "centers")
+    centers = in_column_order(centers, table, "centers")
     given = as_centers(centers, "centers", setting.cosine).astype(np.float64)
     if given.shape[1] != width:
         raise ValueError(f"X has {width} columns, but centers has {given.shape[1]}")
-    with placement.place(
-        table, as_weights(sample_weight, count), setting, device, len(given)
-    ) as rows:
+    with place(table, as_weights(sample_weight, count), setting, device, len(given)) as rows:
         costs = cost_grid(rows, rows.xp.asarray(given))
-        return inertias(rows, rows.merged(partial(_least_costs, given, costs), operator.add))[0]
+        return inertias(rows, rows.map_reduce(partial(_least_costs, given, costs), operator.add))[0]
 
 
-def _least_costs(centers: np.ndarray, costs: list[float], part: Resident) -> Array:
+def _least_costs(centers: np.ndarray, costs: list[float], part: ResidentRows) -> Array:
     xp = part.xp
     distances = part.least_distances(xp.asarray(centers))[None, :]
-    return part.tally(xp.zeros(distances.shape, dtype=xp.int32), distances, 1, costs)
+    return part.segment_sum(xp.zeros(distances.shape, dtype=xp.int32), distances, 1, costs)
 
 
 def silhouette(
@@ -136,7 +134,7 @@ def _labelled(
     codes = as_labels(labels, count)
     _check_clusters(codes, "labels")
     passes = count if met is None else 1 + min(met, count) ** 2 // count
-    with placement.place(table, None, setting, device, passes, k=int(codes.max()) + 1) as rows:
+    with place(table, None, setting, device, passes, k=int(codes.max()) + 1) as rows:
         yield rows, codes
 
 

@@ -8,9 +8,9 @@ reach about the inertia of `fit`'s local search at every k, in a fraction of its
 import numpy as np
 
 from gpukmeans.algorithms.lloyd import Lloyd, Solution
+from gpukmeans.algorithms.local_search.hartigan import settle_rows
 from gpukmeans.algorithms.sampling import centers_on, spread_shares
-from gpukmeans.algorithms.transfers import settle_rows
-from gpukmeans.backends.resident import Resident
+from gpukmeans.backends.protocol import ResidentRows
 
 ADDITIONS = 8
 _MERGERS = 5
@@ -20,11 +20,11 @@ _FINAL_ITERATIONS, _FINAL_TOL, _TRANSFER_ROUNDS = 30, 0.005, 6
 _MANY_COLUMNS, _PART_WAY = 16, 0.3
 
 
-def with_one_more(rows: Resident, below: Solution, rng: np.random.Generator) -> Solution:
+def with_one_more(rows: ResidentRows, below: Solution, rng: np.random.Generator) -> Solution:
     """Unconverged. The new centre is tried at rows drawn by their cost, which must not all be 0."""
-    coverage = rows.cover()
-    coverage.extend(below.centers[None, ...])
-    ids = coverage.draw(rows.xp.asarray(spread_shares([rng], [ADDITIONS]))).ids
+    min_distances = rows.new_min_distances()
+    min_distances.extend(below.centers[None, ...])
+    ids = min_distances.draw(rows.xp.asarray(spread_shares([rng], [ADDITIONS]))).ids
     drawn, old = rows.take(ids), rows.to_host(below.centers)
     new = rows.to_host(centers_on(drawn))[0]
     if rows.shape[1] > _MANY_COLUMNS:
@@ -33,7 +33,7 @@ def with_one_more(rows: Resident, below: Solution, rng: np.random.Generator) -> 
     return _best_of(rows, [np.vstack([old, center]) for center in new])
 
 
-def with_one_less(rows: Resident, above: Solution, own: Solution) -> Solution:
+def with_one_less(rows: ResidentRows, above: Solution, own: Solution) -> Solution:
     """The best of `own` and of the cheapest mergers in `above`, which has no empty cluster."""
     centers, mass = rows.to_host(above.centers), rows.to_host(above.mass)
     first, second = np.triu_indices(len(centers), 1)
@@ -51,7 +51,7 @@ def with_one_less(rows: Resident, above: Solution, own: Solution) -> Solution:
     return lloyd.bests(lloyd.repair())[0]
 
 
-def _best_of(rows: Resident, starts: list[np.ndarray]) -> Solution:
+def _best_of(rows: ResidentRows, starts: list[np.ndarray]) -> Solution:
     lloyd = Lloyd(rows, rows.xp.asarray(np.stack(starts)))
     lloyd.glide(*_TRIAL_ITERATIONS, rows.xp.ones(len(starts), dtype=rows.xp.bool))
     return lloyd.bests(lloyd.scatter())[0]

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from gpukmeans.clustering import Clustering
-from gpukmeans.description import describe
 from gpukmeans.metrics.choice import Choice
 from gpukmeans.plot.panels import PANEL_INCHES, draw_panels, panel_count
 from gpukmeans.plot.style import new_figure
+from gpukmeans.prediction.description import describe
 
 
 def clusters(model: Clustering, X: Any, ax: Any = None) -> Any:

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from gpukmeans.description import Description, Labelled
 from gpukmeans.plot.profiles import draw_profiles
 from gpukmeans.plot.scatter import draw_scatter
+from gpukmeans.prediction.description import Description, Labelled
 
 PANEL_INCHES = 7, 6
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from gpukmeans.description import Description
 from gpukmeans.plot.style import AS_TEXT, cluster_colors
-from gpukmeans.wording import printable
+from gpukmeans.prediction.description import Description
+from gpukmeans.utils.text import printable
 
 _MOST_CLUSTERS, _MOST_COLUMNS = 20, 20
 _MOST_CLUSTERS_WITH_VALUES = 12

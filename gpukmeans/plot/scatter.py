@@ -4,10 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from gpukmeans.description import Description, Labelled, centers_among, sample_size, sampled_points
 from gpukmeans.inputs import unscaled
 from gpukmeans.plot.style import AS_TEXT, cluster_colors
-from gpukmeans.wording import counted, printable
+from gpukmeans.prediction.description import (
+    Description,
+    Labelled,
+    centers_among,
+    sample_size,
+    sampled_points,
+)
+from gpukmeans.utils.text import counted, printable
 
 _MOST_POINTS = 10_000
 _MOST_NUMBERED = 50

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import gpukmeans
-from gpukmeans.diagnosis import Device
-from gpukmeans.interrupts import TERMINATING
+from gpukmeans.placement.diagnosis import Device
+from gpukmeans.utils.interrupts import TERMINATING
 from tests.cli.samples import (
     CLEAN,
     GROUPS,
@@ -24,7 +24,7 @@ from tests.cli.samples import (
     with_cell,
     with_column,
 )
-from tests.processes import needs_posix
+from tests.support.processes import needs_posix
 
 ENVIRONMENT = {**os.environ, "PYTHONPATH": str(Path(gpukmeans.__file__).parents[1])}
 

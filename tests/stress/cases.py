@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from tests.data import HARD_KINDS, blobs
+from tests.support.data import HARD_KINDS, blobs
 
 FLOATS = "float32", "float64"
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]

@@ -14,12 +14,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.sparse import issparse
 
 import gpukmeans
-from gpukmeans import placement
-from gpukmeans.backends.cpu import routing
+from gpukmeans.backends.cpu.assign import routing
 from gpukmeans.inputs import to_numpy
-from tests import backends, oracle
-from tests.limits import least_limit
+from gpukmeans.placement import selection
 from tests.stress import cases
+from tests.support import backends, oracle
+from tests.support.limits import least_limit
 
 _TOLERANCE = 1e-9
 _MOST_MEAN_ROWS = 3000  # the oracle's fractions are slow
@@ -34,7 +34,7 @@ def _assert_same(found, expected):
 def _without_screens():
     """Every distance is then taken in float64, in every pass."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(placement, "host_rows", backends.host_rows)
+        patch.setattr(selection, "host_rows", backends.host_rows)
         patch.setattr(routing, "choose_screen", lambda *_, **__: routing.Screen.NONE)
         yield
 

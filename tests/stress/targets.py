@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from gpukmeans.backends.cpu import routing as cpu_routing
-from tests.backends import BACKENDS, local_cluster
+from gpukmeans.backends.cpu.assign import routing as cpu_routing
 from tests.stress.cases import pick
+from tests.support.backends import BACKENDS, local_cluster
 
 
 def _cpu_name(route, k):
@@ -22,9 +22,10 @@ def _cpu_route(n, d, k, repeated):
 
 
 def _cuda_route(n, d, k, repeated):
-    from gpukmeans.backends.cuda import launch, routing
+    from gpukmeans.backends.cuda.assign import routing
+    from gpukmeans.backends.cuda.runtime import launch
 
-    return routing.choose(launch.current_card(), n, d, k, 1, repeated)
+    return routing.choose(launch.current_properties(), n, d, k, 1, repeated)
 
 
 def _unchanged(X, rng):
@@ -99,7 +100,7 @@ def recording(name, reached):
     """Add the routes that searches take to a set."""
     with pytest.MonkeyPatch.context() as patch:
         if name == "cuda":
-            from gpukmeans.backends.cuda import routing
+            from gpukmeans.backends.cuda.assign import routing
 
             _record(patch, routing, lambda route, *_: str(route), reached)
         else:

@@ -4,31 +4,44 @@ from typing import Any, Self
 
 import numpy as np
 
-from gpukmeans.backends.admission import Candidates, Seeds
-from gpukmeans.backends.bounds import Frame, frame_of
-from gpukmeans.backends.cpu import admission, averages, distances, encoding, gains, lottery, sums
-from gpukmeans.backends.cpu.distances import (
+from gpukmeans.backends.common.bounds import Frame, frame_of
+from gpukmeans.backends.common.integers import ceil_div
+from gpukmeans.backends.cpu.assign import quantize_int8
+from gpukmeans.backends.cpu.assign.direct import SUSPECT
+from gpukmeans.backends.cpu.assign.quantize_int8 import EncodedRows, Encoding
+from gpukmeans.backends.cpu.assign.quantize_int16 import ROWS_PER_ENCODING, Lattice, encode_rows
+from gpukmeans.backends.cpu.assign.search import Search
+from gpukmeans.backends.cpu.pairwise import distances
+from gpukmeans.backends.cpu.pairwise.distances import (
     EXACT_TILE,
     PAIRS_PER_TASK,
     TILES_PER_TASK,
     Pairs,
     column_space,
 )
-from gpukmeans.backends.cpu.encoding import EncodedRows, Encoding
-from gpukmeans.backends.cpu.host import SINGLES
-from gpukmeans.backends.cpu.lattice import ROWS_PER_ENCODING, Lattice, encode_rows
-from gpukmeans.backends.cpu.memory import aligned, frozen
-from gpukmeans.backends.cpu.running import RunningTotals
-from gpukmeans.backends.cpu.search import Search
-from gpukmeans.backends.cpu.source import VALUES_PER_SCAN, Source, scan, source_of
-from gpukmeans.backends.cpu.steps import SteppingAverages
-from gpukmeans.backends.cpu.sweep import SUSPECT
-from gpukmeans.backends.cpu.threads import run
-from gpukmeans.backends.leaders import Leaders, Limits
-from gpukmeans.backends.protocol import Churn, Draws, MovingAverages, Setting, Totals
-from gpukmeans.backends.resident import Resident, ResidentAssignment
-from gpukmeans.backends.shortlists import Request, Shortlists
-from gpukmeans.caching import cached_property
+from gpukmeans.backends.cpu.runtime.features import F32_LANES
+from gpukmeans.backends.cpu.runtime.launch import run
+from gpukmeans.backends.cpu.runtime.memory import aligned_zeros, read_only
+from gpukmeans.backends.cpu.runtime.source import VALUES_PER_SCAN, Source, scan, source_of
+from gpukmeans.backends.cpu.seeding import d2_sampling, gains, seed_selection
+from gpukmeans.backends.cpu.update import moving_averages, sums
+from gpukmeans.backends.cpu.update.incremental_sums import IncrementalTotals
+from gpukmeans.backends.cpu.update.minibatch_steps import SteppingAverages
+from gpukmeans.backends.datatypes import (
+    BirchLimits,
+    Churn,
+    Draws,
+    SeedCandidates,
+    Seeds,
+    Setting,
+    ShortlistRequest,
+    Shortlists,
+    Subclusters,
+    Totals,
+)
+from gpukmeans.backends.protocol import MovingAverages
+from gpukmeans.backends.resident import ResidentAssignmentBase, ResidentRowsBase
+from gpukmeans.utils.caching import cached_property
 
 _FRAME_ROWS = 64
 _MODEST = 1e80  # a frame round smaller values reaches nothing near `LARGEST_VALUE`
@@ -39,15 +52,15 @@ _VALUES_PER_MEANS_TASK = 1 << 13
 
 
 def _tasks(count: int, each: int, problems: int = 1) -> range:
-    return range(problems * -(-count // each))
+    return range(problems * ceil_div(count, each))
 
 
-class CpuRows(Resident):
+class CpuRows(ResidentRowsBase):
     """Work is estimated in nanoseconds, only to choose how many threads to wake."""
 
     xp = np
     device = "cpu"
-    averages_kind = averages.CpuAverages
+    general_averages = moving_averages.CpuAverages
     suits_lattice = True  # until a search finds too many rows that int16 cannot decide
     _on_lattice: np.ndarray | None = None
 
@@ -61,7 +74,7 @@ class CpuRows(Resident):
     def _sample(self, count: int) -> np.ndarray:
         """About so many points, evenly spaced."""
         total = len(self.values)
-        return self.take(np.arange(0, total, -(-total // count))).points()
+        return self.take(np.arange(0, total, ceil_div(total, count))).points()
 
     @cached_property
     def frame(self) -> Frame:
@@ -82,14 +95,14 @@ class CpuRows(Resident):
         if make and form not in self._encoded:
             rows = EncodedRows.of(len(self.values), form, is_cache=True)
             self._run(
-                encoding.encode_rows,
-                _tasks(len(self.values), encoding.ROWS_PER_ENCODING),
+                quantize_int8.encode_rows,
+                _tasks(len(self.values), quantize_int8.ROWS_PER_ENCODING),
                 self.values.size / 2,
                 lambda _: (
                     self.source,
                     self.frame,
                     form,
-                    rows._replace(spare=aligned(rows.spare.shape, np.int32)),
+                    rows._replace(spare=aligned_zeros(rows.spare.shape, np.int32)),
                 ),
             )
             self._encoded[form] = rows
@@ -116,7 +129,7 @@ class CpuRows(Resident):
         run(kernel, tasks, nanoseconds, self.setting.threads, arguments)
 
     def magnitudes(self) -> tuple[float, float]:
-        values, tasks = frozen(self.values), _tasks(self.values.size, VALUES_PER_SCAN)
+        values, tasks = read_only(self.values), _tasks(self.values.size, VALUES_PER_SCAN)
         found = np.empty((len(tasks), 2))
         self._run(scan, tasks, values.size / 4, lambda _: (values, found))
         smallest, largest = found[0] if len(found) == 1 else (found[:, 0].min(), found[:, 1].max())
@@ -155,7 +168,7 @@ class CpuRows(Resident):
 
     def own_distances(self, centers: np.ndarray, labels: np.ndarray) -> np.ndarray:
         out = np.empty(labels.shape)
-        shared = self.source, frozen(centers), frozen(labels), out
+        shared = self.source, read_only(centers), read_only(labels), out
         self._run(
             distances.own_distances,
             _tasks(self.shape[0], PAIRS_PER_TASK, len(labels)),
@@ -166,11 +179,11 @@ class CpuRows(Resident):
 
     def _run_tiles(self, kernel: Any, centers: np.ndarray, arguments: Any) -> None:
         count, width = self.shape
-        shared = self.source, frozen(centers)
+        shared = self.source, read_only(centers)
         self._run(
             kernel,
             _tasks(count, EXACT_TILE * TILES_PER_TASK),
-            count * (len(centers) + 8) * (width + 2) * 0.6 / SINGLES,
+            count * (len(centers) + 8) * (width + 2) * 0.6 / F32_LANES,
             lambda _: (*shared, np.empty(EXACT_TILE, np.int64), column_space(width), *arguments()),
         )
 
@@ -189,20 +202,20 @@ class CpuRows(Resident):
     def gains(self, candidates: np.ndarray, distances: Any, constants: Any) -> np.ndarray:
         return gains.gains(self, candidates, distances, constants)
 
-    def lowered(self, distances: np.ndarray | None, centers: np.ndarray) -> np.ndarray:
-        lowered = gains.lowered(self, distances, centers)
-        return super().lowered(distances, centers) if lowered is None else lowered
+    def update_min_distances(self, distances: np.ndarray | None, centers: np.ndarray) -> np.ndarray:
+        lowered = gains.update_min_distances(self, distances, centers)
+        return super().update_min_distances(distances, centers) if lowered is None else lowered
 
     def draw(self, distances: np.ndarray, shares: np.ndarray) -> Draws:
-        return lottery.draw(self, distances, shares)
+        return d2_sampling.draw(self, distances, shares)
 
-    def admit(self, candidates: Candidates, seeds: Seeds) -> np.ndarray:
-        return admission.admit(self, candidates, seeds)
+    def select_seeds(self, candidates: SeedCandidates, seeds: Seeds) -> np.ndarray:
+        return seed_selection.select_seeds(self, candidates, seeds)
 
-    def tally(
+    def segment_sum(
         self, labels: np.ndarray, terms: np.ndarray, k: int, term_grid: list[float]
     ) -> np.ndarray:
-        shared = self.source, frozen(labels), frozen(terms), np.array(term_grid)
+        shared = self.source, read_only(labels), read_only(terms), np.array(term_grid)
         by_thread: list[np.ndarray] = []
 
         def arguments(thread: int) -> tuple[Any, ...]:
@@ -210,7 +223,7 @@ class CpuRows(Resident):
             return *shared, by_thread[-1]
 
         tasks = _tasks(self.shape[0], sums.ROWS_PER_TALLY, len(labels))
-        self._run(sums.tally, tasks, labels.size * len(term_grid), arguments)
+        self._run(sums.segment_sum, tasks, labels.size * len(term_grid), arguments)
         return sum(by_thread[1:], by_thread[0])
 
     @cached_property
@@ -219,17 +232,25 @@ class CpuRows(Resident):
 
     def totals(self, labels: np.ndarray, k: int) -> Totals:
         everyone = np.ones(len(labels), bool)
-        return RunningTotals(
+        return IncrementalTotals(
             self, np.full(labels.shape, -1, np.int32), labels, everyone, k
         ).update()
 
     def means(self, totals: Totals, centers: np.ndarray, stale: np.ndarray) -> np.ndarray:
         out, each = np.empty(centers.shape), max(1, _VALUES_PER_MEANS_TASK // self.shape[1])
-        shared = totals, frozen(centers), frozen(stale), self.setting.cosine, self.narrow, out, each
+        shared = (
+            totals,
+            read_only(centers),
+            read_only(stale),
+            self.setting.cosine,
+            self.float32_centers,
+            out,
+            each,
+        )
         self._run(sums.means, _tasks(stale.size, each), centers.size, lambda _: shared)
         return out
 
-    def averages(self, centers: np.ndarray, mass: float) -> MovingAverages:
+    def new_averages(self, centers: np.ndarray, mass: float) -> MovingAverages:
         return SteppingAverages(self, centers, mass)
 
     def batch(self, ids: np.ndarray) -> Self:
@@ -239,12 +260,12 @@ class CpuRows(Resident):
 
     def sides(self, poles: np.ndarray, labels: np.ndarray) -> np.ndarray:
         out = np.empty(len(labels), bool)
-        shared = self.source, frozen(poles), frozen(labels), out
+        shared = self.source, read_only(poles), read_only(labels), out
         self._run(
-            averages.find_sides,
-            _tasks(len(labels), averages.ROWS_PER_TASK),
+            moving_averages.find_sides,
+            _tasks(len(labels), moving_averages.ROWS_PER_TASK),
             self.values.size / 2,
-            lambda _: (*shared, averages.room_for_sides()),
+            lambda _: (*shared, moving_averages.room_for_sides()),
         )
         return out
 
@@ -254,34 +275,36 @@ class CpuRows(Resident):
         sums.measure_churn(totals.flow, tol, *fields)
         return Churn(*fields)
 
-    def lead(self, before: Leaders, limits: Limits) -> tuple[Leaders, np.ndarray]:
-        from gpukmeans.backends.cpu.leading import lead
+    def leader_phase(
+        self, before: Subclusters, limits: BirchLimits
+    ) -> tuple[Subclusters, np.ndarray]:
+        from gpukmeans.backends.cpu.birch.leader_phase import leader_phase
 
-        return lead(self, before, limits)
+        return leader_phase(self, before, limits)
 
     def group_distances(self, groups: Any, wanted: Any, reduction: int) -> np.ndarray:
-        from gpukmeans.backends.cpu.pairs import group_distances
+        from gpukmeans.backends.cpu.pairwise.group_distances import group_distances
 
         return group_distances(self, groups, wanted, reduction)
 
-    def shortlists(self, request: Request) -> Shortlists:
-        from gpukmeans.backends.cpu.shortlists import shortlists
+    def shortlists(self, request: ShortlistRequest) -> Shortlists:
+        from gpukmeans.backends.cpu.assign.shortlists import shortlists
 
         return shortlists(self, request)
 
-    def tracker(self, problems: int, k: int) -> "CpuAssignment":
+    def bounded_assignment(self, problems: int, k: int) -> "CpuAssignment":
         return CpuAssignment(self, problems, k)
 
 
-class CpuAssignment(ResidentAssignment):
+class CpuAssignment(ResidentAssignmentBase):
     rows: CpuRows
 
     def __init__(self, rows: CpuRows, problems: int, k: int) -> None:
         self.rows = rows
         self._search = search = Search(rows, problems, k, repeated=True)
-        self.owners = search.labels
-        self.owners.fill(-1)
-        self._totals = RunningTotals(rows, search.previous, self.owners, search.active, k)
+        self.labels = search.labels
+        self.labels.fill(-1)
+        self._totals = IncrementalTotals(rows, search.previous, self.labels, search.active, k)
 
     def assign(self, centers: np.ndarray, active: np.ndarray) -> Totals:
         self._search.relabel(centers, active)

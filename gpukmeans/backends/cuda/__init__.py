@@ -4,10 +4,10 @@ from contextlib import AbstractContextManager
 from importlib.util import find_spec
 from typing import Any
 
-from gpukmeans.backends.cuda.memory import allocating_on, free_bytes, send
+from gpukmeans.backends.cuda.runtime.memory import allocating_on, free_bytes, send
 from gpukmeans.errors import DeviceError
 
-__all__ = ["allocating_on", "current_gpu", "free_bytes", "obstacle", "send", "using"]
+__all__ = ["allocating_on", "current_gpu", "free_bytes", "send", "unavailable_reason", "using"]
 
 _OLDEST_CAPABILITY = 75
 _PACKAGES = {"cupy": "CuPy", "numba_cuda": "numba-cuda"}
@@ -19,7 +19,7 @@ _HOW_TO_INSTALL = (
 _usable: set[int] = set()  # GPUs that need not be examined again
 
 
-def obstacle(gpu: int | None = None) -> str | None:
+def unavailable_reason(gpu: int | None = None) -> str | None:
     """Why a GPU, by default the current one, cannot be used; or None if it can."""
     missing = [name for module, name in _PACKAGES.items() if not (_usable or find_spec(module))]
     if missing:
@@ -53,7 +53,7 @@ def obstacle(gpu: int | None = None) -> str | None:
 
 
 def _require(gpu: int | None) -> Any:
-    if reason := obstacle(gpu):
+    if reason := unavailable_reason(gpu):
         raise DeviceError(f"CUDA cannot be used: {reason}")
     import cupy
 

@@ -6,32 +6,25 @@ from typing import Any
 
 import numpy as np
 
-from gpukmeans.backends.admission import Candidates, Seeds
-from gpukmeans.backends.bounds import frame_of
-from gpukmeans.backends.cuda import (
-    admission,
-    distances,
-    farthest,
-    footprint,
-    gains,
-    halves,
-    leaders,
-    ledger,
-    lottery,
-    pairs,
-    routing,
-    selfcheck,
-    sums,
-    updates,
+from gpukmeans.backends.common.bounds import frame_of
+from gpukmeans.backends.common.pairwise import OF_NO_POINTS
+from gpukmeans.backends.cuda.assign import centers as preparation
+from gpukmeans.backends.cuda.assign import footprint, quantize_float16, routing
+from gpukmeans.backends.cuda.assign.anchors import Anchors, anchors_for
+from gpukmeans.backends.cuda.assign.search import Search, search_along
+from gpukmeans.backends.cuda.birch import leader_phase
+from gpukmeans.backends.cuda.checks import self_check
+from gpukmeans.backends.cuda.pairwise import distances
+from gpukmeans.backends.cuda.pairwise import group_distances as pairs
+from gpukmeans.backends.cuda.pairwise.distances import TILE
+from gpukmeans.backends.cuda.runtime.launch import (
+    NO_DOUBLES,
+    DeviceProperties,
+    current_properties,
+    pieces,
 )
-from gpukmeans.backends.cuda import centers as preparation
-from gpukmeans.backends.cuda.anchors import Anchors, anchors_for
-from gpukmeans.backends.cuda.averages import CudaAverages
-from gpukmeans.backends.cuda.distances import TILE
-from gpukmeans.backends.cuda.launch import NO_DOUBLES, Card, current_card, pieces
-from gpukmeans.backends.cuda.namespace import namespace
-from gpukmeans.backends.cuda.search import Search, search_along
-from gpukmeans.backends.cuda.source import (
+from gpukmeans.backends.cuda.runtime.namespace import namespace
+from gpukmeans.backends.cuda.runtime.source import (
     THREADS,
     VALUES_PER_SCAN,
     WARPS,
@@ -39,29 +32,42 @@ from gpukmeans.backends.cuda.source import (
     Source,
     scan,
 )
-from gpukmeans.backends.leaders import Leaders, Limits
-from gpukmeans.backends.pairs import OF_NO_POINTS, Groups
-from gpukmeans.backends.protocol import Array, Churn, Draws, Totals
-from gpukmeans.backends.resident import Resident, ResidentAssignment
-from gpukmeans.caching import cached_property
+from gpukmeans.backends.cuda.seeding import d2_sampling, farthest, gains, seed_selection
+from gpukmeans.backends.cuda.update import incremental_sums
+from gpukmeans.backends.cuda.update import means as updates
+from gpukmeans.backends.cuda.update import sums as ledger
+from gpukmeans.backends.cuda.update.moving_averages import CudaAverages
+from gpukmeans.backends.datatypes import (
+    Array,
+    BirchLimits,
+    Churn,
+    Draws,
+    SeedCandidates,
+    Seeds,
+    Subclusters,
+    Totals,
+)
+from gpukmeans.backends.protocol import RowGroups
+from gpukmeans.backends.resident import ResidentAssignmentBase, ResidentRowsBase
+from gpukmeans.utils.caching import cached_property
 
 MOST_ROWS = 2**31 - 1  # each can make two moves, which are numbered in 32 bits
 _SAMPLE_ROWS = 128
 
 
-class CudaRows(Resident):
+class CudaRows(ResidentRowsBase):
     """CuPy arrays on the current GPU. No method waits for it unless it returns a host value."""
 
     is_asynchronous = True
-    _codes: halves.RowHalves | None = None
+    _codes: quantize_float16.RowHalves | None = None
 
     @cached_property
     def xp(self) -> Any:  # type: ignore[override]
         return namespace()
 
     @cached_property
-    def card(self) -> Card:
-        return current_card()
+    def card(self) -> DeviceProperties:
+        return current_properties()
 
     @property
     def device(self) -> str:  # type: ignore[override]
@@ -108,20 +114,22 @@ class CudaRows(Resident):
     @cached_property
     def framing(self) -> Framing:
         cosine = self.setting.cosine
-        return Framing.of(frame_of(self.sample[1], cosine), self.narrow and not cosine, self.xp)
+        return Framing.of(
+            frame_of(self.sample[1], cosine), self.float32_centers and not cosine, self.xp
+        )
 
     @cached_property
     def _anchors(self) -> Anchors:
         return anchors_for(self)
 
-    def codes(self, stride: int, anchored: bool) -> halves.RowHalves:
+    def codes(self, stride: int, anchored: bool) -> quantize_float16.RowHalves:
         """The rows in float16."""
         anchors = self._anchors if anchored else Anchors.single(self.framing)
         held = self._codes and (self._codes.stride, self._codes.anchors.number)
         if self._codes is None or held != (stride, anchors.number):
             self._codes = None  # so that the pool can reuse its memory
-            self._codes = halves.room_for_rows(self.source, anchors, stride, self.xp)
-            halves.encoding(self.source, self.framing, self._codes)()
+            self._codes = quantize_float16.room_for_rows(self.source, anchors, stride, self.xp)
+            quantize_float16.encoding(self.source, self.framing, self._codes)()
         return self._codes
 
     def search(self, problems: int, k: int, repeated: bool, anchored: bool = True) -> Search:
@@ -135,7 +143,7 @@ class CudaRows(Resident):
             job = footprint.Size(self.tables, *self.shape, problems, k)
             reusable = held.codes.nbytes if held else 0
             route = footprint.affordable(route, job, self.setting.memory_limit, reusable)
-        selfcheck.verify(self, route, repeated)
+        self_check.verify(self, route, repeated)
         return search_along(route, self, problems, k, repeated)
 
     def magnitudes(self) -> tuple[float, float]:
@@ -184,22 +192,22 @@ class CudaRows(Resident):
             gains.add_gains[work](self.source, contest)
         return found
 
-    def lowered(self, distances: Array | None, centers: Array) -> Array:
+    def update_min_distances(self, distances: Array | None, centers: Array) -> Array:
         count, (problems, m, width) = self.shape[0], centers.shape
         if distances is None or not routing.lowers_exactly(self.card, problems * count, width, m):
-            return super().lowered(distances, centers)
+            return super().update_min_distances(distances, centers)
         centers, distances = self.dense(centers, distances)
         gains.lower_distances[problems, pieces(count, TILE)](self.source, centers, m, distances)
         return distances
 
     def draw(self, distances: Array, shares: Array) -> Draws:
-        return lottery.draw(self, *self.dense(distances, shares))
+        return d2_sampling.draw(self, *self.dense(distances, shares))
 
     def farthest_steps(self, distances: Array, count: int) -> tuple[Array, Array, Array]:
         return farthest.farthest_steps(self, self.dense(distances)[0], count)
 
-    def admit(self, candidates: Candidates, seeds: Seeds) -> Array:
-        return admission.admit(self, candidates, seeds)
+    def select_seeds(self, candidates: SeedCandidates, seeds: Seeds) -> Array:
+        return seed_selection.select_seeds(self, candidates, seeds)
 
     def grid(self, constants: list[float]) -> ledger.Grid:
         return ledger.Grid(self.xp.asarray(np.array(constants)), len(constants))
@@ -211,17 +219,17 @@ class CudaRows(Resident):
         both, cut = self.grid(of_sums + of_mass).constants, len(of_sums)
         return ledger.Grid(both[:cut], cut), ledger.Grid(both[cut:], len(of_mass))
 
-    def tally(self, labels: Array, terms: Array, k: int, term_grid: list[float]) -> Array:
+    def segment_sum(self, labels: Array, terms: Array, k: int, term_grid: list[float]) -> Array:
         xp, (problems, count), limbs = self.xp, labels.shape, len(term_grid)
         replicas = ledger.replicas_for(problems * k * limbs, count)
         out = xp.zeros((problems, replicas, k, limbs), dtype=xp.float64)
-        ledger.tally[problems, pieces(count, THREADS)](
+        ledger.segment_sum[problems, pieces(count, THREADS)](
             self.source, *self.dense(labels, terms), self.grid(term_grid), k, replicas, out
         )
         return xp.sum(out, axis=1)
 
     def totals(self, labels: Array, k: int) -> Totals:
-        return sums.RunningTotals(self, self.dense(labels)[0], k).updated()
+        return incremental_sums.IncrementalTotals(self, self.dense(labels)[0], k).updated()
 
     def means(self, totals: Totals, centers: Array, stale: Array) -> Array:
         out = self.xp.empty(centers.shape, dtype=self.xp.float64)
@@ -231,7 +239,7 @@ class CudaRows(Resident):
             totals.sums.shape[2],
             totals.flow.shape[3],
             self.setting.cosine,
-            self.narrow,
+            self.float32_centers,
         )
         updates.means[1, pieces(stale.size, WARPS)](
             Totals(*self.dense(*totals)), *self.dense(centers, stale), shape, out
@@ -248,11 +256,11 @@ class CudaRows(Resident):
         updates.measure_churn[problems, 1](*self.dense(totals.flow), k, limbs, float(tol), out)
         return out
 
-    def lead(self, before: Leaders, limits: Limits) -> tuple[Leaders, Array]:
-        selfcheck.verify_leader_phase(self)
-        return leaders.lead(self, before, limits)
+    def leader_phase(self, before: Subclusters, limits: BirchLimits) -> tuple[Subclusters, Array]:
+        self_check.verify_leader_phase(self)
+        return leader_phase.leader_phase(self, before, limits)
 
-    def group_distances(self, groups: Groups, wanted: Array, reduction: int) -> Array:
+    def group_distances(self, groups: RowGroups, wanted: Array, reduction: int) -> Array:
         points, weights, edges, wanted = self.dense(
             groups.points, groups.rows.weights, self.xp.asarray(groups.edges), wanted
         )
@@ -263,24 +271,24 @@ class CudaRows(Resident):
         )
         return out
 
-    def averages(self, centers: Array, mass: float) -> CudaAverages:
+    def new_averages(self, centers: Array, mass: float) -> CudaAverages:
         return CudaAverages(self, self.dense(centers)[0], mass)
 
-    def start(self, problems: int, k: int, once: bool = False) -> "CudaAssignment":
+    def new_assignment(self, problems: int, k: int, once: bool = False) -> "CudaAssignment":
         return CudaAssignment(self, problems, k, repeated=not once)
 
-    def tracker(self, problems: int, k: int) -> "CudaAssignment":
-        return self.start(problems, k)
+    def bounded_assignment(self, problems: int, k: int) -> "CudaAssignment":
+        return self.new_assignment(problems, k)
 
 
-class CudaAssignment(ResidentAssignment):
+class CudaAssignment(ResidentAssignmentBase):
     rows: CudaRows
 
     def __init__(self, rows: CudaRows, problems: int, k: int, repeated: bool) -> None:
         self.rows = rows
         self.search = rows.search(problems, k, repeated)
-        self.owners = self.search.labels
-        self._totals = sums.RunningTotals(rows, self.owners, k)
+        self.labels = self.search.labels
+        self._totals = incremental_sums.IncrementalTotals(rows, self.labels, k)
 
     def assign(self, centers: Array, active: Array) -> Totals:
         self.search.relabel(*self.rows.dense(centers, active))

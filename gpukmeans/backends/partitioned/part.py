@@ -13,16 +13,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukmeans.backends.batches import Batch
-from gpukmeans.backends.partitioned.budget import Keep, Share
-from gpukmeans.backends.partitioned.devices import Device
-from gpukmeans.backends.protocol import Array, Picks, Profile, Setting, Totals
-from gpukmeans.backends.resident import Resident, ResidentAssignment, UnboundedAssignment
+from gpukmeans.backends.common.batches import Batch
+from gpukmeans.backends.datatypes import Array, Picks, Profile, Setting, Totals
+from gpukmeans.backends.resident import (
+    ResidentAssignmentBase,
+    ResidentRowsBase,
+    UnboundedAssignment,
+)
+from gpukmeans.memory.budget import Keep, Share
+from gpukmeans.placement.devices import Device
 
 _NO_ENTRY: tuple[int, Any] = -1, None
 
 
-class Visit(NamedTuple):
+class Request(NamedTuple):
     """A request to all parts: `action(part, *arguments)`."""
 
     action: Callable[..., Any]
@@ -61,8 +65,8 @@ class Part:
         self._setting = replace(setting, memory_limit=share.memory_limit)
         self._profile: Profile | None = None
         self._sent: Array | None = None
-        self._rows: Resident | None = None
-        self._hollow: Resident | None = None
+        self._rows: ResidentRowsBase | None = None
+        self._hollow: ResidentRowsBase | None = None
         self._cache: dict[int, tuple[int, Any]] = {}  # key: version, assignment or coverage
 
     @property
@@ -75,7 +79,7 @@ class Part:
             return self._sent
         return self._device.send(self.values, self._setting.threads)
 
-    def answer(self, visit: Visit, fetched: Array | None = None) -> Any:
+    def answer(self, visit: Request, fetched: Array | None = None) -> Any:
         if visit.profile != self._profile:
             self._profile, self._rows = visit.profile, None
         if fetched is not None:
@@ -88,14 +92,14 @@ class Part:
                 self._let_go()
 
     @property
-    def rows(self) -> Resident:
+    def rows(self) -> ResidentRowsBase:
         if self._rows is None:
             self._sent = self.fetch()
             self._rows = self._resident(self._sent)
         return self._rows
 
     @property
-    def _rows_at_hand(self) -> Resident:
+    def _rows_at_hand(self) -> ResidentRowsBase:
         """The rows or, if that would mean fetching them, their weights with no columns."""
         if self.keep is Keep.ROWS:
             return self.rows
@@ -103,7 +107,7 @@ class Part:
             self._hollow = self._resident(self._device.send(np.empty((self.count, 0))))
         return self._hollow
 
-    def _resident(self, values: Array) -> Resident:
+    def _resident(self, values: Array) -> ResidentRowsBase:
         if self._weights is not None:
             self._weights = self._device.send(self._weights)
         return self._device.rows(
@@ -177,16 +181,16 @@ class Part:
         return assignment.scatter(self._on_device(centers), cost_grid)
 
     def labels(self, labelling: Labelling, problem: int) -> Array:
-        return self._assignment(labelling).labels(problem)
+        return self._assignment(labelling).labels_of(problem)
 
-    def _assignment(self, labelling: Labelling) -> ResidentAssignment:
+    def _assignment(self, labelling: Labelling) -> ResidentAssignmentBase:
         key, (problems, k), step, centers, once = labelling
         version, assignment = self._cache.get(key, _NO_ENTRY)
         if version == step:
             return assignment
         rows, xp = self.rows, self.rows.xp
         if self.keep is Keep.ROWS and problems * k <= self._most_centers and not once:
-            assignment = rows.start(problems, k)
+            assignment = rows.new_assignment(problems, k)
             if step:
                 assignment.assign(xp.asarray(centers), xp.ones(problems, dtype=xp.bool))
         elif step:
@@ -197,13 +201,13 @@ class Part:
             self._cache[key] = step, assignment
         return assignment
 
-    def peak(self, covering: Covering) -> float:
-        return self._coverage(covering).peak()
+    def max_cost(self, covering: Covering) -> float:
+        return self._coverage(covering).max_cost()
 
-    def tickets(self, covering: Covering, price: float) -> dict[int, int]:
-        return {self.first_row: self._coverage(covering).tickets(price)}
+    def total_weight(self, covering: Covering, price: float) -> dict[int, int]:
+        return {self.first_row: self._coverage(covering).total_weight(price)}
 
-    def holders(
+    def rows_at(
         self, covering: Covering, price: float, tickets: np.ndarray, held: dict[int, range]
     ) -> dict[int, Picks]:
         """This part's holders among the sorted `tickets`. It has those in `held[first_row]`."""
@@ -211,7 +215,7 @@ class Part:
         own = _within(tickets, numbers.start, len(numbers))
         if not len(own):
             return {}
-        ids, distances = self._coverage(covering).holders(price, self._on_device(own))
+        ids, distances = self._coverage(covering).rows_at(price, self._on_device(own))
         return {self.first_row: Picks(ids + self.first_row, distances)}
 
     def farthest(self, covering: Covering, about: int) -> tuple[Picks, float]:
@@ -220,14 +224,17 @@ class Part:
 
     def _coverage(self, covering: Covering) -> Any:
         key, centers = covering
-        seen, coverage = self._cache.pop(key, None) or (0, self._rows_at_hand.cover())
+        seen, min_distances = self._cache.pop(key, None) or (
+            0,
+            self._rows_at_hand.new_min_distances(),
+        )
         if centers is not None and seen < centers.shape[0]:
-            coverage.rows = self.rows
-            coverage.extend(self._on_device(centers[None, seen:, :]))
+            min_distances.rows = self.rows
+            min_distances.extend(self._on_device(centers[None, seen:, :]))
             seen = centers.shape[0]
         if self.keep >= Keep.DISTANCES:
-            self._cache[key] = seen, coverage
-        return coverage
+            self._cache[key] = seen, min_distances
+        return min_distances
 
 
 def _within(numbers: np.ndarray, first: int, count: int) -> np.ndarray:

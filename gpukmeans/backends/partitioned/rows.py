@@ -10,35 +10,37 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Self
 from weakref import WeakValueDictionary
 
 import numpy as np
 
-from gpukmeans.backends import lottery
-from gpukmeans.backends.batches import Batch
-from gpukmeans.backends.leaders import Leaders, Limits
-from gpukmeans.backends.partitioned.devices import Device
-from gpukmeans.backends.partitioned.part import Covering, Labelling, Part, Visit
-from gpukmeans.backends.protocol import (
+from gpukmeans.backends.common import d2_sampling
+from gpukmeans.backends.common.batches import Batch
+from gpukmeans.backends.datatypes import (
     Array,
+    BirchLimits,
     Churn,
     Draws,
     Merge,
-    MovingAverages,
     Picks,
     Profile,
     Setting,
+    Subclusters,
     Totals,
 )
-from gpukmeans.backends.resident import Resident
-from gpukmeans.caching import cached_property
+from gpukmeans.backends.partitioned.part import Covering, Labelling, Part, Request
+from gpukmeans.backends.protocol import MovingAverages, ResidentRows
+from gpukmeans.placement.devices import Device
+from gpukmeans.utils.caching import cached_property
 
 
 class PartitionedRows(ABC):
     """A subclass holds the parts. Centres, sums and samples are on the device `home`."""
 
     tables = 1
+    resident = None
+    is_sparse = False
 
     def __init__(
         self, values: Any, weights: np.ndarray | None, setting: Setting, home: Device
@@ -46,9 +48,10 @@ class PartitionedRows(ABC):
         self._home = home
         blank = np.zeros((1, values.shape[1]), values.dtype)
         self._model = model = home.rows(home.send(blank), None, setting)
-        self.xp, self.device, self.narrow = model.xp, model.device, model.narrow
-        self.like, self.averages_kind = model.like, model.averages_kind
-        self.setting = setting
+        self.xp, self.device, self.float32_centers = model.xp, model.device, model.float32_centers
+        self.like, self.general_averages = model.like, model.general_averages
+        self.setting, self.centers_dtype = setting, model.centers_dtype
+        self.stored_values: int = values.shape[0] * values.shape[1]
         self.shape: tuple[int, int] = values.shape
         self.weights = None if weights is None else home.send(weights)
         self._profile: Profile | None = None
@@ -56,18 +59,20 @@ class PartitionedRows(ABC):
         self._keys = itertools.count()
 
     @abstractmethod
-    def gather(self, visit: Visit, merge: Merge) -> Any:
+    def gather(self, visit: Request, merge: Merge) -> Any:
         """The answers of all parts, merged."""
 
     @abstractmethod
-    def join(self, visit: Visit) -> Array:
+    def join(self, visit: Request) -> Array:
         """Answers with an entry for each row, in row order: NumPy, or lazy for Dask input."""
 
     @abstractmethod
-    def lead(self, before: Leaders, limits: Limits) -> tuple[Leaders, Array]: ...
+    def leader_phase(
+        self, before: Subclusters, limits: BirchLimits
+    ) -> tuple[Subclusters, Array]: ...
 
-    def visit(self, action: Callable[..., Any], *arguments: Any, reads: bool = True) -> Visit:
-        return Visit(action, arguments, self.profile, frozenset(self._users), reads)
+    def visit(self, action: Callable[..., Any], *arguments: Any, reads: bool = True) -> Request:
+        return Request(action, arguments, self.profile, frozenset(self._users), reads)
 
     def enrol(self, user: Any) -> int:
         """A key, under which the parts keep things for as long as `user` lives."""
@@ -82,7 +87,7 @@ class PartitionedRows(ABC):
         return self._profile
 
     def _scan(self) -> Profile:
-        return self.gather(Visit(Part.scan, (), None), Profile.merge)
+        return self.gather(Request(Part.scan, (), None), Profile.merge)
 
     def to_host(self, array: Array) -> np.ndarray:
         return array if isinstance(array, np.ndarray) else self._model.to_host(array)
@@ -92,7 +97,7 @@ class PartitionedRows(ABC):
     def to_host_later(self, array: Array) -> Callable[[], np.ndarray]:
         return lambda: self.to_host(array)
 
-    def take(self, ids: Array) -> Resident:
+    def take(self, ids: Array) -> ResidentRows:
         _ = self.profile  # a bad value is to be reported by its row in the whole
         tables, ids = ids.shape[0] if ids.ndim == 2 else 1, self.xp.reshape(ids, (-1,))
         weights = None if self.weights is None else self.xp.take(self.weights, ids)
@@ -103,17 +108,17 @@ class PartitionedRows(ABC):
         found = self.gather(self.visit(Part.take, distinct, reads=False), operator.or_)
         return _arranged(self.xp, [self._model.values[:0, :], *_in_order(found)], places)
 
-    def table_of(self, problem: int, problems: int) -> PartitionedRows:
+    def table_of(self, problem: int, problems: int) -> Self:
         return self
 
-    def start(self, problems: int, k: int, once: bool = False) -> PartitionedAssignment:
+    def new_assignment(self, problems: int, k: int, once: bool = False) -> PartitionedAssignment:
         return PartitionedAssignment(self, problems, k, once)
 
-    def cover(self) -> PartitionedCoverage:
-        return PartitionedCoverage(self)
+    def new_min_distances(self) -> PartitionedMinDistances:
+        return PartitionedMinDistances(self)
 
-    def averages(self, centers: Array, mass: float) -> MovingAverages:
-        return self.averages_kind(self, centers, mass)
+    def new_averages(self, centers: Array, mass: float) -> MovingAverages:
+        return self.general_averages(self, centers, mass)
 
     def half_totals(self, batch: Batch, centers: Array, poles: Array) -> Totals:
         visit = self.visit(Part.half_totals, batch, centers, poles, reads=False)
@@ -122,7 +127,7 @@ class PartitionedRows(ABC):
     add_batch_totals = staticmethod(Totals.merge)
 
     @cached_property
-    def _divider(self) -> Resident:
+    def _divider(self) -> ResidentRows:
         return self._home.rows(self._model.values, None, self.setting, profile=self.profile)
 
     def means(self, totals: Totals, centers: Array, stale: Array) -> Array:
@@ -131,18 +136,20 @@ class PartitionedRows(ABC):
     def churn(self, totals: Totals, tol: float) -> Churn:
         return self._divider.churn(totals, tol)
 
-    def merged(self, function: Callable[..., Any], merge: Merge, *columns: np.ndarray) -> Any:
+    def map_reduce(self, function: Callable[..., Any], merge: Merge, *columns: np.ndarray) -> Any:
         return self.gather(self.visit(Part.apply, function, *({0: own} for own in columns)), merge)
 
-    def per_row(self, function: Callable[[Resident], Array]) -> Array:
+    def map_rows(self, function: Callable[[ResidentRows], Array]) -> Array:
         return self.join(self.applying(function))
 
-    def applying(self, function: Callable[[Resident], Array]) -> Visit:
+    def applying(self, function: Callable[[ResidentRows], Array]) -> Request:
         # If the rows have not been scanned yet, one reading of a part serves for both.
-        return Visit(Part.apply, (function,), self._profile, frozenset(self._users))
+        return Request(Part.apply, (function,), self._profile, frozenset(self._users))
 
 
 class PartitionedAssignment:
+    resident = None
+
     def __init__(self, rows: PartitionedRows, problems: int, k: int, once: bool) -> None:
         self._rows = rows
         self._labelling = Labelling(rows.enrol(self), (problems, k), once=once)
@@ -159,17 +166,17 @@ class PartitionedAssignment:
         visit = self._rows.visit(Part.scatter, self._labelling, centers, cost_grid)
         return self._rows.gather(visit, operator.add)
 
-    def coverage(self, problem: int, centers: Array) -> PartitionedCoverage:
-        coverage = self._rows.cover()
-        coverage.extend(centers[None, ...])
-        return coverage
+    def min_distances(self, problem: int, centers: Array) -> PartitionedMinDistances:
+        min_distances = self._rows.new_min_distances()
+        min_distances.extend(centers[None, ...])
+        return min_distances
 
-    def labels(self, problem: int) -> Array:
+    def labels_of(self, problem: int) -> Array:
         visit = self._rows.visit(Part.labels, self._labelling, problem, reads=False)
         return self._rows.join(visit)
 
 
-class PartitionedCoverage:
+class PartitionedMinDistances:
     """New centres wait for the next question, and travel with it."""
 
     def __init__(self, rows: PartitionedRows) -> None:
@@ -189,25 +196,25 @@ class PartitionedCoverage:
         return self._rows.gather(visit, merge)
 
     def draw(self, shares: Array) -> Draws:
-        return lottery.draw(self._rows, self, shares)
+        return d2_sampling.draw(self._rows, self, shares)
 
-    def peak(self) -> float:
-        return self._ask(max, Part.peak)
+    def max_cost(self) -> float:
+        return self._ask(max, Part.max_cost)
 
     def _tickets_held(self, price: float) -> dict[int, range]:
         if self._lottery is None or self._lottery[0] != price:
-            counts = self._ask(operator.or_, Part.tickets, price)
+            counts = self._ask(operator.or_, Part.total_weight, price)
             edges = itertools.pairwise(itertools.accumulate(_in_order(counts), initial=0))
             held = zip(sorted(counts), itertools.starmap(range, edges), strict=True)
             self._lottery = price, dict(held)
         return self._lottery[1]
 
-    def tickets(self, price: float) -> int:
+    def total_weight(self, price: float) -> int:
         return sum(map(len, self._tickets_held(price).values()))
 
-    def holders(self, price: float, tickets: Array) -> Picks:
+    def rows_at(self, price: float, tickets: Array) -> Picks:
         distinct, places = np.unique(self._rows.to_host(tickets), return_inverse=True)
-        found = self._ask(operator.or_, Part.holders, price, distinct, self._tickets_held(price))
+        found = self._ask(operator.or_, Part.rows_at, price, distinct, self._tickets_held(price))
         fields = zip(*_in_order(found), strict=True)
         return Picks(*(_arranged(self._rows.xp, pieces, places) for pieces in fields))
 

@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 from array_api_compat import is_cupy_array
 
-from gpukmeans.backends.leaders import Leaders, Limits
-from gpukmeans.backends.partitioned.budget import Share, require_free
-from gpukmeans.backends.partitioned.devices import Device
-from gpukmeans.backends.partitioned.mappings import mapping_of, read_ahead
-from gpukmeans.backends.partitioned.part import Part, Visit
+from gpukmeans.backends.datatypes import Array, BirchLimits, Merge, Setting, Subclusters, Totals
+from gpukmeans.backends.partitioned.memory_maps import mapping_of, read_ahead
+from gpukmeans.backends.partitioned.part import Part, Request
 from gpukmeans.backends.partitioned.rows import PartitionedRows
-from gpukmeans.backends.protocol import Array, Merge, Setting, Totals
-from gpukmeans.backends.resident import Resident
+from gpukmeans.backends.protocol import ResidentRows
+from gpukmeans.memory.budget import Share, require_free
+from gpukmeans.placement.devices import Device
 
 _LEAST_READ_AHEAD = 1 << 22  # bytes; the system itself reads that far ahead
 
@@ -38,7 +37,7 @@ class StreamedRows(PartitionedRows):
         ]
         self._backward = False
 
-    def gather(self, visit: Visit, merge: Merge) -> Any:
+    def gather(self, visit: Request, merge: Merge) -> Any:
         # A file that outgrows the page cache still has its last parts there, so start with those.
         parts = self._parts[::-1] if self._backward else self._parts
         self._backward ^= visit.reads
@@ -54,7 +53,7 @@ class StreamedRows(PartitionedRows):
         """In place: no part keeps them, and here no task is ever run twice."""
         return Totals(*map(operator.iadd, total, other))
 
-    def join(self, visit: Visit) -> Array:
+    def join(self, visit: Request) -> Array:
         joined = None
         for part, answer in zip(self._parts, answers(self._parts, visit, self._home), strict=True):
             answer = self.to_host(answer)
@@ -65,14 +64,14 @@ class StreamedRows(PartitionedRows):
             joined[part.first_row : part.first_row + part.count] = answer
         return joined
 
-    def lead(self, before: Leaders, limits: Limits) -> tuple[Leaders, Array]:
+    def leader_phase(self, before: Subclusters, limits: BirchLimits) -> tuple[Subclusters, Array]:
         return lead_through(self._parts, self.visit(Part.apply), self._home, before, limits)
 
     def _values_of(self, ids: np.ndarray) -> Array:
         return self._home.send(self._values[ids])
 
 
-def answers(parts: Sequence[Part], visit: Visit, device: Device) -> Generator[Any, None, None]:
+def answers(parts: Sequence[Part], visit: Request, device: Device) -> Generator[Any, None, None]:
     """The parts' answers, in their order."""
     slow = [part for part in parts if visit.reads and _is_slow_to_fetch(part, device)]
     following = dict(zip(slow, [*slow[1:], None], strict=False))
@@ -87,17 +86,17 @@ def answers(parts: Sequence[Part], visit: Visit, device: Device) -> Generator[An
 
 
 def lead_through(
-    parts: Sequence[Part], visit: Visit, device: Device, leaders: Leaders, limits: Limits
-) -> tuple[Leaders, np.ndarray]:
-    """`Rows.lead` over neighbouring parts. `visit` is one of `Part.apply`, with no function yet."""
+    parts: Sequence[Part], visit: Request, device: Device, leaders: Subclusters, limits: BirchLimits
+) -> tuple[Subclusters, np.ndarray]:
+    """`Rows.leader_phase` over neighbouring parts. `visit` is one of `Part.apply`, with no function yet."""
 
-    def lead(rows: Resident) -> np.ndarray:
+    def leader_phase(rows: ResidentRows) -> np.ndarray:
         nonlocal leaders
-        leaders, found = rows.lead(Leaders(*map(rows.xp.asarray, leaders)), limits)
+        leaders, found = rows.leader_phase(Subclusters(*map(rows.xp.asarray, leaders)), limits)
         return rows.to_host(found)
 
     labels = []
-    in_turn = answers(parts, visit._replace(arguments=(lead,)), device)
+    in_turn = answers(parts, visit._replace(arguments=(leader_phase,)), device)
     for part, found in zip(parts, in_turn, strict=True):
         labels.append(found)
         if len(found) < part.count:

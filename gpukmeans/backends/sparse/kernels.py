@@ -18,17 +18,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukmeans.backends.bounds import product_error
-from gpukmeans.backends.cpu.host import DOUBLES, SINGLES
-from gpukmeans.backends.cpu.jit import helper, kernel, subroutine
-from gpukmeans.backends.cpu.memory import aligned
-from gpukmeans.backends.cpu.simd import (
-    bits,
+from gpukmeans.backends.common.bounds import product_error
+from gpukmeans.backends.common.exact import split, two_product, two_sum
+from gpukmeans.backends.cpu.runtime.compiler import helper, kernel, subroutine
+from gpukmeans.backends.cpu.runtime.features import F32_LANES, F64_LANES
+from gpukmeans.backends.cpu.runtime.memory import aligned_zeros
+from gpukmeans.backends.cpu.runtime.simd import (
+    bitmask,
     claimed,
     convert,
-    filled,
-    lane_sum,
-    least,
+    full_like,
     load,
     load_like,
     load_part,
@@ -38,20 +37,21 @@ from gpukmeans.backends.cpu.simd import (
     minimum,
     multiply_add,
     read,
-    root,
+    reduce_min,
+    reduce_sum,
     select,
     splat,
     spread,
+    sqrt,
     store,
     store_columns,
     store_part,
     write,
 )
-from gpukmeans.backends.exact import split, two_product, two_sum
 
 ROWS_PER_TASK = 128
-COLUMNS_PER_TASK = 32 * DOUBLES
-_TWO_VECTORS, _FOUR_VECTORS = 2 * SINGLES, 4 * SINGLES
+COLUMNS_PER_TASK = 32 * F64_LANES
+_TWO_VECTORS, _FOUR_VECTORS = 2 * F32_LANES, 4 * F32_LANES
 _SHORTEST = 1e-140  # the least L: the screen's error then also covers float64 underflow
 _CANCELLED = 1e-12  # below this share of ‖c‖², a double-length difference is not precise enough
 LEAST_KEPT = 2.0**-6  # an expansion below this share of ‖x‖² + ‖c‖² has cancelled
@@ -85,13 +85,13 @@ def describe(queue: Any, centers: Centers, lanes: Any) -> None:
     """Fill in the centres' facts. `lanes` holds two vectors."""
     m, width = centers.values.shape
     for center in claimed(queue):
-        high = low = splat(0.0, DOUBLES)
+        high = low = splat(0.0, F64_LANES)
         first, count = center * centers.room, 0
-        for column in range(0, width, DOUBLES):
-            values = load_part(centers.values, center * width + column, width - column, DOUBLES)
+        for column in range(0, width, F64_LANES):
+            values = load_part(centers.values, center * width + column, width - column, F64_LANES)
             high, error = two_sum(high, values * values)
             low += error
-            pending = bits(values != 0)
+            pending = bitmask(values != 0)
             while pending and count < centers.room:
                 write(centers.columns, first + count, column + lowest_bit(pending))
                 pending &= pending - 1
@@ -100,9 +100,9 @@ def describe(queue: Any, centers: Centers, lanes: Any) -> None:
             write(centers.columns, first + count, width)
         centers.listed_at[center] = first if count < centers.room else m * centers.room
         store(lanes, 0, high)
-        store(lanes, DOUBLES, low)
+        store(lanes, F64_LANES, low)
         square = square_low = 0.0
-        for lane in range(2 * DOUBLES):
+        for lane in range(2 * F64_LANES):
             square, lost = two_sum(square, read(lanes, lane))
             square_low += lost
         centers.squares[0, center], centers.squares[1, center] = square, square_low
@@ -115,13 +115,13 @@ def transpose(queue: Any, centers: Centers, ids: Any, table: Any, square: Any) -
     width, slots = centers.values.shape[1], table.shape[1]
     for task in claimed(queue):
         first = task * COLUMNS_PER_TASK
-        for slot in range(0, slots, DOUBLES):
-            scales = spread(1 / load(centers.lengths, slot, DOUBLES))
-            for column in range(first, min(first + COLUMNS_PER_TASK, width), DOUBLES):
+        for slot in range(0, slots, F64_LANES):
+            scales = spread(1 / load(centers.lengths, slot, F64_LANES))
+            for column in range(first, min(first + COLUMNS_PER_TASK, width), F64_LANES):
                 scaled = load_square(centers.values, ids, slot, column) * scales
-                store_columns(square, 0, DOUBLES, scaled)
-                for i in range(DOUBLES):
-                    entries = convert(load(square, i * DOUBLES, DOUBLES), table.dtype)
+                store_columns(square, 0, F64_LANES, scaled)
+                for i in range(F64_LANES):
+                    entries = convert(load(square, i * F64_LANES, F64_LANES), table.dtype)
                     store(table, (column + i) * slots + slot, entries)
 
 
@@ -188,7 +188,7 @@ def _measure(rows: Csr, row: int, centers: Centers, center: int) -> float:
 def multiply(rows: Csr, row: int, units: Any, table: Any, slot: int, model: Any, out: Any) -> None:
     """The row's products with the centres from `slot` on, as many as `model` has lanes."""
     first, stop = np.int64(read(rows.starts, row)), np.int64(read(rows.starts, row + 1))
-    even = odd = filled(model, 0)  # two sums, so that neither waits for the other
+    even = odd = full_like(model, 0)  # two sums, so that neither waits for the other
     for at in range(first, stop, 2):
         one, other = read(rows.columns, at), read(rows.columns, min(at + 1, stop - 1))
         entries = load_like(table, np.int64(one) * table.shape[1] + slot, model)
@@ -202,20 +202,20 @@ def multiply(rows: Csr, row: int, units: Any, table: Any, slot: int, model: Any,
 def _values(rows: Csr, row: int, at: int) -> Any:
     """A vector of the row's values from `at` on, with zeros past its end."""
     count = np.int64(read(rows.starts, row + 1)) - at
-    return convert(load_part(rows.values, at, count, DOUBLES), np.float64)
+    return convert(load_part(rows.values, at, count, F64_LANES), np.float64)
 
 
 @helper
 def stage(rows: Csr, row: int, scale: float, units: Any) -> float:
     """Fill `units` with the row times `scale`, and a zero. Returns its squared length."""
     first, stop = np.int64(read(rows.starts, row)), np.int64(read(rows.starts, row + 1))
-    squares = splat(0.0, DOUBLES)
-    for at in range(first, stop, DOUBLES):
+    squares = splat(0.0, F64_LANES)
+    for at in range(first, stop, F64_LANES):
         values = _values(rows, row, at) * scale
         store(units, at - first, convert(values, units.dtype))
         squares = multiply_add(values, values, squares)
     write(units, stop - first, 0.0)
-    return lane_sum(squares)
+    return reduce_sum(squares)
 
 
 @helper
@@ -230,23 +230,23 @@ def _screen(rows: Csr, row: int, table: Any, units: Any, products: Any) -> tuple
     stage(rows, row, 1 / length, units)
     count = read(rows.starts, row + 1) - read(rows.starts, row)
     slot, slots, zero = 0, table.shape[1], np.float32(0)
-    while slot + 4 * SINGLES <= slots:
+    while slot + 4 * F32_LANES <= slots:
         multiply(rows, row, units, table, slot, splat(zero, _FOUR_VECTORS), products)
-        slot += 4 * SINGLES
-    if slot + 2 * SINGLES <= slots:
+        slot += 4 * F32_LANES
+    if slot + 2 * F32_LANES <= slots:
         multiply(rows, row, units, table, slot, splat(zero, _TWO_VECTORS), products)
-        slot += 2 * SINGLES
+        slot += 2 * F32_LANES
     if slot < slots:
-        multiply(rows, row, units, table, slot, splat(zero, SINGLES), products)
+        multiply(rows, row, units, table, slot, splat(zero, F32_LANES), products)
     return length / read(rows.lengths, row) if rows.lengths.size else length, product_error(count)
 
 
 @helper
 def _bounds(centers: Centers, products: Any, slot: int, length: float, error: float) -> Any:
     """Lower and upper bounds on ‖c‖² − 2 x·c, for a vector of centres."""
-    squares = load(centers.squares, slot, SINGLES)
-    scales = load(centers.lengths, slot, SINGLES) * (2 * length)
-    cosines = convert(load(products, slot, SINGLES), np.float64)
+    squares = load(centers.squares, slot, F32_LANES)
+    scales = load(centers.lengths, slot, F32_LANES) * (2 * length)
+    cosines = convert(load(products, slot, F32_LANES), np.float64)
     return (
         squares * (1 - centers.slack) - scales * (cosines + error),
         squares * (1 + centers.slack) - scales * (cosines - error),
@@ -286,7 +286,7 @@ class Space(NamedTuple):
     def of(cls, longest_row: int, slots: int, dtype: type) -> "Space":
         """Each array has cache lines of its own."""
         sizes, dtypes = (longest_row, slots, slots, slots), (dtype, dtype, np.int32, np.float64)
-        return cls(*map(aligned, ((size + SINGLES,) for size in sizes), dtypes))
+        return cls(*map(aligned_zeros, ((size + F32_LANES,) for size in sizes), dtypes))
 
 
 @kernel
@@ -299,12 +299,12 @@ def label(
             length, error = _screen(rows, row, table, space.units, space.products)
             if excluded.size and read(excluded, row) >= 0:
                 write(space.products, read(excluded, row), -np.inf)
-            uppers = splat(np.inf, SINGLES)
-            for slot in range(0, table.shape[1], SINGLES):
+            uppers = splat(np.inf, F32_LANES)
+            for slot in range(0, table.shape[1], F32_LANES):
                 uppers = minimum(_bounds(centers, space.products, slot, length, error)[1], uppers)
-            upper, count = least(uppers) + 2 * centers.slack * length * length, 0
-            for slot in range(0, table.shape[1], SINGLES):
-                pending = bits(_bounds(centers, space.products, slot, length, error)[0] < upper)
+            upper, count = reduce_min(uppers) + 2 * centers.slack * length * length, 0
+            for slot in range(0, table.shape[1], F32_LANES):
+                pending = bitmask(_bounds(centers, space.products, slot, length, error)[0] < upper)
                 while pending:
                     write(space.candidates, count, slot + lowest_bit(pending))
                     pending &= pending - 1
@@ -341,22 +341,22 @@ def all_distances(queue: Any, rows: Csr, centers: Centers, blocks: int, out: Any
 def _expand(rows: Csr, row: int, table: Any, space: Space) -> float:
     """Fill `space.products` from a float64 table. Returns the row's squared length."""
     square, slot = stage(rows, row, unit_scale(rows, row), space.units), 0
-    while slot + 4 * DOUBLES <= table.shape[1]:
+    while slot + 4 * F64_LANES <= table.shape[1]:
         multiply(rows, row, space.units, table, slot, splat(0.0, _TWO_VECTORS), space.products)
-        slot += 4 * DOUBLES
-    if slot + SINGLES <= table.shape[1]:
-        multiply(rows, row, space.units, table, slot, splat(0.0, SINGLES), space.products)
-        slot += SINGLES
-    for rest in range(slot, table.shape[1], DOUBLES):
-        multiply(rows, row, space.units, table, rest, splat(0.0, DOUBLES), space.products)
+        slot += 4 * F64_LANES
+    if slot + F32_LANES <= table.shape[1]:
+        multiply(rows, row, space.units, table, slot, splat(0.0, F32_LANES), space.products)
+        slot += F32_LANES
+    for rest in range(slot, table.shape[1], F64_LANES):
+        multiply(rows, row, space.units, table, rest, splat(0.0, F64_LANES), space.products)
     return square
 
 
 @helper
 def _expansion(centers: Centers, products: Any, slot: int, square: float) -> Any:
     """The expansion for a vector of centres, and what its error is in proportion to."""
-    both = load(centers.squares, slot, DOUBLES) + square
-    twice = load(products, slot, DOUBLES) * load(centers.lengths, slot, DOUBLES) * 2
+    both = load(centers.squares, slot, F64_LANES) + square
+    twice = load(products, slot, F64_LANES) * load(centers.lengths, slot, F64_LANES) * 2
     return both - twice, both + LEAST_SQUARE
 
 
@@ -369,7 +369,7 @@ def _expansion_error(centers: Centers, space: Space) -> float:
 @helper
 def _lanes(centers: Centers, slot: int) -> int:
     """As bits, those that hold a centre."""
-    return (1 << min(len(centers.values) - slot, DOUBLES)) - 1
+    return (1 << min(len(centers.values) - slot, F64_LANES)) - 1
 
 
 @kernel
@@ -381,10 +381,10 @@ def all_lengths(
     for task in claimed(queue):
         for row in _rows_of(rows, task):
             square = _expand(rows, row, table, space)
-            for slot in range(0, m, DOUBLES):
+            for slot in range(0, m, F64_LANES):
                 distances, size = _expansion(centers, space.products, slot, square)
-                store_part(out, row * m + slot, convert(root(distances), out.dtype), m - slot)
-                pending = bits(distances < size * LEAST_KEPT) & _lanes(centers, slot)
+                store_part(out, row * m + slot, convert(sqrt(distances), out.dtype), m - slot)
+                pending = bitmask(distances < size * LEAST_KEPT) & _lanes(centers, slot)
                 while pending:
                     center = slot + lowest_bit(pending)
                     write(out, row * m + center, np.sqrt(_measure(rows, row, centers, center)))
@@ -401,13 +401,13 @@ def gains(
         for row in _rows_of(rows, task):
             square, before = _expand(rows, row, table, space), read(current, row)
             weight = read(rows.weights, row) if rows.weights.size else 1.0
-            for slot in range(0, len(centers.values), DOUBLES):
+            for slot in range(0, len(centers.values), F64_LANES):
                 distances, size = _expansion(centers, space.products, slot, square)
                 low = split(maximum(before - (distances + size * error), 0) * weight, constant)[0]
                 high = split(maximum(before - (distances - size * error), 0) * weight, constant)[0]
-                totals = load(space.distances, slot, DOUBLES)
+                totals = load(space.distances, slot, F64_LANES)
                 store(space.distances, slot, totals + select(low != high, 0, low))
-                pending = bits(low != high) & _lanes(centers, slot)
+                pending = bitmask(low != high) & _lanes(centers, slot)
                 while pending:
                     center = slot + lowest_bit(pending)
                     saved = max(before - _measure(rows, row, centers, center), 0.0)
@@ -422,13 +422,15 @@ def lower(queue: Any, rows: Csr, centers: Centers, table: Any, current: Any, spa
     for task in claimed(queue):
         for row in _rows_of(rows, task):
             square = _expand(rows, row, table, space)
-            uppers = splat(read(current, row), DOUBLES)
-            for slot in range(0, len(centers.values), DOUBLES):
+            uppers = splat(read(current, row), F64_LANES)
+            for slot in range(0, len(centers.values), F64_LANES):
                 distances, size = _expansion(centers, space.products, slot, square)
                 uppers = minimum(distances + size * error, uppers)
-            for slot in range(0, len(centers.values), DOUBLES):
+            for slot in range(0, len(centers.values), F64_LANES):
                 distances, size = _expansion(centers, space.products, slot, square)
-                pending = bits(distances - size * error < least(uppers)) & _lanes(centers, slot)
+                pending = bitmask(distances - size * error < reduce_min(uppers)) & _lanes(
+                    centers, slot
+                )
                 while pending:
                     distance = _measure(rows, row, centers, slot + lowest_bit(pending))
                     write(current, row, min(read(current, row), distance))

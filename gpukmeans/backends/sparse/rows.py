@@ -12,19 +12,30 @@ from typing import Any
 
 import numpy as np
 
-from gpukmeans.backends.cpu.averages import CpuAverages
-from gpukmeans.backends.cpu.host import DOUBLES, SINGLES
-from gpukmeans.backends.cpu.memory import CACHE_LINE, aligned, frozen
+from gpukmeans.backends.common.integers import ceil_div
+from gpukmeans.backends.common.pairwise import by_label
 from gpukmeans.backends.cpu.rows import CpuRows
-from gpukmeans.backends.cpu.source import NOTHING
-from gpukmeans.backends.cpu.threads import run
-from gpukmeans.backends.leaders import Leaders, Limits
-from gpukmeans.backends.pairs import Groups, by_label
-from gpukmeans.backends.protocol import LARGEST_VALUE, Churn, Draws, Totals
-from gpukmeans.backends.resident import Resident, UnboundedAssignment
+from gpukmeans.backends.cpu.runtime.features import F32_LANES, F64_LANES
+from gpukmeans.backends.cpu.runtime.launch import run
+from gpukmeans.backends.cpu.runtime.memory import CACHE_LINE, aligned_zeros, read_only
+from gpukmeans.backends.cpu.runtime.source import NOTHING
+from gpukmeans.backends.cpu.update.moving_averages import CpuAverages
+from gpukmeans.backends.datatypes import (
+    LARGEST_VALUE,
+    BirchLimits,
+    Churn,
+    Draws,
+    Subclusters,
+    Totals,
+)
+from gpukmeans.backends.protocol import RowGroups
+from gpukmeans.backends.resident import (
+    ResidentRowsBase,
+    UnboundedAssignment,
+)
 from gpukmeans.backends.sparse import kernels
 from gpukmeans.backends.sparse.kernels import ROWS_PER_TASK, Centers, Csr, Space
-from gpukmeans.caching import cached_property
+from gpukmeans.utils.caching import cached_property
 
 _CHEAP_NONZEROS = 64  # a centre with no more is always measured exactly
 _SUMS_PER_THREAD = 1 << 18
@@ -33,13 +44,14 @@ _PANEL = 32  # centres at a time in seeding, since their float64 table is one mo
 _NO_EXCLUSIONS = np.empty(0, np.int32)
 
 
-class SparseRows(Resident):
+class SparseRows(ResidentRowsBase):
     """`values` is a canonical `csr_array`."""
 
     xp = np
     device = "cpu"
     has_exact_distances = False
-    averages_kind = CpuAverages
+    is_sparse = True
+    general_averages = CpuAverages
 
     def to_host(self, array: Any) -> np.ndarray:
         return array
@@ -75,8 +87,8 @@ class SparseRows(Resident):
     @cached_property
     def _csr(self) -> Csr:
         arrays = self.values.indptr, self.values.indices, self.values.data
-        extras = (NOTHING if a is None else frozen(a) for a in (self.lengths, self.weights))
-        return Csr(*map(frozen, arrays), *extras)
+        extras = (NOTHING if a is None else read_only(a) for a in (self.lengths, self.weights))
+        return Csr(*map(read_only, arrays), *extras)
 
     @cached_property
     def _longest(self) -> int:
@@ -89,16 +101,19 @@ class SparseRows(Resident):
 
     def _run_blocks(self, kernel: Any, per_entry: float, arguments: Callable[[], Any]) -> None:
         nanoseconds = (self.values.nnz + 16 * self.shape[0]) * per_entry
-        self._run(kernel, -(-self.shape[0] // ROWS_PER_TASK), nanoseconds, arguments)
+        self._run(kernel, ceil_div(self.shape[0], ROWS_PER_TASK), nanoseconds, arguments)
 
     def _described(self, values: np.ndarray, exact_up_to: int) -> Centers:
         """(m, d) centres, of which those with at most so many nonzeros are measured exactly."""
         m, width = values.shape
-        slots, room = -(-m // SINGLES) * SINGLES, min(max(exact_up_to, _CHEAP_NONZEROS), width) + 1
+        slots, room = (
+            ceil_div(m, F32_LANES) * F32_LANES,
+            min(max(exact_up_to, _CHEAP_NONZEROS), width) + 1,
+        )
         columns = np.empty(m * room + width + 1, np.int32)
         columns[m * room :] = np.arange(width + 1)
         centers = Centers(
-            frozen(values),
+            read_only(values),
             np.full((2, slots), np.inf),
             np.ones(slots),
             columns,
@@ -107,21 +122,21 @@ class SparseRows(Resident):
             # Sums of up to d terms, in the definition and here, of a distance up to 2(‖x‖² + ‖c‖²).
             slack=(width + 16) * 2.0**-50,
         )
-        self._run(kernels.describe, m, values.size / 2, lambda: (centers, np.empty(2 * DOUBLES)))
+        self._run(kernels.describe, m, values.size / 2, lambda: (centers, np.empty(2 * F64_LANES)))
         return centers
 
     def _table(self, centers: Centers, dtype: type) -> np.ndarray:
-        (m, width), lanes = centers.values.shape, SINGLES if dtype is np.float32 else DOUBLES
-        slots = -(-m // lanes) * lanes
-        table = aligned((width + DOUBLES, slots), dtype, np.empty)
+        (m, width), lanes = centers.values.shape, F32_LANES if dtype is np.float32 else F64_LANES
+        slots = ceil_div(m, lanes) * lanes
+        table = aligned_zeros((width + F64_LANES, slots), dtype, np.empty)
         # A spare slot repeats a centre; its infinite square keeps it from winning.
         ids = np.minimum(np.arange(slots), m - 1)
         centers.lengths[m:] = centers.lengths[m - 1]
         self._run(
             kernels.transpose,
-            -(-width // kernels.COLUMNS_PER_TASK),
+            ceil_div(width, kernels.COLUMNS_PER_TASK),
             table.size,
-            lambda: (centers, ids, table, np.empty(DOUBLES * DOUBLES)),
+            lambda: (centers, ids, table, np.empty(F64_LANES * F64_LANES)),
         )
         return table
 
@@ -139,7 +154,7 @@ class SparseRows(Resident):
     def nearest(self, centers: np.ndarray, excluded: np.ndarray | None = None) -> np.ndarray:
         labels = np.zeros((len(centers), self.shape[0]), np.int32)
         for problem, own in enumerate(centers if centers.shape[1] > 1 else ()):
-            passed_over = frozen(_NO_EXCLUSIONS if excluded is None else excluded[problem])
+            passed_over = read_only(_NO_EXCLUSIONS if excluded is None else excluded[problem])
             described = self._described(own, self._longest)
             self._multiply(kernels.label, described, np.float32, passed_over, labels[problem])
         return labels
@@ -148,14 +163,14 @@ class SparseRows(Resident):
         out = np.empty(labels.shape)
         for own, owners, found in zip(centers, labels, out, strict=True):
             described = self._described(own, self._longest)
-            shared = self._csr, described, by_label(owners), frozen(owners), found
+            shared = self._csr, described, by_label(owners), read_only(owners), found
             self._run_blocks(kernels.own_distances, 3, lambda shared=shared: shared)  # type: ignore[misc]
         return out
 
     def distances(self, centers: np.ndarray) -> np.ndarray:
         out = np.empty((self.shape[0], len(centers)))
         shared = self._csr, self._described(centers, 0), _BLOCKS_PER_CENTER, out
-        tasks = -(-self.shape[0] // (ROWS_PER_TASK * _BLOCKS_PER_CENTER)) * len(centers)
+        tasks = ceil_div(self.shape[0], ROWS_PER_TASK * _BLOCKS_PER_CENTER) * len(centers)
         nanoseconds = 2.0 * len(centers) * (self.values.nnz + 8 * self.shape[0])
         self._run(kernels.all_distances, tasks, nanoseconds, lambda: shared)
         return out
@@ -176,12 +191,12 @@ class SparseRows(Resident):
     def gains(self, candidates: np.ndarray, distances: Any, constants: Any) -> np.ndarray:
         out = np.zeros(candidates.shape[:2])
         for problem, some, table, panel in self._panels(candidates):
-            arguments = frozen(distances[problem]), float(constants[problem])
+            arguments = read_only(distances[problem]), float(constants[problem])
             for space in table._multiply(kernels.gains, panel, np.float64, *arguments):
                 out[problem, some] += space.distances[: len(panel.values)]
         return out
 
-    def lowered(self, distances: np.ndarray | None, centers: np.ndarray) -> np.ndarray:
+    def update_min_distances(self, distances: np.ndarray | None, centers: np.ndarray) -> np.ndarray:
         if distances is None:
             distances = np.full((len(centers), self.shape[0]), np.inf)
         for problem, _, table, panel in self._panels(centers):
@@ -194,8 +209,10 @@ class SparseRows(Resident):
             np.empty((self.values.shape[0], 0), self.values.dtype), self.weights, self.tables
         )
 
-    def tally(self, labels: np.ndarray, terms: np.ndarray, k: int, term_grid: list[float]) -> Any:
-        return self._weights_alone.tally(labels, terms, k, term_grid)
+    def segment_sum(
+        self, labels: np.ndarray, terms: np.ndarray, k: int, term_grid: list[float]
+    ) -> Any:
+        return self._weights_alone.segment_sum(labels, terms, k, term_grid)
 
     def totals(self, labels: np.ndarray, k: int) -> Totals:
         counts = np.stack([np.bincount(owners, minlength=k) for owners in labels])
@@ -223,17 +240,19 @@ class SparseRows(Resident):
                 out[some] = dense.means(own, centers[some], stale[some])
         return out
 
-    def lead(self, before: Leaders, limits: Limits) -> tuple[Leaders, np.ndarray]:
-        from gpukmeans.backends.sparse.leading import lead
+    def leader_phase(
+        self, before: Subclusters, limits: BirchLimits
+    ) -> tuple[Subclusters, np.ndarray]:
+        from gpukmeans.backends.sparse.birch import leader_phase
 
-        return lead(self._csr, self.shape[1], before, limits)
+        return leader_phase(self._csr, self.shape[1], before, limits)
 
-    def group_distances(self, groups: Groups, wanted: Any, reduction: int) -> np.ndarray:
-        from gpukmeans.backends.sparse.pairs import group_distances
+    def group_distances(self, groups: RowGroups, wanted: Any, reduction: int) -> np.ndarray:
+        from gpukmeans.backends.sparse.pairwise import group_distances
 
         return group_distances(self, groups, wanted, reduction)
 
-    def tracker(self, problems: int, k: int) -> UnboundedAssignment:
+    def bounded_assignment(self, problems: int, k: int) -> UnboundedAssignment:
         return SparseAssignment(self)
 
 
@@ -259,9 +278,9 @@ class Sums:
 
 class SparseAssignment(UnboundedAssignment):
     def _relabelled(self, centers: np.ndarray, active: np.ndarray) -> np.ndarray:
-        if self.owners is None:
+        if self.labels is None:
             return self.rows.nearest(centers)
-        owners = self.owners.copy()
+        owners = self.labels.copy()
         for problem in np.flatnonzero(active):
             owners[problem] = self.rows.nearest(centers[problem, None])[0]
         return owners

@@ -11,7 +11,7 @@ from gpukmeans.cli.tables.loaded import check_width
 from gpukmeans.cli.tables.sharded import BATCH_BYTES, ShardedTable, arrow, within
 from gpukmeans.cli.tables.table import Column, Numbers, blocks
 from gpukmeans.inputs import joined
-from gpukmeans.wording import counted, generated_name
+from gpukmeans.utils.text import counted, generated_name
 
 
 class ArrayTable(ShardedTable):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from gpukmeans.cli.tables.notation import is_missing, is_number
 from gpukmeans.cli.tables.numeric_names import are_dates, are_names
 from gpukmeans.cli.tables.records import SPACES, Record
-from gpukmeans.wording import counted, quoted
+from gpukmeans.utils.text import counted, quoted
 
 _BODY_ROWS = 20
 

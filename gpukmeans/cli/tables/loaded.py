@@ -8,15 +8,8 @@ import numpy as np
 
 from gpukmeans.cli.tables.database import Database, in_parallel, literal
 from gpukmeans.cli.tables.notation import Evidence, Notation, is_missing
-from gpukmeans.cli.tables.table import (
-    MOST_CATEGORIES,
-    Column,
-    Numbers,
-    Table,
-    blocks,
-    unique_names,
-)
-from gpukmeans.wording import counted, listed, quoted
+from gpukmeans.cli.tables.table import MOST_CATEGORIES, Column, Numbers, Table, blocks, unique_names
+from gpukmeans.utils.text import counted, listed, quoted
 
 MOST_COLUMNS = 10_000
 _SAMPLE_CELLS = 10_000

@@ -12,9 +12,9 @@ from gpukmeans.cli.tables.database import only_file
 from gpukmeans.cli.tables.loaded import LoadedTable, check_width
 from gpukmeans.cli.tables.sharded import BATCH_BYTES, ShardedTable, arrow, within, write_batches
 from gpukmeans.cli.tables.table import Column
-from gpukmeans.diagnosis import free_bytes
 from gpukmeans.inputs.lists import BadList, is_list_type, read_lists
-from gpukmeans.wording import counted, listed, quoted
+from gpukmeans.placement.diagnosis import free_bytes
+from gpukmeans.utils.text import counted, listed, quoted
 
 _BUFFER_BYTES = 1 << 16  # for each column; without it PyArrow reads a whole row group
 _MOST_BATCH_ROWS = 1 << 19

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from gpukmeans.cli.tables.layout import Layout
 from gpukmeans.cli.tables.notation import is_missing, is_number
 from gpukmeans.cli.tables.records import Record
-from gpukmeans.wording import counted
+from gpukmeans.utils.text import counted
 
 _CUT = "\r"  # no line holds one
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpukmeans.cli.tables.database import Database
 from gpukmeans.cli.tables.notation import MISSING_WORDS, Notation
-from gpukmeans.wording import generated_name
+from gpukmeans.utils.text import generated_name
 
 NO_CLUSTER = -1
 MOST_CATEGORIES = 30

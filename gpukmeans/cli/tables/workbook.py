@@ -9,7 +9,7 @@ from typing import Any
 from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from gpukmeans.cli.tables.delimited import DelimitedTable
-from gpukmeans.wording import listed, quoted
+from gpukmeans.utils.text import listed, quoted
 
 
 class WorkbookTable(DelimitedTable):

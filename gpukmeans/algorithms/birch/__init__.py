@@ -1,0 +1,1 @@
+"""BIRCH k-means: the leader phase as a seeding, and the choice of its radius."""

@@ -1,0 +1,1 @@
+"""Second fits, for data on which the first one ends in a poor local minimum."""

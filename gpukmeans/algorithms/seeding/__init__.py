@@ -1,0 +1,1 @@
+"""Initial centres. `methods` lists the seedings by name."""

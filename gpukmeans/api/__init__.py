@@ -1,0 +1,1 @@
+"""The public functions: check the arguments, place the rows, run an algorithm, wrap the result."""

@@ -1,0 +1,1 @@
+"""Definitions in the array API, and the scalar rules that both devices compile."""

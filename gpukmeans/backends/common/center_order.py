@@ -1,0 +1,29 @@
+"""Put near centres side by side, so that most groups are far from any one row."""
+
+import numpy as np
+
+from gpukmeans.backends.common.integers import ceil_div
+
+POWER_STEPS = 2
+
+
+def locality_order(centers: np.ndarray, group_size: int) -> np.ndarray:
+    """A permutation of (k, d) centres, by halving them along their main axis again and again."""
+    pending, finished = [np.arange(len(centers))], []
+    while pending:
+        members = pending.pop()
+        if len(members) <= group_size:
+            finished.append(members)
+            continue
+        offsets = centers[members]
+        offsets -= offsets.mean(axis=0)
+        offsets /= max(offsets.max(), -offsets.min()) or 1
+        # einsum, because the threads of a BLAS call would go on spinning beside our own.
+        positions = np.einsum("ij,j->i", offsets, offsets[0])
+        for _ in range(POWER_STEPS):
+            axis = np.einsum("ij,i->j", offsets, positions / (np.abs(positions).max() or 1))
+            positions = np.einsum("ij,j->i", offsets, axis)
+        members = members[np.argsort(positions)]
+        cut = ceil_div(len(members), group_size) // 2 * group_size
+        pending += [members[cut:], members[:cut]]
+    return np.concatenate(finished)

@@ -1,0 +1,42 @@
+"""Each row's few cheapest centres, when centres have prices.
+
+A row's *cost* at a centre is its weight × distance. Its *net cost* is that less the centre's price.
+"""
+
+from gpukmeans.backends.datatypes import ShortlistRequest, Shortlists
+from gpukmeans.backends.protocol import ResidentRows
+
+_VALUES_AT_ONCE, _VALUES_AT_ONCE_ON_GPU = 1 << 19, 1 << 23
+
+
+def shortlists(rows: ResidentRows, request: ShortlistRequest) -> Shortlists:
+    """In the array API, from all distances of a few rows at a time."""
+    xp, count, k = rows.xp, rows.shape[0], request.centers.shape[0]
+    room = _VALUES_AT_ONCE_ON_GPU if rows.is_asynchronous else _VALUES_AT_ONCE
+    step, found = max(1, room // max(k, rows.stored_values // count)), []
+    for start in range(0, count, step):
+        stop = min(start + step, count)
+        block = rows if step >= count else rows.take(xp.arange(start, stop))
+        found.append(_of_block(block, request._replace(labels=request.labels[start:stop])))
+    return Shortlists(*(xp.concat(list(field)) for field in zip(*found, strict=True)))
+
+
+def _of_block(rows: ResidentRows, request: ShortlistRequest) -> Shortlists:
+    xp, costs = rows.xp, rows.distances(request.centers)
+    if rows.weights is not None:
+        costs *= rows.weights[:, None]
+    net, numbers = costs - request.prices, xp.arange(costs.shape[1])
+    limit = xp.min(net, axis=1, keepdims=True) + request.margin
+    chosen = xp.astype(request.labels, xp.int64)[:, None]
+    columns, are_listed = [chosen], [chosen >= 0]
+    for _ in range(1, request.length):
+        net = xp.where(numbers == chosen, xp.inf, net)
+        chosen = xp.argmin(net, axis=1, keepdims=True)
+        least = xp.take_along_axis(net, chosen, axis=1)
+        columns.append(chosen)
+        are_listed.append((least <= limit) & (least < xp.inf))
+    centers, is_listed = xp.concat(columns, axis=1), xp.concat(are_listed, axis=1)
+    return Shortlists(
+        xp.astype(xp.where(is_listed, centers, -1), xp.int32),
+        xp.where(is_listed, xp.take_along_axis(costs, centers, axis=1), xp.inf),
+    )

@@ -1,0 +1,1 @@
+"""Exact distances, and their reductions over groups of rows."""

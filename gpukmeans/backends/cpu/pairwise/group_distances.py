@@ -1,0 +1,117 @@
+"""`group_distances` on the CPU: a tile of rows meets each group that one of them wants."""
+
+from typing import Any
+
+import numpy as np
+
+from gpukmeans.backends.common.integers import ceil_div
+from gpukmeans.backends.common.pairwise import LEAST, OF_NO_POINTS, ROOT_SUM
+from gpukmeans.backends.cpu.pairwise.distances import (
+    EXACT_TILE,
+    column_space,
+    four_distances,
+    four_squares,
+    stage_tile,
+)
+from gpukmeans.backends.cpu.pairwise.reductions import combined
+from gpukmeans.backends.cpu.pairwise.screen import screened
+from gpukmeans.backends.cpu.runtime.compiler import helper, kernel
+from gpukmeans.backends.cpu.runtime.features import F32_LANES
+from gpukmeans.backends.cpu.runtime.launch import run
+from gpukmeans.backends.cpu.runtime.memory import read_only
+from gpukmeans.backends.cpu.runtime.simd import claimed, load, read, splat, sqrt, store
+from gpukmeans.backends.cpu.runtime.source import Source, source_of, weight_of
+from gpukmeans.backends.protocol import ResidentRows, RowGroups
+
+# Every tile meets this many of the points before the next are read.
+_CACHED_VALUES, _CACHED_POINTS = 1 << 19, 1024
+
+
+def group_distances(
+    rows: ResidentRows, groups: RowGroups, wanted: np.ndarray, reduction: int
+) -> np.ndarray:
+    out, wanted = screened(rows, groups, wanted, reduction) or (
+        np.full(wanted.shape, OF_NO_POINTS[reduction]),
+        wanted,
+    )
+    (count, width), askers = rows.shape, wanted.sum(axis=0)
+    if not askers.any():
+        return out
+    own = source_of(groups.points if rows is groups.rows else rows.points())
+    shared = (
+        own,
+        source_of(groups.points, None, groups.rows.weights),
+        read_only(wanted),
+        reduction,
+        out,
+    )
+    step = max(_CACHED_POINTS, _CACHED_VALUES // width)
+    for start in range(0, len(groups.points), step):
+        some = np.minimum(np.maximum(groups.edges, start), start + step)
+        most_pairs = int((some[1:] - some[:-1]) @ np.minimum(askers * EXACT_TILE, count))
+        run(
+            _reduce_groups,
+            range(ceil_div(count, EXACT_TILE) if most_pairs else 0),
+            most_pairs * (width + 4) * 0.4 / F32_LANES,
+            rows.setting.threads,
+            lambda _, some=some: (*shared, some, *_tile_space(width)),  # type: ignore[misc]
+        )
+    return out
+
+
+def _tile_space(width: int) -> tuple[np.ndarray, ...]:
+    return np.empty(EXACT_TILE, np.int64), column_space(width), np.empty(EXACT_TILE)
+
+
+@helper
+def _term(squares: Any, members: Source, point: int, stop: int) -> Any:
+    return sqrt(squares) * (weight_of(members, point) if point < stop else 0.0)
+
+
+@helper
+def _reduced(columns: Any, members: Source, start: int, stop: int, reduction: int) -> Any:
+    points, total = members.values, splat(np.inf if reduction == LEAST else 0.0, EXACT_TILE)
+    for first in range(start, stop, 4):
+        if reduction == ROOT_SUM:
+            a, b, c, d = four_squares(columns, total, points, first, stop, range(points.shape[1]))
+            a, b = _term(a, members, first, stop), _term(b, members, first + 1, stop)
+            c, d = _term(c, members, first + 2, stop), _term(d, members, first + 3, stop)
+        else:
+            a, b, c, d = four_distances(columns, total, points, first, stop)
+        four = combined(combined(a, b, reduction), combined(c, d, reduction), reduction)
+        total = combined(total, four, reduction)
+    return total
+
+
+@kernel
+def _reduce_groups(
+    queue: Any,
+    source: Source,
+    members: Source,
+    wanted: Any,
+    reduction: int,
+    out: Any,
+    edges: Any,
+    ids: Any,
+    columns: Any,
+    lanes: Any,
+) -> None:
+    count, groups = wanted.shape
+    for tile in claimed(queue):
+        first, is_staged = tile * EXACT_TILE, False
+        size = min(EXACT_TILE, count - first)
+        for group in range(groups):
+            start, stop = read(edges, group), read(edges, group + 1)
+            at, is_wanted = first * groups + group, False
+            for row in range(size if start < stop else 0):
+                is_wanted |= read(wanted, at + row * groups) != 0
+            if not is_wanted:
+                continue
+            if not is_staged:
+                stage_tile(source, tile, ids, columns)
+                is_staged = True
+            store(lanes, 0, _reduced(columns, members, start, stop, reduction))
+            for row in range(size):
+                cell = at + row * groups
+                if read(wanted, cell) != 0:
+                    store(out, cell, combined(load(out, cell, 1), load(lanes, row, 1), reduction))

@@ -1,0 +1,21 @@
+"""The reductions of `group_distances`, on vectors."""
+
+from typing import Any
+
+from gpukmeans.backends.common.pairwise import LEAST, ROOT_SUM
+from gpukmeans.backends.cpu.runtime.compiler import helper
+from gpukmeans.backends.cpu.runtime.simd import maximum, minimum, reduce_max, reduce_min, reduce_sum
+
+
+@helper
+def combined(total: Any, more: Any, reduction: int) -> Any:
+    if reduction == ROOT_SUM:
+        return total + more
+    return minimum(total, more) if reduction == LEAST else maximum(total, more)
+
+
+@helper
+def across(lanes: Any, reduction: int) -> float:
+    if reduction == ROOT_SUM:
+        return reduce_sum(lanes)
+    return reduce_min(lanes) if reduction == LEAST else reduce_max(lanes)

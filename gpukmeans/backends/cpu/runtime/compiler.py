@@ -1,0 +1,55 @@
+"""How the CPU kernels are compiled and cached."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from numba import njit
+from numba.core import event
+from numba.extending import register_jitable
+
+from gpukmeans.backends.common import bounds, exact, integers
+from gpukmeans.backends.common.digest import source_digest
+from gpukmeans.backends.cpu.runtime.cache import KernelCache
+from gpukmeans.utils.interrupts import deferred_interrupt
+
+# Without the runtime a kernel cannot allocate, and threads do not contend for reference counts.
+_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
+_KERNEL_OPTIONS: dict[str, Any] = {**_OPTIONS, "nogil": True, "no_cfunc_wrapper": True}
+
+
+_DIGEST = source_digest("cuda", "partitioned")
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile a function that Python calls. It releases the GIL, and is cached on disk."""
+    # Numba notices changes to a kernel's own file only, not to the code that it calls.
+    function.__qualname__ += f"_{_DIGEST}"
+    compiled = njit(**_KERNEL_OPTIONS)(function)
+    with suppress(RuntimeError):  # no folder can be written to
+        compiled._cache = KernelCache(function, _DIGEST)
+    compiled.compile = _interrupted_between_passes()(compiled.compile)
+    return compiled
+
+
+@contextmanager
+def _interrupted_between_passes() -> Iterator[None]:
+    """Elsewhere Ctrl-C breaks one of Numba's late imports for good, or is lost in LLVM."""
+    listener: Any = event.RecordingListener()
+    with deferred_interrupt() as deliver, event.install_listener("numba:run_pass", listener):
+        listener.on_start = listener.on_end = lambda _: deliver()
+        yield
+
+
+def helper(function: Callable[..., Any]) -> Any:
+    """Let kernels call a function."""
+    return register_jitable(forceinline=True, **_OPTIONS)(function)
+
+
+def subroutine(function: Callable[..., Any]) -> Any:
+    """A `helper` that is too long to copy into each caller."""
+    return register_jitable(**_OPTIONS)(function)
+
+
+for _shared in (*exact.SCALAR_RULES, *bounds.SCALAR_RULES, *integers.SCALAR_RULES):
+    helper(_shared)

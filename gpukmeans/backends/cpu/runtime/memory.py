@@ -1,0 +1,26 @@
+"""Arrays in the forms that kernels want."""
+
+import math
+from ctypes import addressof, c_char
+from typing import Any
+
+import numpy as np
+
+from gpukmeans.backends.cpu.runtime.simd import FLOAT16
+
+CACHE_LINE = 64
+
+
+def read_only(array: np.ndarray) -> np.ndarray:
+    """A read-only contiguous view: Numba would compile anew for each other kind of array."""
+    if not array.flags.c_contiguous:
+        array = np.ascontiguousarray(array)
+    view = array.view(FLOAT16) if array.dtype.char == "e" else array.view()
+    view.setflags(write=False)
+    return view
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: Any, make: Any = np.zeros) -> np.ndarray:
+    """It starts on a cache line: a vector that straddles two lines costs two accesses."""
+    block = make(math.prod(shape) * np.dtype(dtype).itemsize + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, block, -addressof(c_char.from_buffer(block)) % CACHE_LINE)

@@ -1,0 +1,1 @@
+"""Compiling and launching kernels, their intrinsics, and their access to memory."""

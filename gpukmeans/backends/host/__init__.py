@@ -1,0 +1,1 @@
+"""Sequential solvers that run on the CPU, whichever device holds the rows."""

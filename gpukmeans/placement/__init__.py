@@ -1,0 +1,1 @@
+"""Which device and which backend hold the rows of a job."""

@@ -1,0 +1,1 @@
+"""What a fitted model says about rows: labels, distances, neighbours and a description."""

@@ -1,0 +1,136 @@
+"""What sets each cluster apart: its centre, against the mean and the spread of the rows."""
+
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpukmeans.inputs import Table, to_numpy, unscaled
+from gpukmeans.storage import Model
+from gpukmeans.utils.text import aligned_columns, formatted, generated_name, printable, width_of
+
+MOST_CLUSTERS, MOST_COLUMNS = 50, 40  # that are printed
+_SAMPLE_VALUES, _LEAST_SAMPLE_ROWS = 1 << 21, 16
+_SPARSE_SAMPLE_ROWS = 20_000
+_MOST_TRAITS = 3
+_LEAST_DEVIATION = 0.3  # standard deviations; less is hard to see in the rows
+_DOMINANT_SHARE = 0.9
+
+
+class Labelled(NamedTuple):
+    model: Model
+    table: Table  # as the model sees it
+    labels: np.ndarray
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Description:
+    """What `Clustering.describe` gives. It prints as a table."""
+
+    columns: tuple[str, ...]
+    counts: np.ndarray  # (k,) of the described rows
+    centers: np.ndarray  # (k, d): the model's, in the rows' own units
+    deviations: np.ndarray  # (k, d): centre − mean of the rows, in their standard deviations
+    warning: str | None  # if one unscaled column decides nearly everything
+
+    @property
+    def traits(self) -> list[dict[str, float]]:
+        """For each cluster, the columns in which it deviates most, with their deviations."""
+        ranked = np.argsort(-np.abs(self.deviations), axis=1, kind="stable")[:, :_MOST_TRAITS]
+        return [
+            {self.columns[at]: float(own[at]) for at in best if abs(own[at]) >= _LEAST_DEVIATION}
+            for own, best in zip(self.deviations, ranked, strict=True)
+        ]
+
+    @property
+    def is_embedding(self) -> bool:
+        """Whether the columns are many and unnamed, so that a single one says nothing."""
+        width = len(self.columns)
+        return width > MOST_COLUMNS and self.columns[-1] == generated_name(width - 1)
+
+    def __repr__(self) -> str:
+        return "\n".join([*self._lines(), *([f"\nNote: {self.warning}"] if self.warning else [])])
+
+    def _lines(self) -> Iterator[str]:
+        counts, centers = self.counts[:MOST_CLUSTERS], self.centers[:MOST_CLUSTERS]
+        names = () if self.is_embedding else self.columns[:MOST_COLUMNS]
+        columns = [
+            ["cluster", *map(str, range(len(counts)))],
+            ["rows", *(f"{count:,}" for count in counts)],
+            *([name, *formatted(centers[:, at].tolist())] for at, name in enumerate(names)),
+        ]
+        lines = aligned_columns(columns)
+        if width_of(lines[0]) > shutil.get_terminal_size((100, 0)).columns:
+            turned = aligned_columns(list(zip(*columns, strict=True)))
+            lines = min(lines, turned, key=lambda table: width_of(table[0]))
+        yield from lines
+        k, width = self.centers.shape
+        if len(counts) < k:
+            yield f"(the first {len(counts)} of {k:,} clusters)"
+        if 0 < len(names) < width:
+            yield f"(the first {len(names)} of {width:,} columns)"
+        if names and len(counts) > 1:
+            yield from ("", "What sets each cluster apart, in standard deviations from the mean:")
+            for cluster, traits in enumerate(self.traits[:MOST_CLUSTERS]):
+                words = [
+                    f"{'high' if value > 0 else 'low'} {printable(name)} ({value:+.1f})"
+                    for name, value in traits.items()
+                ]
+                yield f"{cluster:>7}  {', '.join(words) or 'near the mean in every column'}"
+
+
+def describe(rows: Labelled) -> Description:
+    model, table, labels = rows
+    k, width = model.centers.shape
+    most = _SPARSE_SAMPLE_ROWS if table.is_sparse else sample_size(width)
+    ids, points = sampled_points(model, table, most)
+    means = points.mean(axis=0)
+    if table.is_sparse:
+        variances = np.maximum((points * points).mean(axis=0) - means**2, 0)
+    else:
+        variances = (points - points[0]).var(axis=0)  # exactly 0 for a constant column
+    spreads = np.where(variances, np.sqrt(variances), np.inf)
+    columns = model.columns or table.columns or tuple(map(generated_name, range(width)))
+    warning = None
+    if width > 1 and model.scaling is None and variances.max() > _DOMINANT_SHARE * variances.sum():
+        warning = (
+            f"{printable(columns[variances.argmax()])} holds over {_DOMINANT_SHARE:.0%} of the "
+            "variance, so it decides the clusters almost alone. To weigh all columns alike, pass "
+            'scale="standard", or --scale standard on the command line.'
+        )
+    counts = np.bincount(labels, minlength=k)
+    deviations = (centers_among(model, points, labels[ids]) - means) / spreads
+    centers = np.array(unscaled(model.centers, model.scaling))
+    return Description(columns, counts, centers, deviations, warning)
+
+
+def centers_among(model: Model, points: Any, labels: np.ndarray) -> np.ndarray:
+    """A cosine centre has length 1, which is beyond its points. It is shortened to their mean."""
+    if model.metric != "cosine":
+        return model.centers
+    if isinstance(points, np.ndarray):
+        owners, products = labels, np.einsum("ij,ij->i", points, model.centers[labels])
+    else:
+        entries = points.tocoo()
+        owners = labels[entries.row]
+        products = entries.data * model.centers[owners, entries.col]
+    counts = np.bincount(labels, minlength=len(model.centers))
+    sums = np.bincount(owners, products, len(counts))
+    return model.centers * np.where(counts, sums / np.maximum(counts, 1), 1)[:, None]
+
+
+def sample_size(width: int) -> int:
+    return max(_SAMPLE_VALUES // width, _LEAST_SAMPLE_ROWS)
+
+
+def sampled_points(model: Model, table: Table, most: int) -> tuple[np.ndarray, Any]:
+    """The numbers of up to `most` rows, and those rows in float64 as the metric sees them."""
+    count = table.values.shape[0]
+    ids = np.sort(np.random.default_rng(0).choice(count, min(count, most), replace=False))
+    rows = table.values[ids]
+    points = (rows if table.is_sparse else to_numpy(rows)).astype(np.float64)
+    if model.metric == "cosine":
+        points = points * ((points * points).sum(axis=1) ** -0.5)[:, None]
+    return ids, points

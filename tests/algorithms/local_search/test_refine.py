@@ -1,0 +1,72 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import gpukmeans
+from tests.support import backends, oracle
+from tests.support.data import HARD_KINDS, grid_of_clusters, hard, noise
+
+
+@pytest.mark.usefixtures("backend")
+def test_a_swap_leaves_the_minimum_that_traps_lloyd():
+    X, true = grid_of_clusters(2, 15, spread=0.03)
+    trap = np.float32([[-0.01, 0], [0.01, 0], [0, 1], [1, 0.5]])
+    best = gpukmeans.fit(X, 4, init=true).inertia
+    assert gpukmeans.fit(X, 4, init=trap).inertia > 10 * best
+    assert gpukmeans.fit(X, 4, init=trap, refine=1, seed=0).inertia == pytest.approx(best)
+
+
+def test_a_single_row_moves_where_lloyd_is_stuck():
+    X, start = np.array([[0.0], [2], [3.2], [3.2], [3.2]]), np.array([[1.0], [3.2]])
+    assert gpukmeans.fit(X, 2, init=start).labels.tolist() == [0, 0, 1, 1, 1]
+    assert gpukmeans.fit(X, 2, init=start, refine=1, seed=0).inertia == pytest.approx(1.08)
+
+
+@pytest.mark.parametrize("rows_each", [30, 400])
+def test_the_default_finds_every_cluster(rows_each):
+    X, true = grid_of_clusters(8, rows_each)
+    plain = gpukmeans.fit(X, 64, init="random", refine=0, seed=0)
+    assert len(set(oracle.labels(plain.centers, true))) < 64
+    for seed in range(4):
+        assert len(set(oracle.labels(gpukmeans.fit(X, 64, seed=seed).centers, true))) == 64
+
+
+@pytest.mark.filterwarnings("ignore:X has only")
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("kind", HARD_KINDS)
+@pytest.mark.parametrize(
+    ("count", "width", "metric"),
+    [(200, 3, "cosine"), (300, 20, "euclidean"), (12_500, 2, "euclidean")],
+)
+def test_refining_is_never_worse_and_keeps_the_promises(kind, count, width, metric):
+    X, weights = hard(kind, count, width), np.arange(count) % 5 * 0.7
+    plain, result = (
+        gpukmeans.fit(X, 8, refine=refine, metric=metric, sample_weight=weights, seed=2)
+        for refine in (0, "auto")
+    )
+    assert result.inertia <= plain.inertia
+    assert result.inertia == pytest.approx(
+        oracle.inertia(X, result.centers, weights, metric), rel=1e-12, abs=0
+    )
+    assert_array_equal(result.labels, oracle.labels(X, result.centers, metric))
+    assert len(set(result.labels[weights > 0])) == len(set(plain.labels[weights > 0]))
+
+
+def test_more_rounds_reach_the_optimum_of_a_line():
+    x, k = np.random.default_rng(0).lognormal(size=120), 12
+    X, least = x[:, None], oracle.least_inertia(x, k)
+    assert gpukmeans.fit(X, k, refine=0, seed=0).inertia > least * 1.001
+    assert gpukmeans.fit(X, k, init="k-means++", refine=30, seed=0).inertia == pytest.approx(least)
+
+
+def test_auto_leaves_given_centres_to_plain_lloyd():
+    X = noise(200, 2)
+    auto, plain = (gpukmeans.fit(X, 9, init=X[:9], refine=refine) for refine in ("auto", 0))
+    assert_array_equal(auto.centers, plain.centers)
+
+
+def test_few_wide_rows_get_the_same_summary_in_parts(monkeypatch):
+    X = noise(700, 1600)
+    expected = gpukmeans.fit(X, 4, seed=0)
+    backends.BACKENDS["parts"](monkeypatch)
+    assert_array_equal(gpukmeans.fit(X, 4, seed=0).centers, expected.centers)

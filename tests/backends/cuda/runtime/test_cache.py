@@ -1,0 +1,34 @@
+"""The disk cache of CUDA kernels follows the source, and does not grow with each release."""
+
+import os
+import shutil
+
+from gpukmeans.backends.cuda.runtime import compiler
+from tests.support.processes import ROOT, python
+
+
+def test_an_edit_in_a_subfolder_changes_the_digest(tmp_path):
+    ignore = shutil.ignore_patterns("__pycache__")
+    package = shutil.copytree(ROOT / "gpukmeans", tmp_path / "gpukmeans", ignore=ignore)
+    code = "from gpukmeans.backends.cuda.runtime import compiler; print(compiler._DIGEST)"
+    for file, is_same in ("cpu/assign/search.py", True), ("cuda/assign/search.py", False):
+        with (package / "backends" / file).open("a") as source:
+            source.write("# edited\n")
+        assert (python(code, tmp_path).strip() == compiler._DIGEST) == is_same
+
+
+def test_only_old_entries_of_other_digests_are_dropped(tmp_path, monkeypatch):
+    monkeypatch.setenv(compiler.CACHE_VARIABLE, str(tmp_path))
+    names = f"a-sm90-{'0' * 24}.zip", f"a-sm90-{compiler._DIGEST}{'0' * 16}.zip", "notes.zip"
+    other, own, foreign, recent = (tmp_path / name for name in (*names, f"b-sm90-{'0' * 24}.zip"))
+    recent.touch()
+    for old in other, own, foreign:
+        old.touch()
+        os.utime(old, (0, 0))
+
+    def nothing():
+        pass
+
+    compiler.build(nothing, "nothing", (), (32, 1), 90)
+    (new,) = tmp_path.glob("nothing-*")
+    assert set(tmp_path.iterdir()) == {own, foreign, recent, new}

@@ -1,0 +1,213 @@
+import os
+import pickle
+import signal
+import time
+from collections import Counter
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+import scipy.sparse
+from numpy.testing import assert_array_equal
+
+import gpukmeans
+from gpukmeans import metrics
+from gpukmeans.backends.partitioned import dask_cluster as cluster_backend
+from gpukmeans.backends.partitioned.dask_cluster import ClusterRows, Crew, deal
+from tests.backends.partitioned.cases import OPTIONS, K, assert_same_fit, blobs, weights
+
+X = blobs()
+RAGGED = (0, 1500, 1, 0, 2499, 3000), (9, 7)
+QUICK = {"seed": 0, "max_iter": 4, "tol": 0, "refine": 0}
+
+
+@pytest.fixture
+def visits(monkeypatch):
+    """The name of each round's action, and its merged answer."""
+    seen, gather = [], ClusterRows.gather
+
+    def recorded(rows, visit, merge):
+        seen.append((visit.action.__name__, gather(rows, visit, merge)))
+        return seen[-1][1]
+
+    monkeypatch.setattr(ClusterRows, "gather", recorded)
+    return seen
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_a_fit_equals_the_one_in_memory(scheduler, name):
+    options = {"seed": 3, "max_iter": 4, **OPTIONS[name]}
+    result = gpukmeans.fit(da.from_array(X, RAGGED), K, **options)
+    assert result.labels.chunks == RAGGED[:1]
+    assert isinstance(result.centers, np.ndarray)
+    assert_same_fit(result, gpukmeans.fit(X, K, **options))
+
+
+@pytest.mark.parametrize("limit", [150_000, 500_000])
+def test_a_memory_limit_changes_nothing(scheduler, limit):
+    result = gpukmeans.fit(da.from_array(X, (700, -1)), K, memory_limit=limit, **QUICK)
+    assert_same_fit(result, gpukmeans.fit(X, K, **QUICK))
+
+
+def test_a_limit_that_is_too_low_is_refused_before_anything_is_computed(scheduler):
+    broken = da.from_delayed(dask.delayed(divmod)(1, 0), X.shape, X.dtype)
+    with pytest.raises(MemoryError, match="needs at least"):
+        gpukmeans.fit(broken, K, memory_limit=1000)
+
+
+def test_unknown_chunk_sizes_and_lazy_weights(scheduler):
+    wanted = (X[:, 0] > 0) & (np.arange(len(X)) >= 1000)
+    mask = da.from_array(wanted, 1000)
+    rows = da.from_array(X.astype(">f4"), (1000, -1))[mask]
+    lazy_weights = da.from_array(weights(), 1000)[mask]
+    result = gpukmeans.fit(rows, K, sample_weight=lazy_weights, **QUICK)
+    assert np.isnan(rows.shape[0])
+    assert_same_fit(result, gpukmeans.fit(X[wanted], K, sample_weight=weights()[wanted], **QUICK))
+
+
+def test_predictions_and_measures(scheduler):
+    model, rows = gpukmeans.fit(X, K, **QUICK), da.from_array(X, RAGGED)
+    found = *model.predict(rows, return_distance=True), model.transform(rows)
+    expected = *model.predict(X, return_distance=True), model.transform(X)
+    for lazy, plain in zip(found, expected, strict=True):
+        assert (lazy.chunks[0], lazy.shape, lazy.dtype) == (RAGGED[0], plain.shape, plain.dtype)
+        assert_array_equal(lazy.compute(), plain, strict=True)
+    assert metrics.inertia(rows, model.centers) == model.inertia
+    assert metrics.davies_bouldin(rows, found[0]) == metrics.davies_bouldin(X, model.labels)
+
+
+def test_a_bad_value_is_named_by_its_row_in_the_whole(scheduler):
+    spoilt = X.copy()
+    spoilt[5432, 3] = np.inf
+    rows = da.from_array(spoilt, RAGGED)
+    with pytest.raises(ValueError, match="inf in row 5432, column 3"):
+        gpukmeans.fit(rows, K)
+    labels = gpukmeans.Clustering.from_centers(X[:K]).predict(rows)
+    with pytest.raises(ValueError, match="inf in row 5432, column 3"):
+        labels.compute()
+
+
+@pytest.mark.parametrize(
+    ("chunk", "error", "message"),
+    [
+        (X[:99], ValueError, r"from row 100 has shape \(99, 16\), but X says \(100, 16\)"),
+        (X[:100].astype(float), TypeError, "has dtype float64, but X says float32"),
+        (scipy.sparse.csr_array(X[:100]), TypeError, "NumPy or CuPy array, not csr_array"),
+        (np.ma.masked_equal(X[:100], X[7, 2]), ValueError, "masked value in row 107, column 2"),
+    ],
+)
+def test_a_chunk_that_is_not_what_the_array_says(scheduler, chunk, error, message):
+    second = da.from_delayed(dask.delayed(chunk), (100, 16), X.dtype)
+    with pytest.raises(error, match=message):
+        gpukmeans.fit(da.concatenate([da.from_array(X[:100]), second]), 2)
+
+
+@pytest.mark.parametrize(("limit", "is_once"), [(None, True), (900_000, False)])
+def test_without_a_cluster_chunks_that_fit_are_computed_once(limit, is_once):
+    computed = Counter()
+
+    def counted(chunk, block_id):
+        computed[block_id] += 1
+        return chunk
+
+    rows = da.from_array(X, (500, -1)).map_blocks(counted, meta=X[:0, :0])
+    gpukmeans.fit(rows, K, memory_limit=limit, **QUICK).labels.compute()
+    assert len(computed) == 14
+    assert min(computed.values()) == 1
+    assert (max(computed.values()) == 1) == is_once
+
+
+def test_only_sums_and_samples_reach_the_client(client, visits):
+    rows = da.concatenate([da.from_array(blobs(25_000))] * 8)
+    gpukmeans.fit(rows, K, **QUICK)
+    assert sum(len(pickle.dumps(answer)) for _, answer in visits) < rows.nbytes / 20
+
+
+def test_birch_and_the_linear_metrics_leave_the_rows_on_the_workers(client, monkeypatch):
+    X, labels, birch = blobs(60_000), np.arange(60_000) % 7, gpukmeans.Birch(5)
+    rows, received, gather = da.from_array(X, (7000, -1)), [], client._gather
+
+    async def recorded(*arguments, **options):
+        received.append(await gather(*arguments, **options))
+        return received[-1]
+
+    monkeypatch.setattr(client, "_gather", recorded)
+    for measure in metrics.davies_bouldin, metrics.calinski_harabasz:
+        assert measure(rows, labels) == measure(X, labels)
+    assert metrics.inertia(rows, X[:K]) == metrics.inertia(X, X[:K])
+    found, expected = gpukmeans.summarize(rows, birch), gpukmeans.summarize(X, birch)
+    assert labels.nbytes / 2 < len(pickle.dumps(received)) < X.nbytes / 8
+    assert_array_equal(found.centers, expected.centers)
+    assert_array_equal(found.labels, expected.labels)
+
+
+@pytest.mark.parametrize("init", ["k-means++", "d2", "farthest", "random"])
+def test_seeding_takes_a_few_passes(client, visits, init):
+    gpukmeans.seed_centers(da.from_array(blobs(30_000), (5000, -1)), 300, init=init, seed=0)
+    assert sum(name in ("max_cost", "farthest") for name, _ in visits) <= 12
+
+
+@pytest.mark.parametrize("action", ["rows_at", "assign"])
+def test_a_worker_that_dies_changes_nothing(client, monkeypatch, action):
+    """It dies between the rounds of one draw, or with labels and bounds in hand."""
+    calls, gather, victims = Counter(), ClusterRows.gather, []
+
+    def fatal(rows, visit, merge):
+        calls[visit.action.__name__] += 1
+        if calls[action] == (3 if action == "assign" else 1) and not victims:
+            (holder,), *_ = client.who_has([rows._crews[0][0]]).values()
+            victims.append(client.run(os.getpid, workers=[holder])[holder])
+            os.kill(victims[0], signal.SIGKILL)
+        return gather(rows, visit, merge)
+
+    monkeypatch.setattr(ClusterRows, "gather", fatal)
+    result = gpukmeans.fit(da.from_array(X, (1000, -1)).persist(), K, init="d2", **QUICK)
+    assert victims
+    assert_same_fit(result, gpukmeans.fit(X, K, init="d2", **QUICK))
+
+
+def test_many_crews_and_large_visits(client, monkeypatch):
+    monkeypatch.setattr(cluster_backend, "_CREW_BYTES", 1)
+    monkeypatch.setattr(cluster_backend, "_FAN_IN", 3)
+    monkeypatch.setattr(cluster_backend, "_SHARED_VISIT_BYTES", 0)
+    result = gpukmeans.fit(da.from_array(X, (600, -1)), K, **QUICK)
+    assert_same_fit(result, gpukmeans.fit(X, K, **QUICK))
+
+
+def spill_crews(dask_worker):
+    crews = [key for key, held in dask_worker.data.items() if isinstance(held, Crew)]
+    while dask_worker.data.fast:
+        dask_worker.data.evict()
+    return len(crews)
+
+
+def test_crews_survive_spilling_and_leave_when_the_fit_ends(client):
+    spilled = []
+
+    def spill(progress):
+        spilled.append(sum(client.run(spill_crews).values()))
+
+    result = gpukmeans.fit(da.from_array(X, (1000, -1)), K, progress=spill, **QUICK)
+    assert min(spilled) >= 2
+    deadline = time.monotonic() + 30
+    while any(client.has_what().values()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    assert_same_fit(result, gpukmeans.fit(X, K, **QUICK))
+
+
+def test_chunks_move_only_to_even_out_the_load():
+    threads = {"a": 1, "b": 1}
+    assert deal([5, 5, 5, 5], ["a", "b", "b", "a"], threads) == {"a": [0, 3], "b": [1, 2]}
+    assert deal([5, 5, 5, 5], ["a", "a", "a", ""], threads) == {"a": [0, 1], "b": [2, 3]}
+    assert deal([5, 5, 5, 5], ["a"] * 4, {"a": 1, "b": 3}) == {"a": [0], "b": [1, 2, 3]}
+
+
+def test_a_cluster_fit_is_saved_without_its_cluster(cluster, tmp_path):
+    with cluster.get_client():
+        result = gpukmeans.fit(da.from_array(X, (1000, -1)).persist(), K, **QUICK)
+    result.save(tmp_path / "model")
+    for copy in gpukmeans.load(tmp_path / "model"), pickle.loads(pickle.dumps(result)):
+        assert copy.labels is None
+        assert_array_equal(copy.centers, result.centers)

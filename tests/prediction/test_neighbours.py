@@ -1,0 +1,63 @@
+"""`nearest_centers` and `nearest_rows` equal a sort of all the distances."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
+
+from gpukmeans import Clustering
+from tests.support.data import noise
+
+
+def tied_case():
+    rng = np.random.default_rng(0)
+    X, centers = (rng.integers(4, size=(count, 3)).astype(np.float32) for count in (90, 40))
+    return X, Clustering.from_centers(centers), np.sqrt(((X[:, None] - centers) ** 2).sum(axis=2))
+
+
+def assert_both_are_right(X, model, distances, m, as_input=lambda X: X, **options):
+    order = distances.argsort(axis=1, kind="stable")
+    ids, found = map(np.asarray, model.nearest_centers(as_input(X), m, **options))
+    assert_array_equal(ids, order[:, :m].astype(np.int32), strict=True)
+    assert_allclose(found, np.sort(distances)[:, :m], 1e-6)
+
+    ids, found = model.nearest_rows(as_input(X), m, **options)
+    for cluster, column in enumerate(distances.T):
+        own = [row for row in column.argsort(kind="stable") if order[row, 0] == cluster][:m]
+        assert ids[cluster].tolist() == own + [-1] * (m - len(own))
+        assert_allclose(found[cluster], [*column[own], *[np.inf] * (m - len(own))], 1e-6)
+
+
+@pytest.mark.parametrize("m", [1, 3])
+def test_ties_on_every_backend(backend, m):
+    assert_both_are_right(*tied_case(), m)
+
+
+def test_all_centres():
+    assert_both_are_right(*tied_case(), 40)
+
+
+def test_dask():
+    from dask import array
+
+    assert_both_are_right(*tied_case(), 3, lambda X: array.from_array(X, (25, 3)))
+
+
+@pytest.mark.parametrize(
+    ("as_input", "metric"), [(np.asarray, "cosine"), (sparse.csr_array, "euclidean")]
+)
+def test_wide_rows(as_input, metric):
+    X = noise(400, 100)
+    model = Clustering.from_centers(X[:70] + X[70:140], metric=metric)
+    points = np.float64(X) / (np.linalg.norm(X, axis=1)[:, None] if metric == "cosine" else 1)
+    distances = np.linalg.norm(points[:, None] - model.centers, axis=2)
+    assert_both_are_right(X, model, distances, 8, as_input)
+
+
+def test_bad_input():
+    X, model, _ = tied_case()
+    for method, m in (model.nearest_centers, 41), (model.nearest_rows, 0):
+        with pytest.raises(ValueError, match="m must be at"):
+            method(X, m)
+        with pytest.raises(ValueError, match="X holds nan"):
+            method(X * np.nan, 1)
