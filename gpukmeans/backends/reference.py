@@ -1,4 +1,4 @@
-"""The kernels in plain array API: short, slow, and the statement of what the fast ones compute."""
+"""The kernels in plain array API: short and slow, they define what the fast ones must compute."""
 
 from typing import Any
 
@@ -6,10 +6,7 @@ import numpy as np
 
 from gpukmeans.backends.common.exact import divide, double_length, round_centers, split, two_product
 from gpukmeans.backends.datatypes import MASS, Array, Totals
-from gpukmeans.backends.resident import (
-    ResidentRowsBase,
-    UnboundedAssignment,
-)
+from gpukmeans.backends.resident import ResidentRowsBase, UnboundedAssignment
 
 
 class ReferenceRows(ResidentRowsBase):
@@ -64,14 +61,14 @@ class ReferenceRows(ResidentRowsBase):
     def means(self, totals: Totals, centers: Array, stale: Array) -> Array:
         xp = self.xp
         mass, mass_low = double_length(totals.flow[:, :, MASS : MASS + 1, :])
-        renewed = stale[..., None] & (mass > 0)
+        is_updated = stale[..., None] & (mass > 0)
         sums = double_length(xp.matrix_transpose(totals.sums))
-        means = divide(*sums, xp.where(renewed, mass, 1.0), mass_low)
+        means = divide(*sums, xp.where(is_updated, mass, 1.0), mass_low)
         if self.setting.cosine:
             length = xp.sqrt(_squared_length(means))[..., None]
-            renewed = renewed & (length > 0)
-            means = means / xp.where(renewed, length, 1.0)
-        return round_centers(xp, xp.where(renewed, means, centers), self.float32_centers)
+            is_updated = is_updated & (length > 0)
+            means = means / xp.where(is_updated, length, 1.0)
+        return round_centers(xp, xp.where(is_updated, means, centers), self.float32_centers)
 
     def bounded_assignment(self, problems: int, k: int) -> UnboundedAssignment:
         return UnboundedAssignment(self)

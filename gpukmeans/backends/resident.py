@@ -51,7 +51,7 @@ from gpukmeans.backends.protocol import (
 )
 from gpukmeans.utils.caching import cached_property
 
-_VALUES_PER_SEARCH = 1 << 20
+_VALUES_PER_SEARCH = 1 << 20  # caps the memory that the search for a bad value takes
 
 
 class ResidentRowsBase(ABC):
@@ -124,14 +124,14 @@ class ResidentRowsBase(ABC):
         return lambda: self.to_host(array)
 
     def farthest_steps(self, distances: Array, count: int) -> tuple[Array, Array, Array]:
-        xp, problems, centers, reaches = self.xp, distances.shape[0], [], []
+        xp, problems, centers, farthest = self.xp, distances.shape[0], [], []
         firsts = xp.asarray(self.first_id(np.arange(problems)[:, None], problems))
         for _ in range(count):
-            reaches.append(xp.max(distances, axis=1, keepdims=True))
+            farthest.append(xp.max(distances, axis=1, keepdims=True))
             taken = self.take(xp.argmax(distances, axis=1, keepdims=True) + firsts)
             centers.append(taken.as_centers()[:, None, :])
             distances = self.update_min_distances(distances, centers[-1])
-        return xp.concat(centers, axis=1), xp.concat(reaches, axis=1), distances
+        return xp.concat(centers, axis=1), xp.concat(farthest, axis=1), distances
 
     def update_min_distances(self, distances: Array | None, centers: Array) -> Array:
         fresh = self.own_distances(centers, self.nearest(centers))
@@ -141,9 +141,8 @@ class ResidentRowsBase(ABC):
         problems, found = shares.shape[0], []
         for problem in range(problems):
             own, table = slice(problem, problem + 1), self.table_of(problem, problems)
-            draws = d2_sampling.draw(
-                table, ResidentMinDistances(table, distances[own, :]), shares[own, :]
-            )
+            weights = ResidentMinDistances(table, distances[own, :])
+            draws = d2_sampling.draw(table, weights, shares[own, :])
             found.append(draws._replace(ids=draws.ids + self.first_id(problem, problems)))
         return Draws(*(self.xp.concat(list(field)) for field in zip(*found, strict=True)))
 
@@ -316,7 +315,7 @@ class ResidentRowsBase(ABC):
         return ResidentMinDistances(self)
 
     def batch(self, ids: Array) -> Self:
-        """`take` for rows whose sums are to be on the grids of the whole."""
+        """`take`, but the rows keep the grids of the whole, so that their sums add to its sums."""
         taken = self.take(ids)
         taken._profile = self.profile
         return taken
@@ -326,7 +325,7 @@ class ResidentRowsBase(ABC):
         return taken.totals_by_halves(centers, poles)
 
     def totals_by_halves(self, centers: Array, poles: Array) -> Totals:
-        """`half_totals` of all these rows."""
+        """`half_totals` for a batch that is all of these rows."""
         xp, k = self.xp, centers.shape[0]
         labels = self.nearest(centers[None, ...])[0, :]
         halves = 2 * labels + xp.astype(self.sides(poles, labels), xp.int32)

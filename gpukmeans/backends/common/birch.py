@@ -1,6 +1,6 @@
-"""BIRCH's leader phase without a CF-tree (Kogan 2007): its state, its rules and its definition.
+"""BIRCH's leader phase without a CF-tree (Kogan 2007): its rules and its definition.
 
-The rows come in order. Each joins a subcluster that admits it, or else opens a new one. The rules
+The rows come in order. Each joins a subcluster that accepts it, or else opens a new one. The rules
 use operators only: they run on arrays, and both Numba targets compile them, without fused
 multiply-add. A faster `leader_phase` must give the same bits as the one here.
 """
@@ -17,19 +17,19 @@ UNLABELLED = -1  # a row of weight zero, which takes no part
 def mass_and_scatter_with(
     mass: Real, scatter: Real, weight: Real, distance: Real
 ) -> tuple[Real, Real]:
-    """A subcluster's mass and scatter with a row that is at `distance` from its centre."""
+    """A subcluster's mass and scatter after adding a row at `distance` from its centre."""
     total = mass + weight
     return total, scatter + mass * (weight / total) * distance
 
 
 def accepts(mass: Real, scatter: Real, weight: Real, distance: Real, limits: BirchLimits) -> Any:
-    """Whether the row leaves the subcluster within the limits. If so, any nearer row does too."""
+    """Whether the subcluster keeps its limits with this row. If so, it does with a nearer one."""
     total, spread = mass_and_scatter_with(mass, scatter, weight, distance)
     return (limits.max_mass >= total) & (limits.squared_radius * total >= spread)
 
 
 def center_with(center: Real, point: Real, weight: Real, total: Real) -> Real:
-    """A coordinate of the centre once the row has brought the mass to `total`.
+    """A coordinate of the centre after adding a row that brings the mass to `total`.
 
     In this form the centre of equal rows is exactly that row.
     """
@@ -53,9 +53,9 @@ def leader_phase(
         label = count = mass.shape[0]
         if count:
             distances = rows.take(xp.asarray([row])).distances(centers)[0, :]
-            admitting = accepts(mass, scatter, weight, distances, limits)
-            best = int(xp.argmin(xp.where(admitting | limits.nearest_only, distances, xp.inf)))
-            label = best if bool(admitting[best]) else count
+            accepting = accepts(mass, scatter, weight, distances, limits)
+            best = int(xp.argmin(xp.where(accepting | limits.nearest_only, distances, xp.inf)))
+            label = best if bool(accepting[best]) else count
         if label < count:
             mass[label], scatter[label] = mass_and_scatter_with(
                 mass[label], scatter[label], weight, distances[label]

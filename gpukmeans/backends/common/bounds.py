@@ -1,4 +1,4 @@
-"""What proves a label without computing it: error bounds of the screens, and drift of the centres.
+"""The error bounds of the screens, and the rules that keep bounds true as the centres drift.
 
 A *screen* estimates distances cheaply in a `Frame`, where points are centred, scaled and rounded to
 float32. From an estimate it derives an upper and a lower bound on the true, unsquared distance in
@@ -30,12 +30,17 @@ DOWN = np.float32(1 - 2.0**-21)
 # REACH from any centre that is; so an upper bound holds if it and the row's length are below REACH.
 CLAMP = 2.0**40
 REACH = np.float32(2.0**38)
-FAR = np.float32(4 * CLAMP)  # a lower bound is never larger, so it stays finite as drift wears it
+FAR = np.float32(4 * CLAMP)  # a lower bound is never larger, so it stays finite as drift lowers it
 
 _UNDERFLOW = 2.0**-50  # above the root of all that d float32 squares can lose to underflow
-_MEDIAN_ROWS = 11
-_UNSEEN = 1.6  # how much longer than any in a sample a point is allowed to be
-_LARGEST_SCALE_EXPONENT = 450  # keeps the float64 distance's own underflow below that too
+
+# The next four affect only how often a screen is undecided. They are estimates, not tuned.
+_MEDIAN_ROWS = 11  # a rough median is enough to tell the outliers
+_MEAN_WITHIN = 4  # median distances: rows beyond are left out of the origin
+_RADIUS_WITHIN = 16  # median distances: rows beyond are left out of the radius
+_RADIUS_MARGIN = 1.6  # for rows that are longer than any in the sample
+
+_LARGEST_SCALE_EXPONENT = 450  # keeps the float64 distance's underflow below `_UNDERFLOW` too
 
 
 class Frame(NamedTuple):
@@ -54,16 +59,16 @@ def frame_of(sample: np.ndarray, cosine: bool) -> Frame:
     offsets = sample - median
     squares = np.einsum("ij,ij->i", offsets, offsets)
     typical = float(np.sort(squares)[middle] or squares.max() or 1.0)
-    # The mean makes rows shortest, which narrows every error bound; far rows must not drag it.
-    is_near = squares <= 4**2 * typical
+    # The mean makes rows shortest, which tightens every error bound; far rows must not drag it.
+    is_near = squares <= _MEAN_WITHIN**2 * typical
     shift = np.einsum("ij,i->j", offsets, is_near / np.count_nonzero(is_near))
     about_mean = squares + np.einsum("ij,j->i", offsets, -2 * shift)
-    longest = about_mean.max(where=squares <= 16**2 * typical, initial=-np.inf)
+    longest = about_mean.max(where=squares <= _RADIUS_WITHIN**2 * typical, initial=-np.inf)
     longest = math.sqrt(max(longest + np.einsum("j,j", shift, shift), 0))
     scale = math.ldexp(1.0, min(-math.frexp(math.sqrt(typical))[1], _LARGEST_SCALE_EXPONENT))
     # Kernels may multiply by 1 / length where the definition divides.
     floor = _UNDERFLOW + (scale * 2.0**-50 if cosine else 0.0)
-    return Frame(median + shift, scale, floor, max(_UNSEEN * longest * scale, 2.0**-10))
+    return Frame(median + shift, scale, floor, max(_RADIUS_MARGIN * longest * scale, 2.0**-10))
 
 
 def difference_error(width: int) -> float:
@@ -90,12 +95,12 @@ def product_error(terms: int) -> float:
 
 
 def loosen_upper(bound: Float32, by: Float32) -> Float32:
-    """An upper bound that is still one after an error, or a centre's drift, of `by`."""
+    """Raise an upper bound so that it holds after an error, or a centre's drift, of `by`."""
     return (bound + by) * UP
 
 
 def loosen_lower(bound: Float32, by: Float32) -> Float32:
-    """A lower bound that is still one after an error, or a centre's drift, of `by`."""
+    """Lower a lower bound so that it holds after an error, or a centre's drift, of `by`."""
     return (bound * DOWN - by) * DOWN
 
 

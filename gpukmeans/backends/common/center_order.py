@@ -1,14 +1,18 @@
-"""Put near centres side by side, so that most groups are far from any one row."""
+"""Order the centres so that consecutive ones are close to each other.
+
+The Yinyang screens keep one bound for each group of consecutive centres. A compact group is far
+from most rows, so its bound prunes more. The order affects only the speed.
+"""
 
 import numpy as np
 
 from gpukmeans.backends.common.integers import ceil_div
 
-POWER_STEPS = 2
+POWER_STEPS = 2  # of power iteration; a rough principal axis splits about as well as an exact one
 
 
 def locality_order(centers: np.ndarray, group_size: int) -> np.ndarray:
-    """A permutation of (k, d) centres, by halving them along their main axis again and again."""
+    """A permutation of (k, d) centres, by recursive bisection along their principal axis."""
     pending, finished = [np.arange(len(centers))], []
     while pending:
         members = pending.pop()

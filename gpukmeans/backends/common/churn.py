@@ -1,4 +1,4 @@
-"""`Rows.churn` in the array API, and the rule that the kernels for it share."""
+"""Lloyd's stop test, `Rows.churn`, in the array API. Both devices compile `cluster_churn`."""
 
 from typing import Any
 

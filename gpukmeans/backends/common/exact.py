@@ -1,4 +1,4 @@
-"""Sums that do not depend on the order of their terms, and the division that ends them.
+"""Sums that do not depend on the order of their terms, and the division that makes means of them.
 
 A term is cut at fixed powers of two into *limbs*. Each limb is a float64 that holds a small whole
 multiple of its unit, so limbs add without rounding: in any order, by atomics, across machines, and
@@ -65,7 +65,7 @@ def two_sum(a: Real, b: Real) -> tuple[Real, Real]:
 
 def veltkamp_split(value: Real) -> tuple[Real, Real]:
     """Two numbers of 26 bits whose sum is `value`."""
-    spread = value * 134217729.0
+    spread = value * 134217729.0  # 2²⁷ + 1
     high = spread - (spread - value)
     return high, value - high
 
@@ -113,7 +113,7 @@ def rough_limb_total(limbs: Any) -> Any:
 
 
 def round_centers(xp: Any, centers: Any, float32_centers: bool) -> Any:
-    """float64 centres, holding only values of the result dtype."""
+    """Round float64 centres to float32 values if asked. The array stays float64."""
     return xp.astype(xp.astype(centers, xp.float32), xp.float64) if float32_centers else centers
 
 

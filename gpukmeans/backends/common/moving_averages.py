@@ -41,9 +41,9 @@ class ArrayAverages:
         sums = limb_total(xp.matrix_transpose(xp.asarray(totals.sums)[0, :, :, :width]))
         self.sums = self.sums * kept[..., None] + xp.reshape(sums, (k, 2, width))
         self.mass = self.mass * kept + xp.reshape(limb_total(totals.flow[0, :, MASS, :]), (k, 2))
-        self._place()
+        self._update_centers()
 
-    def _place(self) -> None:
+    def _update_centers(self) -> None:
         """Derive the centres and the poles from the sums."""
         rows, xp = self.rows, self.rows.xp
         lower, upper = self.sums[:, 0, :], self.sums[:, 1, :]
@@ -83,11 +83,11 @@ class ArrayAverages:
         sums = xp.take(xp.reshape(self.sums, (2 * k, width)), source, axis=0)
         self.sums = xp.reshape(sums, (k, 2, width)) * shares[..., None]
         self.mass = xp.reshape(xp.take(xp.reshape(self.mass, (-1,)), source), (k, 2)) * shares
-        self._place()
+        self._update_centers()
 
 
 def split_statistics_of(rows: Rows, fields: Array) -> Callable[[], SplitStatistics]:
-    """From its fields as a (5, k) float64 array."""
+    """Start the copy of a (5, k) float64 array of the fields. Calling the result waits for it."""
     on_host = rows.to_host_later(fields)
 
     def arrived() -> SplitStatistics:

@@ -8,11 +8,12 @@ import numpy as np
 from gpukmeans.backends.datatypes import Array
 from gpukmeans.backends.protocol import ResidentRows, RowGroups
 
-# The least and the greatest are of exact squared distances. Only the extreme of a whole table is
-# asked for, so an entry that falls short of it may be that of an empty group. The sum is of
-# weight × unsquared distance, in any order and precision, so backends agree on it only to rounding.
+# ROOT_SUM is the sum of weight × unsquared distance, for the silhouette. It may be added in any
+# order and precision, so backends agree on it only to rounding.
+# LEAST and GREATEST are of exact squared distances, for Dunn's index. That needs only the extreme
+# of the whole result, so a backend may leave any other entry at the value for an empty group.
 ROOT_SUM, LEAST, GREATEST = range(3)
-OF_NO_POINTS = 0.0, math.inf, 0.0  # each reduction's answer for an empty group
+OF_NO_POINTS = 0.0, math.inf, 0.0  # each reduction's value for an empty group
 COMBINE = np.add, np.minimum, np.maximum
 
 

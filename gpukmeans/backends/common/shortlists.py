@@ -1,12 +1,14 @@
 """Each row's few cheapest centres, when centres have prices.
 
-A row's *cost* at a centre is its weight × distance. Its *net cost* is that less the centre's price.
+A row's *cost* at a centre is its weight × distance. Its *net cost* is that minus the centre's price.
 """
 
 from gpukmeans.backends.datatypes import ShortlistRequest, Shortlists
 from gpukmeans.backends.protocol import ResidentRows
 
-_VALUES_AT_ONCE, _VALUES_AT_ONCE_ON_GPU = 1 << 19, 1 << 23
+# Estimates, not tuned: on a CPU a block should stay in cache, and on a GPU it should fill a launch.
+_VALUES_AT_ONCE = 1 << 19
+_VALUES_AT_ONCE_ON_GPU = 1 << 23
 
 
 def shortlists(rows: ResidentRows, request: ShortlistRequest) -> Shortlists:
