@@ -1,9 +1,9 @@
 """Which rows a mini-batch holds: a closed-form rule of the row number, the same for any parts.
 
-The rows are cut into *blocks* of `period` consecutive rows, and a batch takes one row of each block. So
-every batch is a stratified sample, also of sorted rows, and `period` batches are one pass. A hash
-of the block's number rotates the choice, so that a pattern that repeats every `period` rows does
-not end up in one batch.
+The rows are cut into *blocks* of `period` consecutive rows, and a batch takes one row of each
+block. So every batch is a stratified sample, also of sorted rows, and `period` batches are one
+pass. A hash of the block's number rotates the choice, so that a pattern that repeats every `period`
+rows does not end up in one batch.
 """
 
 from typing import Any, NamedTuple

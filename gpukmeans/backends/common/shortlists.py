@@ -1,6 +1,7 @@
 """Each row's few cheapest centres, when centres have prices.
 
-A row's *cost* at a centre is its weight × distance. Its *net cost* is that minus the centre's price.
+A row's *cost* at a centre is its weight × distance. Its *net cost* is that minus the centre's
+price.
 """
 
 from gpukmeans.backends.datatypes import ShortlistRequest, Shortlists
