@@ -5,6 +5,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from gpukmeans import metrics as metrics
+    from gpukmeans import plot as plot
     from gpukmeans.api.batch import fit_batch as fit_batch
     from gpukmeans.api.choose_k import choose_k as choose_k
     from gpukmeans.api.fit import fit as fit
@@ -25,7 +27,7 @@ __version__ = "0.1.0"
 _OMP_NUM_THREADS = os.environ.get("OMP_NUM_THREADS", "")
 
 # Names load on first use, so that `gpukmeans --help` does not wait for NumPy.
-_HOMES = {
+_MODULE_OF = {
     "Birch": "summary",
     "Choice": "metrics.choice",
     "Clustering": "clustering",
@@ -41,19 +43,19 @@ _HOMES = {
     "summarize": "summary",
 }
 _SUBMODULES: tuple[str, ...] = ("metrics", "plot", "sklearn")
-__all__ = sorted(_HOMES)
+__all__ = sorted(_MODULE_OF)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in (*_HOMES, *_SUBMODULES):
+    if name not in (*_MODULE_OF, *_SUBMODULES):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from gpukmeans.utils.interrupts import deferred_interrupt
 
     # NumPy and Numba cannot be imported again after Ctrl-C has cut their import short.
     with deferred_interrupt():
         import_module("numba")
-        home = import_module(f"{__name__}.{_HOMES.get(name, name)}")
-    globals()[name] = value = home if name in _SUBMODULES else getattr(home, name)
+        module = import_module(f"{__name__}.{_MODULE_OF.get(name, name)}")
+    globals()[name] = value = module if name in _SUBMODULES else getattr(module, name)
     return value
 
 

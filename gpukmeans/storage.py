@@ -16,12 +16,13 @@ from numpy.lib import format as npy
 
 from gpukmeans.algorithms.lloyd import Iteration
 from gpukmeans.inputs import as_amounts, as_centers, as_scaling, options, to_numpy
+from gpukmeans.typing import Metric
 from gpukmeans.utils.files import replacing
 
 FORMAT_VERSION = 1
 _VERSION_ENTRY = "gpukmeans_format"
 _ARRAYS = "centers", "counts", "mass", "labels", "scaling"
-_DETAILS: dict[str, Any] = {
+_DETAIL_TYPES: dict[str, Any] = {
     "metric": str,
     "inertia": float | int | None,
     "history": list,
@@ -32,30 +33,23 @@ _DETAILS: dict[str, Any] = {
     "missing": list,
     "arrays": list,
 }
-_BLOCK = 1 << 20
-_MOST_MASS = 1e100  # a cluster's weights add up to more than the limit on one
-# What zipfile, NumPy and json raise on bytes that they cannot make sense of.
-_READING_ERRORS = (
-    zlib.error,
-    ArithmeticError,
-    AttributeError,
-    EOFError,
-    KeyError,
-    OSError,
-    RuntimeError,
-    SyntaxError,
-    TokenError,
-    TypeError,
-    ValueError,
-)
+_READ_BLOCK_BYTES = 1 << 20
+_MAX_MASS = 1e100  # a sum of weights can exceed the limit on a single weight
+# What zipfile raises on a damaged archive, and what NumPy and json raise on a damaged entry.
+_ARCHIVE_ERRORS = zlib.error, EOFError, KeyError, OSError, RuntimeError
+_ENTRY_ERRORS = ArithmeticError, AttributeError, SyntaxError, TokenError, TypeError, ValueError
 
 
 @dataclass(frozen=True)
 class Model:
-    """All that a `Clustering` knows. Only `labels` may be anything but NumPy."""
+    """The state of a `Clustering`, whose properties describe these fields. Pickles name this class.
+
+    The arrays are NumPy, except that `labels` may be on a GPU or in Dask. `centers` are in scaled
+    units if there is a `scaling`.
+    """
 
     centers: np.ndarray
-    metric: str
+    metric: Metric
     counts: np.ndarray
     mass: np.ndarray
     labels: Any = None
@@ -89,12 +83,12 @@ def read(path: str | os.PathLike[str]) -> Model:
                 if version < 1:
                     raise ValueError(f"there is no format {version}")
                 if version <= FORMAT_VERSION:
-                    return _checked(_parse(stored))
+                    return _validate(_parse(stored))
         except zipfile.BadZipFile:
             raise ValueError(
                 f"{path} is not a whole gpukmeans model: it is cut short, damaged or no .npz file"
             ) from None
-        except _READING_ERRORS as error:
+        except _ARCHIVE_ERRORS + _ENTRY_ERRORS as error:
             raise ValueError(f"{path} is not a whole gpukmeans model: {error}") from None
     raise ValueError(
         f"{path} has model format {version}, and this gpukmeans reads format {FORMAT_VERSION}; "
@@ -103,27 +97,28 @@ def read(path: str | os.PathLike[str]) -> Model:
 
 
 def _check_entries(archive: Any) -> None:
+    """Refuse a damaged archive before NumPy reads any array from it."""
     if len(set(archive.namelist())) < len(archive.namelist()):
         raise ValueError("the names of its entries repeat")
-    # NumPy would not read an entry with a damaged shape to its end, where the CRC is tested.
+    # The CRC is tested at the end of an entry, which NumPy may not reach if the shape is damaged.
     if damaged := archive.testzip():
         raise ValueError(f"its entry {damaged} is damaged")
     for name in archive.namelist():
-        # NumPy allocates the declared shape before it reads.
+        # NumPy allocates the declared shape before it reads, so compare that with the true size.
         with archive.open(name) as entry:
             is_first_version = npy.read_magic(entry) == (1, 0)
             header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
             shape, _, dtype = header(entry)
-            size = sum(map(len, iter(partial(entry.read, _BLOCK), b"")))
+            size = sum(map(len, iter(partial(entry.read, _READ_BLOCK_BYTES), b"")))
         if not dtype.hasobject and math.prod(shape) * max(dtype.itemsize, 1) != size:
             raise ValueError(f"its entry {name} does not hold the shape {shape} that it declares")
 
 
 def _parse(stored: Any) -> Model:
     entries = dict(json.loads(str(stored["details"])))
-    if entries.keys() != _DETAILS.keys():
-        raise ValueError(f"its details must be {', '.join(_DETAILS)}")
-    for name, kind in _DETAILS.items():
+    if entries.keys() != _DETAIL_TYPES.keys():
+        raise ValueError(f"its details must be {', '.join(_DETAIL_TYPES)}")
+    for name, kind in _DETAIL_TYPES.items():
         if not isinstance(entries[name], kind):
             raise ValueError(f"its {name} is of the wrong type, {type(entries[name]).__name__}")
     if not set(arrays := entries.pop("arrays")) <= set(_ARRAYS):
@@ -136,26 +131,23 @@ def _parse(stored: Any) -> Model:
     entries["columns"] = None if entries["columns"] is None else tuple(entries["columns"])
     entries["missing"] = tuple(entries["missing"])
     entries["centers"] = as_centers(entries["centers"], "centers", cosine=False)
-    entries["mass"] = as_amounts(entries["mass"], "mass", len(entries["centers"]), _MOST_MASS)
+    entries["mass"] = as_amounts(entries["mass"], "mass", len(entries["centers"]), _MAX_MASS)
     if "scaling" in entries:
         entries["scaling"] = as_scaling(entries["scaling"], entries["centers"].shape[1])
     return Model(**entries)
 
 
-def _checked(model: Model) -> Model:
+def _validate(model: Model) -> Model:
     (k, width), labels = model.centers.shape, model.labels
     options.setting(model.metric, 1, None)
     if model.counts.shape != (k,) or (model.columns is not None and len(model.columns) != width):
         raise ValueError("its arrays do not match in shape")
     if not all(isinstance(text, str) for text in (*(model.columns or ()), *model.missing)):
         raise ValueError("its columns and missing values must be text")
-    for name, least in (
-        ("counts", model.counts.min()),
-        ("seed", model.seed),
-        ("inertia", model.inertia),
-    ):
-        if least is not None and not 0 <= least < math.inf:
-            raise ValueError(f"its {name} cannot be {least}")
+    nonnegative = {"counts": model.counts.min(), "seed": model.seed, "inertia": model.inertia}
+    for name, value in nonnegative.items():
+        if value is not None and not 0 <= value < math.inf:
+            raise ValueError(f"its {name} cannot be {value}")
     if labels is not None and not (labels.ndim == 1 and 0 <= labels.min() <= labels.max() < k):
         raise ValueError("its labels are not those of its centres")
     return model

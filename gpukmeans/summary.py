@@ -1,9 +1,8 @@
-"""`Birch`, the settings of the leader phase, and `summarize`, which runs that phase alone."""
+"""`Birch`, the settings of BIRCH's leader phase, and `summarize`, which runs that phase alone."""
 
 from dataclasses import dataclass
-from functools import partial
 from numbers import Real
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -14,27 +13,39 @@ from gpukmeans.backends.common.birch import UNLABELLED
 from gpukmeans.backends.protocol import Rows
 from gpukmeans.inputs import as_table, as_weights, options
 from gpukmeans.placement.selection import place
-from gpukmeans.prediction.predict import Centers, nearest_labels
+from gpukmeans.prediction.predict import label_rows
+from gpukmeans.typing import Device, Metric
 
+# What an automatic radius aims for. It only estimates the work, for `device="auto"`.
 _TYPICAL_SUBCLUSTERS = 2000
 
 
 @dataclass(frozen=True)
 class Birch:
-    """How rows gather into subclusters. A value for `init=`, and for `summarize`.
+    """How BIRCH gathers rows into subclusters. Pass it to `summarize`, or as the `init` of a fit.
 
     Parameters
     ----------
-    radius : the most that a subcluster's root mean squared distance to its centre may be once a
-        row has joined. None finds one from the data.
-    max_size : the most rows, or with weights the most weight, that a subcluster may grow to.
-    rule : "nearest" tries only a row's nearest subcluster; "admissible" takes the nearest of those
-        that have room for it.
+    radius : float, optional
+        A row may join a subcluster only if its root mean squared distance to the centre then stays
+        within this. The default finds a radius from the data.
+    max_size : int, optional
+        The most rows, or with weights the most weight, that a subcluster may grow to.
+    rule : {"nearest", "admissible"}, default "nearest"
+        "nearest" tries only a row's nearest subcluster. "admissible" takes the nearest of those
+        that the row may join.
+
+    Examples
+    --------
+    >>> import gpukmeans
+    >>> X = [[0.0, 0.0], [0.0, 2.0], [10.0, 0.0], [10.0, 2.0]]
+    >>> gpukmeans.fit(X, 2, init=gpukmeans.Birch(radius=1.5), seed=0).inertia
+    4.0
     """
 
     radius: float | None = None
     max_size: int | None = None
-    rule: str = "nearest"
+    rule: Literal["nearest", "admissible"] = "nearest"
 
     def __post_init__(self) -> None:
         options.one_of(self.rule, "rule", ("nearest", "admissible"))
@@ -53,14 +64,40 @@ class Birch:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Summary:
-    """s subclusters, in the order of their opening. The arrays are in the input's library."""
+    """The s subclusters that `summarize` found, in the order in which they were opened.
 
-    counts: Any  # (s,) int64 rows, whatever their weight
-    mass: Any  # (s,) float64 weight
-    scatter: Any  # (s,) float64 weighted sum of squared distances to the centre
-    centers: Any  # (s, d) float64
-    labels: Any  # (n,) int32: the subcluster that each row joined
-    radius: float  # the one given or found; `Birch(radius)` repeats the summary
+    The arrays are in the library of the input, and `len(summary)` is s.
+
+    Attributes
+    ----------
+    counts : int64 array of shape (s,)
+        The rows in each subcluster, whatever their weight.
+    mass : float64 array of shape (s,)
+        The total weight of each subcluster.
+    scatter : float64 array of shape (s,)
+        The weighted sum of squared distances from each subcluster's rows to its centre.
+    centers : float64 array of shape (s, d)
+        The mean of each subcluster.
+    labels : int32 array of shape (n,)
+        The subcluster that each row joined.
+    radius : float
+        The radius that was given or found. `Birch(radius)` repeats the summary.
+
+    Examples
+    --------
+    >>> import gpukmeans
+    >>> X = [[0.0, 0.0], [0.0, 2.0], [10.0, 0.0], [10.0, 2.0]]
+    >>> summary = gpukmeans.summarize(X, gpukmeans.Birch(radius=1.5))
+    >>> summary.counts, summary.scatter, summary.labels
+    (array([2, 2]), array([2., 2.]), array([0, 0, 1, 1], dtype=int32))
+    """
+
+    counts: Any
+    mass: Any
+    scatter: Any
+    centers: Any
+    labels: Any
+    radius: float
 
     def __len__(self) -> int:
         return int(self.counts.shape[0])
@@ -73,27 +110,42 @@ def summarize(
     X: Any,
     birch: Birch | None = None,
     *,
-    device: str = "auto",
-    metric: str = "euclidean",
+    device: Device = "auto",
+    metric: Metric = "euclidean",
     sample_weight: Any = None,
     threads: int | None = None,
     memory_limit: int | None = None,
 ) -> Summary:
-    """Reduce the rows of `X`, in order, to subclusters. The other arguments are those of `fit`."""
+    """Reduce the rows to BIRCH's subclusters. The result depends on the order of the rows.
+
+    Parameters
+    ----------
+    X : array-like of shape (n, d)
+        The rows, in any form that `fit` takes.
+    birch : Birch, optional
+        The limits on a subcluster. The default, `Birch()`, finds a radius from the data.
+    device, metric, sample_weight, threads, memory_limit
+        As in `fit`.
+
+    Returns
+    -------
+    Summary
+
+    Examples
+    --------
+    >>> import gpukmeans
+    >>> X = [[0.0, 0.0], [0.0, 2.0], [10.0, 0.0], [10.0, 2.0]]
+    >>> gpukmeans.summarize(X, gpukmeans.Birch(radius=1.5))
+    Summary(subclusters=2, radius=1.5)
+    """
     birch = Birch() if birch is None else birch
     if not isinstance(birch, Birch):
         raise TypeError(f"birch must be a Birch, such as Birch(radius=0.5), not {birch!r}")
     table = as_table(X)
     weights = as_weights(sample_weight, table.values.shape[0])
     setting = options.setting(metric, threads, memory_limit)
-    with place(
-        table,
-        weights,
-        setting,
-        device,
-        _TYPICAL_SUBCLUSTERS,
-        needs=birch_needs(table.values.shape, 0) if birch.radius is None else (),
-    ) as rows:
+    needs = birch_needs(table.values.shape, 0) if birch.radius is None else ()
+    with place(table, weights, setting, device, _TYPICAL_SUBCLUSTERS, needs=needs) as rows:
         found = subclusters(rows, birch.radius, birch.max_size, birch.rule)
         labels = _labels(rows, found)
         arrays = np.bincount(labels), *map(rows.to_host, found.leaders), labels
@@ -102,11 +154,9 @@ def summarize(
 
 
 def _labels(rows: Rows, found: LeaderPhaseResult) -> np.ndarray:
-    """Rows of weight zero joined nothing. They get the subcluster that ends nearest to them."""
+    """The labels on the host. Rows of weight zero joined no subcluster, and get the nearest."""
     labels = rows.to_host(found.labels)
     if rows.weights is not None and (labels == UNLABELLED).any():
-        nearest = rows.map_rows(
-            partial(nearest_labels, centers=Centers(rows.to_host(found.leaders.centers)))
-        )
+        nearest = label_rows(rows, found.leaders.centers)
         labels = np.where(labels == UNLABELLED, rows.to_host(nearest), labels)
     return labels

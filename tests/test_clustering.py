@@ -99,3 +99,13 @@ def test_new_names_and_updates_keep_the_rest_of_a_description(result):
 def test_one_flat_row_gets_the_right_advice(result):
     with pytest.raises(ValueError, match=r"reshape\(1, -1\) for one row"):
         result.predict(X[0])
+
+
+def test_the_repr_shows_the_counts_and_shortens_many():
+    def shown(k):
+        rows = np.repeat(np.arange(k * 1.0), np.arange(1, k + 1))[:, None]
+        return repr(gpukmeans.fit(rows, k, init=np.unique(rows)[:, None]))
+
+    assert shown(3).startswith("Clustering(k=3, d=1, counts=[1, 2, 3], metric='euclidean', ")
+    assert "counts=[1, 2, 3, 4, 5, 6, 7, 8, 9, 10]," in shown(10)
+    assert "counts=[1, 2, 3, 4, ..., 47, 48, 49, 50]," in shown(50)

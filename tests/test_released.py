@@ -24,7 +24,7 @@ ROWS = pandas.read_csv(FOLDER / "rows.csv")
 def opened(name):
     if name.endswith(".npz"):
         return gpukmeans.load(FOLDER / name)
-    if name != "clustering.pickle":
+    if name.startswith(("kmeans", "minibatch")):
         pytest.importorskip("sklearn")
     return pickle.loads((FOLDER / name).read_bytes())
 
@@ -63,3 +63,24 @@ def test_repeated_names_go_by_position(tmp_path):
     out = tmp_path / "out.npy"
     assert main(["predict", str(FOLDER / "repeated.npz"), str(data), "--out", str(out)]) == 0
     assert np.load(out).tolist() == model.labels.tolist()
+
+
+def test_a_choice_keeps_its_scores_and_its_model():
+    choice = opened("choice.pickle")
+    assert (choice.k, choice.ks.tolist(), choice.elbow) == (2, [2, 3, 4], 3)
+    assert choice.silhouette == pytest.approx([0.72356617, 0.64597438, 0.6024005])
+    assert choice.best.predict(ROWS).tolist() == choice.best.labels.tolist()
+
+
+def test_a_summary_equals_a_new_one():
+    summary, new = opened("summary.pickle"), gpukmeans.summarize(ROWS, gpukmeans.Birch(0.5))
+    assert len(summary) == 22
+    for name, value in vars(new).items():
+        np.testing.assert_allclose(getattr(summary, name), value, err_msg=name)
+
+
+def test_an_estimator_keeps_its_birch_and_fits_again():
+    estimator = opened("kmeans_birch.pickle")
+    assert estimator.init == gpukmeans.Birch(0.5)
+    assert estimator.predict(ROWS).tolist() == estimator.labels_.tolist()
+    assert estimator.fit(ROWS).cluster_centers_.shape == (3, 2)

@@ -9,19 +9,22 @@ from typing import Any
 import numpy as np
 
 from gpukmeans.algorithms.kmeans import Plan
-from gpukmeans.api.fit import make_plan
+from gpukmeans.api.fit import TYPICAL_ITERATIONS, make_plan
 from gpukmeans.api.preparation import prepare
 from gpukmeans.api.progress import Bar, asks_to_stop
 from gpukmeans.clustering import Clustering, warn_of_empty_clusters
 from gpukmeans.inputs import options
 from gpukmeans.metrics.choice import Choice
-from gpukmeans.metrics.k_sweep import Sweep, labels_of, scores_of, sweep_needs
+from gpukmeans.metrics.k_sweep import KSweep, score_solution, sweep_needs
 from gpukmeans.metrics.stratified import StratifiedSample
 from gpukmeans.placement.selection import place
+from gpukmeans.prediction.predict import label_rows
+from gpukmeans.typing import Device, Metric, ProgressOption, Refine, Scale, Seed
 
+# The default sample for the silhouette, whose cost is quadratic in its size. Both are estimates of
+# what ranks the values of k reliably, and were not measured.
 _SAMPLE_ROWS = 4000
 _SAMPLE_ROWS_PER_CLUSTER = 20
-_TYPICAL_ITERATIONS = 30
 # Kaufman and Rousseeuw (1990) call the structure weak up to 0.5, and strong above 0.7. In one
 # column, even uniform noise scores over 0.6.
 _WEAK_SILHOUETTE, _WEAK_IN_ONE_COLUMN = 0.5, 0.7
@@ -31,29 +34,58 @@ def choose_k(
     X: Any,
     ks: Iterable[int],
     *,
-    device: str = "auto",
-    refine: int | str = "auto",
-    metric: str = "euclidean",
-    scale: str | None = None,
+    device: Device = "auto",
+    refine: Refine = "auto",
+    metric: Metric = "euclidean",
+    scale: Scale | None = None,
     sample_weight: Any = None,
     sample: int | None = None,
-    seed: int | np.random.Generator | None = None,
+    seed: Seed = None,
     threads: int | None = None,
     memory_limit: int | None = None,
-    progress: Any = "auto",
+    progress: ProgressOption[int] = "auto",
 ) -> Choice:
-    """Fit `X` for each of `ks`, such as `range(2, 21)`, and recommend one by its silhouette.
+    """Fit `X` for each of several values of k, and recommend the one with the best silhouette.
 
     Parameters
     ----------
-    sample : rows that the silhouette is computed on. The default is 4,000, or 20 for each cluster
-        of the largest k if that is more. A small cluster gets some more. Fits and the other scores
-        use all rows.
-    progress : "auto", True or False for a bar over the values of k. A callback is given each k once
-        it is fitted, and returns True to stop: the choice is then among the values so far.
+    X : array-like of shape (n, d)
+        The rows, in any form that `fit` takes.
+    ks : iterable of int
+        The values to try, in any order, such as `range(2, 21)`.
+    refine : int or "auto", default "auto"
+        "auto" gives each k about the quality of the default `fit`. A number is passed to every fit.
+    sample : int, optional
+        How many rows the silhouette is computed on. The default is 4,000, or 20 for each cluster
+        of the largest k if that is more. A small cluster gets some extra rows. The fits and the
+        other scores use all rows.
+    progress : "auto", bool or callable, default "auto"
+        Whether to show a bar over the values of k. A callback is given each k once it is fitted,
+        and returns True to stop: the choice is then among the values so far.
+    device, metric, scale, sample_weight, seed, threads, memory_limit
+        As in `fit`.
 
-    The other arguments are those of `fit`. It warns if the groups are weak, or if one is a single
-    row, and raises `ValueError` if no k has a silhouette.
+    Returns
+    -------
+    Choice
+        The recommended k, its clustering, and the scores of every k.
+
+    Raises
+    ------
+    ValueError
+        If no k has a silhouette.
+
+    Warns
+    -----
+    UserWarning
+        If the best silhouette is low, or if a cluster of the best k is a single row.
+
+    Examples
+    --------
+    >>> import gpukmeans
+    >>> X = [[0.0, 0.0], [0.0, 2.0], [10.0, 0.0], [10.0, 2.0]]
+    >>> gpukmeans.choose_k(X, range(1, 4), seed=0)
+    Choice(k=2, among 3 from 1 to 3)
     """
     table, weights, *_ = prepare(X, None, "auto", metric, scale, sample_weight)
     count = table.values.shape[0]
@@ -67,13 +99,13 @@ def choose_k(
         sample = max(_SAMPLE_ROWS, _SAMPLE_ROWS_PER_CLUSTER * tried[-1])
     sample = options.whole_number(sample, "sample", tried[-1] + 1)
     setting, seed = options.setting(metric, threads, memory_limit), options.seed_number(seed)
-    passes = sum(tried) * _TYPICAL_ITERATIONS
+    passes = sum(tried) * TYPICAL_ITERATIONS
     needs = sweep_needs(table.values.shape, tried, plan)
     with (
         closing(Bar(False if callable(progress) else progress, "steps", 2 * len(tried))) as bar,
         place(table, weights, setting, device, passes, k=tried[-1], needs=needs) as rows,
     ):
-        sweep = Sweep(rows, plan, seed)
+        sweep = KSweep(rows, plan, seed)
         for k in tried:
             sweep.add(k, is_last=k == tried[-1])
             bar.advance(f"fitting k={k}")
@@ -83,7 +115,7 @@ def choose_k(
         solutions, scores = [], []
         for solution in sweep.finish():
             solutions.append(solution)
-            scores.append((solution.inertia, *scores_of(rows, solution, sampled)))
+            scores.append((solution.inertia, *score_solution(rows, solution, sampled)))
             bar.advance("scoring")
         inertia, silhouette, davies_bouldin, calinski_harabasz = np.array(scores).T.copy()
         if np.isnan(silhouette).all():
@@ -92,15 +124,15 @@ def choose_k(
                 "and more rows than clusters"
             )
         index = int(np.nanargmax(silhouette))
-        chosen = replace(solutions[index], labels=labels_of(rows, solutions[index]))
+        chosen = replace(solutions[index], labels=label_rows(rows, solutions[index].centers))
         best = Clustering._from_solution(chosen, rows, table, seed)
     warn_of_empty_clusters(best)
-    _warn_of_doubts(best, silhouette[index])
+    _warn_if_unreliable(best, silhouette[index])
     ks = np.array(tried[: len(solutions)])
     return Choice(ks, inertia, silhouette, davies_bouldin, calinski_harabasz, tried[index], best)
 
 
-def _warn_of_doubts(best: Clustering, silhouette: float) -> None:
+def _warn_if_unreliable(best: Clustering, silhouette: float) -> None:
     k, width = best._model.centers.shape
     if silhouette <= (_WEAK_SILHOUETTE if width > 1 else _WEAK_IN_ONE_COLUMN):
         warnings.warn(

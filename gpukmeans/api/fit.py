@@ -13,81 +13,132 @@ from gpukmeans.algorithms.seeding.d2 import growth_needs
 from gpukmeans.algorithms.seeding.methods import SEEDINGS, Seeding, SeedingNeeds
 from gpukmeans.algorithms.size_limits import cluster_within, size_needs
 from gpukmeans.api.preparation import prepare
-from gpukmeans.api.progress import watching
+from gpukmeans.api.progress import Progress, progress_watcher
 from gpukmeans.backends.datatypes import Array
 from gpukmeans.backends.protocol import Rows
 from gpukmeans.clustering import Clustering, warn_of_empty_clusters
 from gpukmeans.inputs import as_centers, as_table, as_weights, in_column_order, options
 from gpukmeans.placement.selection import place
 from gpukmeans.summary import Birch
+from gpukmeans.typing import Device, Init, Metric, ProgressOption, Refine, Scale, Seed
 
-_TYPICAL_ITERATIONS = 30
-_Arguments = ParamSpec("_Arguments")
+TYPICAL_ITERATIONS = 30  # an estimate, not measured; only `device="auto"` depends on it
+_P = ParamSpec("_P")
 
 
-def _warning(quiet: Callable[_Arguments, Clustering]) -> Callable[_Arguments, Clustering]:
-    """Add the warning of empty clusters. The estimator, which has its own, unwraps it."""
+def _warns_if_empty(quiet: Callable[_P, Clustering]) -> Callable[_P, Clustering]:
+    """Add the warning of empty clusters. `sklearn.KMeans` unwraps it, to give its own."""
 
     @wraps(quiet)
-    def warning(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> Clustering:
+    def wrapper(*arguments: _P.args, **keywords: _P.kwargs) -> Clustering:
         result = quiet(*arguments, **keywords)
-        # A limit can keep a cluster empty, or fill it with rows of no weight.
+        # Size limits can keep a cluster empty, or fill it with rows of no weight, on any data.
         if result.n_iter and all(keywords.get(name) is None for name in ("min_size", "max_size")):
             warn_of_empty_clusters(result)
         return result
 
-    return warning
+    return wrapper
 
 
-@_warning
+@_warns_if_empty
 def fit(
     X: Any,
     k: int,
     *,
-    device: str = "auto",
-    init: Any = "auto",
+    device: Device = "auto",
+    init: Init | Birch | Clustering = "auto",
     n_init: int = 1,
-    refine: int | str = "auto",
+    refine: Refine = "auto",
     max_iter: int = 300,
     tol: float = DEFAULT_TOL,
-    metric: str | None = None,
-    scale: str | None = None,
+    metric: Metric | None = None,
+    scale: Scale | None = None,
     sample_weight: Any = None,
     sample: int | None = None,
     min_size: Any = None,
     max_size: Any = None,
     balanced: bool = False,
-    seed: int | np.random.Generator | None = None,
+    seed: Seed = None,
     threads: int | None = None,
     memory_limit: int | None = None,
-    progress: Any = "auto",
+    progress: ProgressOption[Progress] = "auto",
 ) -> Clustering:
-    """Cluster the rows of `X`, an (n, d) array, into `k` clusters.
+    """Cluster the rows of `X` into `k` clusters.
 
     Parameters
     ----------
-    device : "auto", "cpu", "cuda" or "cuda:N". A GPU that was asked for is never replaced.
-    init : "auto", "k-means++", "d2", "farthest", "random", "first", "birch", a `Birch`, or (k, d)
-        starting centres. "auto" is "random" where the fit anneals, the optimum for one column,
-        and "k-means++" elsewhere.
-        A `Clustering` gives its centres, and with them its numbering, metric, columns and scaling.
-    n_init : starts to try. The one that ends with the least inertia wins.
-    refine : effort beyond plain Lloyd, which is 0. On small data it counts rounds of local search;
-        large data is annealed instead. "auto" suits the job, and is 0 when `init` is an array.
-    max_iter : the most Lloyd iterations. With 0, rows are labelled against the starting centres.
-    tol : stop once no cluster gains or loses more than this share of its weight. After annealing,
+    X : array-like of shape (n, d)
+        The rows: a NumPy, CuPy, PyTorch, JAX or Dask array, a frame, a SciPy sparse matrix, or
+        nested lists. It is never changed. docs/api.md lists all the inputs.
+    k : int
+        The number of clusters, from 1 to n.
+    device : {"auto", "cpu", "cuda", "cuda:N"}, default "auto"
+        "auto" is the GPU that holds `X`. For host data it is a usable GPU if the job repays the
+        copy. A GPU that was asked for is never replaced by the CPU.
+    init : str, Birch, array-like of shape (k, d) or Clustering, default "auto"
+        The start. The names are "auto", "k-means++", "d2", "farthest", "random", "first" and
+        "birch". "auto" is "random" where the fit anneals, the optimum for one column, and
+        "k-means++" elsewhere. A `Clustering` gives its centres, and with them its numbering,
+        metric, columns and scaling.
+    n_init : int, default 1
+        The number of starts to try. The one that ends with the least inertia wins.
+    refine : int or "auto", default "auto"
+        The effort beyond plain Lloyd, which is 0. On small data it counts rounds of local search,
+        and on large data it lengthens the annealing. "auto" suits the job, and is 0 when `init`
+        gives the centres.
+    max_iter : int, default 300
+        The most Lloyd iterations. With 0, the rows are labelled against the starting centres.
+    tol : float, default 0.02
+        Stop once no cluster gains or loses more than this share of its weight. After annealing,
         only a `tol` below the default asks for more than one iteration.
-    metric : "euclidean" or "cosine". The default is the first, or that of a model in `init`.
-    scale : "standard" gives each column mean 0 and variance 1. The model scales later rows alike.
-    sample_weight : (n,) weights, none negative.
-    sample : train on this many rows, then label all of them.
-    min_size, max_size : limits on the rows in a cluster: one number, or k of them. The labels are
-        then the assignment of least cost that keeps the limits, and not always the nearest centres.
-    balanced : the limits ⌊n/k⌋ and ⌈n/k⌉.
-    seed : makes the fit repeatable. The result's own `seed` does so too.
-    threads : CPU threads. The default is OMP_NUM_THREADS, or the cores that this process may use.
-    memory_limit : bytes of working memory. The default follows from what is free.
-    progress : "auto", True, False, or a callback.
+    metric : {"euclidean", "cosine"}, optional
+        "cosine" divides each row by its length. The default is "euclidean", or the metric of a
+        `Clustering` given as `init`.
+    scale : {"standard"}, optional
+        "standard" gives each column mean 0 and variance 1. The model scales later rows alike.
+    sample_weight : array-like of shape (n,), optional
+        The weight of each row. None may be negative.
+    sample : int, optional
+        Train on this many rows, and then label all of them.
+    min_size, max_size : int or array-like of shape (k,), optional
+        Limits on the number of rows in a cluster. The labels are then the cheapest assignment that
+        meets the limits, which is not always to the nearest centres.
+    balanced : bool, default False
+        Use the size limits ⌊n/k⌋ and ⌈n/k⌉.
+    seed : int or numpy.random.Generator, optional
+        Makes the fit repeatable. Without one, the result's `seed` repeats it.
+    threads : int, optional
+        CPU threads. The default is OMP_NUM_THREADS, or the cores that this process may use.
+    memory_limit : int, optional
+        Bytes of working memory. The default follows from the free memory.
+    progress : "auto", bool or callable, default "auto"
+        Whether to show a bar. "auto" shows one in a terminal or notebook once the fit is long.
+        A callback is given a `Progress` after each iteration, and returns True to stop the fit.
+
+    Returns
+    -------
+    Clustering
+        The centres, labels and inertia, with methods for new rows.
+
+    Raises
+    ------
+    DeviceError
+        If the device that was asked for cannot be used.
+
+    Warns
+    -----
+    UserWarning
+        If `X` has fewer than `k` distinct rows.
+
+    Examples
+    --------
+    >>> import gpukmeans
+    >>> X = [[0.0, 0.0], [0.0, 2.0], [10.0, 0.0], [10.0, 2.0]]
+    >>> result = gpukmeans.fit(X, 2, seed=0)
+    >>> sorted(result.centers.tolist())
+    [[0.0, 1.0], [10.0, 1.0]]
+    >>> result.inertia
+    4.0
     """
     table, weights, init, metric = prepare(X, k, init, metric, scale, sample_weight)
     k = options.cluster_count(k, table.values.shape[0])
@@ -95,11 +146,11 @@ def fit(
     plan = make_plan(k, init, n_init, refine, max_iter, tol, sample)
     seed = options.seed_number(seed)
     limits = options.size_limits(min_size, max_size, balanced, k, table.values.shape[0])
-    passes, needs = passes_of(k, plan), plan.needs(table.values.shape, k)
+    passes, needs = distances_per_row(k, plan), plan.needs(table.values.shape, k)
     needs += size_needs(k) if limits else ()
     with (
         place(table, weights, setting, device, passes, k=k, needs=needs) as rows,
-        watching(progress, rows, plan, table.scaling) as watch,
+        progress_watcher(progress, rows, plan, table.scaling) as watch,
     ):
         rng = np.random.default_rng(seed)
         if limits:
@@ -113,30 +164,53 @@ def seed_centers(
     X: Any,
     k: int,
     *,
-    init: Any = "k-means++",
-    device: str = "auto",
-    metric: str = "euclidean",
+    init: Init | Birch = "k-means++",
+    device: Device = "auto",
+    metric: Metric = "euclidean",
     sample_weight: Any = None,
-    seed: int | np.random.Generator | None = None,
+    seed: Seed = None,
     threads: int | None = None,
     memory_limit: int | None = None,
 ) -> Any:
-    """The (k, d) centres that `fit` starts from, given the same arguments and the same `init`."""
+    """Choose starting centres: those that `fit` starts from, given the same arguments.
+
+    Parameters
+    ----------
+    X : array-like of shape (n, d)
+        The rows, in any form that `fit` takes.
+    k : int
+        The number of centres.
+    init : str, Birch or array-like of shape (k, d), default "k-means++"
+        The seeding, as in `fit`.
+    device, metric, sample_weight, seed, threads, memory_limit
+        As in `fit`.
+
+    Returns
+    -------
+    array of shape (k, d)
+        The centres, in the array library of `X`.
+
+    Examples
+    --------
+    >>> import gpukmeans
+    >>> X = [[0.0, 0.0], [0.0, 2.0], [10.0, 0.0], [10.0, 2.0]]
+    >>> gpukmeans.seed_centers(X, 2, init="first").tolist()
+    [[0.0, 0.0], [0.0, 2.0]]
+    """
     table = as_table(X)
     k = options.cluster_count(k, table.values.shape[0])
     weights = as_weights(sample_weight, table.values.shape[0])
     setting = options.setting(metric, threads, memory_limit)
-    seeding = seeding_of(in_column_order(init, table))
+    seeding = _make_seeding(in_column_order(init, table))
     rng = np.random.default_rng(options.seed_number(seed))
-    needs = _needs_of(init)(table.values.shape, k)
+    needs = _seeding_needs(init)(table.values.shape, k)
     with place(table, weights, setting, device, k, k=k, needs=needs) as rows:
         centers = rows.to_host(seeding(rows, k, [rng]))[0]
-        return table.origin.restore(
-            centers.astype(np.float32 if rows.float32_centers else np.float64)
-        )
+        dtype = np.float32 if rows.float32_centers else np.float64
+        return table.origin.restore(centers.astype(dtype))
 
 
-def _needs_of(init: Any) -> SeedingNeeds:
+def _seeding_needs(init: Any) -> SeedingNeeds:
     if isinstance(init, str):
         return birch_needs if init == "birch" else growth_needs
     return birch_needs if isinstance(init, Birch) else lambda shape, k: ()
@@ -145,20 +219,20 @@ def _needs_of(init: Any) -> SeedingNeeds:
 def make_plan(
     k: int, init: Any, n_init: Any, refine: Any, max_iter: Any, tol: Any, sample: Any
 ) -> Plan:
-    """`fit`'s arguments of the same names, checked."""
+    """Check these arguments of `fit`, and turn them into a `Plan`."""
     n_init = options.whole_number(n_init, "n_init", 1)
     max_iter = options.whole_number(max_iter, "max_iter", 0)
-    given = not isinstance(init, str | Birch)
+    is_given = not isinstance(init, str | Birch)
     rounds = options.refine_rounds(refine)
-    if rounds is None and (given or max_iter == 0):
+    if rounds is None and (is_given or max_iter == 0):
         rounds = 0
-    seeding, is_free = seeding_of(init), isinstance(init, str) and init == "auto"
+    seeding, is_auto = _make_seeding(init), isinstance(init, str) and init == "auto"
     return Plan(
         seeding=seeding,
-        seeding_needs=_needs_of(init),
-        annealing_start=None if given else SEEDINGS["random"] if is_free else seeding,
-        has_free_start=is_free,
-        n_init=1 if given else n_init,
+        seeding_needs=_seeding_needs(init),
+        annealing_start=None if is_given else SEEDINGS["random"] if is_auto else seeding,
+        has_free_start=is_auto,
+        n_init=1 if is_given else n_init,
         refine=rounds,
         max_iter=max_iter,
         tol=options.share(tol, "tol"),
@@ -166,12 +240,12 @@ def make_plan(
     )
 
 
-def passes_of(k: int, plan: Plan) -> int:
-    """About how many centres each row will meet."""
-    return k * plan.n_init * (1 + min(plan.max_iter, _TYPICAL_ITERATIONS))
+def distances_per_row(k: int, plan: Plan) -> int:
+    """Estimate the work of a fit, as the number of centres that each row is compared with."""
+    return k * plan.n_init * (1 + min(plan.max_iter, TYPICAL_ITERATIONS))
 
 
-def seeding_of(init: Any) -> Seeding:
+def _make_seeding(init: Any) -> Seeding:
     if isinstance(init, str):
         if options.one_of(init, "init", ["auto", *SEEDINGS, "birch"]) != "birch":
             return SEEDINGS["k-means++" if init == "auto" else init]

@@ -1,50 +1,46 @@
-"""What `scale`, `metric` and `init` decide together: the rows that a fit sees, and its start."""
+"""Resolve `scale`, `metric` and `init`, which together decide the rows and the start of a fit."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpukmeans import inputs
 from gpukmeans.clustering import Clustering
-from gpukmeans.inputs import (
-    Table,
-    as_centers,
-    as_table,
-    as_weights,
-    in_column_order,
-    options,
-    standard_scaling,
-)
+from gpukmeans.inputs import Table, options
 from gpukmeans.summary import Birch
+from gpukmeans.typing import Metric
 
 
-class Start(NamedTuple):
-    table: Table  # scaled, if the fit is
+class FitInput(NamedTuple):
+    table: Table  # already scaled, if the fit scales its columns
     weights: np.ndarray | None
     init: Any  # a seeding, or centres in the units of `table`
-    metric: str
+    metric: Metric
 
 
-def prepare(X: Any, k: Any, init: Any, metric: Any, scale: Any, sample_weight: Any) -> Start:
+def prepare(X: Any, k: Any, init: Any, metric: Any, scale: Any, sample_weight: Any) -> FitInput:
     if scale is not None:
         options.one_of(scale, "scale", ("standard",))
     if isinstance(init, Clustering):
         return _from_model(X, k, init, metric, scale, sample_weight)
-    table = as_table(X)
-    weights, init = as_weights(sample_weight, table.values.shape[0]), in_column_order(init, table)
+    table = inputs.as_table(X)
+    weights = inputs.as_weights(sample_weight, table.values.shape[0])
+    init = inputs.in_column_order(init, table)
     if scale is not None:
-        offsets, scales = scaling = standard_scaling(table, weights)
+        offsets, scales = scaling = inputs.standard_scaling(table, weights)
         table = table.scaled(scaling)
         if not (init is None or callable(init) or isinstance(init, str | Birch)):
-            init = as_centers(init, "init", cosine=False, float32_centers=False)
-            if init.shape[1] == len(scales):  # the seeding reports another shape
+            init = inputs.as_centers(init, "init", cosine=False, float32_centers=False)
+            if init.shape[1] == len(scales):  # otherwise the seeding raises an error later
                 init = (init - offsets) / scales
-    return Start(table, weights, init, "euclidean" if metric is None else metric)
+    return FitInput(table, weights, init, "euclidean" if metric is None else metric)
 
 
 def _from_model(
     X: Any, k: Any, model: Clustering, metric: Any, scale: Any, sample_weight: Any
-) -> Start:
+) -> FitInput:
+    """Continue from an earlier model, with its centres, metric, columns and scaling."""
     centers = model._model.centers
     if options.whole_number(k, "k", 1) != len(centers):
         raise ValueError(f"k is {k}, but the model given as init has {len(centers)} clusters")
@@ -53,6 +49,6 @@ def _from_model(
     if scale is not None and model.scaling is None:
         raise ValueError(f"scale is {scale!r}, but the model given as init is not scaled")
     table = model._matching_table(X)
-    weights = as_weights(sample_weight, table.values.shape[0])
+    weights = inputs.as_weights(sample_weight, table.values.shape[0])
     table = replace(table, columns=model.columns or table.columns)
-    return Start(table, weights, centers, model.metric)
+    return FitInput(table, weights, centers, model.metric)

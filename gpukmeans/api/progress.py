@@ -15,32 +15,55 @@ from gpukmeans.backends.datatypes import Array
 from gpukmeans.backends.protocol import Rows
 from gpukmeans.inputs import unscaled
 
-_SECONDS_BEFORE_BAR = 2.0
+_SECONDS_BEFORE_BAR = 2.0  # a matter of taste: a shorter fit needs no bar
 
 
 @dataclass(frozen=True, eq=False)
 class Progress:
-    """What a `progress` callback is given. It returns True to stop the fit."""
+    """The state of a fit, which a `progress` callback is given. Returning True stops the fit.
 
-    iteration: int  # 1 in the first call, and one more in each, through restarts too
-    churn: float  # the largest share of its weight that a cluster gained or lost: what `tol` limits
-    moved: float  # the share of all weight that changed cluster
+    Attributes
+    ----------
+    iteration : int
+        1 in the first call, and one more in each later call, across restarts too.
+    churn : float
+        The largest share of its weight that a cluster gained or lost. This is what `tol` limits.
+    moved : float
+        The share of all weight that changed cluster.
+    seconds : float
+        The time since the rows were placed on the device.
+    centers : numpy.ndarray of shape (k, d)
+        A copy of the current centres. `fit(X, k, init=centers)` continues from them.
+
+    Examples
+    --------
+    >>> import gpukmeans
+    >>> X = [[0.0, 0.0], [0.0, 2.0], [10.0, 0.0], [10.0, 2.0]]
+    >>> def report(step):
+    ...     print(step.iteration, step.churn, step.centers.tolist())
+    ...     return step.seconds > 3600
+    >>> result = gpukmeans.fit(X, 2, init=[[0, 0], [10, 0]], progress=report)
+    1 0.0 [[0.0, 1.0], [10.0, 1.0]]
+    """
+
+    iteration: int
+    churn: float
+    moved: float
     seconds: float
-    centers: np.ndarray = field(repr=False)  # (k, d), a copy; `fit(init=centers)` goes on from here
+    centers: np.ndarray = field(repr=False)
 
 
 class Bar:
-    """A tqdm bar on standard error. With "auto", it shows only if the job is long and watched."""
+    """A tqdm bar on standard error. With "auto", only a long job in an interactive use shows it."""
 
     def __init__(self, progress: Any, unit: str, total: int | None = None) -> None:
         if isinstance(progress, bool | np.bool):
             self._delay = 0.0 if progress else np.inf
         elif isinstance(progress, str) and progress == "auto":
-            self._delay = _SECONDS_BEFORE_BAR if _is_watched() else np.inf
+            self._delay = _SECONDS_BEFORE_BAR if _is_interactive() else np.inf
         else:
-            raise ValueError(
-                f"progress must be 'auto', True, False or a callback, not {progress!r}"
-            )
+            choices = "'auto', True, False or a callback"
+            raise ValueError(f"progress must be {choices}, not {progress!r}")
         self.may_show = self._delay < np.inf
         self._unit, self._total = unit, total
         self._start, self._done = time.monotonic(), 0
@@ -69,21 +92,25 @@ class Bar:
 
 
 def asks_to_stop(answer: Any) -> bool:
-    """Only True does: a callback may end in a call, such as `file.write`, that returns a count."""
+    """Whether a callback's answer is True itself.
+
+    Other truthy values do not count, because a lambda may end in a call such as `file.write`.
+    """
     return answer is True or answer is np.True_
 
 
-def _is_watched() -> bool:
+def _is_interactive() -> bool:
     in_notebook = type(sys.stderr).__module__.startswith("ipykernel")
     return in_notebook or (hasattr(sys.stderr, "isatty") and sys.stderr.isatty())
 
 
 @contextmanager
-def watching(
+def progress_watcher(
     progress: Any, rows: Rows, plan: Plan, scaling: np.ndarray | None = None
 ) -> Iterator[Watcher | None]:
+    """Turn the `progress` option into the function that the algorithms call, if one is needed."""
     if callable(progress):
-        yield _calling(progress, rows, scaling)
+        yield _callback_watcher(progress, rows, scaling)
         return
     with closing(Bar(progress, "iterations")) as bar:
 
@@ -94,7 +121,7 @@ def watching(
         yield show if bar.may_show else None
 
 
-def _calling(
+def _callback_watcher(
     callback: Callable[[Progress], Any], rows: Rows, scaling: np.ndarray | None
 ) -> Watcher:
     start, calls, stopped = time.monotonic(), 0, False

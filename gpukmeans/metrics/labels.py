@@ -1,4 +1,4 @@
-"""A caller's labels, of any kind, as cluster numbers."""
+"""Turn a caller's labels, of any kind, into cluster numbers."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from gpukmeans.inputs import to_numpy, viewed
 
 
 def as_labels(labels: Any, count: int) -> np.ndarray:
-    """(n,) int32 on the host, using every number from 0 to the largest."""
+    """(n,) int32 cluster numbers on the host, which use every value from 0 to the largest."""
     if isinstance(labels, list | tuple) and any(isinstance(label, tuple) for label in labels):
         labels = np.fromiter(labels, object)  # NumPy would make each tuple a row
     given = to_numpy(viewed(labels, "labels")[0])
@@ -17,7 +17,7 @@ def as_labels(labels: Any, count: int) -> np.ndarray:
     if isinstance(labels, list | tuple) and given.dtype.kind in "SU":
         given = np.array(labels, object)  # NumPy would turn a NaN among text into "nan"
     if given.dtype.kind == "O":
-        # Objects need not have an order.
+        # Objects may not be sortable, so number them in order of appearance.
         numbers: dict[Any, int] = {}
         codes = np.array([numbers.setdefault(label, len(numbers)) for label in given], np.int32)
         missing = np.array([_is_missing(label) for label in numbers])[codes]

@@ -1,12 +1,11 @@
-"""Labelled rows, their clusters' means and spreads, and the indices that need no more than those.
+"""The means and spreads of labelled clusters, and the two indices that need only those.
 
-Each figure is found when it is first asked for, in one pass that runs where the rows are, and is
-summed exactly.
+Each statistic is computed on first use, with exact sums, in one pass that runs where the rows are.
 """
 
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,38 +18,45 @@ from gpukmeans.backends.datatypes import MASS, Array
 from gpukmeans.backends.protocol import ResidentRows, Rows
 from gpukmeans.utils.caching import cached_property
 
-_BYTES_PER_ENTRY = 48  # of a table of distances, with all that is derived from it
-_VALUES_PER_DIVISION = 1 << 14  # it makes a dozen arrays along the way
-_MOST_ENTRIES = 1 << 19
-_ENTRIES_PER_COLUMN = 1 << 13  # beside wide rows a larger table costs little, and spares pairs
+# Sizes of the blocks that are worked on at a time. They are estimates, not measurements.
+_BYTES_PER_ENTRY = 48  # of a matrix of distances, with the arrays that are derived from it
+_VALUES_PER_DIVISION = 1 << 14  # an exact division makes a dozen temporary arrays
+# A matrix of distances has this many entries for each column of the rows, within the two limits.
+# Beside wide rows a larger matrix term_grid little, and lets more pairs be measured only once.
+_ENTRIES_PER_COLUMN, _MIN_ENTRIES, _MAX_ENTRIES = 1 << 13, 1 << 19, 1 << 21
+# Means and square roots have bits below the lowest bit of any coordinate. So unsquared distances
+# are summed on a grid that reaches two float64 significands further down.
+_DISTANCE_BITS_BELOW = 2 * 53
 
 
-def at_once(rows: Rows, most: int, bytes_each: int) -> int:
-    """How many things to hold at a time, within half the memory limit."""
+def count_within_limit(rows: Rows, most: int, bytes_each: int) -> int:
+    """How many items of this size to hold at a time: up to `most`, in half the memory limit."""
     limit = rows.setting.memory_limit
     return most if limit is None else min(limit // (2 * bytes_each), most)
 
 
-def table_rows(rows: Rows, k: int) -> int:
-    """How many rows a table of distances to k centres may have."""
-    most = min(max(_MOST_ENTRIES, _ENTRIES_PER_COLUMN * rows.shape[1]), 4 * _MOST_ENTRIES)
-    return max(1, at_once(rows, most, _BYTES_PER_ENTRY) // k)
+def rows_per_block(rows: Rows, k: int) -> int:
+    """How many rows to measure against k centres at a time."""
+    most = min(max(_MIN_ENTRIES, _ENTRIES_PER_COLUMN * rows.shape[1]), _MAX_ENTRIES)
+    return max(1, count_within_limit(rows, most, _BYTES_PER_ENTRY) // k)
 
 
-def weighted_count(rows: Rows) -> int:
+def count_weighted_rows(rows: Rows) -> int:
     """How many rows have positive weight."""
     return rows.shape[0] if rows.weights is None else int(rows.xp.count_nonzero(rows.weights))
 
 
 class Partition:
-    """`labels` are (n,) int32 on the host, and use every number from 0 to the largest."""
+    """Rows with (n,) int32 labels on the host, which use every number from 0 to the largest."""
 
     def __init__(self, rows: Rows, labels: np.ndarray) -> None:
         self.rows, self.labels = rows, labels
         self.k = int(labels.max()) + 1
 
-    def _summed(self, function: Callable[[ResidentRows, Array], Array]) -> np.ndarray:
-        return self.rows.to_host(self.rows.map_reduce(function, operator.add, self.labels))
+    def _mean_distances(self, term_grid: list[float], unsquared: bool) -> np.ndarray:
+        function = partial(_scatter, self.means, term_grid, unsquared)
+        sums = self.rows.map_reduce(function, operator.add, self.labels)
+        return limb_total(self.rows.to_host(sums)) / self.mass
 
     @cached_property
     def _mass_and_means(self) -> tuple[np.ndarray, np.ndarray]:
@@ -78,44 +84,43 @@ class Partition:
         return self.rows.xp.asarray(self.means)
 
     @cached_property
-    def rounding(self) -> float:
-        """The farthest that rounding has moved a mean."""
+    def mean_error(self) -> float:
+        """A bound on how far rounding has moved any mean."""
         return 2.0**-51 * math.sqrt(np.einsum("ij,ij->i", self.means, self.means).max())
 
     @cached_property
     def variances(self) -> np.ndarray:
-        """(k,) each cluster's mean distance to its centre."""
-        costs = cost_grid(self.rows, self.centers)
-        return limb_total(self._summed(partial(_scatter, self.means, costs, False))) / self.mass
+        """(k,) each cluster's mean squared distance to its centre."""
+        return self._mean_distances(cost_grid(self.rows, self.centers), unsquared=False)
 
     def spreads(self) -> np.ndarray:
         """(k,) each cluster's mean unsquared distance to its centre."""
         profile = self.rows.profile
         low, high = profile.points
-        lengths = Span(low - 106, high + 1 + self.rows.shape[1].bit_length())
-        costs = grid(lengths.times(profile.weights), profile.rows)
-        return limb_total(self._summed(partial(_scatter, self.means, costs, True))) / self.mass
+        lengths = Span(low - _DISTANCE_BITS_BELOW, high + 1 + self.rows.shape[1].bit_length())
+        term_grid = grid(lengths.times(profile.weights), profile.rows)
+        return self._mean_distances(term_grid, unsquared=True)
 
     @cached_property
-    def offsets(self) -> np.ndarray:
+    def own_distances(self) -> np.ndarray:
         """(n,) each row's unsquared distance to its centre."""
-        parts = self.rows.map_reduce(
-            partial(_distances_by_part, self.means), operator.or_, self.labels
-        )
+        function = partial(_distances_by_part, self.means)
+        parts = self.rows.map_reduce(function, operator.or_, self.labels)
         return np.sqrt(np.concatenate([parts[first_row] for first_row in sorted(parts)]))
 
     @cached_property
     def radii(self) -> np.ndarray:
-        """(k,) each cluster's largest offset."""
+        """(k,) each cluster's largest unsquared distance to its centre."""
         radii = np.zeros(self.k)
-        np.maximum.at(radii, self.labels, self.offsets)
+        np.maximum.at(radii, self.labels, self.own_distances)
         return radii
 
     def center_gaps(self) -> Iterator[tuple[slice, np.ndarray]]:
-        """The (k, k) unsquared distances between centres, some rows at a time. From a centre to
-        itself the distance is infinite.
+        """Yield the (k, k) unsquared distances between centres, a slice of rows at a time.
+
+        The diagonal is infinite.
         """
-        rows, step = self.rows, table_rows(self.rows, self.k)
+        rows, step = self.rows, rows_per_block(self.rows, self.k)
         dense_rows: Any = type(rows.like(self.centers[:1, :], None))
         euclidean = replace(rows.setting, cosine=False)  # means are not to be normalised
         for start in range(0, self.k, step):
@@ -133,16 +138,16 @@ class Partition:
         return float(np.concatenate(worst).mean())
 
     def calinski_harabasz(self) -> float:
-        shares, offsets = self.mass / self.mass.sum(), self.means - self.means[0]
-        offsets -= (shares[:, None] * offsets).sum(axis=0)
-        between = math.fsum(shares * np.square(offsets).sum(axis=1))
+        shares, centered = self.mass / self.mass.sum(), self.means - self.means[0]
+        centered -= (shares[:, None] * centered).sum(axis=0)
+        between = math.fsum(shares * np.square(centered).sum(axis=1))
         within = math.fsum(shares * self.variances)
         if within == 0:
             return 1.0  # scikit-learn's convention
-        return between / within * (weighted_count(self.rows) - self.k) / (self.k - 1)
+        return between / within * (count_weighted_rows(self.rows) - self.k) / (self.k - 1)
 
 
-# These travel to the parts, so they are given arrays and never the partition.
+# These functions may be sent to Dask workers, so they take arrays and not the whole partition.
 
 
 def _sums_and_mass(k: int, part: ResidentRows, labels: Array) -> tuple[Array, Array]:
@@ -158,15 +163,13 @@ def _distances(means: np.ndarray, part: ResidentRows, labels: Array) -> Array:
     return part.own_distances(part.xp.asarray(means[None]), labels[None, :])
 
 
-def _distances_by_part(
-    means: np.ndarray, part: ResidentRows, labels: Array
-) -> dict[int, np.ndarray]:
+def _distances_by_part(means: np.ndarray, part: ResidentRows, labels: Array) -> dict[int, Array]:
     return {part.first_row: part.to_host(_distances(means, part, labels))[0]}
 
 
 def _scatter(
-    means: np.ndarray, costs: list[float], unsquared: bool, part: ResidentRows, labels: Array
+    means: np.ndarray, term_grid: list[float], unsquared: bool, part: ResidentRows, labels: Array
 ) -> Array:
     distances = _distances(means, part, labels)
     terms = part.xp.sqrt(distances) if unsquared else distances
-    return part.segment_sum(labels[None, :], terms, len(means), costs)[0, ...]
+    return part.segment_sum(labels[None, :], terms, len(means), term_grid)[0, ...]

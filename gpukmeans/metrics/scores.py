@@ -1,14 +1,10 @@
-"""The public measures: check the arguments, place the rows, compute.
-
-`device`, `metric`, `threads` and `memory_limit` are those of `fit`. Labels are one value a row,
-numbers or text, and must name from 2 to n − 1 clusters.
-"""
+"""The public measures: check the arguments, place the rows, compute."""
 
 import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -21,6 +17,7 @@ from gpukmeans.metrics import pairwise
 from gpukmeans.metrics.labels import as_labels, renumbered
 from gpukmeans.metrics.partition import Partition
 from gpukmeans.placement.selection import place
+from gpukmeans.typing import Device, Metric, Seed
 
 
 def inertia(
@@ -28,12 +25,34 @@ def inertia(
     centers: Any,
     *,
     sample_weight: Any = None,
-    device: str = "auto",
-    metric: str = "euclidean",
+    device: Device = "auto",
+    metric: Metric = "euclidean",
     threads: int | None = None,
     memory_limit: int | None = None,
 ) -> float:
-    """The weighted sum of squared distances from the rows to the nearest of (k, d) `centers`."""
+    """The weighted sum of squared distances from the rows to their nearest centres.
+
+    Parameters
+    ----------
+    X : array-like of shape (n, d)
+        The rows, in any form that `fit` takes.
+    centers : array-like of shape (k, d)
+        The centres. If both are frames, their columns are matched by name.
+    sample_weight, device, metric, threads, memory_limit
+        As in `fit`.
+
+    Returns
+    -------
+    float
+        Lower is better.
+
+    Examples
+    --------
+    >>> import gpukmeans
+    >>> X = [[0.0, 0.0], [0.0, 2.0], [10.0, 0.0], [10.0, 2.0]]
+    >>> gpukmeans.metrics.inertia(X, [[0, 1], [10, 1]])
+    4.0
+    """
     table, setting = as_table(X), options.setting(metric, threads, memory_limit)
     count, width = table.values.shape
     centers = in_column_order(centers, table, "centers")
@@ -41,14 +60,14 @@ def inertia(
     if given.shape[1] != width:
         raise ValueError(f"X has {width} columns, but centers has {given.shape[1]}")
     with place(table, as_weights(sample_weight, count), setting, device, len(given)) as rows:
-        costs = cost_grid(rows, rows.xp.asarray(given))
-        return inertias(rows, rows.map_reduce(partial(_least_costs, given, costs), operator.add))[0]
+        function = partial(_inertia_of_part, given, cost_grid(rows, rows.xp.asarray(given)))
+        return inertias(rows, rows.map_reduce(function, operator.add))[0]
 
 
-def _least_costs(centers: np.ndarray, costs: list[float], part: ResidentRows) -> Array:
+def _inertia_of_part(centers: np.ndarray, term_grid: list[float], part: ResidentRows) -> Array:
     xp = part.xp
     distances = part.least_distances(xp.asarray(centers))[None, :]
-    return part.segment_sum(xp.zeros(distances.shape, dtype=xp.int32), distances, 1, costs)
+    return part.segment_sum(xp.zeros(distances.shape, dtype=xp.int32), distances, 1, term_grid)
 
 
 def silhouette(
@@ -56,20 +75,46 @@ def silhouette(
     labels: Any,
     *,
     sample: int | None = None,
-    seed: int | np.random.Generator | None = None,
-    device: str = "auto",
-    metric: str = "euclidean",
+    seed: Seed = None,
+    device: Device = "auto",
+    metric: Metric = "euclidean",
     threads: int | None = None,
     memory_limit: int | None = None,
 ) -> float:
-    """The mean over rows of (b − a) / max(a, b): from −1 to 1, and higher is better.
+    """The mean over rows of (b − a) / max(a, b).
 
-    a is a row's mean distance to the rest of its cluster, and b its least mean distance to another
-    cluster. With `sample`, this is the silhouette of that many random rows, drawn by `seed`.
+    a is a row's mean distance to the rest of its cluster, and b is its least mean distance to
+    another cluster.
+
+    Parameters
+    ----------
+    X : array-like of shape (n, d)
+        The rows, in any form that `fit` takes.
+    labels : array-like of shape (n,)
+        The cluster of each row, as numbers or text. There must be from 2 to n − 1 clusters.
+    sample : int, optional
+        Compute the silhouette of this many random rows among themselves. The default uses all
+        rows, in up to quadratic time.
+    seed : int or numpy.random.Generator, optional
+        Seeds the draw of the sample.
+    device, metric, threads, memory_limit
+        As in `fit`.
+
+    Returns
+    -------
+    float
+        From −1 to 1. Higher is better.
+
+    Examples
+    --------
+    >>> import gpukmeans
+    >>> X = [[0.0, 0.0], [0.0, 2.0], [10.0, 0.0], [10.0, 2.0]]
+    >>> round(gpukmeans.metrics.silhouette(X, ["a", "a", "b", "b"]), 3)
+    0.802
     """
     sample = None if sample is None else options.whole_number(sample, "sample", 3)
     rng = np.random.default_rng(options.seed_number(seed))
-    with _labelled(X, labels, device, metric, threads, memory_limit, sample) as (rows, codes):
+    with _placed(X, labels, device, metric, threads, memory_limit, sample) as (rows, codes):
         if sample is not None and sample < len(codes):
             ids = uniform_ids(rows, sample, rng)
             rows, codes = rows.take(ids), renumbered(codes[rows.to_host(ids)])
@@ -81,18 +126,39 @@ def dunn(
     X: Any,
     labels: Any,
     *,
-    between: str = "points",
-    device: str = "auto",
-    metric: str = "euclidean",
+    between: Literal["points", "centers"] = "points",
+    device: Device = "auto",
+    metric: Metric = "euclidean",
     threads: int | None = None,
     memory_limit: int | None = None,
 ) -> float:
-    """The least distance between clusters over the greatest within one. Higher is better.
+    """Dunn's index: the least distance between clusters, over the greatest within one.
 
-    Clusters are as far apart as their closest "points", or as their "centers".
+    Parameters
+    ----------
+    X : array-like of shape (n, d)
+        The rows, in any form that `fit` takes.
+    labels : array-like of shape (n,)
+        The cluster of each row, as numbers or text. There must be from 2 to n − 1 clusters.
+    between : {"points", "centers"}, default "points"
+        Whether two clusters are as far apart as their closest rows, or as their means.
+    device, metric, threads, memory_limit
+        As in `fit`.
+
+    Returns
+    -------
+    float
+        Higher is better.
+
+    Examples
+    --------
+    >>> import gpukmeans
+    >>> X = [[0.0, 0.0], [0.0, 2.0], [10.0, 0.0], [10.0, 2.0]]
+    >>> gpukmeans.metrics.dunn(X, [0, 0, 1, 1])
+    5.0
     """
     options.one_of(between, "between", ("points", "centers"))
-    with _labelled(X, labels, device, metric, threads, memory_limit, None) as labelled:
+    with _placed(X, labels, device, metric, threads, memory_limit, None) as labelled:
         return pairwise.dunn(Partition(*labelled), between)
 
 
@@ -100,13 +166,38 @@ def davies_bouldin(
     X: Any,
     labels: Any,
     *,
-    device: str = "auto",
-    metric: str = "euclidean",
+    device: Device = "auto",
+    metric: Metric = "euclidean",
     threads: int | None = None,
     memory_limit: int | None = None,
 ) -> float:
-    """The mean over clusters of the worst ratio of two spreads to their gap. Lower is better."""
-    with _labelled(X, labels, device, metric, threads, memory_limit, 1) as labelled:
+    """The Davies-Bouldin index: how much each cluster resembles the most similar other one.
+
+    The similarity of two clusters is the sum of their mean distances to their centres, over the
+    distance between those centres. The index is the mean over clusters.
+
+    Parameters
+    ----------
+    X : array-like of shape (n, d)
+        The rows, in any form that `fit` takes.
+    labels : array-like of shape (n,)
+        The cluster of each row, as numbers or text. There must be from 2 to n − 1 clusters.
+    device, metric, threads, memory_limit
+        As in `fit`.
+
+    Returns
+    -------
+    float
+        Lower is better.
+
+    Examples
+    --------
+    >>> import gpukmeans
+    >>> X = [[0.0, 0.0], [0.0, 2.0], [10.0, 0.0], [10.0, 2.0]]
+    >>> gpukmeans.metrics.davies_bouldin(X, [0, 0, 1, 1])
+    0.2
+    """
+    with _placed(X, labels, device, metric, threads, memory_limit, 1) as labelled:
         return Partition(*labelled).davies_bouldin()
 
 
@@ -114,26 +205,57 @@ def calinski_harabasz(
     X: Any,
     labels: Any,
     *,
-    device: str = "auto",
-    metric: str = "euclidean",
+    device: Device = "auto",
+    metric: Metric = "euclidean",
     threads: int | None = None,
     memory_limit: int | None = None,
 ) -> float:
-    """The variance between clusters over that within them. Higher is better."""
-    with _labelled(X, labels, device, metric, threads, memory_limit, 1) as labelled:
+    """The Calinski-Harabasz index: the variance between clusters over that within them.
+
+    Parameters
+    ----------
+    X : array-like of shape (n, d)
+        The rows, in any form that `fit` takes.
+    labels : array-like of shape (n,)
+        The cluster of each row, as numbers or text. There must be from 2 to n − 1 clusters.
+    device, metric, threads, memory_limit
+        As in `fit`.
+
+    Returns
+    -------
+    float
+        Higher is better.
+
+    Examples
+    --------
+    >>> import gpukmeans
+    >>> X = [[0.0, 0.0], [0.0, 2.0], [10.0, 0.0], [10.0, 2.0]]
+    >>> gpukmeans.metrics.calinski_harabasz(X, [0, 0, 1, 1])
+    50.0
+    """
+    with _placed(X, labels, device, metric, threads, memory_limit, 1) as labelled:
         return Partition(*labelled).calinski_harabasz()
 
 
 @contextmanager
-def _labelled(
-    X: Any, labels: Any, device: str, metric: str, threads: Any, memory_limit: Any, met: int | None
+def _placed(
+    X: Any,
+    labels: Any,
+    device: str,
+    metric: str,
+    threads: Any,
+    memory_limit: Any,
+    paired: int | None,
 ) -> Iterator[tuple[Rows, np.ndarray]]:
-    """The placed rows and their cluster numbers. Each of `met` rows, or all, meets as many."""
+    """Check the arguments, and yield the placed rows with their cluster numbers.
+
+    `paired` estimates the work: it is how many rows are compared pair by pair, or None for all.
+    """
     table, setting = as_table(X), options.setting(metric, threads, memory_limit)
     count = table.values.shape[0]
     codes = as_labels(labels, count)
     _check_clusters(codes, "labels")
-    passes = count if met is None else 1 + min(met, count) ** 2 // count
+    passes = count if paired is None else 1 + min(paired, count) ** 2 // count
     with place(table, None, setting, device, passes, k=int(codes.max()) + 1) as rows:
         yield rows, codes
 

@@ -1,7 +1,7 @@
-"""The rows that stand for a clustering in its silhouette.
+"""The sample of rows on which `choose_k` computes its silhouettes.
 
-All values of k share one random sample, so that chance moves their scores alike. A cluster that has
-too few rows in it gets a draw of its own, weighted to the cluster's share.
+All values of k share one random sample, so that sampling error moves their scores alike. A cluster
+with too few rows in that sample gets a separate draw, weighted to the cluster's share.
 """
 
 import numpy as np
@@ -10,7 +10,8 @@ from gpukmeans.algorithms.sampling import usable_ids
 from gpukmeans.backends.protocol import Rows
 from gpukmeans.metrics.partition import Partition
 
-_LEAST_ROWS = 8  # of a cluster that has so many
+# Sampled rows of each cluster that has this many: enough for a rough mean distance. An estimate.
+_MIN_ROWS = 8
 
 
 class StratifiedSample:
@@ -20,20 +21,20 @@ class StratifiedSample:
         self._usable = usable_ids(rows)
         self._ids, self._shares = self._draw(self._usable, size)
 
-    def of(self, whole: Partition) -> Partition:
-        """Some rows of each cluster, none of weight zero."""
+    def select(self, whole: Partition) -> Partition:
+        """A weighted sample with rows of every cluster of `whole`, and no row of weight zero."""
         rows, labels, ids, weights = self._rows, whole.labels, self._ids, self._shares
         if self._weights is None and len(ids) == len(labels):
             return whole
         sizes = np.bincount(labels if self._usable is None else labels[self._usable])
-        is_short = np.bincount(labels[ids], minlength=whole.k) < np.minimum(sizes, _LEAST_ROWS)
+        is_short = np.bincount(labels[ids], minlength=whole.k) < np.minimum(sizes, _MIN_ROWS)
         if is_short.any():
             members = np.flatnonzero(is_short[labels])
             members = members if self._weights is None else members[self._weights[members] > 0]
             members = members[np.argsort(labels[members], kind="stable")]
             groups = np.split(members, np.cumsum(sizes[is_short])[:-1])
             kept = ~is_short[labels[ids]]
-            draws = [(ids[kept], weights[kept]), *(self._draw(g, _LEAST_ROWS) for g in groups)]
+            draws = [(ids[kept], weights[kept]), *(self._draw(g, _MIN_ROWS) for g in groups)]
             ids, weights = map(np.concatenate, zip(*draws, strict=True))
             order = np.argsort(ids)
             ids, weights = ids[order], weights[order]
@@ -41,7 +42,10 @@ class StratifiedSample:
         return Partition(rows.like(rows.take(rows.xp.asarray(ids)).values, unequal), labels[ids])
 
     def _draw(self, among: np.ndarray | None, size: int) -> tuple[np.ndarray, np.ndarray]:
-        """Up to `size` different rows `among` some or all, and the weights that they stand for."""
+        """Draw up to `size` distinct rows from the ids `among`, or from all rows if that is None.
+
+        Returns their ids, and the weight that each stands for.
+        """
         count = self._rows.shape[0] if among is None else len(among)
         weights = np.ones(1) if self._weights is None else self._weights[among]
         if (weights == weights[0]).all():

@@ -1,8 +1,8 @@
-"""A clustering from that of the next k: by adding a centre, or by merging two.
+"""Derive a clustering from that of a neighbouring k, by adding a centre or by merging two.
 
-Several such starts run side by side for a few iterations, and the best runs on. Adding centres is
-the global k-means of Likas, Vlassis and Verbeek (2003). On a small table, a sweep up and one down
-reach about the inertia of `fit`'s local search at every k, in a fraction of its time.
+Several such starts run side by side for a few iterations, and the best one continues. Adding
+centres is the global k-means of Likas, Vlassis and Verbeek (2003). On a small table, a sweep up and
+a sweep down reach about the inertia of `fit`'s local search at every k, in less time.
 """
 
 import numpy as np
@@ -12,46 +12,57 @@ from gpukmeans.algorithms.local_search.hartigan import settle_rows
 from gpukmeans.algorithms.sampling import centers_on, spread_shares
 from gpukmeans.backends.protocol import ResidentRows
 
-ADDITIONS = 8
-_MERGERS = 5
-_TRIAL_ITERATIONS = 5, 2  # over-relaxed, and plain
-_FINAL_ITERATIONS, _FINAL_TOL, _TRANSFER_ROUNDS = 30, 0.005, 6
-# In many columns a centre on a row would win only that row, so it goes part of the way there.
-_MANY_COLUMNS, _PART_WAY = 16, 0.3
+# `python -m bench.birch tables` checks these numbers together, by the inertia against that of
+# `fit`. No measurement of any single one is recorded.
+ADDITION_TRIALS = 8  # places tried for a new centre
+_MERGE_TRIALS = 5  # pairs of centres tried for a merge
+_OVER_RELAXED_ITERATIONS, _PLAIN_ITERATIONS = 5, 2  # before the trials are compared
+_FINAL_ITERATIONS, _FINAL_TOL, _HARTIGAN_ROUNDS = 30, 0.005, 6  # for the best trial
+# In many columns, a centre placed on a row would win only that row. So it goes only a share of the
+# way there from the row's present centre.
+_MANY_COLUMNS, _SHARE_OF_WAY = 16, 0.3
 
 
-def with_one_more(rows: ResidentRows, below: Solution, rng: np.random.Generator) -> Solution:
-    """Unconverged. The new centre is tried at rows drawn by their cost, which must not all be 0."""
+def add_center(rows: ResidentRows, below: Solution, rng: np.random.Generator) -> Solution:
+    """A solution with one more centre than `below`, not yet converged.
+
+    The new centre is tried at rows drawn by D² sampling, so the inertia of `below` must not be 0.
+    """
     min_distances = rows.new_min_distances()
     min_distances.extend(below.centers[None, ...])
-    ids = min_distances.draw(rows.xp.asarray(spread_shares([rng], [ADDITIONS]))).ids
+    ids = min_distances.draw(rows.xp.asarray(spread_shares([rng], [ADDITION_TRIALS]))).ids
     drawn, old = rows.take(ids), rows.to_host(below.centers)
     new = rows.to_host(centers_on(drawn))[0]
     if rows.shape[1] > _MANY_COLUMNS:
         nearest = old[rows.to_host(drawn.nearest(below.centers[None, ...]))[0]]
-        new = nearest + _PART_WAY * (new - nearest)
-    return _best_of(rows, [np.vstack([old, center]) for center in new])
+        new = nearest + _SHARE_OF_WAY * (new - nearest)
+    return _best_trial(rows, [np.vstack([old, center]) for center in new])
 
 
-def with_one_less(rows: ResidentRows, above: Solution, own: Solution) -> Solution:
-    """The best of `own` and of the cheapest mergers in `above`, which has no empty cluster."""
+def merge_centers(rows: ResidentRows, above: Solution, own: Solution) -> Solution:
+    """A converged solution with one centre fewer than `above`, which has no empty cluster.
+
+    The cheapest merges in `above` compete with `own`, the present solution for this k.
+    """
     centers, mass = rows.to_host(above.centers), rows.to_host(above.mass)
     first, second = np.triu_indices(len(centers), 1)
     shares = mass[second] / (mass[first] + mass[second])
     gaps = rows.to_host(rows.like(above.centers, None).distances(above.centers))[first, second]
     starts = [rows.to_host(own.centers)]
-    for pair in np.argsort(gaps * mass[first] * shares, kind="stable")[:_MERGERS]:  # Ward's cost
+    # Ward's cost: what merging a pair adds to the inertia.
+    for pair in np.argsort(gaps * mass[first] * shares, kind="stable")[:_MERGE_TRIALS]:
         merged = centers.copy()
         merged[first[pair]] += shares[pair] * (centers[second[pair]] - centers[first[pair]])
         starts.append(np.delete(merged, second[pair], axis=0))
-    lloyd = Lloyd(rows, _best_of(rows, starts).centers[None, ...])
+    lloyd = Lloyd(rows, _best_trial(rows, starts).centers[None, ...])
     lloyd.descend(_FINAL_ITERATIONS, _FINAL_TOL)
-    settle_rows(lloyd, _TRANSFER_ROUNDS)
+    settle_rows(lloyd, _HARTIGAN_ROUNDS)
     lloyd.descend(_FINAL_ITERATIONS, _FINAL_TOL)
     return lloyd.bests(lloyd.repair())[0]
 
 
-def _best_of(rows: ResidentRows, starts: list[np.ndarray]) -> Solution:
+def _best_trial(rows: ResidentRows, starts: list[np.ndarray]) -> Solution:
     lloyd = Lloyd(rows, rows.xp.asarray(np.stack(starts)))
-    lloyd.glide(*_TRIAL_ITERATIONS, rows.xp.ones(len(starts), dtype=rows.xp.bool))
+    active = rows.xp.ones(len(starts), dtype=rows.xp.bool)
+    lloyd.glide(_OVER_RELAXED_ITERATIONS, _PLAIN_ITERATIONS, active)
     return lloyd.bests(lloyd.scatter())[0]

@@ -9,28 +9,29 @@ from gpukmeans.plot.style import AS_TEXT, cluster_colors
 from gpukmeans.prediction.description import (
     Description,
     Labelled,
-    centers_among,
+    comparable_centers,
     sample_size,
     sampled_points,
 )
 from gpukmeans.utils.text import counted, printable
 
-_MOST_POINTS = 10_000
-_MOST_NUMBERED = 50
-_POWER_STEPS = 20
-_LONG_TAIL = 4  # a range of more than this many times that of the central 80% of the rows
+# Layout choices, not measurements.
+_MAX_POINTS = 10_000
+_MAX_NUMBERED_CENTERS = 50
+_SUBSPACE_ITERATIONS = 20
+_LONG_TAIL = 4  # compress an axis whose range exceeds this many times that of its central 80%
 _TICKS = 7
-_NUMBER_GAP = 0.06  # between two numbers, as a share of the axes
+_NUMBER_GAP = 0.06  # between the numbers of two centres, as a share of the axes
 
 
 def draw_scatter(ax: Any, rows: Labelled, description: Description) -> None:
     model, table, labels = rows
     (k, width), rng = model.centers.shape, np.random.default_rng(0)
-    ids, points = sampled_points(model, table, min(_MOST_POINTS, sample_size(width)))
+    ids, points = sampled_points(model, table, min(_MAX_POINTS, sample_size(width)))
     points, shown = points.toarray() if table.is_sparse else points, labels[ids]
-    centers = centers_among(model, points, shown)
+    centers = comparable_centers(model, points, shown)
     if width > 2:
-        points, centers, names = _on_principal_plane(points, centers, rng)
+        points, centers, names = _project_on_principal_plane(points, centers, rng)
     else:
         points, centers = unscaled(points, model.scaling), unscaled(centers, model.scaling)
         names = [printable(name) for name in description.columns]
@@ -41,22 +42,25 @@ def draw_scatter(ax: Any, rows: Labelled, description: Description) -> None:
     order = np.argsort(-description.counts[shown], kind="stable")  # small clusters on top
     ax.scatter(*points[order].T, size, colors[shown[order]], alpha=0.7, lw=0, rasterized=True)
     for at, axis in enumerate("xy"):
-        is_measured = at < width
-        note = _fit_axis(ax, axis, points[:, at], centers[:, at]) if is_measured else ""
+        is_column = at < width
+        note = _fit_axis(ax, axis, points[:, at], centers[:, at]) if is_column else ""
         getattr(ax, f"set_{axis}label")(names[at] + note, **AS_TEXT)
-    if k <= _MOST_NUMBERED:
+    if k <= _MAX_NUMBERED_CENTERS:
         _number_centers(ax, centers, colors, description.counts)
-    part = f" ({len(ids):,} shown)" if len(ids) < len(labels) else ""
-    ax.set_title(f"{counted(len(labels), 'row')}{part} in {counted(k, 'cluster')}")
+    note = f" ({len(ids):,} shown)" if len(ids) < len(labels) else ""
+    ax.set_title(f"{counted(len(labels), 'row')}{note} in {counted(k, 'cluster')}")
 
 
-def _on_principal_plane(
+def _project_on_principal_plane(
     points: np.ndarray, centers: np.ndarray, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray, list[str]]:
-    """By subspace iteration, since a full SVD of a wide table takes longer than its fit."""
+    """The points and centres in two dimensions, and the names of the axes.
+
+    It uses subspace iteration, since a full SVD of a wide table takes longer than its fit.
+    """
     mean = points.mean(axis=0)
     points, plane = points - mean, rng.standard_normal((points.shape[1], 2))
-    for _ in range(_POWER_STEPS):
+    for _ in range(_SUBSPACE_ITERATIONS):
         plane = np.linalg.qr(points.T @ (points @ plane))[0]
     flat = points @ plane
     shares = (flat**2).sum(axis=0) / ((points**2).sum() or 1)
@@ -65,7 +69,7 @@ def _on_principal_plane(
 
 
 def _fit_axis(ax: Any, axis: str, values: np.ndarray, centers: np.ndarray) -> str:
-    """Show every row and centre. Long tails are compressed, which the returned note says."""
+    """Set an axis to show every row and centre. Returns a note for its label if tails shrink."""
     low, middle, high = np.quantile(values, [0.1, 0.5, 0.9])
     ends = np.array([min(values.min(), centers.min()), max(values.max(), centers.max())])
     if not 0 < _LONG_TAIL * (high - low) < np.ptp(ends):
@@ -92,7 +96,7 @@ def _fit_axis(ax: Any, axis: str, values: np.ndarray, centers: np.ndarray) -> st
 
 
 def _number_centers(ax: Any, centers: np.ndarray, colors: np.ndarray, counts: np.ndarray) -> None:
-    """Each number takes the nearest free place, the largest cluster's first."""
+    """Write each centre's number at the nearest free place. Larger clusters choose first."""
     wanted = (ax.transData + ax.transAxes.inverted()).transform(centers)
     steps = np.arange(1000)  # a spiral of evenly spread offsets
     spiral = _NUMBER_GAP / 3 * np.sqrt(steps) * np.exp(1j * np.pi * (3 - np.sqrt(5)) * steps)

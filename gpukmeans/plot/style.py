@@ -1,10 +1,10 @@
-"""What the plots share."""
+"""The colours, text options and figures that the plots share."""
 
 from typing import Any
 
 import numpy as np
 
-AS_TEXT: Any = {"parse_math": False, "usetex": False}  # for a user's names
+AS_TEXT: Any = {"parse_math": False, "usetex": False}  # a column's name may hold $ or \
 
 
 def cluster_colors(k: int) -> np.ndarray:

@@ -11,42 +11,60 @@ from gpukmeans.inputs import Table, to_numpy, unscaled
 from gpukmeans.storage import Model
 from gpukmeans.utils.text import aligned_columns, formatted, generated_name, printable, width_of
 
+# The limits below are judgements of what a reader can use, not measurements.
 MOST_CLUSTERS, MOST_COLUMNS = 50, 40  # that are printed
-_SAMPLE_VALUES, _LEAST_SAMPLE_ROWS = 1 << 21, 16
+_MAX_TRAITS = 3
+_MIN_DEVIATION = 0.3  # standard deviations; less is hard to see in the rows
+_DOMINANT_SHARE = 0.9  # of the variance; one column with more draws a warning
+# Means and variances come from a sample, to bound the time and memory.
+_SAMPLE_VALUES, _MIN_SAMPLE_ROWS = 1 << 21, 16
 _SPARSE_SAMPLE_ROWS = 20_000
-_MOST_TRAITS = 3
-_LEAST_DEVIATION = 0.3  # standard deviations; less is hard to see in the rows
-_DOMINANT_SHARE = 0.9
 
 
 class Labelled(NamedTuple):
+    """A model, some rows, and their labels under it: what descriptions and plots start from."""
+
     model: Model
-    table: Table  # as the model sees it
+    table: Table  # in the model's column order and scale
     labels: np.ndarray
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Description:
-    """What `Clustering.describe` gives. It prints as a table."""
+    """The result of `Clustering.describe`. It prints as a table.
+
+    Attributes
+    ----------
+    columns : tuple of str
+        The names of the columns.
+    counts : numpy.ndarray of shape (k,)
+        How many of the described rows are in each cluster.
+    centers : numpy.ndarray of shape (k, d)
+        The model's centres, in the units of the rows.
+    deviations : numpy.ndarray of shape (k, d)
+        Each centre minus the mean of the rows, in standard deviations of the rows.
+    warning : str or None
+        A text if one unscaled column holds nearly all the variance.
+    """
 
     columns: tuple[str, ...]
-    counts: np.ndarray  # (k,) of the described rows
-    centers: np.ndarray  # (k, d): the model's, in the rows' own units
-    deviations: np.ndarray  # (k, d): centre − mean of the rows, in their standard deviations
-    warning: str | None  # if one unscaled column decides nearly everything
+    counts: np.ndarray
+    centers: np.ndarray
+    deviations: np.ndarray
+    warning: str | None
 
     @property
     def traits(self) -> list[dict[str, float]]:
-        """For each cluster, the columns in which it deviates most, with their deviations."""
-        ranked = np.argsort(-np.abs(self.deviations), axis=1, kind="stable")[:, :_MOST_TRAITS]
+        """For each cluster, the columns in which it deviates max_rows, with their deviations."""
+        ranked = np.argsort(-np.abs(self.deviations), axis=1, kind="stable")[:, :_MAX_TRAITS]
         return [
-            {self.columns[at]: float(own[at]) for at in best if abs(own[at]) >= _LEAST_DEVIATION}
+            {self.columns[at]: float(own[at]) for at in best if abs(own[at]) >= _MIN_DEVIATION}
             for own, best in zip(self.deviations, ranked, strict=True)
         ]
 
     @property
     def is_embedding(self) -> bool:
-        """Whether the columns are many and unnamed, so that a single one says nothing."""
+        """Whether the columns are many and unnamed, so that no single one is worth showing."""
         width = len(self.columns)
         return width > MOST_COLUMNS and self.columns[-1] == generated_name(width - 1)
 
@@ -63,8 +81,8 @@ class Description:
         ]
         lines = aligned_columns(columns)
         if width_of(lines[0]) > shutil.get_terminal_size((100, 0)).columns:
-            turned = aligned_columns(list(zip(*columns, strict=True)))
-            lines = min(lines, turned, key=lambda table: width_of(table[0]))
+            transposed = aligned_columns(list(zip(*columns, strict=True)))
+            lines = min(lines, transposed, key=lambda table: width_of(table[0]))
         yield from lines
         k, width = self.centers.shape
         if len(counts) < k:
@@ -84,8 +102,8 @@ class Description:
 def describe(rows: Labelled) -> Description:
     model, table, labels = rows
     k, width = model.centers.shape
-    most = _SPARSE_SAMPLE_ROWS if table.is_sparse else sample_size(width)
-    ids, points = sampled_points(model, table, most)
+    max_rows = _SPARSE_SAMPLE_ROWS if table.is_sparse else sample_size(width)
+    ids, points = sampled_points(model, table, max_rows)
     means = points.mean(axis=0)
     if table.is_sparse:
         variances = np.maximum((points * points).mean(axis=0) - means**2, 0)
@@ -101,34 +119,38 @@ def describe(rows: Labelled) -> Description:
             'scale="standard", or --scale standard on the command line.'
         )
     counts = np.bincount(labels, minlength=k)
-    deviations = (centers_among(model, points, labels[ids]) - means) / spreads
+    deviations = (comparable_centers(model, points, labels[ids]) - means) / spreads
     centers = np.array(unscaled(model.centers, model.scaling))
     return Description(columns, counts, centers, deviations, warning)
 
 
-def centers_among(model: Model, points: Any, labels: np.ndarray) -> np.ndarray:
-    """A cosine centre has length 1, which is beyond its points. It is shortened to their mean."""
+def comparable_centers(model: Model, points: Any, labels: np.ndarray) -> np.ndarray:
+    """The centres, made comparable with the points.
+
+    A cosine centre has length 1, while the mean of its points is shorter. It is shortened to the
+    projection of that mean, since otherwise it would seem to deviate in every column.
+    """
     if model.metric != "cosine":
         return model.centers
     if isinstance(points, np.ndarray):
-        owners, products = labels, np.einsum("ij,ij->i", points, model.centers[labels])
+        entry_labels, products = labels, np.einsum("ij,ij->i", points, model.centers[labels])
     else:
         entries = points.tocoo()
-        owners = labels[entries.row]
-        products = entries.data * model.centers[owners, entries.col]
+        entry_labels = labels[entries.row]
+        products = entries.data * model.centers[entry_labels, entries.col]
     counts = np.bincount(labels, minlength=len(model.centers))
-    sums = np.bincount(owners, products, len(counts))
+    sums = np.bincount(entry_labels, products, len(counts))
     return model.centers * np.where(counts, sums / np.maximum(counts, 1), 1)[:, None]
 
 
 def sample_size(width: int) -> int:
-    return max(_SAMPLE_VALUES // width, _LEAST_SAMPLE_ROWS)
+    return max(_SAMPLE_VALUES // width, _MIN_SAMPLE_ROWS)
 
 
-def sampled_points(model: Model, table: Table, most: int) -> tuple[np.ndarray, Any]:
-    """The numbers of up to `most` rows, and those rows in float64 as the metric sees them."""
+def sampled_points(model: Model, table: Table, max_rows: int) -> tuple[np.ndarray, Any]:
+    """The ids of a fixed random sample of rows, and those rows as float64 points."""
     count = table.values.shape[0]
-    ids = np.sort(np.random.default_rng(0).choice(count, min(count, most), replace=False))
+    ids = np.sort(np.random.default_rng(0).choice(count, min(count, max_rows), replace=False))
     rows = table.values[ids]
     points = (rows if table.is_sparse else to_numpy(rows)).astype(np.float64)
     if model.metric == "cosine":

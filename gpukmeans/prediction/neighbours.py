@@ -11,7 +11,9 @@ from gpukmeans.backends.protocol import ResidentRows
 def nearest_centers(part: ResidentRows, centers: Array, m: int, dtype: Any) -> Array:
     """(n, 2m) ids and then unsquared distances, in the dtype of the distances.
 
-    A shortlist begins with a given centre. Where distances are not exact, that has to be the label.
+    It asks for shortlists without prices. A shortlist begins with a centre that the caller names.
+    With exact distances any centre will do, because the list is then sorted. With inexact ones the
+    sort could disagree with `predict`, so the list begins with the row's label instead.
     """
     xp = part.xp
     part.check()
@@ -21,41 +23,41 @@ def nearest_centers(part: ResidentRows, centers: Array, m: int, dtype: Any) -> A
     ids, squares = part.shortlists(ShortlistRequest(centers, prices, first, np.inf, m + 1))
     if part.has_exact_distances:
         order = xp.argsort(squares, axis=1, stable=True)
-        ids, squares = (xp.take_along_axis(own, order, axis=1) for own in (ids, squares))
+        ids, squares = (xp.take_along_axis(array, order, axis=1) for array in (ids, squares))
     both = ids[:, :m], xp.sqrt(squares[:, :m])
-    return xp.concat([xp.astype(own, dtype) for own in both], axis=1)
+    return xp.concat([xp.astype(array, dtype) for array in both], axis=1)
 
 
-class Members(NamedTuple):
-    """Some rows, on the host."""
+class NearestRows(NamedTuple):
+    """Candidates for the rows nearest to each centre, on the host. All fields are 1-D."""
 
     labels: np.ndarray
     distances: np.ndarray  # squared, to their centres
     ids: np.ndarray
 
     @classmethod
-    def of(cls, part: ResidentRows, centers: Array, labels: Array) -> "Members":
+    def from_part(cls, part: ResidentRows, centers: Array, labels: Array) -> "NearestRows":
         distances = part.own_distances(centers[None, ...], labels[None, :])[0, :]
         ids = part.first_row + np.arange(part.shape[0])
         return cls(part.to_host(labels), part.to_host(distances), ids)
 
-    def joined(self, other: "Members", m: int) -> "Members":
-        return Members(*map(np.concatenate, zip(self, other, strict=True))).nearest(m)
+    def merge(self, other: "NearestRows", m: int) -> "NearestRows":
+        return NearestRows(*map(np.concatenate, zip(self, other, strict=True))).nearest(m)
 
-    def nearest(self, m: int) -> "Members":
-        """Up to m of each cluster, by label, then by distance, then by id."""
+    def nearest(self, m: int) -> "NearestRows":
+        """Keep the m nearest of each cluster, sorted by label, then distance, then id."""
         order = np.lexsort(self[::-1])
         kept = order[_ranks(self.labels[order]) < m]
-        return Members(*(field[kept] for field in self))
+        return NearestRows(*(field[kept] for field in self))
 
-    def table(self, k: int, m: int) -> tuple[np.ndarray, np.ndarray]:
-        """(k, m) ids and unsquared distances, of members that `nearest` has ordered."""
+    def to_arrays(self, k: int, m: int) -> tuple[np.ndarray, np.ndarray]:
+        """Padded (k, m) ids and unsquared distances. `nearest` must have sorted the rows."""
         ids, distances = np.full((k, m), -1), np.full((k, m), np.inf)
-        places = self.labels, _ranks(self.labels)
-        ids[places], distances[places] = self.ids, np.sqrt(self.distances)
+        slots = self.labels, _ranks(self.labels)
+        ids[slots], distances[slots] = self.ids, np.sqrt(self.distances)
         return ids, distances
 
 
 def _ranks(labels: np.ndarray) -> np.ndarray:
-    """The place of each of these sorted labels among its equals."""
+    """For sorted labels: how many equal labels come before each one."""
     return np.arange(len(labels)) - np.searchsorted(labels, labels)

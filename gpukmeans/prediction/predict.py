@@ -1,4 +1,8 @@
-"""What a model's centres say about each new row: its label, and its distances."""
+"""Apply a model's centres to new rows: labels, distances and nearest neighbours.
+
+Each method of `Request` places the rows and runs one of the functions below on every part. A part
+returns a single array, so two results travel side by side in its columns and are split afterwards.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,24 +12,27 @@ import numpy as np
 
 from gpukmeans.backends.datatypes import Array, Setting
 from gpukmeans.backends.host.limited_assignment import EXACT, LimitedAssignment, SizeLimits
-from gpukmeans.backends.protocol import ResidentRows
+from gpukmeans.backends.protocol import ResidentRows, Rows
 from gpukmeans.inputs import NUMPY, Table
 from gpukmeans.memory import budget
 from gpukmeans.memory.stages import Stage
 from gpukmeans.placement.selection import place
 from gpukmeans.prediction import neighbours
 
-_BYTES_PER_DISTANCE = 20  # the square, its root, and that in float32
-_BYTES_PER_PAIR = 48  # a label and a distance, its root, both side by side, and both apart
+# For the memory budget, counted from the temporary arrays.
+_BYTES_PER_DISTANCE = 20  # the square and its root in float64, and the root in float32
+_BYTES_PER_PAIR = 48  # a label, a distance and its root, and their joined and split copies
 
 
 class Centers(NamedTuple):
     values: np.ndarray  # (k, d) float64
     float32_centers: bool = False  # whether the model keeps them in float32
-    kept: dict[Any, Any] | None = None  # see `ResidentRows.checked_labels`
+    kept: dict[Any, Any] | None = None  # the `cache` of `ResidentRows.checked_labels`
 
 
 class Request(NamedTuple):
+    """New rows, the centres to compare them with, and where to do so."""
+
     table: Table
     centers: Centers
     setting: Setting
@@ -33,20 +40,22 @@ class Request(NamedTuple):
     limits: SizeLimits | None = None  # on how many rows each label may have
 
     def labels(self) -> Any:
-        return self._ask(partial(_labels, limits=self.limits), 0)[0]
+        return self._run(partial(_labels, limits=self.limits), 0)[0]
 
     def labels_and_distances(self) -> tuple[Any, ...]:
-        return self._ask(partial(_side_by_side, limits=self.limits), _BYTES_PER_PAIR, _apart)
+        function = partial(_labels_and_distances, limits=self.limits)
+        return self._run(function, _BYTES_PER_PAIR, _split_label_column)
 
     def distances(self) -> Any:
-        return self._ask(_distances, _BYTES_PER_DISTANCE * len(self.centers.values))[0]
+        return self._run(_distances, _BYTES_PER_DISTANCE * len(self.centers.values))[0]
 
     def nearest_centers(self, m: int) -> tuple[Any, ...]:
-        size = _BYTES_PER_PAIR * (m + 1) + 4 * self.table.values.shape[1]  # with the row's codes
-        function = partial(_nearest_centers, m=m)
-        return self._ask(
-            function, size, lambda both: (both[:, :m].astype(np.int32), both[:, m:].copy())
-        )
+        def split(both: Array) -> tuple[Array, Array]:
+            return both[:, :m].astype(np.int32), both[:, m:].copy()
+
+        # The second term allows for a quantized copy of the row.
+        row_bytes = _BYTES_PER_PAIR * (m + 1) + 4 * self.table.values.shape[1]
+        return self._run(partial(_nearest_centers, m=m), row_bytes, split)
 
     def nearest_rows(self, m: int) -> tuple[Any, ...]:
         table, centers, setting, device, _ = self
@@ -56,45 +65,57 @@ class Request(NamedTuple):
             table, None, setting, device, k, answer_bytes=_BYTES_PER_PAIR, checks=False
         ) as rows:
             function = partial(_nearest_rows, centers=centers, m=m)
-            ids, distances = rows.map_reduce(
-                function, partial(neighbours.Members.joined, m=m)
-            ).table(k, m)
+            nearest = rows.map_reduce(function, partial(neighbours.NearestRows.merge, m=m))
+            ids, distances = nearest.to_arrays(k, m)
             dtype = np.float32 if rows.float32_centers and centers.float32_centers else np.float64
         return table.origin.restore(ids), table.origin.restore(distances.astype(dtype))
 
-    def _ask(
+    def _run(
         self,
         function: Callable[..., Array],
-        size: int,
+        row_bytes: int,
         split: Callable[[Array], tuple[Array, ...]] = lambda answer: (answer,),
     ) -> tuple[Any, ...]:
-        """The pieces of `function`'s answer, which takes `size` bytes a row, for the caller."""
+        """Run `function` on every part, and return its split result in the caller's library.
+
+        `row_bytes` is the memory that `function` needs for each row.
+        """
         table, centers, setting, device, limits = self
         needs = (Stage(limits_sizes=True),) if limits else ()
         k, origin = len(centers.values), table.origin
         with place(
-            table, None, setting, device, k, answer_bytes=size, needs=needs, checks=False
+            table, None, setting, device, k, answer_bytes=row_bytes, needs=needs, checks=False
         ) as rows:
-            if rows.resident is None:  # the centres may travel to Dask workers
+            if (
+                rows.resident is None
+            ):  # the centres may be sent to Dask workers, but not their cache
                 centers = centers._replace(kept=None)
             answer = rows.map_rows(partial(function, centers=centers))
             pieces = split(rows.to_host(answer) if origin.on_host else answer)
         return pieces if origin is NUMPY else tuple(map(origin.restore_rows, pieces))
 
 
-def nearest_labels(part: ResidentRows, centers: Centers) -> Array:
+def label_rows(rows: Rows, centers: Array) -> Array:
+    """The (n,) labels of rows that are already placed, for (k, d) centres on their device."""
+    return rows.map_rows(partial(_nearest_labels, centers=Centers(rows.to_host(centers))))
+
+
+def _nearest_labels(part: ResidentRows, centers: Centers) -> Array:
     return part.checked_labels(part.xp.asarray(centers.values), centers.kept)
 
 
 def _labels(part: ResidentRows, centers: Centers, limits: SizeLimits | None) -> Array:
     if limits is None:
-        return nearest_labels(part, centers)
+        return _nearest_labels(part, centers)
     part.check()
     return LimitedAssignment(part, limits, EXACT).relabel(part.xp.asarray(centers.values))
 
 
-def _side_by_side(part: ResidentRows, centers: Centers, limits: SizeLimits | None) -> Array:
-    """(n, 2) labels and distances, in the dtype of the distances. Even float32 holds any label."""
+def _labels_and_distances(part: ResidentRows, centers: Centers, limits: SizeLimits | None) -> Array:
+    """(n, 2) labels and distances, in the dtype of the distances.
+
+    Labels are below 2²⁴, so even float32 holds them exactly.
+    """
     xp, dtype, labels = part.xp, _distance_dtype(part, centers), _labels(part, centers, limits)
     squares = part.own_distances(xp.asarray(centers.values)[None, ...], labels[None, :])
     both = xp.empty((part.shape[0], 2), dtype=dtype)
@@ -103,7 +124,7 @@ def _side_by_side(part: ResidentRows, centers: Centers, limits: SizeLimits | Non
     return both
 
 
-def _apart(both: Array) -> tuple[Array, Array]:
+def _split_label_column(both: Array) -> tuple[Array, Array]:
     return both[:, 0].astype(np.int32), both[:, 1].copy()
 
 
@@ -112,9 +133,9 @@ def _nearest_centers(part: ResidentRows, centers: Centers, m: int) -> Array:
     return neighbours.nearest_centers(part, part.xp.asarray(centers.values), m, dtype)
 
 
-def _nearest_rows(part: ResidentRows, centers: Centers, m: int) -> neighbours.Members:
-    labels = nearest_labels(part, centers)
-    return neighbours.Members.of(part, part.xp.asarray(centers.values), labels).nearest(m)
+def _nearest_rows(part: ResidentRows, centers: Centers, m: int) -> neighbours.NearestRows:
+    labels, values = _nearest_labels(part, centers), part.xp.asarray(centers.values)
+    return neighbours.NearestRows.from_part(part, values, labels).nearest(m)
 
 
 def _distances(part: ResidentRows, centers: Centers) -> Array:

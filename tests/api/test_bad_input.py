@@ -88,7 +88,7 @@ def test_an_init_of_another_kind_is_told_the_choices(init):
         gpukmeans.fit(np.eye(3), 2, init=init)
 
 
-def endless(*shape):
+def huge_view(*shape):
     """Rows that take no memory, and far too long to read."""
     return np.broadcast_to(np.float32(1), shape)
 
@@ -96,10 +96,10 @@ def endless(*shape):
 @pytest.mark.parametrize(
     ("limit", "job"),
     [
-        ("1,048,576", lambda: gpukmeans.fit(endless(10**9, 2**20 + 1), 2)),
-        ("16,777,216", lambda: gpukmeans.fit(endless(10**14, 3), 2**24 + 1)),
-        ("16,777,216", lambda: gpukmeans.fit_minibatch(endless(10**14, 3), 2**24 + 1)),
-        ("16,777,216", lambda: gpukmeans.Clustering.from_centers(endless(10**14, 3))),
+        ("1,048,576", lambda: gpukmeans.fit(huge_view(10**9, 2**20 + 1), 2)),
+        ("16,777,216", lambda: gpukmeans.fit(huge_view(10**14, 3), 2**24 + 1)),
+        ("16,777,216", lambda: gpukmeans.fit_minibatch(huge_view(10**14, 3), 2**24 + 1)),
+        ("16,777,216", lambda: gpukmeans.Clustering.from_centers(huge_view(10**14, 3))),
         ("1e+120", lambda: gpukmeans.fit(with_value(X, 3, 2e120), 2)),
         ("1e-100", lambda: gpukmeans.fit(X, 2, sample_weight=np.full(20, 1e-320))),
         ("1e+45", lambda: gpukmeans.fit(X, 2, sample_weight=np.full(20, 2e45))),
@@ -123,12 +123,12 @@ def test_a_refusal_names_the_documented_limit(limit, job):
         lambda X: gpukmeans.Clustering.from_centers(X[:2]).predict(X),
         lambda X: gpukmeans.Clustering.from_centers(X[:2]).update(X),
         lambda X: gpukmeans.Clustering.from_centers(X[:100_000]).transform(X[:100_000_000]),
-        lambda X: gpukmeans.fit(endless(10**7, 10**6), 10**7),
+        lambda X: gpukmeans.fit(huge_view(10**7, 10**6), 10**7),
     ],
 )
 def test_a_job_beyond_any_memory_is_refused_before_it_starts(job):
     with pytest.raises(MemoryError, match="needs at least"):
-        job(endless(10**14, 3))
+        job(huge_view(10**14, 3))
 
 
 def test_a_weight_that_would_underflow_counts_as_zero():

@@ -103,7 +103,7 @@ def test_the_sweeps_give_a_whole_clustering_in_any_memory(options):
 
 
 def test_a_sweep_runs_on_every_backend(backend, monkeypatch):
-    monkeypatch.setattr("gpukmeans.metrics.k_sweep._LEAST_ROWS", 0)
+    monkeypatch.setattr("gpukmeans.metrics.k_sweep._WARM_START_MIN_ROWS", 0)
     X = corners(48)
     choice = choose_k(X, [1, 2, 3], seed=0, progress=lambda k: k == 2)
     assert choice.inertia[1] == pytest.approx(oracle.inertia(X, choice.best.centers))

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
-from sklearn import metrics as peer
+from sklearn import metrics as sklearn_metrics
 
 from gpukmeans import choose_k, metrics
 from gpukmeans.backends.cpu.pairwise import group_distances, screen
@@ -18,8 +18,9 @@ BY_LABELS = (*INDICES, "dunn")
 
 
 @pytest.fixture(params=["bounds", "all pairs"])
-def either_route(request, monkeypatch):
-    monkeypatch.setattr(pairwise, "_LEAST_BOUNDED_WORK", 0 if request.param == "bounds" else np.inf)
+def with_and_without_bounds(request, monkeypatch):
+    min_work = 0 if request.param == "bounds" else np.inf
+    monkeypatch.setattr(pairwise, "_MIN_WORK_FOR_BOUNDS", min_work)
 
 
 def labelled(count, k, width, spread=0.1, seed=0):
@@ -40,19 +41,21 @@ def brute_dunn(X, labels, between="points", metric="euclidean"):
 
 
 def brute_silhouette(X, labels):
-    return peer.silhouette_score(np.sqrt(oracle.distances(X, X)), labels, metric="precomputed")
+    return sklearn_metrics.silhouette_score(
+        np.sqrt(oracle.distances(X, X)), labels, metric="precomputed"
+    )
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
 @pytest.mark.parametrize(
     ("k", "width", "dtype"), [(2, 2, float), (7, 3, np.float32), (40, 19, float)]
 )
-@pytest.mark.usefixtures("either_route")
+@pytest.mark.usefixtures("with_and_without_bounds")
 def test_every_backend_agrees_with_scikit_learn_and_brute_force(backend, k, width, dtype, metric):
     X, labels = labelled(71, k, width)
     X = X.astype(dtype)
     for name in INDICES:
-        expected = getattr(peer, f"{name}_score")(oracle.points(X, metric), labels)
+        expected = getattr(sklearn_metrics, f"{name}_score")(oracle.points(X, metric), labels)
         assert getattr(metrics, name)(X, labels, metric=metric) == pytest.approx(expected, 1e-6)
     assert metrics.dunn(X, labels, metric=metric) == brute_dunn(X, labels, metric=metric)
     found = metrics.dunn(X, labels, between="centers", metric=metric)
@@ -70,7 +73,7 @@ def test_inertia(backend, metric):
 @pytest.mark.parametrize("memory_limit", [None, 100_000])
 @pytest.mark.parametrize("spread", [0.005, 0.05, 3])
 @pytest.mark.parametrize("offset", [0, 1e12])
-def test_pruning_and_pieces_change_nothing(spread, offset, memory_limit):
+def test_pruning_and_blocks_change_nothing(spread, offset, memory_limit):
     X, labels = labelled(900, 25, 2 if memory_limit is None else 20, spread)
     X[labels % 2 == 0] += offset
     X[0] += 40  # one cluster is far wider than the others
@@ -128,14 +131,14 @@ def test_the_screen_weighs_rows(screens, monkeypatch):
     assert found == pytest.approx(plain, abs=1e-8)
 
 
-@pytest.mark.usefixtures("either_route")
+@pytest.mark.usefixtures("with_and_without_bounds")
 @given(st.lists(st.tuples(*[st.integers(0, 4)] * 3), max_size=40))
 def test_ties_duplicates_and_lone_rows(rows):
     table = np.array([*rows, (0, 0, 0), (1, 4, 1), (1, 4, 1)])
     X, labels = table[:, :2].astype(float), table[:, 2]
     assert metrics.dunn(X, labels) == brute_dunn(X, labels)
     for name in INDICES:
-        expected = getattr(peer, f"{name}_score")(X, labels)
+        expected = getattr(sklearn_metrics, f"{name}_score")(X, labels)
         assert getattr(metrics, name)(X, labels) == pytest.approx(expected, 1e-6, 1e-7)
 
 
