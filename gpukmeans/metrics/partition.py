@@ -22,7 +22,7 @@ from gpukmeans.utils.caching import cached_property
 _BYTES_PER_ENTRY = 48  # of a matrix of distances, with the arrays that are derived from it
 _VALUES_PER_DIVISION = 1 << 14  # an exact division makes a dozen temporary arrays
 # A matrix of distances has this many entries for each column of the rows, within the two limits.
-# Beside wide rows a larger matrix term_grid little, and lets more pairs be measured only once.
+# Beside wide rows a larger matrix costs little, and lets more pairs be measured only once.
 _ENTRIES_PER_COLUMN, _MIN_ENTRIES, _MAX_ENTRIES = 1 << 13, 1 << 19, 1 << 21
 # Means and square roots have bits below the lowest bit of any coordinate. So unsquared distances
 # are summed on a grid that reaches two float64 significands further down.

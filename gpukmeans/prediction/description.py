@@ -55,7 +55,7 @@ class Description:
 
     @property
     def traits(self) -> list[dict[str, float]]:
-        """For each cluster, the columns in which it deviates max_rows, with their deviations."""
+        """For each cluster, the columns in which it deviates most, with their deviations."""
         ranked = np.argsort(-np.abs(self.deviations), axis=1, kind="stable")[:, :_MAX_TRAITS]
         return [
             {self.columns[at]: float(own[at]) for at in best if abs(own[at]) >= _MIN_DEVIATION}

@@ -86,9 +86,7 @@ class Request(NamedTuple):
         with place(
             table, None, setting, device, k, answer_bytes=row_bytes, needs=needs, checks=False
         ) as rows:
-            if (
-                rows.resident is None
-            ):  # the centres may be sent to Dask workers, but not their cache
+            if rows.resident is None:  # the cache must not be sent to Dask workers
                 centers = centers._replace(kept=None)
             answer = rows.map_rows(partial(function, centers=centers))
             pieces = split(rows.to_host(answer) if origin.on_host else answer)
