@@ -1,4 +1,11 @@
-"""The command line. Nothing heavy is imported until the arguments are understood."""
+"""The command line's entry point, which turns every expected error into a one-line message.
+
+`arguments.py` defines the options, and `commands/` has a module for each command. A command reads
+the user's files (`reading/`), decides which columns and rows to use (`selection/`), calls the
+library, and writes files and a report (`output/`).
+
+NumPy, Numba and DuckDB are imported only after the arguments are parsed, so that `--help` is fast.
+"""
 
 import atexit
 import gc
@@ -12,11 +19,11 @@ from importlib import import_module
 
 from gpukmeans.cli.arguments import parse
 from gpukmeans.errors import DeviceError
-from gpukmeans.utils.interrupts import TERMINATING, deferred_interrupt
+from gpukmeans.utils.interrupts import STOP_SIGNALS, deferred_interrupt
 from gpukmeans.utils.text import printable
 
-_ALLOCATIONS_PER_COLLECTION = 1_000_000
-_SIGNALLED = 128  # a shell adds the signal's number to this
+_ALLOCATIONS_PER_COLLECTION = 1_000_000  # not tuned: any value that makes collections rare will do
+_SIGNAL_EXIT_BASE = 128  # by convention, a process stopped by signal s exits with 128 + s
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -43,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(error, RuntimeError) and "interrupted" not in str(error).lower():
             raise
         _fail("interrupted")
-        return _SIGNALLED + signal.SIGINT
+        return _SIGNAL_EXIT_BASE + signal.SIGINT
     finally:
         _drop_unwritten_output()
 
@@ -51,12 +58,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(argv: Sequence[str] | None) -> int:
     arguments = parse(argv)
     if argv is None:
-        # The process is ours. Collecting among Numba's objects, as they load and again at exit,
-        # would take a quarter of a small run.
+        # We are the whole process, so we may tune its garbage collector. Scanning Numba's objects,
+        # as they load and again at exit, would take a quarter of the time of a small run.
         gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
         atexit.register(gc.freeze)
-    with deferred_interrupt():  # an extension module would report it as an ImportError
-        command = import_module(f"{__name__}.{arguments.command}")
+    with deferred_interrupt():  # an extension module would turn Ctrl-C into an ImportError
+        command = import_module(f"{__name__}.commands.{arguments.command}")
     return command.run(arguments)
 
 
@@ -67,7 +74,7 @@ def _fail(message: str) -> int:
 
 
 def _drop_unwritten_output() -> None:
-    """Python would try it again at exit, and report the failure in its own words."""
+    """Discard output that cannot be written, or Python would print an error about it at exit."""
     for stream in sys.stdout, sys.stderr:
         try:
             stream.flush()
@@ -77,10 +84,10 @@ def _drop_unwritten_output() -> None:
 
 @contextmanager
 def _cleaning_up_when_terminated() -> Iterator[None]:
-    """Drafts and scratch copies of the user's data must not outlive a `kill` or the terminal."""
+    """Treat SIGTERM and SIGHUP like Ctrl-C, so that temporary copies of the data are deleted."""
     with ExitStack() as stack:
-        for number in TERMINATING:
-            if signal.getsignal(number) == signal.SIG_DFL:  # `nohup` ignores one
+        for number in STOP_SIGNALS:
+            if signal.getsignal(number) == signal.SIG_DFL:  # under `nohup`, SIGHUP stays ignored
                 signal.signal(number, signal.default_int_handler)
                 stack.callback(signal.signal, number, signal.SIG_DFL)
         yield

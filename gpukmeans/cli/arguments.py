@@ -60,19 +60,11 @@ def _add_fit(parser: argparse.ArgumentParser) -> None:
         help=f"the number of clusters; a range such as 3-40 to choose from; "
         f"or auto for {AUTO_KS[0]}-{AUTO_KS[-1]}. It is needed unless --init gives a model",
     )
-    add(
-        "--scale",
-        choices=("none", "standard"),
-        help="standard: give each column mean 0 and variance 1 (default: none)",
-    )
+    purpose = "standard: give each column mean 0 and variance 1 (default: none)"
+    add("--scale", choices=("none", "standard"), help=purpose)
     add("--metric", choices=("euclidean", "cosine"), help="default: euclidean")
-    add(
-        "--init",
-        type=_start,
-        default=INITS[0],
-        metavar="START",
-        help=f"{', '.join(INITS)}; or MODEL.npz, to keep its cluster numbers (default: auto)",
-    )
+    purpose = f"{', '.join(INITS)}; or MODEL.npz, to keep its cluster numbers (default: auto)"
+    add("--init", type=_init, default="auto", metavar="START", help=purpose)
     add("--refine", type=_at_least(0), metavar="N", help="effort beyond plain Lloyd, which is 0")
     add("--n-init", type=_at_least(1), default=1, metavar="N", help="starts to try (default: 1)")
     add("--seed", type=_at_least(0), default=0, metavar="S", help="default: 0, so runs repeat")
@@ -87,7 +79,7 @@ def _add_predict(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_shared(parser: argparse.ArgumentParser, columns_help: str) -> argparse._ArgumentGroup:
-    """Returns the group of output options."""
+    """Add the options of both `fit` and `predict`, and return the group of output options."""
     parser.add_argument(
         "data",
         nargs="+",
@@ -104,9 +96,8 @@ def _add_shared(parser: argparse.ArgumentParser, columns_help: str) -> argparse.
         add(option, nargs="+", action="extend", default=[], metavar="COLUMN", help=purpose)
     add("--label", metavar="COLUMN", help="known classes: not clustered, but compared")
 
-    add = parser.add_argument_group(
-        "sizes", "N is one number, or one for each cluster."
-    ).add_argument
+    sizes = parser.add_argument_group("sizes", "N is one number, or one for each cluster.")
+    add = sizes.add_argument
     add("--min-size", type=_sizes, metavar="N[,N...]", help="the least rows in a cluster")
     add("--max-size", type=_sizes, metavar="N[,N...]", help="the most rows in a cluster")
     add("--balanced", action="store_true", help="sizes that differ by one row at most")
@@ -117,13 +108,8 @@ def _add_shared(parser: argparse.ArgumentParser, columns_help: str) -> argparse.
     add("--delimiter", type=_delimiter, metavar="CHAR", help="one character, tab or space")
     add("--decimal", choices=(".", ","), metavar="MARK", help="the decimal mark: . or ,")
     add("--encoding", type=_encoding, metavar="NAME", help="such as cp1251 or shift_jis")
-    add(
-        "--missing",
-        action="append",
-        default=[],
-        metavar="TEXT",
-        help="one more text or number that means no value; may be repeated",
-    )
+    purpose = "one more text or number that means no value; may be repeated"
+    add("--missing", action="append", default=[], metavar="TEXT", help=purpose)
 
     output = parser.add_argument_group("output")
     output.add_argument(
@@ -147,8 +133,8 @@ def _at_least(least: int) -> Callable[[str], int]:
 
 
 def _sizes(text: str) -> int | list[int]:
-    sizes = [_at_least(0)(own.strip()) for own in text.split(",")]
-    return sizes if sizes[1:] else sizes[0]
+    sizes = [_at_least(0)(size.strip()) for size in text.split(",")]
+    return sizes if len(sizes) > 1 else sizes[0]
 
 
 def _cluster_counts(text: str) -> int | range:
@@ -160,7 +146,7 @@ def _cluster_counts(text: str) -> int | range:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number from 1 up, a range or auto")
 
 
-def _start(text: str) -> str:
+def _init(text: str) -> str:
     if text in INITS or text.lower().endswith(".npz") or os.path.isfile(text):
         return text
     raise argparse.ArgumentTypeError(f"{text!r} is none of {', '.join(INITS)}, nor a model's file")
@@ -185,7 +171,8 @@ def _delimiter(text: str) -> str:
 
 def _encoding(text: str) -> str:
     try:
-        "".encode(text).decode(text)
-        return {"utf-8": "utf-8-sig"}.get(name := codecs.lookup(text).name, name)
+        "".encode(text).decode(text)  # fails for codecs such as zip, which are not text encodings
+        name = codecs.lookup(text).name
+        return "utf-8-sig" if name == "utf-8" else name  # this one also skips a byte-order mark
     except LookupError:
         raise argparse.ArgumentTypeError(f"{text!r} is not a text encoding") from None

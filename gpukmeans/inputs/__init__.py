@@ -1,4 +1,4 @@
-"""Anything array-like in, checked arrays out; and results back in the caller's library."""
+"""Check the caller's arguments and convert them to arrays, and convert results back."""
 
 from gpukmeans.inputs.arguments import (
     as_amounts,
@@ -7,11 +7,10 @@ from gpukmeans.inputs.arguments import (
     as_weights,
     in_column_order,
 )
-from gpukmeans.inputs.frames import is_a, is_frame, names_of, read_frame, refuse_lazy_frame
+from gpukmeans.inputs.dataframes import is_a, is_frame, names_of, read_frame, refuse_lazy_frame
 from gpukmeans.inputs.lists import list_column, read_lists
 from gpukmeans.inputs.origins import NUMPY, Origin, to_numpy, viewed
 from gpukmeans.inputs.scaling import standard_scaling
-from gpukmeans.inputs.shards import joined
 from gpukmeans.inputs.tables import Table, as_table, unscaled
 
 __all__ = [

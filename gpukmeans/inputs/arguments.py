@@ -1,23 +1,24 @@
-"""The small array arguments: weights and centres."""
+"""Check the array arguments other than X: weights, centres and scaling."""
 
 from typing import Any
 
 import numpy as np
 
 from gpukmeans.backends.datatypes import LARGEST_VALUE, LARGEST_WEIGHT
-from gpukmeans.inputs.frames import is_frame
+from gpukmeans.inputs.dataframes import is_frame
 from gpukmeans.inputs.options import MOST_CLUSTERS
 from gpukmeans.inputs.origins import NUMPY, to_numpy, viewed
-from gpukmeans.inputs.tables import Table, as_host_array, as_table
+from gpukmeans.inputs.tables import Table, as_host_array, as_table, check_values
 
-_UNIT_LENGTH_ULPS = 4
-# Products with a weight must not underflow. One that counts as 0 is lost in any float64 sum anyway.
+_UNIT_LENGTH_ULPS = 4  # a margin for the rounding of a centre that is already normalised
+# Products with a weight must not underflow, so weights below the first limit become 0. The largest
+# weight must reach the second limit, so those would vanish in a float64 sum anyway.
 _NEGLIGIBLE_WEIGHT = 1e-150
 _LEAST_LARGEST_WEIGHT = 1e-100
 
 
 def as_weights(data: Any, count: int) -> np.ndarray | None:
-    """(n,) float64 on the host, or None if all are 1."""
+    """Sample weights as (count,) float64 on the host, or None if all are 1."""
     if data is None:
         return None
     weights = as_amounts(data, "sample_weight", count)
@@ -35,7 +36,7 @@ def as_weights(data: Any, count: int) -> np.ndarray | None:
 
 
 def as_amounts(data: Any, name: str, count: int, most: float = LARGEST_WEIGHT) -> np.ndarray:
-    """(count,) float64 on the host, none negative."""
+    """One number from 0 to `most` for each row, as (count,) float64 on the host."""
     values, origin = viewed(data, name)
     amounts = as_host_array(values if origin is NUMPY else to_numpy(values), name)
     if amounts.shape != (count,):
@@ -49,14 +50,18 @@ def as_amounts(data: Any, name: str, count: int, most: float = LARGEST_WEIGHT) -
 
 
 def in_column_order(centers: Any, table: Table, name: str = "init") -> Any:
-    """A frame of centres with its columns in the table's order. Anything else is unchanged."""
+    """If the centres are a data frame, put its columns in the table's order."""
     return as_table(centers, name, table.columns).values if is_frame(centers) else centers
 
 
 def as_centers(
     data: Any, name: str, cosine: bool, float32_centers: bool | None = None
 ) -> np.ndarray:
-    """A (k, d) host copy, in float32 if `float32_centers`, which by default follows the centres' dtype."""
+    """A checked (k, d) copy on the host, normalised if `cosine`.
+
+    It is float32 if `float32_centers`, and else float64. By default it is float32 if that holds
+    every value of the given dtype.
+    """
     table = as_table(data, name)
     if (k := table.values.shape[0]) > MOST_CLUSTERS:
         raise ValueError(f"{name} has {k:,} rows; the limit on k is {MOST_CLUSTERS:,}")
@@ -64,20 +69,14 @@ def as_centers(
     if float32_centers is None:
         float32_centers = np.can_cast(given.dtype, np.float32)
     dtype = np.float32 if float32_centers else np.float64
-    limit = min(LARGEST_VALUE, float(np.finfo(dtype).max))
-    if not (float(given.min()) >= -limit and float(given.max()) <= limit):
-        row, column = np.argwhere(~(np.abs(given.astype(np.float64)) <= limit))[0]
-        raise ValueError(
-            f"{name} holds {given[row, column]} in row {row}, column {column}; "
-            f"values must be finite and at most {limit:g} in size"
-        )
+    check_values(given, name, min(LARGEST_VALUE, float(np.finfo(dtype).max)))
     if not cosine:
         return given.astype(dtype, order="C")
     centers = given.astype(np.float64, order="C")
     lengths = np.linalg.norm(centers, axis=1, keepdims=True)
     if not lengths.all():
         raise ValueError(f"{name} has length zero in row {lengths.argmin()}")
-    # Centres that came from a fit keep their bits.
+    # Leave centres of unit length alone, so that those from an earlier fit stay exactly the same.
     is_unit = np.abs(lengths - 1) <= _UNIT_LENGTH_ULPS * np.finfo(dtype).eps
     centers /= np.where(is_unit, 1.0, lengths)
     return centers.astype(dtype, copy=False)

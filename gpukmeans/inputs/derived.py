@@ -1,23 +1,23 @@
-"""Rows that are computed from stored ones only when they are read, a chunk at a time."""
+"""A table that is computed from a stored one only as it is read, so that no full copy is made."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-_VALUES_AT_ONCE = 1 << 16  # whatever `function` makes along the way stays small
+_VALUES_AT_ONCE = 1 << 16  # keeps the temporary arrays of `function` small; not measured
 
 
 class Derived:
-    """Stands for `function(values)`, where `function` treats each row of a NumPy array alone."""
+    """A lazy `function(values)`, for a function that transforms each row of an array alone."""
 
     ndim = 2
 
     def __init__(self, values: Any, function: Callable[[np.ndarray], np.ndarray]) -> None:
         self._values, self._function = values, function
-        nothing = function(np.asarray(values[:0]))
-        self.dtype = nothing.dtype
-        self.shape = values.shape[0], nothing.shape[1]
+        empty = function(np.asarray(values[:0]))
+        self.dtype = empty.dtype
+        self.shape = values.shape[0], empty.shape[1]
         self.size = self.shape[0] * self.shape[1]
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Derived":
@@ -27,7 +27,6 @@ class Derived:
         out = np.empty(self.shape, self.dtype if dtype is None else dtype)
         step = max(1, _VALUES_AT_ONCE // self._values.shape[1])
         for start in range(0, len(out), step):
-            out[start : start + step] = self._function(
-                np.asarray(self._values[start : start + step])
-            )
+            rows = slice(start, start + step)
+            out[rows] = self._function(np.asarray(self._values[rows]))
         return out

@@ -1,4 +1,4 @@
-"""A column of equally long lists, as embeddings are stored, as a matrix."""
+"""Read a column of equally long lists, which is how embeddings are stored, as a table."""
 
 from collections.abc import Callable, Iterator
 from importlib import import_module
@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukmeans.inputs.frames import is_a, names_of
-from gpukmeans.inputs.shards import joined
+from gpukmeans.inputs.dataframes import is_a, names_of
+from gpukmeans.inputs.shards import join_shards
 
 _MISSING = -1
-_FRAMES_BY_NAME = ("polars", "DataFrame"), ("pyarrow", "Table"), ("pyarrow", "RecordBatch")
+_OTHER_DATAFRAMES = ("polars", "DataFrame"), ("pyarrow", "Table"), ("pyarrow", "RecordBatch")
 
 
 class BadList(ValueError):
@@ -23,17 +23,17 @@ class BadList(ValueError):
 
 
 class _Chunk(NamedTuple):
-    lengths: np.ndarray  # `_MISSING` where a cell is no list
-    values: Callable[[], np.ndarray]  # of all its lists, in order; a view where they are contiguous
+    lengths: np.ndarray  # of each cell's list, or `_MISSING` if the cell is not a list
+    values: Callable[[], np.ndarray]  # gives all lists end to end, without a copy if possible
 
 
 def list_column(data: Any) -> Any:
-    """The column of lists that `data` is, or has as its only column. Otherwise None."""
+    """The column of lists, if `data` is one or has one as its only column. Otherwise None."""
     if isinstance(data, np.ndarray):
         return data if data.ndim == 1 and data.dtype == object and _holds_lists(data) else None
     if is_a(data, "pandas", "DataFrame") or is_a(data, "dask.dataframe", "DataFrame"):
         return list_column(data.iloc[:, 0]) if len(data.columns) == 1 else None
-    if any(is_a(data, *kind) for kind in _FRAMES_BY_NAME):
+    if any(is_a(data, *kind) for kind in _OTHER_DATAFRAMES):
         return list_column(data[names[0]]) if len(names := names_of(data)) == 1 else None
     if is_a(data, "pandas", "Series"):
         if is_a(data.dtype, "pandas", "ArrowDtype"):
@@ -49,12 +49,16 @@ def list_column(data: Any) -> Any:
 
 
 def is_list_type(arrow_type: Any) -> bool:
-    """Also a tensor, which Arrow stores as a list."""
+    """Whether an Arrow type is a list, or a tensor, which Arrow stores as a list."""
     return hasattr(getattr(arrow_type, "storage_type", arrow_type), "value_field")
 
 
 def read_lists(column: Any, name: str, first_row: int = 0, width: int | None = None) -> Any:
-    """The matrix of a `list_column`. One that is a later piece has a `first_row` and a `width`."""
+    """The (n, d) array of a `list_column`.
+
+    If the column is a later piece of a longer one, `first_row` is its offset, for messages, and
+    `width` is the length that its lists must have.
+    """
     if is_a(column, "dask.dataframe", "Series"):
         return _read_dask(column, name)
     matrices = []
@@ -68,7 +72,7 @@ def read_lists(column: Any, name: str, first_row: int = 0, width: int | None = N
             raise BadList(name, first_row + int(row), faults.get(lengths[row], fault))
         matrices.append(_matrix(values(), len(lengths), width, name, first_row))
         first_row += len(lengths)
-    return joined(matrices or [np.empty((0, width or 0))])
+    return join_shards(matrices or [np.empty((0, width or 0))])
 
 
 def _matrix(values: np.ndarray, count: int, width: int, name: str, first_row: int) -> np.ndarray:
@@ -86,7 +90,7 @@ def _is_list(cell: Any) -> bool:
 
 
 def _holds_lists(cells: np.ndarray) -> bool:
-    """By the first cell that is not missing."""
+    """Whether the first cell that is not missing is a list."""
     filled = (cell for cell in cells if _is_list(cell) or not _is_missing(cell))
     return _is_list(next(filled, None))
 
@@ -118,7 +122,7 @@ def _arrow_chunk(array: Any) -> _Chunk:
 
 
 def _first_partition(series: Any) -> Any:
-    """The first that has rows, or else the last."""
+    """The first partition of a Dask series that has rows, or else the last."""
     for partition in series.partitions:
         if len(found := partition.compute()):
             break
@@ -130,7 +134,7 @@ def _read_dask(series: Any, name: str) -> Any:
     import dask.array
 
     first = read_lists(list_column(_first_partition(series)), name)
-    # Later lists of Python's numbers may hold fractions, though the first are whole.
+    # The first lists may hold Python integers and later ones fractions, so int64 becomes float64.
     width, dtype = first.shape[1], first.dtype if np.can_cast(first.dtype, np.float32) else float
     counts = series.map_partitions(len).compute().tolist()
     starts, blocks = np.cumsum([0, *counts]).tolist(), []
@@ -142,7 +146,7 @@ def _read_dask(series: Any, name: str) -> Any:
 
 def _read_partition(series: Any, name: str, first_row: int, width: int, dtype: Any) -> np.ndarray:
     column = list_column(series)
-    column = series.to_numpy(object) if column is None else column  # no cell may be a list
+    column = series.to_numpy(object) if column is None else column  # then `read_lists` raises
     values = np.asarray(read_lists(column, name, first_row, width))
     if values.size and not np.can_cast(values.dtype, dtype):
         raise BadList(name, first_row, f"holds {values.dtype}, but the first row holds {dtype}")

@@ -1,4 +1,4 @@
-"""Checks of the scalar arguments that public functions share."""
+"""Check the options that the public functions share, other than their arrays of data."""
 
 import os
 import secrets
@@ -14,7 +14,7 @@ from gpukmeans.backends.datatypes import Setting
 from gpukmeans.backends.host.limited_assignment import SizeLimits
 
 MOST_CLUSTERS = 1 << 24
-_MOST_THREADS = 1024
+_MOST_THREADS = 1024  # only guards against a mistaken argument
 
 
 def whole_number(value: Any, name: str, least: int, most: int | None = None) -> int:
@@ -50,7 +50,7 @@ def cluster_count(k: Any, rows: int) -> int:
 
 
 def refine_rounds(refine: Any) -> int | None:
-    """None for "auto"."""
+    """The number of rounds, or None for "auto"."""
     if isinstance(refine, str):
         one_of(refine, "refine", ("auto",))
         return None
@@ -58,7 +58,7 @@ def refine_rounds(refine: Any) -> int | None:
 
 
 def seed_number(seed: Any) -> int:
-    """An integer that repeats the run, also for a seed of None or a generator."""
+    """The seed as an integer, so that a run can be repeated even if it was None or a generator."""
     if seed is None:
         return secrets.randbits(63)
     if isinstance(seed, np.random.Generator):
@@ -69,15 +69,12 @@ def seed_number(seed: Any) -> int:
 def setting(metric: Any, threads: Any, memory_limit: Any) -> Setting:
     if isinstance(memory_limit, float) and memory_limit.is_integer():
         memory_limit = int(memory_limit)  # 2e9 is how people write it
-    return Setting(
-        cosine=one_of(metric, "metric", ("euclidean", "cosine")) == "cosine",
-        threads=_default_threads()
-        if threads is None
-        else whole_number(threads, "threads", 1, _MOST_THREADS),
-        memory_limit=None
-        if memory_limit is None
-        else whole_number(memory_limit, "memory_limit", 1),
-    )
+    cosine = one_of(metric, "metric", ("euclidean", "cosine")) == "cosine"
+    if threads is not None:
+        threads = whole_number(threads, "threads", 1, _MOST_THREADS)
+    if memory_limit is not None:
+        memory_limit = whole_number(memory_limit, "memory_limit", 1)
+    return Setting(cosine, threads or _default_threads(), memory_limit)
 
 
 def _default_threads() -> int:
@@ -92,13 +89,13 @@ def _default_threads() -> int:
 def size_limits(
     min_size: Any, max_size: Any, balanced: Any, k: int, rows: int
 ) -> SizeLimits | None:
-    """None if no limit is given. Raises if they cannot all be kept."""
+    """The limits for each cluster, or None if there are none. Raises if they are infeasible."""
     if not isinstance(balanced, bool | np.bool):
         raise TypeError(f"balanced must be True or False, not {balanced!r}")
     if min_size is None and max_size is None:
-        return (
-            SizeLimits(np.full(k, rows // k), np.full(k, ceil_div(rows, k))) if balanced else None
-        )
+        if not balanced:
+            return None
+        return SizeLimits(np.full(k, rows // k), np.full(k, ceil_div(rows, k)))
     if balanced:
         raise ValueError("balanced=True sets both limits, so it excludes min_size and max_size")
     least, most = _sizes(min_size, "min_size", k, 0), _sizes(max_size, "max_size", k, rows)
@@ -109,7 +106,7 @@ def size_limits(
     for cluster, (low, high) in enumerate(zip(least, most, strict=True)):
         if low > high:
             raise ValueError(f"min_size {low:,} is above max_size {high:,} for cluster {cluster}")
-    return SizeLimits(np.array(least, np.int64), np.array([min(own, rows) for own in most]))
+    return SizeLimits(np.array(least, np.int64), np.array([min(size, rows) for size in most]))
 
 
 def _sizes(value: Any, name: str, k: int, default: int) -> list[int]:
@@ -118,9 +115,9 @@ def _sizes(value: Any, name: str, k: int, default: int) -> list[int]:
         return [default if value is None else whole_number(value, name, 0)] * k
     if len(value) != k:
         raise ValueError(f"{name} must be one number or k={k} of them, not {len(value)}")
-    return [whole_number(own, f"each {name}", 0) for own in value]
+    return [whole_number(size, f"each {name}", 0) for size in value]
 
 
 def _sum_of(sizes: list[int]) -> str:
-    are_equal = min(sizes) == max(sizes)
-    return f"{len(sizes):,} × {sizes[0]:,} = " * are_equal + f"{sum(sizes):,}"
+    product = f"{len(sizes):,} × {sizes[0]:,} = " if min(sizes) == max(sizes) else ""
+    return f"{product}{sum(sizes):,}"

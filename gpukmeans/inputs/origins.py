@@ -1,4 +1,4 @@
-"""Where an input came from, so that results can go back there.
+"""The array library and device that an input came from, so that results can be returned there.
 
 PyTorch and JAX arrays are viewed through DLPack, as NumPy on the host and as CuPy on a GPU.
 """
@@ -19,12 +19,12 @@ from gpukmeans.inputs.derived import Derived
 
 @dataclass(frozen=True)
 class Origin:
-    restore: Callable[[Any], Any]  # a copy of a result, in the caller's library and on its device
-    on_host: bool = True  # whether `restore` wants NumPy, rather than the backend's own arrays
-    row_chunks: tuple[int, ...] | None = None  # those of a Dask array
+    restore: Callable[[Any], Any]  # copies a result to the caller's library and device
+    on_host: bool = True  # whether `restore` takes NumPy, rather than the backend's own arrays
+    row_chunks: tuple[int, ...] | None = None  # the chunk sizes, if the input is a Dask array
 
     def restore_rows(self, array: Any) -> Any:
-        """`restore`, for a result with one value a row. For Dask it is a Dask array."""
+        """`restore` for a result with one value for each row. For Dask input it is a Dask array."""
         if self.row_chunks is None:
             return self.restore(array)
         import dask.array
@@ -49,23 +49,23 @@ def _numpy_copy(array: Any) -> np.ndarray:
 NUMPY = Origin(np.array)
 
 
-def is_exotic(dtype: np.dtype) -> bool:
-    """bfloat16, float8, int4: types that `ml_dtypes` adds to NumPy, and that float32 holds."""
+def is_ml_dtype(dtype: np.dtype) -> bool:
+    """Whether `ml_dtypes` adds it to NumPy, like bfloat16, float8 and int4. All fit in float32."""
     return not issubclass(dtype.type, np.number | np.bool) and np.can_cast(dtype, np.float32)
 
 
-def converted(array: np.ndarray, convert: Callable[[np.ndarray], np.ndarray]) -> Any:
-    """A table is converted only as it is read, so that `memory_limit` covers the copy."""
+def convert_lazily(array: np.ndarray, convert: Callable[[np.ndarray], np.ndarray]) -> Any:
+    """Convert a 2-D array only as it is read, so that the copies stay within `memory_limit`."""
     return Derived(array, convert) if array.ndim == 2 else convert(array)
 
 
-def beside(array: Any) -> AbstractContextManager[None]:
-    """New CuPy arrays go to this array's GPU, if it is on one."""
+def allocating_beside(array: Any) -> AbstractContextManager[None]:
+    """In the block, new CuPy arrays go to this array's GPU, if it is on one."""
     return cuda.allocating_on(array.device.id) if is_cupy_array(array) else nullcontext()
 
 
 def viewed(data: Any, name: str) -> tuple[Any, Origin]:
-    """Another library's array as NumPy, CuPy or Dask, and the way back. Others are unchanged."""
+    """View an array as NumPy, CuPy or Dask, and give its origin. Other data is left unchanged."""
     if is_cupy_array(data):
         return data, _cupy_origin(data.device)
     if is_torch_array(data):
@@ -73,7 +73,7 @@ def viewed(data: Any, name: str) -> tuple[Any, Origin]:
     if is_jax_array(data):
         return _view_jax(data)
     if is_dask_array(data):
-        # Counting the rows changes the array that it is called on.
+        # `compute_chunk_sizes` works in place, so it gets a copy.
         data = data.copy().compute_chunk_sizes() if np.isnan(data.size) else data
         return data, Origin(_numpy_copy, on_host=False, row_chunks=data.chunks[0])
     return data, NUMPY
@@ -109,14 +109,14 @@ def _view_torch(tensor: Any, name: str) -> tuple[Any, Origin]:
     if tensor.layout != torch.strided:
         raise TypeError(f"{name} is a sparse tensor; pass a dense one, or a SciPy sparse matrix")
     tensor, device = tensor.detach().resolve_conj().resolve_neg(), tensor.device
-    # DLPack's readers lack bfloat16 and float8. float32 holds them.
-    widens = tensor.is_floating_point() and tensor.itemsize < 4 and tensor.dtype != torch.float16
+    # NumPy and CuPy cannot read bfloat16 or float8 through DLPack, so those become float32.
+    upcast = tensor.is_floating_point() and tensor.itemsize < 4 and tensor.dtype != torch.float16
     if tensor.is_cuda:
-        values, _ = _view_on_gpu(tensor.float() if widens else tensor)
+        values, _ = _view_on_gpu(tensor.float() if upcast else tensor)
         return values, Origin(partial(_as_cuda_tensor, device=device), on_host=False)
-    if widens:
+    if upcast:
         bits = tensor.cpu().view(torch.int16 if tensor.itemsize == 2 else torch.int8).numpy()
-        values = converted(
+        values = convert_lazily(
             bits, lambda rows: torch.asarray(rows).view(tensor.dtype).float().numpy()
         )
     else:
@@ -124,15 +124,17 @@ def _view_torch(tensor: Any, name: str) -> tuple[Any, Origin]:
 
     def restore(array: Any) -> Any:
         if device.type == "mps" and array.dtype == np.float64:
-            return np.array(array)
+            return np.array(array)  # Apple's GPUs have no float64
         return torch.from_dlpack(np.array(array)).to(device)
 
     return values, Origin(restore)
 
 
 def _as_cuda_tensor(array: Any, device: Any) -> Any:
-    """A copy in PyTorch's own memory. A block of CuPy's would be reused on CuPy's stream as soon as
-    the tensor died, while PyTorch's stream might still be reading it.
+    """Copy a result into memory that PyTorch owns.
+
+    If the tensor shared CuPy's memory, CuPy could reuse that on its own stream as soon as the
+    tensor was freed, while PyTorch's stream might still be reading it.
     """
     import cupy
     import torch
@@ -150,14 +152,16 @@ def _view_jax(array: Any) -> tuple[Any, Origin]:
 
     device, *others = sorted(array.devices(), key=lambda device: device.id)
     if device.platform == "gpu" and not others:
-        values, inner = _view_on_gpu(array.astype(np.float32) if is_exotic(array.dtype) else array)
+        values, inner = _view_on_gpu(
+            array.astype(np.float32) if is_ml_dtype(array.dtype) else array
+        )
         gpu = values.device.id
     else:
         values, inner = np.asarray(array), NUMPY  # on one CPU, a view
 
     def restore(result: Any) -> Any:
         if jax.dtypes.canonicalize_dtype(result.dtype) != result.dtype:
-            return _numpy_copy(result)  # JAX would narrow 64 bits without a word
+            return _numpy_copy(result)  # JAX would silently cut 64 bits to 32
         if inner.on_host:
             return jax.device_put(inner.restore(result), device)
         with cuda.allocating_on(gpu):

@@ -1,4 +1,4 @@
-"""Standard scaling: each column's mean and standard deviation, whatever holds the rows."""
+"""Standard scaling: each column's mean and standard deviation, for dense rows of any kind."""
 
 from collections.abc import Iterable
 from functools import reduce
@@ -9,9 +9,10 @@ from array_api_compat import is_dask_array
 
 from gpukmeans.backends.datatypes import LARGEST_VALUE
 from gpukmeans.inputs.origins import to_numpy
-from gpukmeans.inputs.tables import Table
+from gpukmeans.inputs.tables import Table, check_values
 
-# Blocks depend on the width alone, so that chunks, shards and devices give the same bits.
+# The blocks depend only on the number of columns, so the result is the same bit for bit however
+# the rows are stored. Their size is an estimate that was not measured.
 _VALUES_PER_BLOCK = 1 << 18
 
 
@@ -25,37 +26,32 @@ class _Moments(NamedTuple):
         if not (self.weight and other.weight):
             return self if self.weight else other
         weight, gap = self.weight + other.weight, other.means - self.means
-        own, share = self.weight / weight, other.weight / weight
-        variances = own * self.variances + share * other.variances + own * share * gap**2
-        return _Moments(weight, self.means + share * gap, variances)
+        left, right = self.weight / weight, other.weight / weight
+        variances = left * self.variances + right * other.variances + left * right * gap**2
+        return _Moments(weight, self.means + right * gap, variances)
 
 
 def standard_scaling(table: Table, weights: np.ndarray | None) -> np.ndarray:
-    """(2, d): the weighted means, and the standard deviations with 1 for a constant column."""
+    """(2, d): the weighted means, then the standard deviations, with 1 for a constant column."""
     table.require_dense()
     values, step = table.values, max(1, _VALUES_PER_BLOCK // table.values.shape[1])
     starts = range(0, values.shape[0], step)
-    shares = [None if weights is None else weights[start : start + step] for start in starts]
+    masses = [None if weights is None else weights[start : start + step] for start in starts]
     found: Iterable[_Moments]
     if is_dask_array(values):
         import dask
 
         blocks = values.rechunk((step, -1)).to_delayed()[:, 0]
-        found = dask.compute(*map(dask.delayed(_moments), blocks, shares, starts))
+        found = dask.compute(*map(dask.delayed(_moments), blocks, masses, starts))
     else:
-        found = map(_moments, (values[start : start + step] for start in starts), shares, starts)
+        found = map(_moments, (values[start : start + step] for start in starts), masses, starts)
     _, means, variances = reduce(_Moments.merge, found)
     return np.stack([means, np.where(variances, np.sqrt(variances), 1.0)])
 
 
 def _moments(block: Any, weights: np.ndarray | None, first_row: int) -> _Moments:
     rows = np.array(to_numpy(block), np.float64, order="C")
-    if not (rows.min() >= -LARGEST_VALUE and rows.max() <= LARGEST_VALUE):
-        row, column = np.argwhere(~(np.abs(rows) <= LARGEST_VALUE))[0]
-        raise ValueError(
-            f"X holds {rows[row, column]} in row {first_row + row}, column {column}; "
-            f"values must be finite and at most {LARGEST_VALUE:g} in size"
-        )
+    check_values(rows, "X", LARGEST_VALUE, first_row)
     weights = np.ones(len(rows)) if weights is None else weights
     total = float(weights.sum())
     shares = weights / (total or 1)

@@ -1,4 +1,4 @@
-"""Arrays that count as one table, each below the last. Rows are copied only when they are read."""
+"""Several arrays that act as one table. Rows are copied only when they are read."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 
 
 class Shards:
-    """Stands for `np.concatenate(arrays)`, for 2-D arrays of one width."""
+    """A lazy `np.concatenate(arrays)`, for 2-D arrays with the same number of columns."""
 
     ndim = 2
 
@@ -22,11 +22,11 @@ class Shards:
         return self.shape[0]
 
     def __getitem__(self, rows: slice | np.ndarray) -> Any:
-        """Consecutive rows of one shard are a view of it, which a device can read in place."""
+        """A slice within one shard is a view of it, which a device can read without a copy."""
         if not isinstance(rows, slice):
             return self._take(rows)
         start, stop, _ = rows.indices(len(self))
-        first, last = self._owners(np.array([start, max(start, stop - 1)]))
+        first, last = self._shard_of(np.array([start, max(start, stop - 1)]))
         pieces = [
             self._arrays[at][max(start - self._starts[at], 0) : max(stop - self._starts[at], 0)]
             for at in range(first, last + 1)
@@ -40,17 +40,17 @@ class Shards:
             out[start : start + array.shape[0]] = array
         return out
 
-    def _owners(self, ids: np.ndarray) -> np.ndarray:
+    def _shard_of(self, ids: np.ndarray) -> np.ndarray:
         return np.searchsorted(self._starts[:-1], ids, "right") - 1
 
     def _take(self, ids: np.ndarray) -> np.ndarray:
-        out, owners = np.empty((len(ids), self.shape[1]), self.dtype), self._owners(ids)
-        order = np.argsort(owners, kind="stable")
-        present, firsts = np.unique(owners[order], return_index=True)
-        for owner, places in zip(present, np.split(order, firsts[1:]), strict=False):
-            out[places] = self._arrays[owner][ids[places] - self._starts[owner]]
+        out, shards = np.empty((len(ids), self.shape[1]), self.dtype), self._shard_of(ids)
+        order = np.argsort(shards, kind="stable")
+        present, firsts = np.unique(shards[order], return_index=True)
+        for shard, places in zip(present, np.split(order, firsts[1:]), strict=False):
+            out[places] = self._arrays[shard][ids[places] - self._starts[shard]]
         return out
 
 
-def joined(arrays: Sequence[Any]) -> Any:
+def join_shards(arrays: Sequence[Any]) -> Any:
     return arrays[0] if len(arrays) == 1 else Shards(arrays)

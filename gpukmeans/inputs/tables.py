@@ -1,4 +1,7 @@
-"""A caller's 2-D data, checked for shape and type. Backends check the values as they scan them."""
+"""Turn the caller's X into a `Table`, checking its shape and dtype.
+
+Its values are not checked here, since the backends do that in a scan that they need anyway.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,21 +9,23 @@ from typing import Any
 
 import numpy as np
 
+from gpukmeans.inputs import origins
+from gpukmeans.inputs.dataframes import is_a, is_frame, read_frame
 from gpukmeans.inputs.derived import Derived
-from gpukmeans.inputs.frames import is_a, is_frame, read_frame
 from gpukmeans.inputs.lists import list_column, read_lists
-from gpukmeans.inputs.origins import NUMPY, Origin, beside, converted, is_exotic, viewed
-from gpukmeans.inputs.shards import Shards, joined
+from gpukmeans.inputs.origins import NUMPY, Origin, viewed
+from gpukmeans.inputs.shards import Shards, join_shards
 
 MOST_COLUMNS = 1 << 20
 
 
 @dataclass(frozen=True)
 class Table:
-    values: Any  # (n, d) of a real dtype: NumPy in any layout, CuPy, Dask, or a canonical CSR array
+    # (n, d) of a real dtype: NumPy in any layout, `Shards`, `Derived`, CuPy, Dask or canonical CSR.
+    values: Any
     origin: Origin = NUMPY
     columns: tuple[str, ...] | None = None
-    scaling: np.ndarray | None = None  # what `scaled` has applied
+    scaling: np.ndarray | None = None  # the scaling that `values` has had, if any
 
     @property
     def is_sparse(self) -> bool:
@@ -31,13 +36,13 @@ class Table:
             raise TypeError("scaling centres the columns, so it takes dense rows only")
 
     def scaled(self, scaling: np.ndarray) -> "Table":
-        """(row − offsets) / scales in float64, for (2, d) `scaling`."""
+        """(row − offsets) / scales in float64, where `scaling` is (offsets, scales)."""
         self.require_dense()
         if isinstance(self.values, np.ndarray | Derived | Shards):
             offsets, scales = scaling
             values = Derived(self.values, lambda rows: (rows - offsets) / scales)
         else:
-            with beside(self.values):
+            with origins.allocating_beside(self.values):
                 offsets, scales = np.asarray(scaling, like=self.values)
                 values = (self.values - offsets) / scales
         return replace(self, values=values, scaling=scaling)
@@ -49,14 +54,14 @@ def unscaled(rows: np.ndarray, scaling: np.ndarray | None) -> np.ndarray:
 
 
 def as_table(data: Any, name: str = "X", wanted: tuple[str, ...] | None = None) -> Table:
-    """A frame must have the `wanted` columns, if any, and they are put in that order."""
+    """If `data` is a data frame, it must have the `wanted` columns, and they take that order."""
     columns = None
     if (lists := list_column(data)) is not None:
         data = read_lists(lists, name)
     elif is_frame(data):
         data, columns = read_frame(data, name, wanted)
     elif isinstance(data, list | tuple) and data and getattr(data[0], "ndim", 0) == 2:
-        data = as_shards(data, [f"{name}[{at}]" for at in range(len(data))])
+        data = _as_shards(data, [f"{name}[{at}]" for at in range(len(data))])
     if isinstance(data, Shards):
         _check_shape(data.shape, name)
         return Table(data if data.dtype.kind in "iuf" else _real(np.asarray(data), name))
@@ -69,8 +74,8 @@ def as_table(data: Any, name: str = "X", wanted: tuple[str, ...] | None = None) 
     return Table(values, origin, columns)
 
 
-def as_shards(arrays: Sequence[Any], names: Sequence[str]) -> Any:
-    """NumPy arrays of one width as one table, with no copy."""
+def _as_shards(arrays: Sequence[Any], names: Sequence[str]) -> Any:
+    """Join NumPy arrays with the same number of columns, without a copy."""
     for array, name in zip(arrays, names, strict=True):
         if not isinstance(array, np.ndarray):
             raise TypeError(
@@ -80,7 +85,7 @@ def as_shards(arrays: Sequence[Any], names: Sequence[str]) -> Any:
             raise ValueError(
                 f"{name} has shape {array.shape}, but {names[0]} has {arrays[0].shape[1]} columns"
             )
-    return joined([*map(as_host_array, arrays, names)])
+    return join_shards([*map(as_host_array, arrays, names)])
 
 
 def _is_sparse(data: Any) -> bool:
@@ -88,19 +93,19 @@ def _is_sparse(data: Any) -> bool:
 
 
 def _canonical(matrix: Any, name: str) -> Any:
-    """A CSR array with each row's columns in order, once each. It shares memory where it can."""
+    """A CSR array with sorted indices and no duplicates. It shares memory where it can."""
     from scipy.sparse import csr_array
 
     matrix = matrix.tocsr()
     try:
-        own = csr_array((_real(matrix.data, name), matrix.indices, matrix.indptr), matrix.shape)
-        own.check_format()  # kernels do not check their indices
+        csr = csr_array((_real(matrix.data, name), matrix.indices, matrix.indptr), matrix.shape)
+        csr.check_format()  # kernels do not check their indices
     except ValueError as error:
         raise ValueError(f"{name} is not a valid sparse matrix: {error}") from None
-    if not own.has_canonical_format:
-        own = own.copy()
-        own.sum_duplicates()
-    return own
+    if not csr.has_canonical_format:
+        csr = csr.copy()
+        csr.sum_duplicates()
+    return csr
 
 
 def _check_shape(shape: tuple[int, ...], name: str) -> None:
@@ -112,6 +117,16 @@ def _check_shape(shape: tuple[int, ...], name: str) -> None:
         raise ValueError(f"{name} has no {'rows' if shape[0] == 0 else 'columns'}")
     if shape[1] > MOST_COLUMNS:
         raise ValueError(f"{name} has {shape[1]:,} columns; the limit is {MOST_COLUMNS:,}")
+
+
+def check_values(rows: np.ndarray, name: str, limit: float, first_row: int = 0) -> None:
+    """Raise for NaN or a value beyond ±`limit`, in rows that no backend has scanned."""
+    if not (float(rows.min()) >= -limit and float(rows.max()) <= limit):
+        row, column = np.argwhere(~(np.abs(rows.astype(np.float64)) <= limit))[0]
+        raise ValueError(
+            f"{name} holds {rows[row, column]} in row {first_row + row}, column {column}; "
+            f"values must be finite and at most {limit:g} in size"
+        )
 
 
 def as_host_array(data: Any, name: str) -> np.ndarray:
@@ -128,7 +143,8 @@ def as_host_array(data: Any, name: str) -> np.ndarray:
 
 
 def _real(array: Any, name: str) -> Any:
-    if is_exotic(array.dtype):
+    """The array in a dtype that the backends can read: an integer or a float of up to 64 bits."""
+    if origins.is_ml_dtype(array.dtype):
         return _cast(array, np.float32)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{name} must hold real numbers, but its dtype is {array.dtype}")
@@ -139,5 +155,5 @@ def _real(array: Any, name: str) -> Any:
 
 def _cast(array: Any, dtype: type) -> Any:
     if isinstance(array, np.ndarray):
-        return converted(array, lambda rows: rows.astype(dtype))
+        return origins.convert_lazily(array, lambda rows: rows.astype(dtype))
     return array.astype(dtype)

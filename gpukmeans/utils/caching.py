@@ -9,7 +9,7 @@ _Value = TypeVar("_Value")
 
 
 class cached_property(functools.cached_property[_Value]):
-    """Python 3.11 has one lock for all instances, so fits in two threads could deadlock."""
+    """This has no lock. Python 3.11's has one for all instances, which could deadlock two fits."""
 
     def __init__(self, function: Callable[[Any], _Value]) -> None:
         super().__init__(function)

@@ -1,4 +1,4 @@
-"""Writing a file so that a failure leaves the old one whole."""
+"""Write a file so that a failure leaves the old one intact."""
 
 import os
 import secrets
@@ -9,8 +9,8 @@ from pathlib import Path
 
 
 @contextmanager
-def naming(name: str | os.PathLike[str], draft: Path | None = None) -> Iterator[None]:
-    """Put `name` in an error that names no file, as a failed write does, or names the draft."""
+def naming_file(name: str | os.PathLike[str], draft: Path | None = None) -> Iterator[None]:
+    """Make an `OSError` name this file, if it names none (as after a failed write) or `draft`."""
     try:
         yield
     except OSError as error:
@@ -21,7 +21,7 @@ def naming(name: str | os.PathLike[str], draft: Path | None = None) -> Iterator[
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """An empty draft to write to. It takes the place of `path` if the block succeeds.
+    """Give an empty temporary file, the *draft*, which replaces `path` if the block succeeds.
 
     Errors name `path`, and not the draft.
     """
@@ -30,7 +30,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         raise OSError(f"{path} is not a regular file")
     draft = target.with_name(f".{secrets.token_hex(8)}{target.suffix}")
     try:
-        with naming(path, draft):
+        with naming_file(path, draft):
             draft.touch(exist_ok=False)
             if target.exists():
                 shutil.copymode(target, draft)
@@ -43,6 +43,6 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
 
 
 def sync(path: Path) -> None:
-    """Wait for the disk, which may only now turn out to be full."""
-    with naming(path), path.open("rb+") as file:
+    """Flush a file to the disk. Some file systems report a full disk only at this point."""
+    with naming_file(path), path.open("rb+") as file:
         os.fsync(file.fileno())

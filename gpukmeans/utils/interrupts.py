@@ -1,4 +1,4 @@
-"""Hold Ctrl-C back during steps that it would leave half done."""
+"""Delay Ctrl-C during steps that must not be left half done."""
 
 import signal
 import threading
@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 # Windows has no SIGHUP.
-TERMINATING: list[int] = [
+STOP_SIGNALS: list[int] = [
     each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")
 ]
 
 
 @contextmanager
 def deferred_interrupt() -> Iterator[Callable[[], None]]:
-    """Python's handlers for Ctrl-C and its like wait for the end of the block.
+    """Delay Python's handlers for `STOP_SIGNALS` until the end of the block.
 
-    The block is given a function that runs them sooner, to call where it is safe to stop.
+    The block gets a function that runs the pending handlers, to call where it is safe to stop.
     """
     handlers: dict[int, Callable[..., object]] = {}
     received: list[int] = []
@@ -25,7 +25,7 @@ def deferred_interrupt() -> Iterator[Callable[[], None]]:
             handlers[number := received.pop(0)](number, None)
 
     try:
-        for number in TERMINATING if _is_main_thread() else ():
+        for number in STOP_SIGNALS if _is_main_thread() else ():
             if callable(handler := signal.getsignal(number)):
                 handlers[number] = handler
                 signal.signal(number, lambda number, _: received.append(number))
@@ -37,5 +37,5 @@ def deferred_interrupt() -> Iterator[Callable[[], None]]:
 
 
 def _is_main_thread() -> bool:
-    """No other runs handlers, or may set them."""
+    """Only the main thread runs signal handlers, and only it may set them."""
     return threading.current_thread() is threading.main_thread()

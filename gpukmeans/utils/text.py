@@ -1,4 +1,4 @@
-"""How names, cells, counts and numbers appear in messages and tables."""
+"""Format names, counts and numbers for messages and printed tables."""
 
 import math
 import unicodedata
@@ -9,7 +9,7 @@ _SIGNIFICANT_DIGITS = 4
 
 
 def printable(text: str) -> str:
-    """One line that cannot send commands to a terminal."""
+    """Escape control characters, so that the text is one line and cannot control a terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
@@ -18,10 +18,12 @@ def quoted(text: str) -> str:
 
 
 def counted(count: int, noun: str) -> str:
+    """Such as "1 row" or "1,200 rows"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def listed(items: Sequence[str], most: int = 20) -> str:
+    """Such as "a, b, c and 4 more"."""
     more = f" and {len(items) - most:,} more" if len(items) > most else ""
     return ", ".join(items[:most]) + more
 
@@ -31,11 +33,12 @@ def install_command(extra: str) -> str:
 
 
 def generated_name(position: int) -> str:
+    """The name of a column that has none."""
     return f"column{position + 1}"
 
 
 def formatted(values: Sequence[float]) -> list[str]:
-    """With one number of decimals, enough to tell the values apart."""
+    """Format all values with the same number of decimals, enough to tell them apart."""
     largest = max(map(abs, values))
     if largest and not 1e-4 <= largest < 1e15:
         return [f"{value:.{_SIGNIFICANT_DIGITS}g}" for value in values]
@@ -45,6 +48,7 @@ def formatted(values: Sequence[float]) -> list[str]:
 
 
 def aligned_columns(columns: Sequence[Sequence[str]]) -> list[str]:
+    """The lines of a printed table with these columns, each aligned to the right."""
     padded = []
     for column in columns:
         cells = [printable(cell) for cell in column]
@@ -54,6 +58,6 @@ def aligned_columns(columns: Sequence[Sequence[str]]) -> list[str]:
 
 
 def width_of(text: str) -> int:
-    """In a terminal's cells."""
+    """The width in a terminal, where East Asian characters count 2 and combining marks 0."""
     wide = sum(unicodedata.east_asian_width(char) in "WF" for char in text)
     return len(text) + wide - sum(unicodedata.combining(char) > 0 for char in text)

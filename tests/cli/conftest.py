@@ -37,7 +37,7 @@ class Shell:
     def fit(self, content, *options, k=3):
         return self.report("fit", self.write(content), "-k", k, *options)
 
-    def refusal(self, content, *options, k=3):
+    def fit_error(self, content, *options, k=3):
         return self.error("fit", self.write(content), "-k", k, *options)
 
     def write(self, content, name="data.csv"):
@@ -47,6 +47,9 @@ class Shell:
     def cells(self, name, delimiter=","):
         with open(name, encoding="utf-8-sig", newline="") as file:
             return list(csv.reader(file, delimiter=delimiter))
+
+    def clusters(self, name):
+        return [int(row[-1]) for row in self.cells(name)[1:]]
 
 
 @pytest.fixture

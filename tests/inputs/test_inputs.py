@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import gpukmeans
-from gpukmeans.inputs import as_table
 from gpukmeans.inputs.derived import Derived
+from gpukmeans.inputs.tables import as_table
 
 X = np.random.default_rng(0).normal(size=(60, 3)).astype(np.float32)
 NAMES = "height", "weight", "age"
@@ -99,7 +99,7 @@ def test_an_infinite_value_is_named(make_frame):
 
 def test_mixed_columns_lose_nothing(make_frame):
     columns = {
-        "single": np.float32([0.5, 1]),
+        "float32": np.float32([0.5, 1]),
         "whole": np.int32([2**24 + 1, 3]),
         "flag": [True, False],
         "money": [Decimal("0.1"), Decimal("2.5")],
@@ -205,7 +205,7 @@ def test_torch_in_torch_out(torch):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float8_e5m2", "bool"])
-def test_the_narrow_dtypes_of_torch(torch, dtype):
+def test_the_small_dtypes_of_torch(torch, dtype):
     tensor = torch.tensor(X.clip(0).T).to(getattr(torch, dtype)).T
     assert_same(fitted(tensor, init=tensor[:4]), fitted(tensor.float().numpy(), init="first"))
 
@@ -213,17 +213,19 @@ def test_the_narrow_dtypes_of_torch(torch, dtype):
 @pytest.mark.parametrize("library", ["torch", "jax.numpy"])
 def test_bfloat16_is_converted_within_the_memory_limit(library):
     xp = pytest.importorskip(library)
-    halves = xp.asarray(np.tile(X, (3000, 8)), dtype=xp.bfloat16)
-    values = as_table(halves).values
+    bfloat16 = xp.asarray(np.tile(X, (3000, 8)), dtype=xp.bfloat16)
+    values = as_table(bfloat16).values
     assert isinstance(values, Derived) and values.dtype == np.float32
-    options = {"init": "first", "max_iter": 2, "sample_weight": abs(halves[:, 0])}
-    singles = np.asarray(xp.asarray(halves, dtype=xp.float32))
-    assert_same(fitted(halves, **options, memory_limit=4e6), fitted(singles, **options))
+    options = {"init": "first", "max_iter": 2, "sample_weight": abs(bfloat16[:, 0])}
+    float32 = np.asarray(xp.asarray(bfloat16, dtype=xp.float32))
+    assert_same(fitted(bfloat16, **options, memory_limit=4e6), fitted(float32, **options))
 
 
 def test_bfloat16_in_numpy():
-    halves = X.astype(pytest.importorskip("ml_dtypes").bfloat16)
-    assert_same(fitted(halves, init=halves[:4]), fitted(halves.astype(np.float32), init="first"))
+    bfloat16 = X.astype(pytest.importorskip("ml_dtypes").bfloat16)
+    assert_same(
+        fitted(bfloat16, init=bfloat16[:4]), fitted(bfloat16.astype(np.float32), init="first")
+    )
 
 
 def test_tensors_that_cannot_be_clustered(torch):
@@ -239,11 +241,11 @@ def test_jax_in_jax_out(jax):
     result = fitted(array)
     assert all(isinstance(a, jax.Array) for a in (result.centers, result.transform(array)))
     assert_same(result, fitted(X))
-    halves = array.astype(jax.numpy.bfloat16)
-    assert_same(fitted(halves), fitted(np.asarray(halves, np.float32)))
+    bfloat16 = array.astype(jax.numpy.bfloat16)
+    assert_same(fitted(bfloat16), fitted(np.asarray(bfloat16, np.float32)))
 
 
-def test_jax_never_narrows_a_result(jax):
+def test_jax_never_downcasts_a_result(jax):
     whole = (X * 1e8).astype(np.int32)
     result = fitted(jax.numpy.asarray(whole))
     assert isinstance(result.labels, jax.Array)
@@ -251,10 +253,10 @@ def test_jax_never_narrows_a_result(jax):
 
 
 def test_long_doubles_count_as_float64():
-    wide, expected = X.astype(np.longdouble), fitted(X.astype(np.float64), init="first")
-    assert_same(fitted(wide, init=wide[:4]), expected)
+    longs, expected = X.astype(np.longdouble), fitted(X.astype(np.float64), init="first")
+    assert_same(fitted(longs, init=longs[:4]), expected)
     scaled = expected.with_columns(None, [[0, 0, 0], [1, 1, 1]])
-    np.testing.assert_array_equal(scaled.predict(wide), expected.labels)
+    np.testing.assert_array_equal(scaled.predict(longs), expected.labels)
 
 
 def test_a_scaled_model_takes_dask_rows_and_refuses_sparse_ones():
@@ -271,10 +273,10 @@ def test_a_dask_frame_with_wrong_dtypes_is_never_truncated():
     dd, pd = pytest.importorskip("dask.dataframe"), pytest.importorskip("pandas")
 
     whole = pd.DataFrame({"a": [0, 0, 9, 9]})
-    wide, narrow = (
+    int64, int8 = (
         dd.from_pandas(frame, npartitions=2).map_partitions(lambda part: part + 0.75, meta=frame)
         for frame in (whole, whole.astype(np.int8))
     )
-    assert gpukmeans.fit(wide, 2, init="first").centers.tolist() == [[0.75], [9.75]]
+    assert gpukmeans.fit(int64, 2, init="first").centers.tolist() == [[0.75], [9.75]]
     with pytest.raises(TypeError, match=r"column 'a' of X holds \d.75"):
-        gpukmeans.fit(narrow, 2)
+        gpukmeans.fit(int8, 2)

@@ -5,8 +5,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import gpukmeans
-from gpukmeans.inputs import as_table
 from gpukmeans.inputs.shards import Shards
+from gpukmeans.inputs.tables import as_table
 from tests.support.limits import least_limit
 
 pandas, polars, pyarrow = map(pytest.importorskip, ["pandas", "polars", "pyarrow"])

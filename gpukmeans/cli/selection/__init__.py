@@ -1,0 +1,1 @@
+"""Decide which columns and rows are clustered, and keep the reason for leaving out each other."""

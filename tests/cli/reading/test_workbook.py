@@ -1,0 +1,49 @@
+from datetime import date
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.cli.samples import CLEAN, HEADER, rows
+
+openpyxl = pytest.importorskip("openpyxl")
+
+
+def workbook(**sheets):
+    book = openpyxl.Workbook()  # its first sheet stays empty
+    for name, cells in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in cells:
+            sheet.append(row)
+    book.save("data.xlsx")
+    return "data.xlsx"
+
+
+def test_a_sheet_is_read_as_its_csv_file(shell):
+    cells = [[*row, date(2020, 1, 2), 7] for row in rows(float)]
+    data = workbook(Sales=[["Customers"], [], [*HEADER, "since", "ID"], *cells])
+    report = shell.report("fit", data, "-k", 3, "--out", "out.csv")
+    assert report["centers"] == shell.fit(CLEAN)["centers"]
+    assert shell.cells("out.csv")[1][:-1] == [*rows("{:.10g}".format)[0], "2020-01-02", "7"]
+    assert Path("out.csv").read_bytes().startswith(b"\xef\xbb\xbf")
+
+
+def test_numbers_are_never_ambiguous_and_a_bad_cell_is_named_by_its_row(shell):
+    cells = [["x"], [1.234], [567], [2.345]]
+    assert shell.report("fit", workbook(a=cells), "-k", 3)["rows_used"] == 3
+    cells = [[], [None, "x", "y"], [None, 1.5, 2], [None, 2.5, "two"], [None, 3.5, 4]]
+    assert "line 4, column 'y'" in shell.error("fit", workbook(a=cells), "-k", 1)
+
+
+def test_one_of_several_sheets_must_be_chosen(shell):
+    data = workbook(Notes=[["From the shop"]], Sales=[HEADER, *rows(float)])
+    assert "'Notes', 'Sales'; choose one with --sheet" in shell.error("fit", data, "-k", 3)
+    assert shell.report("fit", data, "-k", 3, "--sheet", "Sales")["rows_used"] == 30
+    assert "none of its sheets" in shell.error("fit", data, "-k", 3, "--sheet", "Costs")
+    assert "is for a workbook" in shell.fit_error(CLEAN, "--sheet", "Sales")
+
+
+def test_other_archives_are_refused(shell):
+    np.savez("data.npz", np.ones((3, 2)))
+    assert "no workbook" in shell.error("fit", "data.npz", "-k", 1)
+    assert "no workbook" in shell.fit_error(Path(workbook(a=[[1]])).read_bytes()[:500])
