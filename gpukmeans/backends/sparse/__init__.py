@@ -1,1 +1,1 @@
-"""SciPy sparse rows on the CPU. Centres are dense, and labels are those of the dense definition."""
+"""SciPy sparse rows on the CPU. Centres are dense, and labels equal those of the dense backends."""

@@ -1,7 +1,8 @@
-"""BIRCH's leader phase on sparse rows, whose work follows the entries and not the columns.
+"""BIRCH's leader phase (`common/birch.py`) on sparse rows, with work that follows their entries.
 
-The expansion of `kernels` bounds a row's distance to each subcluster. Exact distances and updates
-visit the columns in which the row or the centre has an entry: in all others both are zero.
+The expansion of `products` gives a lower bound on a row's distance to each subcluster, which rules
+most of them out. Exact distances and updates use bit masks to touch only the columns in which the
+row or the centre has an entry. Both are zero in all others, so the result equals the dense one.
 """
 
 from typing import Any, NamedTuple
@@ -15,22 +16,15 @@ from gpukmeans.backends.cpu.runtime.compiler import helper, kernel, subroutine
 from gpukmeans.backends.cpu.runtime.features import F32_LANES
 from gpukmeans.backends.cpu.runtime.simd import lowest_bit, read, splat, write
 from gpukmeans.backends.datatypes import BirchLimits, Subclusters
-from gpukmeans.backends.sparse.kernels import (
-    LEAST_SQUARE,
-    Csr,
-    entries_of,
-    multiply,
-    point_at,
-    stage,
-    unit_scale,
-)
+from gpukmeans.backends.sparse.distances import Csr, entries_of, point_at
+from gpukmeans.backends.sparse.products import MIN_SQUARE, copy_point, multiply
 
-_WORD = 64  # columns in a word of a mask
-_WORK_PER_CALL = 1 << 27  # Python sees Ctrl-C between calls
+_WORD = 64  # columns in one word of a mask
+_WORK_PER_CALL = 1 << 27  # multiplications, roughly; Python only sees Ctrl-C between calls
 
 
-class Ledger(NamedTuple):
-    """Subclusters, with room for more. A panel holds the centres of F32_LANES of them."""
+class _State(NamedTuple):
+    """The subclusters, with spare capacity. A *panel* holds `F32_LANES` centres, transposed."""
 
     mass: Any
     scatter: Any
@@ -39,170 +33,166 @@ class Ledger(NamedTuple):
     panels: Any  # (s / F32_LANES, d, F32_LANES)
 
 
-class Row(NamedTuple):
-    """Room for the row at work."""
+class _Row(NamedTuple):
+    """Scratch space for the current row. `point` and `mask` are zero between rows."""
 
     entries: Any
-    point: Any  # (d,)
-    mask: Any
-    lower: Any  # (s,) bounds on its distances
+    point: Any  # (d,) the row in dense form
+    mask: Any  # (words,) a bit for each of its entries' columns
+    lower: Any  # (s,) lower bounds on its distances
 
 
 def leader_phase(
     rows: Csr, width: int, before: Subclusters, limits: BirchLimits
 ) -> tuple[Subclusters, np.ndarray]:
     labels, words = np.full(len(rows.starts) - 1, UNLABELLED, np.int32), ceil_div(width, _WORD)
-    ledger, done, count = _ledger_of(before, words), 0, len(before.mass)
-    room = np.empty(width + F32_LANES), np.zeros(width), np.zeros(words, np.int64)
+    state, done, count = _initial_state(before, words), 0, len(before.mass)
+    scratch = np.empty(width + F32_LANES), np.zeros(width), np.zeros(words, np.int64)
     while done < len(labels):
-        if count == len(ledger.mass):
-            ledger = _with_room(ledger, 2 * count + F32_LANES)
-        work = len(ledger.mass) * (1 + rows.values.size // len(labels)) + width
+        if count == len(state.mass):
+            state = _with_capacity(state, 2 * count + F32_LANES)
+        work = len(state.mass) * (1 + rows.values.size // len(labels)) + width
         stop = min(len(labels), done + 1 + _WORK_PER_CALL // work)
-        row = Row(*room, np.empty(len(ledger.mass)))
-        done, count = _advance(rows, ledger, row, labels, done, stop, count, limits)
-        if done < stop and count < len(ledger.mass):
-            break
-    centers = ledger.panels[: ceil_div(count, F32_LANES)].mT.reshape(-1, width)[:count]
-    return Subclusters(ledger.mass[:count], ledger.scatter[:count], centers), labels[:done]
+        row = _Row(*scratch, np.empty(len(state.mass)))
+        done, count = _insert_rows(rows, state, row, labels[:stop], done, count, limits)
+        if done < stop and count < len(state.mass):
+            break  # it was the limit on subclusters that stopped it, not the capacity
+    centers = state.panels[: ceil_div(count, F32_LANES)].mT.reshape(-1, width)[:count]
+    return Subclusters(state.mass[:count], state.scatter[:count], centers), labels[:done]
 
 
-def _ledger_of(leaders: Subclusters, words: int) -> Ledger:
-    (count, width), centers = leaders.centers.shape, leaders.centers
+def _initial_state(before: Subclusters, words: int) -> _State:
+    (mass, scatter, centers), (count, width) = before, before.centers.shape
     masks = np.zeros((count, words * _WORD), bool)
     masks[:, :width] = centers != 0
-    ledger = Ledger(
-        *leaders[:2],
-        np.einsum("ij,ij->i", centers, centers),
-        np.packbits(masks, 1, "little").view("<i8"),
-        np.empty((0, width, F32_LANES)),
-    )
-    ledger = _with_room(ledger, (count // F32_LANES + 1) * F32_LANES)
+    squares, masks = np.einsum("ij,ij->i", centers, centers), np.packbits(masks, 1, "little")
+    state = _State(mass, scatter, squares, masks.view("<i8"), np.empty((0, width, F32_LANES)))
+    state = _with_capacity(state, (count // F32_LANES + 1) * F32_LANES)
     panel, lane = np.divmod(np.arange(count), F32_LANES)
-    ledger.panels[panel, :, lane] = centers
-    return ledger
+    state.panels[panel, :, lane] = centers
+    return state
 
 
-def _with_room(ledger: Ledger, capacity: int) -> Ledger:
-    require_room(capacity, ledger.panels.shape[1])
-    fields = (enlarged(field, capacity) for field in ledger[:-1])
-    return Ledger._make([*fields, enlarged(ledger.panels, capacity // F32_LANES)])
+def _with_capacity(state: _State, capacity: int) -> _State:
+    require_room(capacity, state.panels.shape[1])
+    fields = (enlarged(field, capacity) for field in state[:-1])
+    return _State._make([*fields, enlarged(state.panels, capacity // F32_LANES)])
 
 
 @helper
-def _first_cell(ledger: Ledger, label: int) -> int:
-    return label // F32_LANES * ledger.panels.shape[1] * F32_LANES + label % F32_LANES
+def _center_offset(state: _State, label: int) -> int:
+    """The flat index in `panels` of a centre's first coordinate."""
+    return label // F32_LANES * state.panels.shape[1] * F32_LANES + label % F32_LANES
 
 
 @subroutine
-def _distance(ledger: Ledger, row: Row, label: int) -> float:
-    first, total = _first_cell(ledger, label), 0.0
+def _distance(state: _State, row: _Row, label: int) -> float:
+    first, total = _center_offset(state, label), 0.0
     for word in range(row.mask.size):
-        pending = read(row.mask, word) | read(ledger.masks, label * row.mask.size + word)
+        pending = read(row.mask, word) | read(state.masks, label * row.mask.size + word)
         while pending:
             column = word * _WORD + lowest_bit(pending)
-            difference = read(row.point, column) - read(ledger.panels, first + column * F32_LANES)
+            difference = read(row.point, column) - read(state.panels, first + column * F32_LANES)
             total += difference * difference
             pending &= pending - 1
     return total
 
 
 @helper
-def _pull(ledger: Ledger, row: Row, label: int, weight: float, mass: float) -> None:
-    first, square = _first_cell(ledger, label), 0.0
+def _update_center(state: _State, row: _Row, label: int, weight: float, mass: float) -> None:
+    """Move a centre towards the row, which has brought its subcluster to `mass`."""
+    first, square = _center_offset(state, label), 0.0
     for word in range(row.mask.size):
-        pending = read(row.mask, word) | read(ledger.masks, label * row.mask.size + word)
-        write(ledger.masks, label * row.mask.size + word, pending)
+        pending = read(row.mask, word) | read(state.masks, label * row.mask.size + word)
+        write(state.masks, label * row.mask.size + word, pending)
         while pending:
             column = word * _WORD + lowest_bit(pending)
-            cell = first + column * F32_LANES
-            center = center_with(read(ledger.panels, cell), read(row.point, column), weight, mass)
-            write(ledger.panels, cell, center)
+            at = first + column * F32_LANES
+            center = center_with(read(state.panels, at), read(row.point, column), weight, mass)
+            write(state.panels, at, center)
             square += center * center
             pending &= pending - 1
-    ledger.squares[label] = square
+    state.squares[label] = square
 
 
 @helper
-def _bound(rows: Csr, index: int, ledger: Ledger, row: Row, count: int) -> None:
-    """Spread a row over `row`, and bound its distances."""
-    square = stage(rows, index, unit_scale(rows, index), row.entries)
+def _load_row(rows: Csr, index: int, state: _State, row: _Row, count: int) -> None:
+    """Fill `row` with the row `index` and its bounds to the first `count` subclusters."""
+    square = copy_point(rows, index, row.entries)
     for at in entries_of(rows, index):
         column, value = np.int64(read(rows.columns, at)), point_at(rows, index, at)
         row.point[column] = value
         row.mask[column // _WORD] |= 1 << column % _WORD
     for slot in range(0, count, F32_LANES):
-        panel = ledger.panels[slot // F32_LANES]
+        panel = state.panels[slot // F32_LANES]
         multiply(rows, index, row.entries, panel, 0, splat(0.0, F32_LANES), row.lower[slot:])
+    # The same bound as `Centers.epsilon`.
     error = (row.point.size + 16) * 2.0**-50
     for label in range(count):
-        both = square + read(ledger.squares, label)
-        lower = both * (1 - error) - 2 * read(row.lower, label) - LEAST_SQUARE
+        both = square + read(state.squares, label)
+        lower = both * (1 - error) - 2 * read(row.lower, label) - MIN_SQUARE
         write(row.lower, label, max(lower, 0.0))
 
 
 @helper
-def _admits(
-    ledger: Ledger, label: int, weight: float, distance: float, limits: BirchLimits
+def _accepts(
+    state: _State, label: int, weight: float, distance: float, limits: BirchLimits
 ) -> bool:
-    return accepts(read(ledger.mass, label), read(ledger.scatter, label), weight, distance, limits)
+    return accepts(read(state.mass, label), read(state.scatter, label), weight, distance, limits)
 
 
 @helper
-def _search(ledger: Ledger, row: Row, count: int, weight: float, limits: BirchLimits) -> Any:
-    """The subcluster that the row joins, or NOBODY, and its distance."""
-    likely, lowest = NOBODY, np.inf
+def _search(state: _State, row: _Row, count: int, weight: float, limits: BirchLimits) -> Any:
+    """The subcluster that the row joins, or `NOBODY`, and its distance.
+
+    The one with the lowest bound is measured first, since its distance rules out the most others.
+    """
+    likeliest, lowest = NOBODY, np.inf
     for label in range(count):
         lower = read(row.lower, label)
-        if lower < lowest and _admits(ledger, label, weight, lower, limits):
-            likely, lowest = label, lower
-    chosen, best = NOBODY, np.inf
-    for turn in range(-1, count if likely != NOBODY else -1):
-        label = likely if turn < 0 else turn
+        if lower < lowest and _accepts(state, label, weight, lower, limits):
+            likeliest, lowest = label, lower
+    chosen, best, nearest_only = NOBODY, np.inf, limits.nearest_only
+    # Step -1 measures the likeliest, and the other steps go through the rest in order.
+    for step in range(-1, count if likeliest != NOBODY else -1):
+        label = likeliest if step < 0 else step
         lower = read(row.lower, label)
-        if turn == likely or lower > best:
+        if step == likeliest or lower > best:
             continue
-        if limits.nearest_only or _admits(ledger, label, weight, lower, limits):
-            distance = _distance(ledger, row, label)
+        if nearest_only or _accepts(state, label, weight, lower, limits):
+            distance = _distance(state, row, label)
             is_nearer = distance < best or (distance == best and label < chosen)
-            if is_nearer and (
-                limits.nearest_only or _admits(ledger, label, weight, distance, limits)
-            ):
+            if is_nearer and (nearest_only or _accepts(state, label, weight, distance, limits)):
                 chosen, best = label, distance
-    joins = chosen != NOBODY and _admits(ledger, chosen, weight, best, limits)
+    joins = chosen != NOBODY and _accepts(state, chosen, weight, best, limits)
     return chosen if joins else NOBODY, best
 
 
 @kernel
-def _advance(
-    rows: Csr,
-    ledger: Ledger,
-    row: Row,
-    labels: Any,
-    start: int,
-    stop: int,
-    count: int,
-    limits: BirchLimits,
+def _insert_rows(
+    rows: Csr, state: _State, row: _Row, labels: Any, start: int, count: int, limits: BirchLimits
 ) -> tuple[int, int]:
-    """Commit rows, while there is room and `limits` allow. How many rows and subclusters now?"""
-    for index in range(start, stop):
-        if count == len(ledger.mass):
+    """Fill `labels` from `start` on, until the capacity or the limit on subclusters is reached.
+
+    Returns the first row that is not done, and the new `count` of subclusters.
+    """
+    for index in range(start, len(labels)):
+        if count == len(state.mass):
             return index, count
         weight = read(rows.weights, index) if rows.weights.size else 1.0
         if weight == 0:
             continue
-        _bound(rows, index, ledger, row, count)
-        label, distance = _search(ledger, row, count, weight, limits)
+        _load_row(rows, index, state, row, count)
+        label, distance = _search(state, row, count, weight, limits)
         if label == NOBODY:
             if count >= limits.most:
                 return index, count
             label, distance, count = count, 0.0, count + 1
-        mass, scatter = mass_and_scatter_with(
-            ledger.mass[label], ledger.scatter[label], weight, distance
-        )
-        _pull(ledger, row, label, weight, mass)
-        ledger.mass[label], ledger.scatter[label], labels[index] = mass, scatter, label
+        mass, scatter = state.mass[label], state.scatter[label]
+        mass, scatter = mass_and_scatter_with(mass, scatter, weight, distance)
+        _update_center(state, row, label, weight, mass)
+        state.mass[label], state.scatter[label], labels[index] = mass, scatter, label
         for at in entries_of(rows, index):
             column = read(rows.columns, at)
             row.point[column], row.mask[column // _WORD] = 0.0, 0
-    return stop, count
+    return len(labels), count

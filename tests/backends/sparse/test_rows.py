@@ -1,3 +1,5 @@
+"""Sparse rows give the results of dense ones, without ever becoming dense."""
+
 import re
 import tracemalloc
 from functools import partial
@@ -18,6 +20,7 @@ METRICS = "euclidean", "cosine"
 
 
 def documents(count, width, words, dtype=np.float64, seed=0):
+    """Dense unit rows with up to `words` nonzeros each, which favour the first columns."""
     rng = np.random.default_rng(seed)
     X = np.zeros((count, width), dtype)
     columns = (width * rng.random((count, words)) ** 2).astype(int)
@@ -42,13 +45,13 @@ def test_every_seeding_gives_the_dense_result(init, metric):
 
 
 @pytest.mark.parametrize("k", [1, 17, 40, 117])
-def test_every_width_of_the_screen_with_weights(k):
+def test_weighted_fits_for_every_vector_count_of_the_screen(k):
     weights = np.random.default_rng(0).random(400) * (np.arange(400) % 5 > 0)
     X = documents(400, 333, 12, np.float32)
     assert_same_fit(X, k, sample_weight=weights, seed=2, refine=0, n_init=2, max_iter=4)
 
 
-def test_a_pool_seeds_many_rows_as_it_does_dense_ones():
+def test_seeding_many_rows_gives_the_dense_result():
     assert_same_fit(documents(5000, 150, 4), 12, seed=3, refine=0, max_iter=2, threads=2)
 
 
@@ -73,7 +76,7 @@ def test_near_ties_between_dense_centres_are_settled_exactly(seed, scale, offset
     rng = np.random.default_rng(seed)
     X = documents(60, 130, 3, seed=seed)
     X[::7], X[:, 5] = 0, offset
-    # Permutations have equal lengths, which round differently.
+    # Permutations of one vector have equal lengths, but their sums round differently.
     base = rng.choice([0.1, 0.3], 130)
     centers = np.stack([rng.permutation(base) for _ in range(20)])
     centers[:, 5] = offset
@@ -92,13 +95,13 @@ def test_equal_rows_have_inertia_zero():
         assert gpukmeans.fit(sparse.csr_array((5, 4)), 2).inertia == 0
 
 
-def test_far_starts_are_refilled():
+def test_empty_clusters_are_refilled():
     X = documents(100, 50, 4)
     assert_same_fit(X, 4, init=np.full((4, 50), 9.0))
 
 
 @pytest.mark.parametrize("kind", ["csr_matrix", "csc_array", "coo_array", "lil_array", "dok_array"])
-def test_every_format(kind):
+def test_every_sparse_format_is_accepted(kind):
     X = documents(40, 30, 3)
     result = gpukmeans.fit(getattr(sparse, kind)(X), 3, init=sparse.csr_array(X[:3]))
     np.testing.assert_array_equal(result.centers, gpukmeans.fit(X, 3, init=X[:3]).centers)
@@ -116,7 +119,7 @@ def test_unsorted_and_repeated_entries_are_summed_in_a_copy():
     assert X.data.tolist() == [1, 2, 4, 8]
 
 
-def test_bad_matrices_are_named():
+def test_errors_say_what_is_wrong_with_a_matrix():
     X = sparse.csr_array(documents(9, 6, 2))
     broken = X.copy()
     broken.indices[3] = 6
@@ -185,7 +188,7 @@ def test_subclusters_are_the_dense_ones(rule, radius, max_size, metric):
         np.testing.assert_array_equal(getattr(found, field), getattr(dense, field))
 
 
-def test_the_leader_phase_goes_on_from_earlier_subclusters():
+def test_the_leader_phase_continues_from_earlier_subclusters():
     X, limits = documents(200, 70, 3), BirchLimits(0.4, np.inf, True, 1000)
     first, rest, whole = (
         SparseRows(sparse.csr_array(rows), None, Setting()) for rows in (X[:90], X[90:], X)
@@ -204,7 +207,7 @@ def test_subclusters_that_outgrow_the_memory_are_refused(monkeypatch):
 
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize("offset", [0, 1e9])
-def test_pairs_of_sparse_rows_in_pieces_with_duplicates(metric, offset):
+def test_pairwise_scores_under_a_memory_limit_with_duplicate_rows(metric, offset):
     X, labels = documents(300, 90, 4), np.arange(300) % 5
     X[250:], X[:, 7] = X[:50], offset
     for score in gpukmeans.metrics.silhouette, gpukmeans.metrics.dunn:
@@ -214,7 +217,7 @@ def test_pairs_of_sparse_rows_in_pieces_with_duplicates(metric, offset):
 
 @pytest.mark.parametrize("shape", [(600, 20_000), (40_000, 300)])
 @pytest.mark.parametrize("refine", [0, "auto"])
-def test_a_fit_keeps_to_the_least_limit_that_it_accepts(shape, refine):
+def test_a_fit_keeps_to_the_least_memory_limit_that_it_accepts(shape, refine):
     X = sparse.random_array(shape, density=5 / shape[1], format="csr", rng=0)
     fit = partial(gpukmeans.fit, X, 12, seed=0, max_iter=3, refine=refine)
     expected = fit()
