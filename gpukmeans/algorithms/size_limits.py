@@ -1,15 +1,17 @@
 """A fit whose clusters have limits on their sizes: Lloyd's loop on a `LimitedAssignment`.
 
-It goes on from a fit without limits. Each trial of its local search puts every centre on a random
-row of its own cluster, which keeps the centres where the limits need them, and then takes
-over-relaxed steps. On the sets of `python -m bench.sizes`, that gained more for its time than swaps
-or restarts did. Large data is searched through a summary.
+It starts from a fit without limits, improves that by a local search, and ends with Lloyd's loop on
+all rows. Each trial of the search moves every centre towards a random row of its own cluster, which
+keeps the centres where the limits need them, and then takes over-relaxed steps. On the sets of
+`python -m bench.sizes`, that gained more for its time than swaps or restarts did. Large data is
+searched through a summary.
 """
 
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from numpy.random import Generator
 
 from gpukmeans.algorithms.inertia import inertias
 from gpukmeans.algorithms.kmeans import DEFAULT_TOL, Plan, better, cluster
@@ -27,31 +29,43 @@ from gpukmeans.backends.host.limited_assignment import (
 from gpukmeans.backends.protocol import ResidentRows
 from gpukmeans.memory.stages import Needs, Stage
 
-# Centres are shared out anew if the limit is near the mean size, and a cluster is far above it.
+# These numbers trade time for inertia, and `python -m bench.sizes` measures both. They are
+# estimates: no measurement of any one of them is recorded.
+
+# The centres are redistributed if the maximum size is at most this many times the mean size, and
+# the fit without limits has a cluster of at least this many times the maximum size.
 _TIGHT, _OVERFULL = 1.3, 6.0
-_TRIAL_STEPS = 12, 2  # over-relaxed, and plain
-_TRIAL_TOLERANCE = 0.1  # of the assignment, in the over-relaxed steps
-_FEW_COLUMNS = 16  # in more, a centre on a row would win only that row, so it goes part of the way
-_PLAIN_STEPS = 2  # with which over-relaxed steps begin
-_MOST_TRIALS = 6  # by default
-_FINAL_STEPS = 2, 12  # over-relaxed, on all rows: the least and the most
-_FINAL_TOL_SHARE = 0.25
-_SAMPLE_ROWS_PER_CENTER, _SAMPLE_STEPS = 64, 4
-_LEAST_CELLS, _CELLS_PER_CENTER = 512, 16
-_ROWS_PER_CELL = 2  # in the summary
-_LEAST_SHRINKAGE = 2  # a summary that is not so many times smaller does not repay its making
-# By default the search gets the work of so many passes over all rows, or so many nanoseconds by
-# `_pass_time` if that is more. The last iterations get those nanoseconds.
+
+# A run of fast steps begins with this many plain ones, and the rest are over-relaxed. The first
+# steps are long, and reflecting them would leave the centres as far off on the other side.
+_WARM_UP_STEPS = 2
+_TRIAL_FAST_STEPS, _TRIAL_PLAIN_STEPS = 12, 2
+_TRIAL_TOLERANCE = 0.1  # of the assignment, in a trial's fast steps
+_MAX_TRIALS = 6  # by default
+# With more columns than this, a centre on a row would win only that row, so it moves part way.
+_FEW_COLUMNS = 16
+_MIN_FINAL_STEPS, _MAX_FINAL_STEPS = 2, 12  # fast ones, on all rows
+_FINAL_TOL_SHARE = 0.25  # of `tol`, for the last iterations of a refined fit
+
+_SAMPLE_ROWS_PER_CENTER, _SAMPLE_STEPS = 64, 4  # where the budget allows no trial
+_MIN_CELLS, _CELLS_PER_CENTER = 512, 16  # of the summary
+_ROWS_PER_CELL = 2  # in the summary, on average
+_MIN_REDUCTION = 2  # a sample or summary repays its making if it is this many times smaller
+
+# By default the search may take as long as this many passes over all rows, or this many nanoseconds
+# by `_pass_time` if that is longer. The last iterations may take those nanoseconds again.
 _BUDGET_PASSES, _LEAST_BUDGET = 8, 8e7
 
 
-class _State(NamedTuple):
+class _Start(NamedTuple):
+    """Where Lloyd's loop begins."""
+
     centers: Array  # (k, d)
     prices: Prices | None = None
 
 
 def size_needs(k: int) -> Needs:
-    """Besides those of the fit without limits."""
+    """The memory that the limits need, besides that of the fit without limits."""
     return (Stage(clusters=k, centers=2 * k, labels=1, limits_sizes=True),)
 
 
@@ -60,16 +74,16 @@ def cluster_within(
     k: int,
     plan: Plan,
     limits: SizeLimits,
-    rng: np.random.Generator,
+    rng: Generator,
     watch: Watcher | None = None,
 ) -> Solution:
-    """The labels are of least cost for the centres, among those that keep the limits."""
+    """A solution whose labels have the least cost for its centres, of all that keep the limits."""
     count, is_stopped = rows.shape[0], False
     if plan.sample is not None and plan.sample < count:
         sample = rows.take(uniform_ids(rows, plan.sample, rng))
-        own_limits, whole = limits.scaled(sample.shape[0], count), replace(plan, sample=None)
-        trained = cluster_within(sample, k, whole, own_limits, rng, watch)
-        labelled = _finish(rows, limits, _State(trained.centers), replace(plan, max_iter=0), None)
+        sample_limits = limits.scaled(sample.shape[0], count)
+        trained = cluster_within(sample, k, replace(plan, sample=None), sample_limits, rng, watch)
+        labelled = _finish(rows, limits, _Start(trained.centers), replace(plan, max_iter=0), None)
         return replace(labelled, history=trained.history, converged=trained.converged)
 
     def watch_for_stop(*seen: Array) -> bool:
@@ -78,22 +92,20 @@ def cluster_within(
         return is_stopped
 
     best, watcher = None, watch and watch_for_stop
-    for own in [rng, *rng.spawn(plan.n_init - 1)]:
+    for own_rng in [rng, *rng.spawn(plan.n_init - 1)]:
         if plan.has_given_centers or plan.max_iter == 0:
-            state = _State(plan.seeding(rows, k, [own])[0, ...])
+            start = _Start(plan.seeding(rows, k, [own_rng])[0, ...])
         else:
-            free = cluster(rows, k, _free_plan(plan, rows.shape, limits), own, watcher)
-            if limits.hold(rows.to_host(free.counts)):
+            free = cluster(rows, k, _free_plan(plan, rows.shape, limits), own_rng, watcher)
+            if limits.allow(rows.to_host(free.counts)):
                 best = better(best, free)
                 continue
-            state = _State(_adapted(rows, free, limits, own))
-            del free
+            start = _Start(_adapt_centers(rows, free, limits, own_rng))
+            del free  # releases its labels
         if plan.refines and k > 1 and not is_stopped:
-            state = _searched(rows, limits, state, plan.refine, own)
-        solution = _finish(
-            rows, limits, state, replace(plan, max_iter=0) if is_stopped else plan, watcher
-        )
-        best = better(best, solution)
+            start = _local_search(rows, limits, start, plan.refine, own_rng)
+        final_plan = replace(plan, max_iter=0) if is_stopped else plan
+        best = better(best, _finish(rows, limits, start, final_plan, watcher))
         if is_stopped:
             break
     assert best is not None
@@ -101,170 +113,157 @@ def cluster_within(
 
 
 def _free_plan(plan: Plan, shape: tuple[int, int], limits: SizeLimits) -> Plan:
-    """Fixed sizes move the centres so far that swaps before them are of no use."""
-    are_fixed = (limits.most - limits.least).max() <= 1
-    skips_swaps = are_fixed and not plan.anneals(shape, len(limits.least))
+    """The plan of the fit without limits.
+
+    Fixed sizes will move the centres so far that a search by swaps would be wasted.
+    """
+    are_fixed = (limits.max_size - limits.min_size).max() <= 1
+    skips_swaps = are_fixed and not plan.anneals(shape, len(limits.min_size))
     return replace(plan, n_init=1, refine=0 if skips_swaps else plan.refine)
 
 
-def _adapted(
-    rows: ResidentRows, free: Solution, limits: SizeLimits, rng: np.random.Generator
-) -> Array:
-    """Centres that are about where the limits will need them, so that few rows have to go far."""
-    xp, sizes, (least, most) = rows.xp, rows.to_host(free.counts), limits
-    if np.ptp(least + most):  # the larger clusters get the higher limits
+def _adapt_centers(rows: ResidentRows, free: Solution, limits: SizeLimits, rng: Generator) -> Array:
+    """Rearrange the centres of the fit without limits, so that few rows have to move far."""
+    xp, sizes, (min_size, max_size) = rows.xp, rows.to_host(free.counts), limits
+    if np.ptp(min_size + max_size):  # the limits differ, so give the higher ones to larger clusters
         order = np.empty(len(sizes), np.int64)
-        order[(least + most).argsort(kind="stable")] = sizes.argsort(kind="stable")
+        order[(min_size + max_size).argsort(kind="stable")] = sizes.argsort(kind="stable")
         return xp.take(free.centers, xp.asarray(order), axis=0)
-    if most[0] > _TIGHT * sizes.mean() or sizes.max() < _OVERFULL * most[0]:
+    if max_size[0] > _TIGHT * sizes.mean() or sizes.max() < _OVERFULL * max_size[0]:
         return free.centers
-    # Each cluster gets centres in proportion to its size, by the largest remainders.
+    # Each cluster gets centres in proportion to its size, by the method of largest remainders.
     copies, remainders = np.divmod(sizes * len(sizes), sizes.sum())
     copies[(-remainders).argsort(kind="stable")[: len(sizes) - copies.sum()]] += 1
     kept = xp.take(free.centers, xp.asarray(np.flatnonzero(copies == 1)), axis=0)
     split = np.arange(len(sizes)).repeat(copies * (copies > 1))
-    return xp.concat([kept, _shaken(rows, free.centers, rows.to_host(free.labels), split, rng)])
+    return xp.concat([kept, _perturb(rows, free.centers, rows.to_host(free.labels), split, rng)])
 
 
 def _pass_time(count: int, width: int, k: int) -> float:
-    """About the nanoseconds of an iteration on one core. No result may depend on a real clock."""
+    """A rough model of an iteration's nanoseconds on one core. Results may not depend on a clock.
+
+    Its terms are a fixed cost, the host's work on each row, and the distances to the centres.
+    """
     return 3e5 + count * (40 + k * (width + 16) / 200)
 
 
-def _budget(shape: tuple[int, int], k: int) -> float:
-    return max(_BUDGET_PASSES * _pass_time(*shape, k), _LEAST_BUDGET)
-
-
 def _lloyd(
-    rows: ResidentRows, limits: SizeLimits, state: _State, tolerance: float
+    rows: ResidentRows, limits: SizeLimits, start: _Start, tolerance: float
 ) -> tuple[Lloyd, LimitedAssignment]:
-    assignment = LimitedAssignment(rows, limits, tolerance, state.prices)
-    return Lloyd(rows, state.centers[None, ...], assignment=assignment), assignment
+    assignment = LimitedAssignment(rows, limits, tolerance, start.prices)
+    return Lloyd(rows, start.centers[None, ...], assignment=assignment), assignment
 
 
-def _glide(lloyd: Lloyd, steps: int) -> None:
-    """The first steps are long, and reflecting them would put the centres as far out again."""
+def _take_steps(lloyd: Lloyd, plain: int, over_relaxed: int = 0) -> None:
+    """Iterate with no test of convergence: first plain steps, and then over-relaxed ones."""
     active = lloyd.rows.xp.ones(1, dtype=lloyd.rows.xp.bool)
-    lloyd.glide(0, _PLAIN_STEPS, active)
-    lloyd.glide(steps - _PLAIN_STEPS, 0, active)
+    lloyd.glide(0, plain, active)
+    lloyd.glide(over_relaxed, 0, active)
 
 
-def _searched(
-    rows: ResidentRows,
-    limits: SizeLimits,
-    state: _State,
-    trials: int | None,
-    rng: np.random.Generator,
-) -> _State:
-    """No number of `trials` means as many as the budget allows."""
-    (count, width), k, xp = rows.shape, state.centers.shape[0], rows.xp
-    cells, budget = max(_LEAST_CELLS, _CELLS_PER_CENTER * k), _budget(rows.shape, k)
+def _local_search(
+    rows: ResidentRows, limits: SizeLimits, start: _Start, trials: int | None, rng: Generator
+) -> _Start:
+    """Perturb the best centres and descend, `trials` times or as often as the budget allows."""
+    (count, width), k = rows.shape, start.centers.shape[0]
+    budget = max(_BUDGET_PASSES * _pass_time(count, width, k), _LEAST_BUDGET)
+    cells = max(_MIN_CELLS, _CELLS_PER_CENTER * k)
     size = _ROWS_PER_CELL * cells
-    # Means of sparse rows are dense, and can be larger than all the rows.
-    if count < _LEAST_SHRINKAGE * size or (rows.is_sparse and rows.stored_values < size * width):
+    # Means of sparse rows are dense, so their summary can be larger than all the rows.
+    if count < _MIN_REDUCTION * size or (rows.is_sparse and rows.stored_values < size * width):
         size = count
     else:
         budget -= _pass_time(count, width, cells)
     if trials is None:
-        trials = min(int(budget / (sum(_TRIAL_STEPS) * _pass_time(size, width, k))), _MOST_TRIALS)
-        if trials < 1:
-            return _on_sample(rows, limits, state, rng)
+        trial_time = (_TRIAL_FAST_STEPS + _TRIAL_PLAIN_STEPS) * _pass_time(size, width, k)
+        if (trials := min(int(budget / trial_time), _MAX_TRIALS)) < 1:
+            return _on_sample(rows, limits, start, rng)
     if size < count:
-        rows, limits = _summary(rows, state.centers, cells, rng), limits.scaled(size, count)
-    best, least, start = state, np.inf, state
-    for _ in range(trials + 1):
+        rows, limits = _summary(rows, start.centers, cells, rng), limits.scaled(size, count)
+    best, best_inertia = start, np.inf
+    for _ in range(trials + 1):  # the first descent is from the start as it is
         lloyd, assignment = _lloyd(rows, limits, start, _TRIAL_TOLERANCE)
-        _glide(lloyd, _TRIAL_STEPS[0])
+        _take_steps(lloyd, _WARM_UP_STEPS, _TRIAL_FAST_STEPS - _WARM_UP_STEPS)
         assignment.tolerance = ROUGH
-        lloyd.glide(0, _TRIAL_STEPS[1], xp.ones(1, dtype=xp.bool))
-        if (inertia := inertias(rows, lloyd.scatter())[0]) < least:
-            best, least = _State(lloyd.centers[0, ...], assignment.prices), inertia
+        _take_steps(lloyd, _TRIAL_PLAIN_STEPS)
+        if (inertia := inertias(rows, lloyd.scatter())[0]) < best_inertia:
+            best, best_inertia = _Start(lloyd.centers[0, ...], assignment.prices), inertia
             labels = rows.to_host(assignment.labels_of(0))
-        start = best._replace(centers=_shaken(rows, best.centers, labels, np.arange(k), rng))
+        start = best._replace(centers=_perturb(rows, best.centers, labels, np.arange(k), rng))
     return best
 
 
-def _on_sample(
-    rows: ResidentRows, limits: SizeLimits, state: _State, rng: np.random.Generator
-) -> _State:
-    """The first steps move the most rows, and need the least precision."""
-    size = _SAMPLE_ROWS_PER_CENTER * state.centers.shape[0]
-    if rows.shape[0] < _LEAST_SHRINKAGE * size:
-        return state
+def _on_sample(rows: ResidentRows, limits: SizeLimits, start: _Start, rng: Generator) -> _Start:
+    """Take the first steps on a sample. They move the most rows, and need the least precision."""
+    size = _SAMPLE_ROWS_PER_CENTER * start.centers.shape[0]
+    if rows.shape[0] < _MIN_REDUCTION * size:
+        return start
     sample = rows.take(uniform_ids(rows, size, rng))
-    lloyd, assignment = _lloyd(sample, limits.scaled(sample.shape[0], rows.shape[0]), state, LOOSE)
-    lloyd.glide(0, _SAMPLE_STEPS, rows.xp.ones(1, dtype=rows.xp.bool))
-    return _State(lloyd.centers[0, ...], assignment.prices)
+    lloyd, assignment = _lloyd(sample, limits.scaled(sample.shape[0], rows.shape[0]), start, LOOSE)
+    _take_steps(lloyd, _SAMPLE_STEPS)
+    return _Start(lloyd.centers[0, ...], assignment.prices)
 
 
-def _summary(
-    rows: ResidentRows, centers: Array, cells: int, rng: np.random.Generator
-) -> ResidentRows:
-    """Rows that each stand for equally many: the means of small cells, repeated by their sizes."""
+def _summary(rows: ResidentRows, centers: Array, cells: int, rng: Generator) -> ResidentRows:
+    """The means of many small cells, each repeated in proportion to its number of rows.
+
+    Limits count rows and not weight, so each row of the summary must stand for equally many.
+    """
     xp, count, k = rows.xp, rows.shape[0], centers.shape[0]
     ids = (spread_shares([rng], [cells - k])[0] * count).astype(np.int64)
     seeds = xp.concat([centers[None, ...], centers_on(rows.take(xp.asarray(ids)))], axis=1)
     lloyd = Lloyd(rows, seeds, once=True)
     means = rows.means(lloyd.totals, seeds, lloyd.totals.counts > 0)[0, ...]
     sizes, size = rows.to_host(lloyd.totals.counts)[0], _ROWS_PER_CELL * cells
-    # Cells go in the order of their clusters, so that each cluster's share is rounded only once.
     means = xp.astype(means, rows.centers_dtype)
-    order = rows.to_host(rows.like(means, None).nearest(centers[None, ...]))[0].argsort(
-        kind="stable"
-    )
-    places = (2 * np.arange(size) + 1) * count // (2 * size)
-    chosen = order[np.searchsorted(sizes[order].cumsum(), places, side="right")]
+    # Systematic sampling, with the cells sorted by cluster to round each cluster's share only once.
+    cell_labels = rows.to_host(rows.like(means, None).nearest(centers[None, ...]))[0]
+    order = cell_labels.argsort(kind="stable")
+    ranks = (2 * np.arange(size) + 1) * count // (2 * size)
+    chosen = order[np.searchsorted(sizes[order].cumsum(), ranks, side="right")]
     weights = None
     if rows.weights is not None:
         weights = xp.asarray(rows.to_host(lloyd.mass())[0, chosen] / sizes[chosen])
     return rows.like(xp.take(means, xp.asarray(chosen), axis=0), weights)
 
 
-def _shaken(
-    rows: ResidentRows,
-    centers: Array,
-    labels: np.ndarray,
-    chosen: np.ndarray,
-    rng: np.random.Generator,
+def _perturb(
+    rows: ResidentRows, centers: Array, labels: np.ndarray, chosen: np.ndarray, rng: Generator
 ) -> Array:
-    """The chosen centres, each moved towards a random row of its cluster, or any if it has none."""
+    """The `chosen` centres, each moved towards a random row: one of its own, if it has any."""
     xp, (k, width), shares = rows.xp, centers.shape, rng.random(len(chosen))
     sizes = np.bincount(labels, minlength=k)
     firsts, sizes = (sizes.cumsum() - sizes)[chosen], sizes[chosen]
-    places = np.where(sizes > 0, firsts + shares * sizes, shares * len(labels))
-    ids = labels.argsort(kind="stable")[np.minimum(places.astype(np.int64), len(labels) - 1)]
-    drawn, old = (
-        rows.take(xp.asarray(ids)).as_centers(),
-        xp.take(centers, xp.asarray(chosen), axis=0),
-    )
+    ranks = np.where(sizes > 0, firsts + shares * sizes, shares * len(labels))
+    ids = labels.argsort(kind="stable")[np.minimum(ranks.astype(np.int64), len(labels) - 1)]
+    drawn = rows.take(xp.asarray(ids)).as_centers()
+    old = xp.take(centers, xp.asarray(chosen), axis=0)
     return old + min(1.0, (_FEW_COLUMNS / width) ** 0.5) * (drawn - old)
 
 
 def _finish(
-    rows: ResidentRows, limits: SizeLimits, state: _State, plan: Plan, watch: Watcher | None
+    rows: ResidentRows, limits: SizeLimits, start: _Start, plan: Plan, watch: Watcher | None
 ) -> Solution:
-    """Lloyd on all rows. Only its last assignment has to be exact."""
+    """Lloyd's loop on all rows. Only its last assignment has to be exact."""
     if plan.max_iter == 0:
-        lloyd = _lloyd(rows, limits, state, EXACT)[0]
+        lloyd = _lloyd(rows, limits, start, EXACT)[0]
         return lloyd.bests(lloyd.scatter())[0]
-    k, most, tol = state.centers.shape[0], plan.max_iter - 1, plan.tol
-    (lloyd, assignment), is_budgeted = (
-        _lloyd(rows, limits, state, LOOSE if plan.refines else ROUGH),
-        False,
-    )
+    k, max_iter, tol, is_budgeted = start.centers.shape[0], plan.max_iter - 1, plan.tol, False
+    lloyd, assignment = _lloyd(rows, limits, start, LOOSE if plan.refines else ROUGH)
     if plan.refines:
-        passes = int(max(_LEAST_BUDGET / _pass_time(*rows.shape, k), _FINAL_STEPS[0]))
-        steps = min(max(passes // 2, _FINAL_STEPS[0]), _FINAL_STEPS[1])
-        _glide(lloyd, steps)
+        passes = int(max(_LEAST_BUDGET / _pass_time(*rows.shape, k), _MIN_FINAL_STEPS))
+        steps = min(max(passes // 2, _MIN_FINAL_STEPS), _MAX_FINAL_STEPS)
+        _take_steps(lloyd, _WARM_UP_STEPS, steps - _WARM_UP_STEPS)
         assignment.tolerance = ROUGH
-        is_budgeted = plan.refine is None and tol >= DEFAULT_TOL and passes - steps < most
-        most, tol = passes - steps if is_budgeted else most, tol * _FINAL_TOL_SHARE
-    lloyd.descend(most, tol, watch)
+        # With the default options the budget ends the loop, and that counts as convergence.
+        is_budgeted = plan.refine is None and tol >= DEFAULT_TOL and passes - steps < max_iter
+        max_iter, tol = passes - steps if is_budgeted else max_iter, tol * _FINAL_TOL_SHARE
+    lloyd.descend(max_iter, tol, watch)
     history, has_converged = lloyd.history[0], lloyd.converged[0]
-    is_stopped = len(history) < most and not has_converged
+    is_stopped = len(history) < max_iter and not has_converged
     assignment.tolerance = EXACT
     if is_stopped:
-        lloyd.move_to(lloyd.centers)
+        lloyd.move_to(lloyd.centers)  # only makes the assignment exact
     else:
         lloyd.descend(plan.max_iter - len(history) if tol == 0 else 1, tol, watch)
         history, has_converged = history + lloyd.history[0], lloyd.converged[0] or has_converged

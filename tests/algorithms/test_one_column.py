@@ -1,4 +1,4 @@
-"""One column gets the optimum."""
+"""A fit of one column finds the optimal intervals."""
 
 import numpy as np
 import pytest
@@ -6,8 +6,7 @@ import scipy.sparse
 from numpy.testing import assert_array_equal
 
 import gpukmeans
-from gpukmeans.backends.host import interval_kernel as kernels
-from gpukmeans.backends.host import intervals
+from gpukmeans.backends.host import interval_kernel, intervals
 from tests.support import backends, oracle
 from tests.support.data import HARD_KINDS, hard, noise
 
@@ -16,18 +15,18 @@ from tests.support.data import HARD_KINDS, hard, noise
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("kind", HARD_KINDS)
 @pytest.mark.parametrize("k", [1, 2, 7, 40])
-def test_it_is_optimal_on_hard_data(kind, k):
+def test_the_fit_is_optimal_on_hard_data(kind, k):
     X, rng = hard(kind, 70, 1, np.float64), np.random.default_rng(k)
     for weights in None, np.arange(70) % 4 * 0.7, 10 ** rng.uniform(-6, 6, 70):
         result = gpukmeans.fit(X, k, sample_weight=weights)
-        least = oracle.least_inertia(X[:, 0], k, weights)
-        assert result.inertia == pytest.approx(least, rel=1e-9, abs=0)
+        optimum = oracle.least_inertia(X[:, 0], k, weights)
+        assert result.inertia == pytest.approx(optimum, rel=1e-9, abs=0)
         assert_array_equal(result.labels, oracle.labels(X, result.centers))
         assert (np.diff(result.centers[result.mass > 0, 0]) > 0).all()
 
 
 def test_evenly_spaced_values_get_every_number_of_clusters():
-    """Many numbers of segments tie at one penalty here."""
+    """Many numbers of intervals tie at one penalty here."""
     for k in range(1, 61):
         sizes = np.bincount(np.arange(60) % k)
         assert gpukmeans.fit(np.arange(60.0)[:, None], k).inertia == (sizes**3 - sizes).sum() / 12
@@ -41,8 +40,8 @@ def test_tight_groups_far_from_the_origin_are_split_as_they_are_near_it():
 
 def test_the_penalty_from_bins_and_short_calls_change_nothing(monkeypatch):
     x = np.random.default_rng(0).lognormal(size=150)
-    monkeypatch.setattr(intervals, "_BINS_PER_SEGMENT", 2)
-    monkeypatch.setattr(kernels, "_ENDS_PER_CALL", 16)
+    monkeypatch.setattr(intervals, "_BINS_PER_INTERVAL", 2)
+    monkeypatch.setattr(interval_kernel, "_ENDS_PER_CALL", 16)
     assert gpukmeans.fit(x[:, None], 5).inertia == pytest.approx(oracle.least_inertia(x, 5))
 
 

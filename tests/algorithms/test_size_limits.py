@@ -26,12 +26,13 @@ def costs_of(X, centers, weights=None):
     return costs if weights is None else costs * weights[:, None]
 
 
-def assert_cheapest(costs, labels, least, most):
+def assert_cheapest(costs, labels, min_size, max_size):
+    """The labels keep the limits, and cost no more than the optimum of the linear program."""
     count, k = costs.shape
     found = np.bincount(labels, minlength=k)
-    assert np.all((least <= found) & (found <= most))
+    assert np.all((min_size <= found) & (found <= max_size))
     sizes_of = sparse.kron(np.ones((1, count)), sparse.eye(k))
-    bounds = np.concatenate([np.broadcast_to(most, k), -np.broadcast_to(least, k)])
+    bounds = np.concatenate([np.broadcast_to(max_size, k), -np.broadcast_to(min_size, k)])
     one_each = sparse.kron(sparse.eye(count), np.ones((1, k))), np.ones(count)
     best = linprog(costs.ravel(), sparse.vstack([sizes_of, -sizes_of]), bounds, *one_each).x
     assert costs[range(count), labels].sum() <= costs.ravel() @ best.round() * (1 + 1e-9)
@@ -49,32 +50,37 @@ KINDS = {
 def random_case(kind, seed):
     rng = np.random.default_rng(seed)
     count, k = rng.integers(30, 150), rng.integers(1, 25)
-    X, middles = KINDS[kind](rng, count), rng.multinomial(count, np.ones(k) / k)
+    X, feasible = KINDS[kind](rng, count), rng.multinomial(count, np.ones(k) / k)
     below, above = rng.integers(1 + 3 * (seed % 3), size=(2, k))
-    return rng, X, np.maximum(middles - below, 0), middles + above
+    return rng, X, np.maximum(feasible - below, 0), feasible + above
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_predict_is_as_cheap_as_the_linear_program(kind):
     for seed in range(12):
-        rng, X, least, most = random_case(kind, seed)
-        centers = X[rng.integers(len(X), size=len(least))]
+        rng, X, min_size, max_size = random_case(kind, seed)
+        centers = X[rng.integers(len(X), size=len(min_size))]
         centers = centers + seed % 2 * rng.normal(size=centers.shape)
-        labels = Clustering.from_centers(centers).predict(X, min_size=least, max_size=most)
-        assert_cheapest(costs_of(X, centers), labels, least, most)
+        labels = Clustering.from_centers(centers).predict(X, min_size=min_size, max_size=max_size)
+        assert_cheapest(costs_of(X, centers), labels, min_size, max_size)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_fit_is_as_cheap_as_the_linear_program(kind):
     for seed in range(4):
-        rng, X, least, most = random_case(kind, seed)
+        rng, X, min_size, max_size = random_case(kind, seed)
         weights = rng.integers(4, size=len(X)) * 0.7 if seed % 2 else None
-        options = {"min_size": least, "max_size": most, "sample_weight": weights, "seed": seed}
-        result = gpukmeans.fit(X, len(least), **options)
+        options = {
+            "min_size": min_size,
+            "max_size": max_size,
+            "sample_weight": weights,
+            "seed": seed,
+        }
+        result = gpukmeans.fit(X, len(min_size), **options)
         costs = costs_of(X, result.centers, weights)
-        assert_cheapest(costs, result.labels, least, most)
+        assert_cheapest(costs, result.labels, min_size, max_size)
         assert result.inertia == pytest.approx(costs[range(len(X)), result.labels].sum(), 1e-12)
-        assert_array_equal(result.counts, np.bincount(result.labels, minlength=len(least)))
+        assert_array_equal(result.counts, np.bincount(result.labels, minlength=len(min_size)))
 
 
 def test_large_prices_do_not_hide_small_savings():
@@ -92,9 +98,9 @@ def test_large_prices_do_not_hide_small_savings():
 
 
 def random_limits(rng, count, k):
-    middles = rng.multinomial(count, np.ones(k) / k)
-    least = np.maximum(middles - rng.integers(rng.choice([1, 3, count // k + 1]), size=k), 0)
-    return least, middles + rng.integers(rng.choice([1, 3, count]), size=k)
+    feasible = rng.multinomial(count, np.ones(k) / k)
+    min_size = np.maximum(feasible - rng.integers(rng.choice([1, 3, count // k + 1]), size=k), 0)
+    return min_size, feasible + rng.integers(rng.choice([1, 3, count]), size=k)
 
 
 def unequal_groups(seed):
@@ -106,20 +112,19 @@ def unequal_groups(seed):
 
 @pytest.mark.parametrize("seed", [1115, 3263])
 def test_the_box_leaves_no_price_on_a_limit_that_does_not_bind(seed):
-    rng, X, least, most = unequal_groups(seed)
-    centers = X[rng.integers(len(X), size=len(least))]
+    rng, X, min_size, max_size = unequal_groups(seed)
+    centers = X[rng.integers(len(X), size=len(min_size))]
     centers = np.float32(centers + rng.choice([0, 1, 30]) * rng.normal(size=centers.shape))
-    labels = Clustering.from_centers(centers).predict(X, min_size=least, max_size=most)
-    assert_cheapest(costs_of(X, centers), labels, least, most)
+    labels = Clustering.from_centers(centers).predict(X, min_size=min_size, max_size=max_size)
+    assert_cheapest(costs_of(X, centers), labels, min_size, max_size)
 
 
-def test_the_box_grows_when_good_and_bad_rounds_alternate():
-    _, X, least, most = unequal_groups(2387)
+def test_the_box_grows_when_serious_and_null_steps_alternate():
+    _, X, min_size, max_size = unequal_groups(2387)
     weights = np.arange(len(X)) % 2
-    result = gpukmeans.fit(
-        X, len(least), min_size=least, max_size=most, sample_weight=weights, refine=0, seed=0
-    )
-    assert_cheapest(costs_of(X, result.centers, weights), result.labels, least, most)
+    limits = {"min_size": min_size, "max_size": max_size}
+    result = gpukmeans.fit(X, len(min_size), **limits, sample_weight=weights, refine=0, seed=0)
+    assert_cheapest(costs_of(X, result.centers, weights), result.labels, min_size, max_size)
 
 
 def with_far_outliers(seed):
@@ -137,38 +142,35 @@ def with_far_outliers(seed):
 
 @pytest.mark.parametrize("seed", [3, 1933, 3097, 3243])
 def test_the_costs_of_far_outliers_do_not_hide_savings(seed):
-    rng, X, least, most = with_far_outliers(seed)
-    centers = X[rng.integers(len(X), size=len(least))]
+    rng, X, min_size, max_size = with_far_outliers(seed)
+    centers = X[rng.integers(len(X), size=len(min_size))]
     spread = rng.choice([0, 1, 30]) * np.median(abs(X))
     centers = np.float32(centers + spread * rng.normal(size=centers.shape))
-    labels = Clustering.from_centers(centers).predict(X, min_size=least, max_size=most)
+    labels = Clustering.from_centers(centers).predict(X, min_size=min_size, max_size=max_size)
     costs = costs_of(X, centers)
     # Scaled and clipped for the linear program, whose tolerances are absolute.
     costs = np.minimum(costs / (costs[range(len(X)), labels].sum() or 1.0), 2.0) * 1e6
-    assert_cheapest(costs, labels, least, most)
+    assert_cheapest(costs, labels, min_size, max_size)
 
 
 @pytest.mark.parametrize("seed", [875, 1547])
 def test_lists_are_not_cut_and_regrown_for_ever(seed):
-    _, X, least, most = with_far_outliers(seed)
+    _, X, min_size, max_size = with_far_outliers(seed)
     weights = np.arange(len(X)) % 2
-    result = gpukmeans.fit(
-        X, len(least), min_size=least, max_size=most, sample_weight=weights, refine=0, seed=0
-    )
-    assert np.all((least <= result.counts) & (result.counts <= most))
+    limits = {"min_size": min_size, "max_size": max_size}
+    result = gpukmeans.fit(X, len(min_size), **limits, sample_weight=weights, refine=0, seed=0)
+    assert np.all((min_size <= result.counts) & (result.counts <= max_size))
 
 
 @pytest.mark.parametrize("kind", HARD)
 @pytest.mark.parametrize("width", [3, 100])
-def test_the_screened_shortlists_are_the_definitions(kind, width):
+def test_screened_shortlists_equal_the_reference(kind, width):
     rng = np.random.default_rng(0)
     X, weights = HARD[kind](rng, 300, width).astype(np.float32), rng.integers(3, size=300) * 0.3
     centers = np.float64(X[:70])
     typical = np.median(costs_of(X[:20], centers))
-    labels, prices = (
-        rng.integers(70, size=300, dtype=np.int32),
-        rng.integers(3, size=70) * typical / 9,
-    )
+    labels = rng.integers(70, size=300, dtype=np.int32)
+    prices = rng.integers(3, size=70) * typical / 9
     for margin in 0.0, typical / 9, np.inf:
         request = ShortlistRequest(centers, prices, labels, margin, 5)
         found, expected = (
@@ -198,7 +200,7 @@ def test_balanced_with_other_options(options):
     assert result.n_iter <= options.get("max_iter", 300)
 
 
-def test_tol_0_ends_at_the_means():
+def test_a_tolerance_of_zero_ends_at_the_means():
     X = noise(500, 2, np.float64)
     result = gpukmeans.fit(X, 9, init=X[:9], balanced=True, tol=0)
     means = [X[result.labels == cluster].mean(axis=0) for cluster in range(9)]
@@ -231,14 +233,14 @@ def test_a_dense_group_starts_with_its_share_of_the_centres():
     assert np.count_nonzero(np.abs(result.centers).max(axis=1) < 0.01) == 9
 
 
-def test_cosine():
+def test_the_limits_hold_under_the_cosine_metric():
     X = noise(150, 5)
     result = gpukmeans.fit(X, 6, balanced=True, metric="cosine", seed=0)
     points = X / np.linalg.norm(np.float64(X), axis=1, keepdims=True)
     assert_cheapest(costs_of(points, result.centers), result.labels, 25, 25)
 
 
-def test_sparse_rows():
+def test_the_limits_hold_on_sparse_rows():
     X = sparse.random_array((150, 40), density=0.2, format="csr", rng=0)
     result = gpukmeans.fit(X, 6, min_size=20, max_size=28, seed=0)
     assert_cheapest(costs_of(X.toarray(), result.centers), result.labels, 20, 28)
@@ -267,9 +269,10 @@ def test_many_rows_give_the_same_bits_on_any_threads(budget, monkeypatch):
 
 @pytest.mark.parametrize("name", ["cuda", "strict"])
 def test_other_backends_give_the_same_bits(name, monkeypatch):
-    monkeypatch.setattr(size_limits, "_TRIAL_STEPS", (3, 1))
-    monkeypatch.setattr(size_limits, "_FINAL_STEPS", (2, 2))
-    monkeypatch.setattr(size_limits, "_LEAST_CELLS", 8)
+    monkeypatch.setattr(size_limits, "_TRIAL_FAST_STEPS", 3)
+    monkeypatch.setattr(size_limits, "_TRIAL_PLAIN_STEPS", 1)
+    monkeypatch.setattr(size_limits, "_MAX_FINAL_STEPS", 2)
+    monkeypatch.setattr(size_limits, "_MIN_CELLS", 8)
     monkeypatch.setattr(size_limits, "_CELLS_PER_CENTER", 4)
     X, weights = noise(90, 3), np.arange(90) % 4 * 0.7
     options = {"init": X[:4], "refine": 1, "max_iter": 2, "sample_weight": weights, "seed": 0}
@@ -311,7 +314,7 @@ def test_dask_is_refused():
         gpukmeans.fit(array.from_array(noise(100, 2), 50), 3, balanced=True)
 
 
-def test_the_estimator():
+def test_the_estimator_takes_the_limits():
     X = noise(100, 2)
     estimator = pickle.loads(pickle.dumps(KMeans(4, max_size=26, random_state=0).fit(X)))
     assert_array_equal(estimator.labels_, gpukmeans.fit(X, 4, max_size=26, seed=0).labels)

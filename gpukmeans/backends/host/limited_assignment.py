@@ -1,94 +1,106 @@
-"""An assignment that keeps each cluster's size within limits, at the least cost.
+"""The assignment of least cost that keeps each cluster's size within limits.
 
-Such an assignment gives each row a centre of least net cost, for some prices. So each round lists
-the centres that nearly have that at the last prices, and solves the problem on all lists so far,
-which gives new prices (column generation). Any prices give a lower bound on the cost, which tells
-when the rounds are done. Lists say little about distant prices, so new ones must stay near those
-with the best bound (the boxstep method: Marsten, Hogan and Blankenship 1975).
+By the duality of linear programs, there are prices at which that assignment gives each row a centre
+of least *net cost*: weight × distance, less the centre's price. So the n × k costs are never held.
+In each round, the device lists for each row the few centres whose net cost is within a *margin* of
+its least. The host then solves the problem on all lists so far, which gives new prices. That is
+column generation. Any prices also give a lower bound on the cost, which tells when to stop.
+
+The lists say little about prices far from those that they were made at. So new prices must stay in
+a *box* round those with the best bound (the boxstep method: Marsten, Hogan and Blankenship 1975).
+As in bundle methods, a round that raises the bound by enough is a *serious step* and moves the box.
+Any other is a *null step*, which only adds to the lists.
 """
-
-from __future__ import annotations
 
 from typing import NamedTuple
 
 import numpy as np
 
 from gpukmeans.backends.common.exact import limb_total
+from gpukmeans.backends.common.integers import ceil_div
 from gpukmeans.backends.datatypes import MASS, Array, ShortlistRequest, Shortlists, Totals
 from gpukmeans.backends.protocol import ResidentRows
 from gpukmeans.backends.resident import UnboundedAssignment
 
-# Tolerances: the share of the cost by which an assignment may be above the least.
-EXACT, ROUGH = 1e-10, 3e-3
-LOOSE = np.inf  # it may even leave the limits broken, by a few rows
+# Tolerances: the share by which an assignment's cost may exceed the least possible.
+EXACT = 1e-10  # a tenth of what docs/sizes.md promises
+ROUGH = 3e-3
+LOOSE = np.inf  # at this one, a few rows may even break the limits
+
+_ROUNDING = 1e-13  # a saving below this share of the moved rows' costs may be only rounding
+# Rows of weight zero get this share of the largest weight, so that they still prefer near centres.
+_TINY_WEIGHT = 1e-30
 
 # The numbers below were chosen on the sets of `python -m bench.sizes`.
-_LIST_LENGTH, _MOST_KEPT = 5, 12
-_ROUNDING = 1e-13  # a smaller share of the moved rows' costs is no saving
-_WEIGHTLESS = 1e-30  # of the largest weight; with it a row of weight 0 still prefers near centres
-_BOX_GROWTH, _BOX_FALL = 3.0, 2.0
-_FIRST_BOX = 1 / 8  # of the most that a price changed in the last assignment
-_MARGIN_PER_BOX = 0.1  # at least, after a round that failed to raise the bound
-_SERIOUS_SHARE = 0.1  # of the gain that the lists promise, the bound must make this much
-_FAILURES_BEFORE_REPAIR = 2
-_CAUTION = 0.5
-_LOOSE_SHARE = 1 / 256  # of the rows
-# The margin is steered so that the lists hold about so many moves:
-_LISTED_PER_MOVED, _LISTED_PER_CENTER, _MOST_LISTED_PER_ROW = 8, 16, 1.5
-_MARGIN_STEP = 2.0  # the most by which one round multiplies or divides it
-_FIRST_MARGIN, _LEAST_MARGIN = 2.0, 1e-4  # of the mean cost; the first is divided by √d
-# The first prices come from one row in so many, if that leaves enough.
-_THINNING, _LEAST_ROWS_PER_CENTER = 6, 16
+_LIST_LENGTH = 5  # of a new list
+_MAX_KEPT_LENGTH = 12  # of a merged list, after a serious step
+_BOX_GROWTH, _BOX_SHRINKAGE = 3.0, 2.0
+_FIRST_BOX = 1 / 8  # its radius, as a share of the largest change of a price in the last assignment
+_MARGIN_PER_RADIUS = 0.1  # the least margin after a null step
+_SERIOUS_SHARE = 0.1  # a serious step raises the bound by this share of what the lists predicted
+_NULL_STEPS_BEFORE_REPAIR = 2
+_PRICE_CAUTION = 0.5  # a predicted change of price is lowered by this share of its size
+_LOOSE_SHARE = 1 / 256  # of the rows may break the limits at the tolerance `LOOSE`
+# The margin is adapted so that the lists hold about this many moves for each row that last moved,
+# plus this many for each centre, and at most this many for each row.
+_LISTED_PER_MOVED, _LISTED_PER_CENTER, _MAX_LISTED_PER_ROW = 8, 16, 1.5
+_MARGIN_FACTOR = 2.0  # the most by which one round multiplies or divides the margin
+_FIRST_MARGIN, _MIN_MARGIN = 2.0, 1e-4  # shares of a row's mean cost; the first is divided by √d
+# The first prices come from a sample of one row in each stride, if that leaves enough rows.
+_SAMPLE_STRIDE, _MIN_ROWS_PER_CENTER = 6, 16
 
 
 class SizeLimits(NamedTuple):
-    least: np.ndarray  # (k,) int64 rows
-    most: np.ndarray
+    """How many rows each cluster may have. Both are (k,) int64."""
 
-    def hold(self, sizes: np.ndarray) -> bool:
-        return bool(((self.least <= sizes) & (sizes <= self.most)).all())
+    min_size: np.ndarray
+    max_size: np.ndarray
 
-    def scaled(self, count: int, among: int) -> SizeLimits:
-        """For `count` rows that stand for `among`, rounded outward."""
-        return SizeLimits(self.least * count // among, -(-self.most * count // among))
+    def allow(self, sizes: np.ndarray) -> bool:
+        return bool(((self.min_size <= sizes) & (sizes <= self.max_size)).all())
+
+    def scaled(self, count: int, total: int) -> "SizeLimits":
+        """The limits for `count` rows that stand for `total`, rounded outward."""
+        return SizeLimits(self.min_size * count // total, ceil_div(self.max_size * count, total))
 
 
 class Prices(NamedTuple):
-    """What one assignment hands on to the next, on the same rows or on others like them."""
+    """The warm start that one assignment gives the next, on the same rows or on similar ones."""
 
     values: np.ndarray  # (k,)
     margin: float
 
 
-class _Choices(NamedTuple):
-    """The rows that have more than one centre listed, in order, and their lists, on the host."""
+class _Movable(NamedTuple):
+    """The rows that have more than one centre listed, and their lists. Both are on the host."""
 
-    ids: np.ndarray
+    ids: np.ndarray  # in increasing order
     lists: Shortlists
 
     @property
     def moves(self) -> int:
+        """The number of listed centres other than the rows' own."""
         return int(np.count_nonzero(self.lists.centers >= 0)) - len(self.ids)
 
 
 class LimitedAssignment(UnboundedAssignment):
-    """For one problem."""
+    """The `Assignment` of one problem under size limits. `tolerance` may change between calls."""
 
-    _centers: Array  # those of the last `assign`, and its totals
-    _totals: Totals
-    _least_margin: float
-    _first_radius = 0.0
+    _centers: Array  # those of the last `assign`
+    _totals: Totals  # its result
+    _min_margin: float
+    _first_radius = 0.0  # of the box in the next assignment
 
     def __init__(
         self, rows: ResidentRows, limits: SizeLimits, tolerance: float, prices: Prices | None = None
     ) -> None:
         super().__init__(rows)
         self.tolerance, self._limits = tolerance, limits
-        self._prices, self._margin = prices or Prices(np.zeros(len(limits.least)), 0.0)
-        self._weighed, weights = rows, rows.weights
+        self._prices, self._margin = prices or Prices(np.zeros(len(limits.min_size)), 0.0)
+        self._weighted_rows, weights = rows, rows.weights
         if weights is not None and not rows.xp.all(weights > 0):
-            weights = rows.xp.where(weights > 0, weights, rows.xp.max(weights) * _WEIGHTLESS)
-            self._weighed = rows.like(rows.values, weights)
+            weights = rows.xp.where(weights > 0, weights, rows.xp.max(weights) * _TINY_WEIGHT)
+            self._weighted_rows = rows.like(rows.values, weights)
 
     @property
     def prices(self) -> Prices:
@@ -96,26 +108,29 @@ class LimitedAssignment(UnboundedAssignment):
 
     def assign(self, centers: Array, active: Array) -> Totals:
         if self.labels is not None:
-            self._follow(centers)
+            self._predict_prices(centers)
         self._centers, self._totals = centers, super().assign(centers, active)
         return self._totals
 
-    def _follow(self, centers: Array) -> None:
-        """Change the price of each centre by what its move adds to the mean cost of its rows."""
+    def _predict_prices(self, centers: Array) -> None:
+        """Raise each price by what the move of its centre adds to the mean cost of its rows.
+
+        The net costs then stay about the same, and so do the clusters' sizes.
+        """
         rows, xp, totals, before = self.rows, self.rows.xp, self._totals, self._centers
         means = rows.means(totals, before, totals.counts > 0)[0, ...]
-        # As rows, they get the exact distance, which is the same on every device.
+        # Treating the means as rows gives exact distances, which are the same on every device.
         means = rows.like(xp.astype(means, rows.centers_dtype), None)
         own = xp.broadcast_to(xp.arange(means.shape[0], dtype=xp.int32), (2, means.shape[0]))
         old, new = rows.to_host(means.own_distances(xp.concat([before, centers]), own))
-        # A price that is too high draws all rows, where one that is too low only loses its own.
-        changes = (new - old - _CAUTION * np.abs(new - old)) * (self._sizes > 0)
-        least, most = self._limits
+        # Err low: too high a price can attract all rows, while too low a one loses only its own.
+        changes = (new - old - _PRICE_CAUTION * np.abs(new - old)) * (self._sizes > 0)
         if rows.weights is not None:
             mass = rows.to_host(limb_total(totals.flow[0, :, MASS, :]))
             changes *= mass / np.maximum(self._sizes, 1)
-        is_fixed = most - least <= 1
+        is_fixed = self._limits.max_size - self._limits.min_size <= 1
         prices = self._prices + (changes - changes.mean() if is_fixed.all() else changes)
+        # Where the size is free, a price stops at zero, since its sign says which limit binds.
         self._prices = np.where(is_fixed | (prices * np.sign(self._prices) > 0), prices, 0.0)
 
     def _relabelled(self, centers: Array, active: Array) -> Array:
@@ -124,23 +139,25 @@ class LimitedAssignment(UnboundedAssignment):
     def relabel(self, centers: Array) -> Array:
         """The (n,) labels against (k, d) centres."""
         if self.labels is None:
-            self._start(centers)
+            self._initialize(centers)
         before, cost = self._prices, self._solve(centers)
-        # Between far groups, prices change by many margins, and each round only triples the box.
+        # Between far groups prices change by many margins, and a small box takes rounds to grow.
         self._first_radius = min(_FIRST_BOX * float(np.abs(self._prices - before).max()), cost)
         scale = max(float(np.abs(self._prices).max()), self._margin)
         while 0 < cost < scale * (EXACT / self.tolerance):
-            # Their rounding could hide a saving. From zero, they rise only as far as they must.
+            # The prices are so far above the cost that their rounding could hide a saving. So start
+            # again from zero, from where they grow only as far as they must.
             self._prices, self._first_radius = np.zeros_like(self._prices), 0.0
             self._margin = min(self._margin, cost / len(self._labels))
-            self._least_margin = min(self._least_margin, self._margin)
+            self._min_margin = min(self._min_margin, self._margin)
             scale, cost = cost / 2, self._solve(centers)
         return self.rows.xp.asarray(self._labels.copy())
 
-    def _start(self, centers: Array) -> None:
-        rows, (count, width), k = self._weighed, self.rows.shape, centers.shape[0]
-        if not self._margin and count > _THINNING * _LEAST_ROWS_PER_CENTER * k:
-            sample = rows.take(rows.xp.asarray(_thinned(count)))
+    def _initialize(self, centers: Array) -> None:
+        """Start from the nearest centres, and from a sample's prices if none were given."""
+        rows, (count, width), k = self._weighted_rows, self.rows.shape, centers.shape[0]
+        if not self._margin and count > _SAMPLE_STRIDE * _MIN_ROWS_PER_CENTER * k:
+            sample = rows.take(rows.xp.asarray(_stratified_ids(count)))
             rough = LimitedAssignment(sample, self._limits.scaled(sample.shape[0], count), ROUGH)
             rough.relabel(centers)
             self._prices, self._margin = rough.prices
@@ -150,166 +167,168 @@ class LimitedAssignment(UnboundedAssignment):
         costs = rows.to_host(rows.own_distances(centers[None, ...], labels))[0]
         costs = costs if rows.weights is None else costs * rows.to_host(rows.weights)
         mean = float(costs.mean()) or float(rows.to_host(centers).var(axis=0).sum()) or 1.0
-        self._least_margin = _LEAST_MARGIN * mean
+        self._min_margin = _MIN_MARGIN * mean
         self._margin = self._margin or _FIRST_MARGIN * mean / width**0.5
 
     def _solve(self, centers: Array) -> float:
-        """Returns the cost."""
-        kept, was_solved, was_best, failures = None, False, False, 0
-        middle, best_bound, needed = self._prices, -np.inf, -np.inf
+        """Run rounds of column generation until the tolerance is met. Returns the cost."""
+        kept, was_optimal, null_steps, rounds = None, False, 0, 0
+        box_center, best_bound, serious_bound = self._prices, -np.inf, -np.inf
         radius = max(self._margin / 2, self._first_radius)
-        rounds = 0
         while True:
             rounds += 1
-            cost, fresh = self._listed(centers, kept)
-            choices, gap = _joined(fresh, kept), self._duality_gap(fresh.lists)
-            are_complete = kept is not None and choices.moves == kept.moves
-            if was_best and are_complete:
-                return cost  # the best on these lists, and no other centre comes near
-            if cost - gap > needed:
-                is_short = kept and not was_best and (are_complete or not failures)
-                radius *= _BOX_GROWTH if is_short else 1
-                middle, best_bound, failures = self._prices, cost - gap, 0
+            cost, fresh = self._shortlist(centers, kept)
+            movable, gap = _merge_lists(fresh, kept), self._duality_gap(fresh.lists)
+            no_new_moves = kept is not None and movable.moves == kept.moves
+            if was_optimal and no_new_moves:
+                return cost  # it is optimal on these lists, and no other centre comes near
+            if cost - gap > serious_bound:
+                is_box_too_small = kept and not was_optimal and (no_new_moves or not null_steps)
+                radius *= _BOX_GROWTH if is_box_too_small else 1
+                box_center, best_bound, null_steps = self._prices, cost - gap, 0
                 # At a fixed length, lists of tied centres could be cut and regrown for ever.
-                choices = choices._replace(lists=_trimmed(choices.lists, max(_MOST_KEPT, rounds)))
-            elif are_complete and failures:  # the lists were right, so only the box is in the way
-                radius, failures = radius * _BOX_GROWTH, failures + 1
+                movable = _truncate_lists(movable, max(_MAX_KEPT_LENGTH, rounds))
+            elif no_new_moves and null_steps:  # the lists lack nothing, so the box is too small
+                radius, null_steps = radius * _BOX_GROWTH, null_steps + 1
             else:
-                radius, failures = max(radius / _BOX_FALL, self._margin / 2), failures + 1
-            box = middle - radius, middle + radius
-            saving, moved, was_best = self._improve(choices, *box, failures > 0)
-            cost, was_solved, kept = cost - saving, self._limits.hold(self._sizes), choices
-            # Lists that were trimmed after any small gain would never get the moves that they lack.
-            promised = cost - float(self._slack().sum()) - best_bound
-            needed = best_bound + _SERIOUS_SHARE * max(promised, 0.0)
-            self._steer(fresh.moves, moved if was_solved else np.inf)
-            if failures:  # the lists lacked moves that the box allows
-                self._margin = max(self._margin, min(_MARGIN_PER_BOX * radius, cost))
-            # The best bound can come from far larger costs, whose rounding it has.
-            excess = min(gap - saving if self.tolerance == EXACT else cost - best_bound, cost)
-            is_sure = was_solved and saving <= cost  # or the differences may be only rounding
-            if self._are_near_enough(self._sizes) or (is_sure and excess <= self.tolerance * cost):
-                return cost
-            if not was_solved and failures >= _FAILURES_BEFORE_REPAIR:
-                # Among tied centres, the lists would find those with room only a few at a time.
-                self._move(*_any_repair(self._labels, self._sizes, self._limits))
-                radius *= _BOX_FALL * _BOX_GROWTH
+                radius, null_steps = max(radius / _BOX_SHRINKAGE, self._margin / 2), null_steps + 1
 
-    def _listed(self, centers: Array, kept: _Choices | None) -> tuple[float, _Choices]:
-        """The cost, and new lists for all rows that have a choice in them or in those `kept`."""
+            box = box_center - radius, box_center + radius
+            saving, moved, was_optimal = self._solve_on_lists(movable, *box, null_steps > 0)
+            cost, is_feasible, kept = cost - saving, self._limits.allow(self._sizes), movable
+            # If any small gain were serious, lists would be cut before they got the moves needed.
+            predicted_gain = cost - float(self._slackness().sum()) - best_bound
+            serious_bound = best_bound + _SERIOUS_SHARE * max(predicted_gain, 0.0)
+            self._adapt_margin(fresh.moves, moved if is_feasible else np.inf)
+            if null_steps:  # the lists lacked moves that the box allows
+                self._margin = max(self._margin, min(_MARGIN_PER_RADIUS * radius, cost))
+
+            # The best bound may date from far larger costs, and then has their rounding error.
+            gap = min(gap - saving if self.tolerance == EXACT else cost - best_bound, cost)
+            is_reliable = is_feasible and saving <= cost  # else the gap may be only rounding
+            if self._is_near_enough(self._sizes) or (is_reliable and gap <= self.tolerance * cost):
+                return cost
+            if not is_feasible and null_steps >= _NULL_STEPS_BEFORE_REPAIR:
+                # Among tied centres, the lists would find those with room only a few at a time.
+                self._move(*_feasibility_moves(self._labels, self._sizes, self._limits))
+                radius *= _BOX_SHRINKAGE * _BOX_GROWTH
+
+    def _shortlist(self, centers: Array, kept: _Movable | None) -> tuple[float, _Movable]:
+        """The present cost, and new lists for the rows that can move by them or by those `kept`."""
         xp, to_host = self.rows.xp, self.rows.to_host
         prices, labels = xp.asarray(self._prices), xp.asarray(self._labels)
-        lists = self._weighed.shortlists(
-            ShortlistRequest(centers, prices, labels, self._margin, _LIST_LENGTH)
-        )
-        has_choice = np.array(to_host(lists.centers[:, 1] >= 0))
-        has_choice[kept.ids if kept else []] = True
-        ids = np.flatnonzero(has_choice)
+        request = ShortlistRequest(centers, prices, labels, self._margin, _LIST_LENGTH)
+        lists = self._weighted_rows.shortlists(request)
+        can_move = np.array(to_host(lists.centers[:, 1] >= 0))
+        can_move[kept.ids if kept else []] = True
+        ids = np.flatnonzero(can_move)
         chosen = Shortlists(*(to_host(xp.take(own, xp.asarray(ids), axis=0)) for own in lists))
-        return float(np.ascontiguousarray(to_host(lists.costs[:, 0])).sum()), _Choices(ids, chosen)
+        return float(np.ascontiguousarray(to_host(lists.costs[:, 0])).sum()), _Movable(ids, chosen)
 
     def _duality_gap(self, lists: Shortlists) -> float:
-        """No assignment within the limits costs less than this one by more than this."""
+        """The present cost less the lower bound that the present prices give."""
         net = lists.costs[:, :2] - self._prices[lists.centers[:, :2]]
-        return float(np.maximum(net[:, 0] - net[:, 1], 0).sum() + self._slack().sum())
+        return float(np.maximum(net[:, 0] - net[:, 1], 0).sum() + self._slackness().sum())
 
-    def _slack(self) -> np.ndarray:
-        """Each price times the rows by which its cluster is off the limit that the price is for."""
-        return self._prices * (self._sizes - np.where(self._prices > 0, *self._limits))  # type: ignore[no-any-return]
+    def _slackness(self) -> np.ndarray:
+        """Each price times its cluster's size less the limit that the price enforces.
 
-    def _improve(
-        self, choices: _Choices, lowest: np.ndarray, highest: np.ndarray, insists: bool
-    ) -> tuple[float, int, bool]:
-        """Solve the problem on these lists and prices.
-
-        Returns the saving, the rows moved, and whether it is the best on these lists at any prices.
-        Unless it `insists`, a rough solution does where another round must follow anyway.
+        All are zero exactly when complementary slackness holds.
         """
-        from gpukmeans.backends.host.price_ascent import Limits, ascended
-        from gpukmeans.backends.host.transport import cheapest_places
+        return self._prices * (self._sizes - np.where(self._prices > 0, *self._limits))
 
-        (ids, lists), limits = choices, Limits(*self._limits, lowest, highest)
-        start = np.minimum(np.maximum(self._prices, lowest), highest)
-        places, self._prices = ascended(lists, self._sizes, limits, start)
-        moved = np.flatnonzero(places)
-        sizes = self._sizes_after(ids[moved], lists.centers[moved, places[moved]])
-        lack = np.clip(sizes, *self._limits) - sizes
-        is_pinned = (self._prices == np.where(lack > 0, highest, lowest))[lack != 0].any()
-        if insists or not (is_pinned or self._are_near_enough(sizes)):
-            places, self._prices = cheapest_places(lists, self._sizes, limits, self._prices)
-        moved, held = np.flatnonzero(places), self._limits.hold(self._sizes)
-        self._move(ids[moved], lists.centers[moved, places[moved]])
-        # The box can force a price on a limit that does not bind (complementary slackness).
-        is_best = self._limits.hold(self._sizes) and not self._slack().any()
-        old, new = lists.costs[moved, 0].sum(), lists.costs[moved, places[moved]].sum()
-        if held and new >= old * (1 - _ROUNDING) and self._limits.hold(self._sizes):
-            self._move(ids[moved], lists.centers[moved, 0])  # or equal rows trade places for ever
-            return 0.0, 0, is_best
-        return float(old - new), len(moved), is_best
+    def _solve_on_lists(
+        self, movable: _Movable, min_price: np.ndarray, max_price: np.ndarray, exactly: bool
+    ) -> tuple[float, int, bool]:
+        """Solve the restricted problem: on these lists, and with the prices in this box.
 
-    def _are_near_enough(self, sizes: np.ndarray) -> bool:
+        Returns the saving, the number of rows moved, and whether the result would also be optimal
+        without the box. Unless `exactly` is set, the shortest paths are skipped if the sizes are
+        near enough, or if a price is stuck at the box, so that another round must follow anyway.
+        """
+        from gpukmeans.backends.host.price_ascent import Constraints, ascend_prices
+        from gpukmeans.backends.host.transport import solve_transport
+
+        (ids, lists), constraints = movable, Constraints(*self._limits, min_price, max_price)
+        start = np.minimum(np.maximum(self._prices, min_price), max_price)
+        positions, self._prices = ascend_prices(lists, self._sizes, constraints, start)
+        moved = np.flatnonzero(positions)
+        sizes = self._sizes_after(ids[moved], lists.centers[moved, positions[moved]])
+        deficits = np.clip(sizes, *self._limits) - sizes
+        is_stuck = (self._prices == np.where(deficits > 0, max_price, min_price))[deficits != 0]
+        if exactly or not (is_stuck.any() or self._is_near_enough(sizes)):
+            positions, self._prices = solve_transport(lists, self._sizes, constraints, self._prices)
+        moved, was_feasible = np.flatnonzero(positions), self._limits.allow(self._sizes)
+        self._move(ids[moved], lists.centers[moved, positions[moved]])
+        # The box can force a price on a limit that does not bind.
+        is_optimal = self._limits.allow(self._sizes) and not self._slackness().any()
+        old, new = lists.costs[moved, 0].sum(), lists.costs[moved, positions[moved]].sum()
+        if was_feasible and new >= old * (1 - _ROUNDING) and self._limits.allow(self._sizes):
+            # Undo moves that save nothing, or equal rows would trade places for ever.
+            self._move(ids[moved], lists.centers[moved, 0])
+            return 0.0, 0, is_optimal
+        return float(old - new), len(moved), is_optimal
+
+    def _is_near_enough(self, sizes: np.ndarray) -> bool:
+        """Whether the tolerance is `LOOSE`, and few enough rows break the limits."""
         if self.tolerance != LOOSE:
             return False
-        return bool(
-            np.abs(np.clip(sizes, *self._limits) - sizes).sum() <= _LOOSE_SHARE * sizes.sum()
-        )
+        return np.abs(np.clip(sizes, *self._limits) - sizes).sum() <= _LOOSE_SHARE * sizes.sum()
 
     def _sizes_after(self, ids: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        lost, gained = (
-            np.bincount(own, minlength=len(self._sizes)) for own in (self._labels[ids], labels)
-        )
-        return self._sizes - lost + gained  # type: ignore[no-any-return]
+        k, old = len(self._sizes), self._labels[ids]
+        return self._sizes - np.bincount(old, minlength=k) + np.bincount(labels, minlength=k)
 
     def _move(self, ids: np.ndarray, labels: np.ndarray) -> None:
         self._sizes = self._sizes_after(ids, labels)
         self._labels[ids] = labels
 
-    def _steer(self, listed: int, moved: float) -> None:
+    def _adapt_margin(self, listed: int, moved: float) -> None:
+        """Scale the margin, given how many moves were `listed` and how many rows were `moved`."""
         count, k = len(self._labels), len(self._sizes)
         wanted = _LISTED_PER_MOVED * moved + _LISTED_PER_CENTER * k
-        wanted = min(wanted, min(_MOST_LISTED_PER_ROW, (k - 1) / 2) * count)
-        factor = min(max((wanted / (listed + 1)) ** 0.5, 1 / _MARGIN_STEP), _MARGIN_STEP)
-        self._margin = max(self._margin * factor, self._least_margin)
+        wanted = min(wanted, min(_MAX_LISTED_PER_ROW, (k - 1) / 2) * count)
+        factor = min(max((wanted / (listed + 1)) ** 0.5, 1 / _MARGIN_FACTOR), _MARGIN_FACTOR)
+        self._margin = max(self._margin * factor, self._min_margin)
 
 
-def _joined(fresh: _Choices, kept: _Choices | None) -> _Choices:
-    """Each fresh list, followed by the other centres of the kept one."""
+def _merge_lists(fresh: _Movable, kept: _Movable | None) -> _Movable:
+    """Each row's fresh list, followed by those centres of its kept list that it lacks."""
     if kept is None:
         return fresh
     rows, (count, length) = np.searchsorted(fresh.ids, kept.ids), fresh.lists.centers.shape
     own, is_new = fresh.lists.centers[rows], kept.lists.centers >= 0
-    for place in range(length):
-        is_new &= kept.lists.centers != own[:, place, None]
-    which, old_places = np.nonzero(is_new)
+    for position in range(length):
+        is_new &= kept.lists.centers != own[:, position, None]
+    which, old_positions = np.nonzero(is_new)
     ends = np.count_nonzero(own >= 0, axis=1)
-    places = ends[which] + np.arange(len(which)) - np.searchsorted(which, which)
-    shape = count, max(length, int(places.max(initial=0)) + 1)
-    joined = Shortlists(np.full(shape, -1, np.int32), np.full(shape, np.inf))
-    for field, first, old in zip(joined, fresh.lists, kept.lists, strict=True):
+    positions = ends[which] + np.arange(len(which)) - np.searchsorted(which, which)
+    shape = count, max(length, int(positions.max(initial=0)) + 1)
+    merged = Shortlists(np.full(shape, -1, np.int32), np.full(shape, np.inf))
+    for field, first, old in zip(merged, fresh.lists, kept.lists, strict=True):
         field[:, :length] = first
-        field[rows[which], places] = old[which, old_places]
-    return _Choices(fresh.ids, joined)
+        field[rows[which], positions] = old[which, old_positions]
+    return _Movable(fresh.ids, merged)
 
 
-def _trimmed(lists: Shortlists, length: int) -> Shortlists:
-    return Shortlists(*(np.ascontiguousarray(field[:, :length]) for field in lists))
+def _truncate_lists(movable: _Movable, length: int) -> _Movable:
+    fields = (np.ascontiguousarray(field[:, :length]) for field in movable.lists)
+    return _Movable(movable.ids, Shortlists(*fields))
 
 
-def _thinned(count: int) -> np.ndarray:
-    """One row from each run, at scattered places, since rows may repeat with a period."""
-    runs = count // _THINNING
-    return np.arange(runs) * _THINNING + np.random.default_rng(0).integers(_THINNING, size=runs)
+def _stratified_ids(count: int) -> np.ndarray:
+    """One random row from each run of rows. A fixed offset would fail on rows that are periodic."""
+    runs, rng = count // _SAMPLE_STRIDE, np.random.default_rng(0)
+    return np.arange(runs) * _SAMPLE_STRIDE + rng.integers(_SAMPLE_STRIDE, size=runs)
 
 
-def _any_repair(
-    labels: np.ndarray, sizes: np.ndarray, limits: SizeLimits
-) -> tuple[np.ndarray, np.ndarray]:
-    """Rows and new labels that make the limits hold, at any cost."""
+def _feasibility_moves(labels: Array, sizes: Array, limits: SizeLimits) -> tuple[Array, Array]:
+    """Row numbers and new labels for them that satisfy the limits, whatever that costs."""
     wanted = np.clip(sizes, *limits)
     surplus = int(sizes.sum() - wanted.sum())
-    room = limits.most - wanted if surplus > 0 else wanted - limits.least
+    room = limits.max_size - wanted if surplus > 0 else wanted - limits.min_size
     wanted += np.sign(surplus) * np.clip(abs(surplus) - (room.cumsum() - room), 0, room)
     order = labels.argsort(kind="stable")
     ranks = np.arange(len(labels)) - (sizes.cumsum() - sizes).repeat(sizes)
-    takers = np.arange(len(sizes), dtype=np.int32).repeat(np.maximum(wanted - sizes, 0))
-    return order[ranks >= wanted.repeat(sizes)], takers
+    receivers = np.arange(len(sizes), dtype=np.int32).repeat(np.maximum(wanted - sizes, 0))
+    return order[ranks >= wanted.repeat(sizes)], receivers
