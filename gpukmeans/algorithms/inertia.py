@@ -10,7 +10,7 @@ from gpukmeans.backends.protocol import Rows
 
 
 def cost_grid(rows: Rows, centers: Array) -> list[float]:
-    """A grid that holds weight × distance from any row to any of these centres."""
+    """The grid for exact sums of weight × distance from any row to any of these centres."""
     profile, flat = rows.profile, rows.xp.reshape(centers, (-1, centers.shape[-1]))
     span = profile.points.union(Span.of(*rows.like(flat, None).magnitudes(), 53))
     low, high = span

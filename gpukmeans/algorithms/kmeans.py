@@ -1,54 +1,53 @@
-"""A whole fit: the plan chooses the method. The tables of a stack go through Lloyd together."""
+"""A whole k-means fit. The plan and the shape of the data choose one of three methods.
+
+- One column is solved exactly (`one_column.py`).
+- Large data is annealed (`annealing/`).
+- Other data gets seeding, Lloyd and local search (`seeding/`, `lloyd.py`, `local_search/`).
+
+After the last two, a result that looks like a known poor minimum gets a second fit (`refits/`).
+The tables of a stack go through seeding, Lloyd and local search together.
+"""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gpukmeans.algorithms.annealing import regions
-from gpukmeans.algorithms.annealing.anneal import (
-    annealed,
-    annealing_needs,
-    suits_annealing,
-    usual_rounds,
-)
+from gpukmeans.algorithms.annealing import anneal, regions
 from gpukmeans.algorithms.lloyd import Iteration, Lloyd, Solution, Watcher
-from gpukmeans.algorithms.local_search.refine import FEW_ROWS_PER_CENTER, refined, refining_needs
+from gpukmeans.algorithms.local_search.refine import has_small_clusters, refine, refine_needs
 from gpukmeans.algorithms.one_column import is_solvable, one_column_needs, optimum
-from gpukmeans.algorithms.refits.duplicates import on_distinct_rows
-from gpukmeans.algorithms.refits.imbalance import collapse_needs, uncollapsed
-from gpukmeans.algorithms.sampling import Generators, uniform_ids
+from gpukmeans.algorithms.refits import duplicates, imbalance
+from gpukmeans.algorithms.sampling import Generators, tables_of, uniform_ids
+from gpukmeans.algorithms.seeding import methods
 from gpukmeans.algorithms.seeding.d2 import growth_needs
-from gpukmeans.algorithms.seeding.methods import (
-    Seeding,
-    SeedingNeeds,
-    greedy_d2,
-    one_by_one,
-    random,
-)
 from gpukmeans.backends.datatypes import Array
 from gpukmeans.backends.protocol import Rows
 from gpukmeans.memory.stages import Needs, Stage
 
 DEFAULT_TOL = 0.02
-_LABELS_AT_ONCE = 1 << 18  # a table's restarts run side by side while their labels stay in cache
-# `refine=N` anneals again, for this many times √N as long: each doubling gains less than the last.
+
+# These three are estimates, for which no measurement is recorded.
+_MAX_LABELS_AT_ONCE = 1 << 18  # restarts run side by side only while their labels fit in cache
+# On large data, `refine=N` anneals again for this × √N times the usual steps. The root is there
+# because each doubling of the steps gains less than the last.
 _REFINING_EFFORT = 2
-_ROUNDS_PER_EFFORT = 3  # of polishing
+_POLISHING_ROUNDS_PER_EFFORT = 3
 
 
 @dataclass(frozen=True)
 class Plan:
-    seeding: Seeding = greedy_d2
+    """The options of a fit that do not depend on its rows."""
+
+    seeding: methods.Seeding = methods.greedy_d2
     n_init: int = 1
     refine: int | None = None  # rounds of local search; None is a budget that suits the job
     max_iter: int = 300
     tol: float = DEFAULT_TOL
-    sample: int | None = None
-    annealing_start: Seeding | None = None  # with one, large data is annealed from it
-    seeding_needs: SeedingNeeds = growth_needs
-    has_free_start: bool = False  # whether the caller has left the start to the library
+    sample: int | None = None  # train on so many random rows, and only label the others
+    annealing_start: methods.Seeding | None = None  # used on large data; None forbids annealing
+    seeding_needs: methods.SeedingNeeds = growth_needs
+    has_free_start: bool = False  # whether the caller passed `init="auto"`
 
     @property
     def has_given_centers(self) -> bool:
@@ -58,187 +57,183 @@ class Plan:
     def refines(self) -> bool:
         return self.refine != 0 and self.max_iter > 0
 
-    def solves(self, shape: tuple[int, int]) -> bool:
-        """Whether it finds the optimum outright."""
+    def solves_exactly(self, shape: tuple[int, int]) -> bool:
         return self.has_free_start and self.refines and is_solvable(shape)
 
     def anneals(self, shape: tuple[int, int], k: int) -> bool:
-        return self.annealing_start is not None and self.refines and suits_annealing(shape, k)
+        return not self.has_given_centers and self.refines and anneal.suits_annealing(shape, k)
 
     def needs(self, shape: tuple[int, int], k: int) -> Needs:
-        """The stages of `cluster` on a table of this shape."""
+        """The memory that `cluster` needs for a table of this shape."""
         count, width = shape
         if self.sample is not None and self.sample < count:
             return self.sample_needs((self.sample, width), k)
-        if self.solves(shape):
+        if self.solves_exactly(shape):
             return one_column_needs(shape, k)
         if self.anneals(shape, k):
-            seeding = () if self.annealing_start is random else self.seeding_needs(shape, k)
-            is_huge, is_long = k >= regions.LEAST_CENTERS, self.refine is not None
-            polishes = (is_huge or is_long) and count <= FEW_ROWS_PER_CENTER * k
-            polishes = polishes or usual_rounds(count, k) > 0
-            steps = annealing_needs(k, self.n_init > 1 or is_long, polishes)
+            seeding = () if self.annealing_start is methods.random else self.seeding_needs(shape, k)
+            is_huge, anneals_twice = k >= regions.LEAST_CENTERS, self.refine is not None
+            polishes = (is_huge or anneals_twice) and has_small_clusters(count, k)
+            polishes = polishes or anneal.default_polishing_rounds(count, k) > 0
+            steps = anneal.annealing_needs(k, self.n_init > 1 or anneals_twice, polishes)
             return *seeding, *steps, *(regions.region_needs(shape, k) if is_huge else ())
-        restarts = Stage(clusters=k * restarts_at_once(count, self))
-        plain = *self.seeding_needs(shape, k), restarts
+        plain = *self.seeding_needs(shape, k), Stage(clusters=k * restarts_at_once(count, self))
         if not self.refines or k == 1:
             return plain
-        return *plain, *refining_needs(shape, k, self.refine), *collapse_needs(shape, k)
+        return *plain, *refine_needs(shape, k, self.refine), *imbalance.refit_needs(shape, k)
 
     def sample_needs(self, shape: tuple[int, int], k: int) -> Needs:
-        """The same on a sample of this shape, which is held meanwhile."""
+        """The memory that a fit on a sample of this shape needs, with the sample itself."""
         return tuple(
             stage._replace(sample=stage.sample + shape[0], labels=0, gathers=False)
             for stage in replace(self, sample=None).needs(shape, k)
         )
 
 
+class _StickyWatcher:
+    """Remembers that a watcher has asked to stop, so that all later stages of the fit stop too."""
+
+    def __init__(self, watch: Watcher) -> None:
+        self._watch, self.is_stopped = watch, False
+
+    def __call__(self, iteration: Iteration, centers: Array) -> bool:
+        self.is_stopped = self.is_stopped or self._watch(iteration, centers)
+        return self.is_stopped
+
+
 def cluster(
     rows: Rows, k: int, plan: Plan, rng: np.random.Generator, watch: Watcher | None = None
 ) -> Solution:
+    """Fit one table."""
     return cluster_each(rows, k, plan, [rng], watch)[0]
 
 
 def cluster_each(
     rows: Rows, k: int, plan: Plan, rngs: Generators, watch: Watcher | None = None
 ) -> list[Solution]:
-    """For each table and its generator, the solution that it would get alone."""
+    """Fit each table of a stack with its own generator. It gets the result that it would alone."""
     if plan.sample is not None and plan.sample < rows.shape[0]:
-        return _from_samples(rows, k, plan, plan.sample, rngs, watch)
-
-    stopped = False
-
-    def watch_for_stop(iteration: Iteration, centers: Array) -> bool:
-        nonlocal stopped
-        stopped = stopped or (watch is not None and watch(iteration, centers))
-        return stopped
-
-    watcher = watch and watch_for_stop
-    if plan.solves(rows.shape):
-        lloyd = Lloyd(rows, one_by_one(optimum)(rows, k, rngs))
-        lloyd.descend(plan.max_iter, plan.tol, watcher)
+        return _cluster_samples(rows, k, plan, plan.sample, rngs, watch)
+    watch = _StickyWatcher(watch) if watch else None
+    if plan.solves_exactly(rows.shape):
+        lloyd = Lloyd(rows, methods.one_by_one(optimum)(rows, k, rngs))
+        lloyd.descend(plan.max_iter, plan.tol, watch)
         return _finish(lloyd, plan)
-    tables = [rows.table_of(table, rows.tables) for table in range(rows.tables)]
+    tables = list(zip(tables_of(rows), rngs, strict=True))
     if plan.anneals(rows.shape, k):
-        bests = [
-            _best_annealed(table, k, plan, rng, watcher, lambda: stopped)
-            for table, rng in zip(tables, rngs, strict=True)
-        ]
+        solutions = [_best_annealing(table, k, plan, rng, watch) for table, rng in tables]
     else:
-        bests = _best_descents(rows, k, plan, rngs, watcher, lambda: stopped)
-        if plan.refines and not stopped:
-            bests = refined(rows, bests, plan.refine, plan.max_iter, plan.tol, rngs, watcher)
+        solutions = _best_descents(rows, k, plan, rngs, watch)
+        if plan.refines and not _is_stopped(watch):
+            solutions = refine(rows, solutions, plan.refine, plan.max_iter, plan.tol, rngs, watch)
     if not plan.refines or k == 1:
-        return bests
+        return solutions
     return [
-        best if stopped else _with_second_fit(table, best, plan, rng, watcher)
-        for table, best, rng in zip(tables, bests, rngs, strict=True)
+        first if _is_stopped(watch) else _refit(table, first, plan, rng, watch)
+        for (table, rng), first in zip(tables, solutions, strict=True)
     ]
 
 
+def _is_stopped(watch: _StickyWatcher | None) -> bool:
+    return watch is not None and watch.is_stopped
+
+
 def _best_descents(
-    rows: Rows,
-    k: int,
-    plan: Plan,
-    rngs: Generators,
-    watch: Watcher | None,
-    is_stopped: Callable[[], bool],
+    rows: Rows, k: int, plan: Plan, rngs: Generators, watch: _StickyWatcher | None
 ) -> list[Solution]:
-    bests: list[Solution] = []
-    width = restarts_at_once(rows.shape[0], plan)
-    for done in range(0, plan.n_init, width):
-        count = min(width, plan.n_init - done)
-        restarts = [own for rng in rngs for own in _for_restarts(rng, count, done == 0)]
-        lloyd = Lloyd(rows, _seeded(rows, k, plan.seeding, restarts), once=plan.max_iter == 0)
+    """For each table, the best of `n_init` runs of seeding and Lloyd."""
+    best: list[Solution] = []
+    at_once = restarts_at_once(rows.shape[0], plan)
+    for done in range(0, plan.n_init, at_once):
+        count = min(at_once, plan.n_init - done)
+        restarts = [child for rng in rngs for child in _restart_rngs(rng, count, done == 0)]
+        lloyd = Lloyd(rows, _seed(rows, k, plan.seeding, restarts), once=plan.max_iter == 0)
         lloyd.descend(plan.max_iter, plan.tol, watch)
-        found = _finish(lloyd, plan)
+        latest = _finish(lloyd, plan)
         del lloyd  # frees its bounds
-        bests = [better(*pair) for pair in zip(bests or found, found, strict=True)]
-        if is_stopped():
+        best = [better(*pair) for pair in zip(best or latest, latest, strict=True)]
+        if _is_stopped(watch):
             break
-    return bests
+    return best
 
 
-def _with_second_fit(
-    rows: Rows, found: Solution, plan: Plan, rng: np.random.Generator, watch: Watcher | None
+def _best_annealing(
+    rows: Rows, k: int, plan: Plan, rng: np.random.Generator, watch: _StickyWatcher | None
 ) -> Solution:
-    """For one table. Two kinds of data trap the usual fit, and its solution shows which."""
-    second = on_distinct_rows(rows, found, plan.max_iter, rng)
-    if second is None and not plan.anneals(rows.shape, found.centers.shape[0]):
-        second = uncollapsed(rows, found, plan.max_iter, plan.tol, rng, watch)
-    if second is None:
-        return found
-    return better(found, replace(second, history=found.history, converged=found.converged))
-
-
-def _best_annealed(
-    rows: Rows,
-    k: int,
-    plan: Plan,
-    rng: np.random.Generator,
-    watch: Watcher | None,
-    is_stopped: Callable[[], bool],
-) -> Solution:
-    """For one table. Only a `tol` below the default asks for Lloyd's iterations to reach it."""
+    """For one table, the best of `n_init` annealing runs. `refine=N` then anneals that again."""
     assert plan.annealing_start is not None
-    ending = plan.max_iter, plan.tol if plan.tol < DEFAULT_TOL else None, watch
-    best = None
-    for own in _for_restarts(rng, plan.n_init, includes_first=True):
-        found = None
+    # Only a `tol` below the default asks for Lloyd's iterations until it is reached.
+    stop = anneal.StopRule(plan.max_iter, plan.tol if plan.tol < DEFAULT_TOL else None, watch)
+    count, best = rows.shape[0], None
+    for child in _restart_rngs(rng, plan.n_init, includes_first=True):
+        latest = None
         if k >= (regions.LEAST_CENTERS if rows.device == "cpu" else regions.LEAST_CENTERS_ON_GPU):
-            found = regions.by_regions(rows, k, plan.annealing_start, own, *ending)
-        if found is None:
-            start = plan.annealing_start(rows, k, [own])[0, ...]
-            found = annealed(rows, start, own, 1, usual_rounds(rows.shape[0], k), *ending)
-        best = better(best, found)
-        if is_stopped():
+            latest = regions.anneal_by_regions(rows, k, plan.annealing_start, child, stop)
+        if latest is None:
+            start = plan.annealing_start(rows, k, [child])[0, ...]
+            rounds = anneal.default_polishing_rounds(count, k)
+            latest = anneal.anneal(rows, start, child, 1, rounds, stop)
+        best = better(best, latest)
+        if _is_stopped(watch):
             return replace(best, converged=False)
     assert best is not None
     if plan.refine is None or best.inertia == 0:
         return best
     effort = _REFINING_EFFORT * math.sqrt(plan.refine)
-    rounds = math.ceil(_ROUNDS_PER_EFFORT * effort) * (rows.shape[0] <= FEW_ROWS_PER_CENTER * k)
-    found = annealed(rows, best.centers, rng, effort, rounds, plan.max_iter, 0.0, watch)
-    return better(best, found)
+    rounds = math.ceil(_POLISHING_ROUNDS_PER_EFFORT * effort) if has_small_clusters(count, k) else 0
+    again = anneal.anneal(rows, best.centers, rng, effort, rounds, stop._replace(tol=0.0))
+    return better(best, again)
+
+
+def _refit(
+    rows: Rows, first: Solution, plan: Plan, rng: np.random.Generator, watch: Watcher | None
+) -> Solution:
+    """For one table, the better of its first fit and a second one, if the first calls for that."""
+    second = duplicates.refit(rows, first, plan.max_iter, rng)
+    if second is None and not plan.anneals(rows.shape, first.centers.shape[0]):
+        second = imbalance.refit(rows, first, rng, anneal.StopRule(plan.max_iter, plan.tol, watch))
+    return first if second is None else better(first, second.with_history_of(first))
 
 
 def better(old: Solution | None, new: Solution) -> Solution:
+    """The one of less inertia, and the old one on a tie."""
     return new if old is None or new.inertia < old.inertia else old
 
 
 def restarts_at_once(count: int, plan: Plan) -> int:
-    return max(1, min(_LABELS_AT_ONCE // count, plan.n_init))
+    """How many restarts run side by side on a table of `count` rows."""
+    return max(1, min(_MAX_LABELS_AT_ONCE // count, plan.n_init))
 
 
-def _for_restarts(rng: np.random.Generator, count: int, includes_first: bool) -> Generators:
-    """The very first start is that of a fit without restarts."""
+def _restart_rngs(rng: np.random.Generator, count: int, includes_first: bool) -> Generators:
+    """The first restart uses `rng` itself, so that it is the same as a fit without restarts."""
     if not includes_first:
         return rng.spawn(count)
     return [rng, *rng.spawn(count - 1)] if count > 1 else [rng]
 
 
-def _seeded(rows: Rows, k: int, seeding: Seeding, rngs: Generators) -> Array:
+def _seed(rows: Rows, k: int, seeding: methods.Seeding, rngs: Generators) -> Array:
     if rows.resident is not None:
         return seeding(rows, k, rngs)
-    return rows.xp.concat([seeding(rows, k, [rng]) for rng in rngs])  # parts cover one at a time
+    # The `MinDistances` of rows in parts hold one problem only.
+    return rows.xp.concat([seeding(rows, k, [rng]) for rng in rngs])
 
 
-def _from_samples(
+def _cluster_samples(
     rows: Rows, k: int, plan: Plan, size: int, rngs: Generators, watch: Watcher | None
 ) -> list[Solution]:
-    """The tables must have equally many rows of positive weight, or at least `size`."""
+    """Fit `size` random rows of each table, and then label all rows.
+
+    The samples form a stack. So the tables must all have at least `size` rows of positive weight,
+    or all equally many.
+    """
     xp, count = rows.xp, rows.shape[0]
-    ids = [
-        uniform_ids(rows.table_of(table, rows.tables), size, rng) + table * count
-        for table, rng in enumerate(rngs)
-    ]
+    ids = [uniform_ids(table, size, rngs[i]) + i * count for i, table in enumerate(tables_of(rows))]
     trained = cluster_each(rows.take(xp.stack(ids)), k, replace(plan, sample=None), rngs, watch)
     lloyd = Lloyd(rows, xp.stack([solution.centers for solution in trained]), once=True)
-    return [
-        replace(labelled, history=own.history, converged=own.converged)
-        for labelled, own in zip(_finish(lloyd, plan), trained, strict=True)
-    ]
+    return [*map(Solution.with_history_of, _finish(lloyd, plan), trained)]
 
 
 def _finish(lloyd: Lloyd, plan: Plan) -> list[Solution]:
-    return lloyd.bests(lloyd.repair() if plan.max_iter else lloyd.scatter())
+    """With `max_iter=0` the centres must stay as they are, so they are not repaired."""
+    return lloyd.finish() if plan.max_iter else lloyd.bests(lloyd.scatter())

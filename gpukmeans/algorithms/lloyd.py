@@ -1,35 +1,47 @@
-"""Lloyd's algorithm (1957), on b problems at once."""
+"""Lloyd's algorithm (1957), on b problems at once.
+
+An iteration moves each centre to the mean of its rows, and then gives each row to its nearest
+centre. The backend's `Assignment` does the second step, with whatever bounds make it fast. This is
+the only Lloyd loop: restarts, swap trials and the tables of a stack are all problems of it.
+"""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 
 from gpukmeans.algorithms.inertia import cost_grid, inertias_on_host
-from gpukmeans.algorithms.seeding.farthest import farthest_centers, touching_distance
+from gpukmeans.algorithms.seeding.farthest import farthest_centers, rounding_distance
 from gpukmeans.backends.common.exact import limb_total, rough_limb_total
 from gpukmeans.backends.datatypes import EMPTIED, MASS, Array, Totals
-from gpukmeans.backends.protocol import Assignment, MinDistances, Rows
+from gpukmeans.backends.protocol import Assignment, ResidentAssignment, ResidentRows, Rows
 
-_PURE = 1 + 1e-6  # scatter over (mass × the centre's offset²) of a cluster of equal rows, at most
-_MOST_REPAIRS = 1000
+# A cluster's scatter is at least its mass × the distance from its centre to its mean, and equals
+# that if all its rows are equal. This factor leaves room for the rounding of both sides.
+_EQUAL_ROWS_SLACK = 1 + 1e-6
+_MAX_REPAIRS = 1000  # only a guard: each repair lowers the inertia, so the loop ends by itself
+
+RowsT = TypeVar("RowsT", bound=Rows)
 
 
 class Iteration(NamedTuple):
     """One update of the centres, and the assignment after it."""
 
+    # Released pickles name this class, with its module and its fields.
     churn: float  # the largest share of its weight that a cluster gained or lost
     moved: float  # the share of all weight that changed cluster
 
 
 Watcher = Callable[[Iteration, Array], bool]
-"""Sees each iteration with its (k, d) centres, and returns True to stop."""
+"""A callback that sees each iteration with its (k, d) centres, and returns True to stop the fit."""
 
 
 @dataclass
 class Solution:
+    """The clustering of one table. Its arrays are on the rows' device, except for `scatter`."""
+
     centers: Array  # (k, d)
     labels: Array  # (n,)
     counts: Array  # (k,)
@@ -37,175 +49,201 @@ class Solution:
     inertia: float
     history: list[Iteration]
     converged: bool
-    scatter: np.ndarray | None = None  # (k, limbs) on the host
+    scatter: np.ndarray | None = None  # (k, limbs)
+
+    def with_history_of(self, first: "Solution") -> "Solution":
+        """A fit reports its first descent, even where a later stage has improved on it."""
+        return replace(self, history=first.history, converged=first.converged)
 
 
-class _Outcome(NamedTuple):
-    """An iteration's centres and `Churn`, whose report may still be on its way."""
+class _QueuedIteration(NamedTuple):
+    """An iteration's centres and `Churn`. The device may still be working on them."""
 
     centers: Array
     stale: Array
     active: Array
-    report: Callable[[], np.ndarray]
+    report: Callable[[], np.ndarray]  # waits for the device
 
 
-class Lloyd:
-    """b sets of centres, with the rows always labelled against them."""
+def mass_of(totals: Totals) -> Array:
+    """(b, k) the weight of each cluster."""
+    return limb_total(totals.flow[:, :, MASS, :])
+
+
+class Lloyd(Generic[RowsT]):
+    """b sets of k centres. The labels and `totals` always belong to the present `centers`."""
 
     totals: Totals
 
     def __init__(
-        self, rows: Rows, centers: Array, once: bool = False, assignment: Assignment | None = None
+        self, rows: RowsT, centers: Array, once: bool = False, assignment: Assignment | None = None
     ) -> None:
-        """`once` is a hint that the centres are unlikely to move. An `assignment` replaces that to
-        the nearest centres.
+        """Label the rows against (b, k, d) centres.
+
+        `once` is a hint that the centres are unlikely to move. A given `assignment`, such as one
+        with size limits, is used in place of the assignment to the nearest centre.
         """
         problems, k, _ = centers.shape
         self.rows = rows
         self.assignment = assignment or rows.new_assignment(problems, k, once)
-        self._runs_ahead = rows.is_asynchronous and assignment is None
-        self._everyone = rows.xp.ones(problems, dtype=rows.xp.bool)
-        self._every_cluster = rows.xp.ones((problems, k), dtype=rows.xp.bool)
+        self._can_queue_ahead = rows.is_asynchronous and assignment is None
+        self._all_problems = rows.xp.ones(problems, dtype=rows.xp.bool)
+        self._all_clusters = rows.xp.ones((problems, k), dtype=rows.xp.bool)
         self.history: list[list[Iteration]] = [[] for _ in range(problems)]  # of the last descent
         self.converged = [False] * problems
         self.move_to(centers)
 
     def move_to(self, centers: Array, active: Array | None = None) -> None:
-        self.centers = centers
-        vars(self).pop("totals", None)  # or both would be held at once
-        self.totals = self.assignment.assign(centers, self._everyone if active is None else active)
+        """Take new centres, and label the rows again in the (b,) active problems, or in all."""
+        self.centers, active = centers, self._all_problems if active is None else active
+        vars(self).pop("totals", None)  # frees the old totals before the new ones are made
+        self.totals = self.assignment.assign(centers, active)
+
+    def labels(self: "Lloyd[ResidentRows]") -> Array:
+        """(b, n), valid until the centres move."""
+        return cast(ResidentAssignment, self.assignment).labels
 
     def mass(self) -> Array:
-        """(b, k) weights of the clusters."""
-        return limb_total(self.totals.flow[:, :, MASS, :])
+        return mass_of(self.totals)
+
+    def means(self) -> Array:
+        """(b, k, d) the mean of each cluster, or its centre if it has none."""
+        return self.rows.means(self.totals, self.centers, self._all_clusters)
 
     def descend(self, max_iter: int | list[int], tol: float, watch: Watcher | None = None) -> None:
         """Iterate until no cluster gains or loses more than the share `tol` of its weight.
 
-        Problems may each have their own positive `max_iter`.
+        Each problem stops on its own, and may have its own positive `max_iter`. `watch` sees the
+        first problem that is still running.
         """
-        rows = self.rows
-        stale, active = self._every_cluster, self._everyone
+        rows, stale, active = self.rows, self._all_clusters, self._all_problems
         running = list(range(len(self.history)))
         self.history = [[] for _ in running]
         mass = rows.to_host(self.mass())
-        weights, has_empty = [*map(math.fsum, mass.tolist())], not mass.all()
+        total_mass, has_empty = [*map(math.fsum, mass.tolist())], not mass.all()
         limits = max_iter if isinstance(max_iter, list) else [max_iter] * len(running)
-        self.converged, shortest = [False] * len(running), min(limits)
+        self.converged, first_limit = [False] * len(running), min(limits)
         ahead = None
         for done in range(1, max(limits) + 1):
             if has_empty and self._refill(active):
-                stale = self._every_cluster & active[:, None]
+                stale = self._all_clusters & active[:, None]
             centers, stale, active, report = ahead or self._iterate(stale, active, tol)
-            # A GPU gets the next iteration before this one's report is read. That changes nothing
-            # in a problem that has converged. Clusters mostly empty early on, or after a refill.
-            is_safe = self._runs_ahead and not has_empty and 1 < done < shortest
-            ahead = self._iterate(stale, active, tol) if is_safe else None
-            status = report().tolist()  # the one wait
+            # Keep a GPU busy: queue the next iteration before waiting for this one's report. It
+            # changes nothing in a problem that has converged, but must be undone if a cluster has
+            # emptied. That mostly happens in the first iteration or after a refill, so those wait.
+            queues_ahead = self._can_queue_ahead and not has_empty and 1 < done < first_limit
+            ahead = self._iterate(stale, active, tol) if queues_ahead else None
+            reports = report().tolist()  # the iteration's only wait for the device
 
             first, ran, running, has_empty = running[0], running, [], False
             for problem in ran:
-                churn, moved = status[problem]
-                self.history[problem].append(Iteration(churn, moved / weights[problem]))
+                churn, moved = reports[problem]
+                self.history[problem].append(Iteration(churn, moved / total_mass[problem]))
                 self.converged[problem] = churn <= tol
                 if churn > tol and done < limits[problem]:
                     running.append(problem)
                     has_empty |= churn > EMPTIED / 2
-            stopped = watch and watch(self.history[first][-1], centers[first, ...])
-            if ahead and (stopped or has_empty):
+            is_stopped = watch and watch(self.history[first][-1], centers[first, ...])
+            if ahead and (is_stopped or has_empty):
                 ahead = None
                 self.move_to(centers, active)
-            if stopped or not running:
+            if is_stopped or not running:
                 break
-            if done >= shortest:
+            if done >= first_limit:
                 active = active & rows.xp.asarray([done < limit for limit in limits])
                 stale = stale & active[:, None]
 
-    def _iterate(self, stale: Array, active: Array, tol: float) -> _Outcome:
+    def _iterate(self, stale: Array, active: Array, tol: float) -> _QueuedIteration:
         self.move_to(self.rows.means(self.totals, self.centers, stale), active)
         stale, active, report = self.rows.churn(self.totals, tol)
-        return _Outcome(self.centers, stale, active, self.rows.to_host_later(report))
+        return _QueuedIteration(self.centers, stale, active, self.rows.to_host_later(report))
 
-    def glide(self, overshoots: int, plain: int, active: Array) -> None:
-        """So many iterations of the (b,) active problems, with no wait, record or refilling.
+    def glide(self, over_relaxed: int, plain: int, active: Array) -> None:
+        """Take so many over-relaxed and then plain steps in the (b,) active problems.
 
-        At first each centre is reflected through its mean. The mirror image costs what the old
-        centre did, so the inertia still never rises, while centres that have to drift a long way
-        do so twice as fast.
+        Nothing is tested, recorded or refilled, so the host does not wait for the device.
+
+        An over-relaxed step reflects each centre through its cluster's mean. The mirror image costs
+        what the old centre did, so the inertia still never rises, but a centre that has a long way
+        to drift does so twice as fast.
         """
-        stale = self._every_cluster & active[:, None]
-        for iteration in range(overshoots + plain):
+        stale = self._all_clusters & active[:, None]
+        for step in range(over_relaxed + plain):
             means = self.rows.means(self.totals, self.centers, stale)
-            self.move_to(2 * means - self.centers if iteration < overshoots else means, active)
+            self.move_to(2 * means - self.centers if step < over_relaxed else means, active)
 
     def scatter(self) -> Array:
-        """(b, k, limbs) weighted distances of each cluster's rows to its centre."""
+        """(b, k, limbs) the sum of weight × distance from each cluster's rows to its centre."""
         return self.assignment.scatter(self.centers, cost_grid(self.rows, self.centers))
 
     def repair(self) -> Array:
-        """Refill empty clusters and centre those of equal rows exactly. Returns `scatter()`.
+        """Restore two promises of a fit that the last assignment can break. Returns `scatter()`.
 
-        The last assignment can break either promise. Each repair lowers the inertia.
+        No cluster is empty if there are enough distinct rows, and a cluster of equal rows has its
+        centre exactly on them.
         """
-        rows, xp, rounding = self.rows, self.rows.xp, touching_distance(self.rows)
-        for _ in range(_MOST_REPAIRS):
-            self._refill(self._everyone)
+        rows, xp, rounding = self.rows, self.rows.xp, rounding_distance(self.rows)
+        for _ in range(_MAX_REPAIRS):
+            self._refill(self._all_problems)
             scatter = self.scatter()
-            means = rows.means(self.totals, self.centers, self._every_cluster)
-            offsets = _squared_offsets(xp, means, self.centers)
-            reach = (offsets**0.5 + rounding**0.5) ** 2 if rounding else offsets
-            pure = (offsets > rounding) & (rough_limb_total(scatter) <= _PURE * self.mass() * reach)
-            if not bool(xp.any(pure)):
+            offsets = _squared_offsets(xp, self.means(), self.centers)
+            bound = (offsets**0.5 + rounding**0.5) ** 2 if rounding else offsets
+            has_equal_rows = rough_limb_total(scatter) <= _EQUAL_ROWS_SLACK * self.mass() * bound
+            needs_centering = (offsets > rounding) & has_equal_rows
+            if not bool(xp.any(needs_centering)):
                 return scatter
-            self.move_to(rows.means(self.totals, self.centers, pure))
+            self.move_to(rows.means(self.totals, self.centers, needs_centering))
         return self.scatter()
+
+    def finish(self) -> list[Solution]:
+        """Repair the centres, and return each table's best solution."""
+        return self.bests(self.repair())
 
     def bests(self, scatter: Array) -> list[Solution]:
         """Each table's first problem of least inertia. Labels are valid until the centres move."""
         xp, scatter = self.rows.xp, self.rows.to_host(scatter)
-        totals = inertias_on_host(scatter)
-        counts, mass = (xp.asarray(own, copy=True) for own in (self.totals.counts, self.mass()))
-        each = len(totals) // self.rows.tables
-        tables = (range(first, first + each) for first in range(0, len(totals), each))
+        inertias = inertias_on_host(scatter)
+        counts, mass = xp.asarray(self.totals.counts, copy=True), xp.asarray(self.mass(), copy=True)
+        per_table = len(inertias) // self.rows.tables
+        tables = (range(first, first + per_table) for first in range(0, len(inertias), per_table))
         return [
             Solution(
                 centers=self.centers[best, ...],
                 labels=self.assignment.labels_of(best),
                 counts=counts[best, :],
                 mass=mass[best, :],
-                inertia=totals[best],
+                inertia=inertias[best],
                 history=list(self.history[best]),
                 converged=self.converged[best],
                 scatter=scatter[best],
             )
-            for best in (min(problems, key=totals.__getitem__) for problems in tables)
+            for best in (min(problems, key=inertias.__getitem__) for problems in tables)
         ]
 
     def _refill(self, active: Array) -> bool:
         """Move the centres of empty clusters to the farthest rows. Returns whether any moved."""
         xp, start = self.rows.xp, self.centers
-        # A new centre can take all rows from another, but each one lowers the inertia.
-        while (empty := self.rows.to_host((self.mass() == 0) & active[:, None])).any():
+        # A new centre can empty another cluster. The loop ends since each one lowers the inertia.
+        while (is_empty := self.rows.to_host((self.mass() == 0) & active[:, None])).any():
             centers = xp.asarray(self.centers, copy=True)
-            for problem in np.flatnonzero(empty.any(axis=1)).tolist():
-                table, own = self.rows.table_of(problem, len(empty)), self.centers[problem, ...]
-                min_distances = self.assignment.min_distances(problem, own)
-                centers[problem, ...] = _refilled(table, own, min_distances, empty[problem])
+            for problem in np.flatnonzero(is_empty.any(axis=1)).tolist():
+                centers[problem, ...] = self._refill_problem(problem, is_empty[problem])
             if bool(xp.all(centers == self.centers)):
                 break
             self.move_to(centers, active)
         return self.centers is not start
 
-
-def _refilled(rows: Rows, centers: Array, min_distances: MinDistances, empty: np.ndarray) -> Array:
-    xp, places, source = rows.xp, np.flatnonzero(empty), np.arange(len(empty))
-    found = farthest_centers(rows, centers, len(places), min_distances)
-    source[places[: found.shape[0]]] = len(empty) + np.arange(found.shape[0])
-    return xp.take(xp.concat([centers, found]), xp.asarray(source), axis=0)
+    def _refill_problem(self, problem: int, is_empty: np.ndarray) -> Array:
+        xp, (problems, k, _), empty = self.rows.xp, self.centers.shape, np.flatnonzero(is_empty)
+        table, old = self.rows.table_of(problem, problems), self.centers[problem, ...]
+        new = farthest_centers(table, old, len(empty), self.assignment.min_distances(problem, old))
+        source = np.arange(k)
+        source[empty[: new.shape[0]]] = k + np.arange(new.shape[0])
+        return xp.take(xp.concat([old, new]), xp.asarray(source), axis=0)
 
 
 def _squared_offsets(xp: Any, means: Array, centers: Array) -> Array:
-    """Overwrites `means`: with very wide rows, each copy of the centres counts."""
+    """Overwrites `means`, because a copy of the centres is large when the rows are very wide."""
     means -= centers
     means *= means
     return xp.sum(means, axis=2)

@@ -1,9 +1,11 @@
 """Mini-batch k-means (Sculley 2010): each centre is the running mean of the rows that it has won.
 
-A whole fit departs from the paper in three ways. It begins with the steps of `annealing.py`, on
-smaller batches than `fit` takes. Late steps hardly move the centres, so their batches are labelled
-together, in *rounds* that grow. And rows that were labelled by early, poor centres fade from the
-means.
+`update` takes one step. `cluster_in_batches` is a whole fit, which departs from the paper in three
+ways:
+
+- It begins with the steps of `annealing/anneal.py`, on smaller batches than `fit` takes.
+- Late steps hardly move the centres, so their batches are labelled together, in growing *rounds*.
+- Early rows were labelled by poor centres, so their weight in the means decays.
 """
 
 import math
@@ -15,33 +17,41 @@ import numpy as np
 from gpukmeans.algorithms.annealing import anneal
 from gpukmeans.algorithms.inertia import cost_grid, inertias
 from gpukmeans.algorithms.kmeans import Plan, cluster
-from gpukmeans.algorithms.lloyd import Iteration, Lloyd, Solution, Watcher
-from gpukmeans.algorithms.reassignment import lengths_of, reassigned
+from gpukmeans.algorithms.lloyd import Iteration, Lloyd, Solution, Watcher, mass_of
+from gpukmeans.algorithms.reassignment import lengths_of, reassign_centers
 from gpukmeans.algorithms.sampling import uniform_ids
 from gpukmeans.backends.common.exact import ONES, TINIEST, grid, limb_total, round_centers
-from gpukmeans.backends.datatypes import MASS, Array, Totals
+from gpukmeans.backends.datatypes import Array, Totals
 from gpukmeans.backends.protocol import ResidentRows, Rows
 from gpukmeans.memory.stages import Needs, Stage
 
-_ROUND_GROWTH = 3  # a round has one batch for this many before it
-_MOST_ROUND_ROWS = 1 << 14
-_MOST_ROUND_VALUES = 1 << 22  # a round's rows stay in cache
-_LEAST_ROWS_PER_CENTER = 100  # before that, a stall in the trend is noise
-_TREND_SHARE = 3  # the trend spans at most about the last third of the steps
-_LEAST_GAIN = 0.002  # a new low of the trend is this far below the last
-_FADING = 2  # a row's weight grows as this power of its step
-_GOLDEN_SHARE = (5**0.5 - 1) / 2  # such a stride spreads any run of draws evenly over sorted rows
-_COPIES_OF_CENTERS = 3  # in the arithmetic of a step, beside those of Lloyd
+# A stride of this share of the rows spreads any run of draws evenly, even over sorted rows.
+_GOLDEN_SECTION = (5**0.5 - 1) / 2
+_COPIES_OF_CENTERS = 3  # that the arithmetic of a step holds, beside those of Lloyd
 
-# An annealed step has this many rows for each centre, times the square of the costs' unevenness.
-# Where a few rows have most of the cost, as in images, it takes more to see which splits pay.
-_ANNEALED_ROWS = 3
-_AMPLE_BATCH = 16  # times those rows; in batches so large, half of the steps are enough
-_ANNEALED_SHARE = 0.75  # of the batches that `max_iter` allows, at most
+# The numbers below are estimates, for which no measurement is recorded. The mini-batch table of
+# `python -m bench.large` shows their joint effect.
+_STEPS_PER_ROUND_STEP = 3  # a round takes one step for this many that came before it
+_MAX_ROUND_ROWS, _MAX_ROUND_VALUES = 1 << 14, 1 << 22  # so that a round's rows stay in cache
+_STEP_WEIGHT_POWER = 2  # a row's weight in its mean grows as this power of its step's number
+
+# Early stopping:
+_MIN_ROWS_PER_CENTER = 100  # until so many have been drawn, a lack of progress is noise
+_SMOOTHING_DIVISOR = 3  # the smoothed cost spans at most about the last third of the steps
+_MIN_IMPROVEMENT = 0.002  # smaller gains cost more steps than they are worth
+
+# An annealed step takes this many rows for each centre, times the squared design effect of the
+# rows' costs. Where a few rows have most of the cost, as in images, more are needed to see which
+# splits pay.
+_ANNEALED_ROWS_PER_CENTER = 3
+_AMPLE_BATCH_FACTOR = 16  # if a batch has so many times those rows, half as many steps are enough
+_MAX_ANNEALED_SHARE = 0.75  # of the batches that `max_iter` allows
 
 
 @dataclass(frozen=True)
 class Schedule:
+    """The options of `fit_minibatch`, with `max_iter` converted to the most `steps`."""
+
     batch_size: int
     init_size: int
     steps: int
@@ -50,25 +60,24 @@ class Schedule:
     reassign: float
 
     def anneals(self, plan: Plan, k: int) -> bool:
-        may_move = plan.annealing_start is not None and self.reassign > 0 and k > 1
-        return may_move and not self.tol and self.most_annealed_batches > 0
+        may_relocate = not plan.has_given_centers and self.reassign > 0 and k > 1
+        return may_relocate and not self.tol and self.max_batches_per_annealed_step > 0
 
     @property
-    def most_annealed_batches(self) -> int:
-        """In one step."""
-        return int(_ANNEALED_SHARE * self.steps / anneal.STEPS)
+    def max_batches_per_annealed_step(self) -> int:
+        return int(_MAX_ANNEALED_SHARE * self.steps / anneal.STEPS)
 
     def needs(self, plan: Plan, shape: tuple[int, int], k: int) -> Needs:
-        """The stages of `cluster_in_batches`."""
+        """The memory that `cluster_in_batches` needs for a table of this shape."""
         count, width = shape
-        round_rows = max(self.batch_size, min(_MOST_ROUND_ROWS, _MOST_ROUND_VALUES // width))
+        round_rows = max(self.batch_size, min(_MAX_ROUND_ROWS, _MAX_ROUND_VALUES // width))
         steps = update_needs(k)[0]._replace(sample=min(round_rows, self.steps * self.batch_size))
         start = plan.sample_needs((min(self.init_size, count), width), k)
         return *start, Stage(averages=k * self.anneals(plan, k)), steps
 
 
 class Means(NamedTuple):
-    """Running means, and what they have absorbed."""
+    """Running means, with the weight and the number of the rows that are in them."""
 
     centers: Array  # (k, d)
     mass: Array  # (k,)
@@ -82,13 +91,13 @@ def update_needs(k: int) -> Needs:
 def update(
     rows: Rows, means: Means, float32_centers: bool, reassign: float, seed: int, label: bool
 ) -> Solution:
-    """One step on all the rows. With `label`, they are then labelled against the new centres."""
+    """One step with all the rows as its batch. With `label`, they are then labelled again."""
     lloyd = Lloyd(rows, means.centers[None, ...], once=not label)
-    means, step = _absorb(rows, lloyd.totals, means, float32_centers)
+    means, step = _add_batch(rows, lloyd.totals, means, float32_centers)
     if reassign:
-        means = _reassigned(rows, means, float32_centers, reassign, np.random.default_rng(seed))
+        means = _reassign(rows, means, float32_centers, reassign, np.random.default_rng(seed))
     if not label:
-        return _unlabelled(means, None, [step], False)
+        return _without_labels(means, None, [step], False)
     lloyd.move_to(means.centers[None, ...])
     labels, (inertia,) = lloyd.assignment.labels_of(0), inertias(rows, lloyd.scatter())
     return Solution(means.centers, labels, means.counts, means.mass, inertia, [step], False)
@@ -103,108 +112,113 @@ def cluster_in_batches(
     label: bool,
     watch: Watcher | None = None,
 ) -> Solution:
-    """A whole fit. `plan` makes the start, from a sample."""
-    xp, size, drawer = rows.xp, schedule.batch_size, _Drawer(rows, rng)
-    anneals = schedule.anneals(plan, k)
+    """A whole fit of one table. It starts from the result of `plan` on a sample.
+
+    Without `label` there is no pass over all rows, and the inertia is an estimate.
+    """
+    xp, count, size = rows.xp, rows.shape[0], schedule.batch_size
+    sampler, anneals = _Drawer(rows, rng), schedule.anneals(plan, k)
     if anneals and plan.annealing_start:
         plan = replace(plan, seeding=plan.annealing_start)
     sample = rows.take(uniform_ids(rows, schedule.init_size, rng))
     start = cluster(sample, k, plan, rng)
-    means = Means(start.centers, start.mass / drawer.mean_weight, start.counts)
-    least_shift = schedule.tol and schedule.tol * _mean_variance(sample)
-    # `tol` is a limit on the paper's own step.
-    most_steps, fading = (1, 0) if schedule.tol else (_most_rows(sample) // size, _FADING)
+    means = Means(start.centers, start.mass / sampler.mean_weight, start.counts)
+    min_shift = schedule.tol and schedule.tol * _mean_variance(sample)
+    # `tol` limits the shift in one step of the paper's method, so it rules out rounds and decay.
+    max_steps = 1 if schedule.tol else _max_round_rows(sample) // size
+    power = 0 if schedule.tol else _STEP_WEIGHT_POWER
     del sample, start
     history: list[Iteration] = []
-    stopped = converged = False
+    is_stopped = converged = False
     if anneals:
-        means, history, stopped = _annealed(rows, means, schedule, drawer, rng, watch)
-    trend = _Trend(
-        2 * size / (rows.shape[0] + 1), schedule.patience, _LEAST_ROWS_PER_CENTER * k / size
-    )
-    while not stopped:
+        means, history, is_stopped = _anneal(rows, means, schedule, sampler, rng, watch)
+    trend = _CostTrend(2 * size / (count + 1), schedule.patience, _MIN_ROWS_PER_CENTER * k / size)
+    while not is_stopped:
         done = len(history)
-        steps = max(1, min(done // _ROUND_GROWTH, schedule.steps - done, most_steps))
-        batch, old = drawer.batch(steps * size), means.centers[None, ...]
+        steps = max(1, min(done // _STEPS_PER_ROUND_STEP, schedule.steps - done, max_steps))
+        batch, old = sampler.batch(steps * size), means.centers[None, ...]
         labels = batch.nearest(old)
         distances = batch.own_distances(old, labels)[0, :]
         costs = xp.mean(xp.reshape(distances, (steps, size)), axis=1)
-        means = means._replace(mass=means.mass * ((done + 1) / (done + 1 + steps)) ** fading)
-        means, record = _absorb(batch, batch.totals(labels, k), means, rows.float32_centers)
+        means = means._replace(mass=means.mass * ((done + 1) / (done + 1 + steps)) ** power)
+        means, record = _add_batch(batch, batch.totals(labels, k), means, rows.float32_centers)
         history += [Iteration(record.churn / steps, record.moved / steps)] * steps
 
         converged = trend.has_stalled(rows.to_host(costs)) or bool(
-            least_shift and xp.sum(xp.square(means.centers - old)) <= least_shift
+            min_shift and xp.sum(xp.square(means.centers - old)) <= min_shift
         )
-        stopped = bool(watch and watch(history[-1], means.centers))
-        stopped = stopped or converged or len(history) >= schedule.steps
-        if not stopped and not anneals:
-            means = _reassigned(batch, means, rows.float32_centers, schedule.reassign, rng)
-        del batch  # or it would be held beside the next one
+        is_stopped = bool(watch and watch(history[-1], means.centers))
+        is_stopped = is_stopped or converged or len(history) >= schedule.steps
+        if not is_stopped and not anneals:
+            means = _reassign(batch, means, rows.float32_centers, schedule.reassign, rng)
+        del batch  # frees it before the next one is drawn
 
-    means = means._replace(mass=means.mass * drawer.mean_weight)
+    means = means._replace(mass=means.mass * sampler.mean_weight)
     if label:
-        labelled = _labelled(rows, means)
-        return replace(labelled, mass=means.mass, history=history, converged=converged)
-    if not trend.level:  # a callback may have stopped the annealed steps
-        trend.level = float(xp.mean(drawer.batch(size).least_distances(means.centers)))
-    return _unlabelled(means, trend.level * drawer.mean_weight * rows.shape[0], history, converged)
+        return replace(_label(rows, means), mass=means.mass, history=history, converged=converged)
+    # The trend has no level yet if a callback stopped the annealed steps.
+    cost = trend.level or float(xp.mean(sampler.batch(size).least_distances(means.centers)))
+    return _without_labels(means, cost * sampler.mean_weight * count, history, converged)
 
 
-def _annealed(
+def _anneal(
     rows: Rows,
     start: Means,
     schedule: Schedule,
-    drawer: "_Drawer",
+    sampler: "_Drawer",
     rng: np.random.Generator,
     watch: Watcher | None,
 ) -> tuple[Means, list[Iteration], bool]:
-    """The means after the annealed steps, their history, and whether `watch` stopped them."""
-    size, k = schedule.batch_size, start.centers.shape[0]
-    costs = rows.to_host(drawer.batch(size).least_distances(start.centers))
-    most = rows.shape[0] / anneal.period_of(rows.shape[0], k)
-    wanted = k * _ANNEALED_ROWS * _unevenness(costs) ** 2
-    batches = min(max(round(min(wanted, most) / size), 1), schedule.most_annealed_batches)
-    count = anneal.STEPS // (2 if size > _AMPLE_BATCH * wanted else 1)
-    # These rows are not drawn by weight, so uneven weights take more of them for the same noise.
-    spread = 1 if rows.weights is None else _unevenness(rows.to_host(rows.weights))
-    period = max(1, int(rows.shape[0] / spread / (batches * size)))
-    steps = anneal.Annealing(rows, start.centers, rng, period, count)
-    history, held, stopped = [], 0.0, False
-    for decay, _ in steps:
-        held = held * decay + batches
-        history += [Iteration(1 / held, 1 / held)] * batches
-        if stopped := bool(watch and watch(history[-1], steps.averages.centers)):
+    """Take the annealed steps. Returns the means, the history, and whether `watch` stopped them.
+
+    A step takes the rows of a whole number of batches, and the history has an entry for each.
+    """
+    count, size, k = rows.shape[0], schedule.batch_size, start.centers.shape[0]
+    costs = rows.to_host(sampler.batch(size).least_distances(start.centers))
+    max_rows = count / anneal.batches_per_pass(count, k)
+    wanted_rows = k * _ANNEALED_ROWS_PER_CENTER * _design_effect(costs) ** 2
+    batches = max(round(min(wanted_rows, max_rows) / size), 1)
+    batches = min(batches, schedule.max_batches_per_annealed_step)
+    steps = anneal.STEPS // (2 if size > _AMPLE_BATCH_FACTOR * wanted_rows else 1)
+    # Annealing does not draw by weight, so with uneven weights the same noise takes more rows.
+    weight_effect = 1 if rows.weights is None else _design_effect(rows.to_host(rows.weights))
+    period = max(1, int(count / weight_effect / (batches * size)))
+    annealing = anneal.Annealing(rows, start.centers, rng, period, steps)
+    averages, history, remembered, is_stopped = annealing.averages, [], 0.0, False
+    for decay, _ in annealing:
+        remembered = remembered * decay + batches  # the batches that the averages still hold
+        history += [Iteration(1 / remembered, 1 / remembered)] * batches
+        if is_stopped := bool(watch and watch(history[-1], averages.centers)):
             break
-    found = steps.averages.split_statistics()()
-    mass = (found.lower_mass + found.upper_mass) / drawer.mean_weight
-    mass *= batches * size * period / rows.shape[0]  # as if its rows had been drawn by weight
+    splits = averages.split_statistics()()
+    mass = (splits.lower_mass + splits.upper_mass) / sampler.mean_weight
+    mass *= batches * size * period / count  # as if the rows had been drawn by weight
     counts = np.rint(mass / mass.sum() * len(history) * size).astype(np.int64)
-    means = Means(steps.averages.centers, rows.xp.asarray(mass), rows.xp.asarray(counts))
-    return means, history, stopped
+    means = Means(averages.centers, rows.xp.asarray(mass), rows.xp.asarray(counts))
+    return means, history, is_stopped
 
 
-def _unevenness(amounts: np.ndarray) -> float:
-    """How many times fewer equal amounts would have a mean as exact (Kish 1965): 1 or more."""
-    total = float(amounts.sum())
+def _design_effect(weights: np.ndarray) -> float:
+    """Kish (1965): a mean with these weights takes so many times more rows than an even one."""
+    total = float(weights.sum())
     if total == 0:
         return 1.0
-    shares = amounts / total
+    shares = weights / total
     return len(shares) * float(np.square(shares, out=shares).sum())
 
 
-def _reassigned(
+def _reassign(
     rows: Rows, means: Means, float32_centers: bool, ratio: float, rng: np.random.Generator
 ) -> Means:
-    centers, mass = reassigned(rows, means.centers, means.mass, float32_centers, ratio, rng)
+    centers, mass = reassign_centers(rows, means.centers, means.mass, float32_centers, ratio, rng)
     return Means(centers, mass, means.counts)
 
 
-def _absorb(
+def _add_batch(
     rows: Rows, totals: Totals, means: Means, float32_centers: bool
 ) -> tuple[Means, Iteration]:
-    xp = rows.xp
-    gained = limb_total(totals.flow[0, :, MASS, :])
+    """Add a batch's totals to the running means. The record gives the batch's share of them."""
+    xp, gained = rows.xp, mass_of(totals)[0, :]
     mass = means.mass + gained
     divisors = xp.where(gained > 0, mass, 1.0)[:, None]
     centers = means.centers * xp.where(gained > 0, means.mass, 1.0)[:, None]
@@ -212,51 +226,43 @@ def _absorb(
     centers /= divisors
     if rows.setting.cosine:
         lengths = lengths_of(xp, centers)
-        renewed = (gained[:, None] > 0) & (lengths > 0)
-        centers = xp.where(renewed, centers / xp.where(renewed, lengths, 1.0), means.centers)
+        moves = (gained[:, None] > 0) & (lengths > 0)
+        centers = xp.where(moves, centers / xp.where(moves, lengths, 1.0), means.centers)
     shares = xp.stack([xp.max(gained / (mass + TINIEST)), xp.sum(gained) / xp.sum(mass)])
-    means = Means(
-        round_centers(xp, centers, float32_centers), mass, means.counts + totals.counts[0, :]
-    )
-    return means, Iteration(*rows.to_host(shares).tolist())
+    centers, counts = round_centers(xp, centers, float32_centers), totals.counts[0, :]
+    return Means(centers, mass, means.counts + counts), Iteration(*rows.to_host(shares).tolist())
 
 
-def _unlabelled(means: Means, inertia: Any, history: list[Iteration], converged: bool) -> Solution:
+def _without_labels(
+    means: Means, inertia: Any, history: list[Iteration], converged: bool
+) -> Solution:
     return Solution(means.centers, None, means.counts, means.mass, inertia, history, converged)
 
 
-def _most_rows(sample: ResidentRows) -> int:
+def _max_round_rows(sample: ResidentRows) -> int:
     stored_per_row = sample.stored_values / sample.shape[0]  # fewer than d, if the rows are sparse
-    return min(_MOST_ROUND_ROWS, int(_MOST_ROUND_VALUES / max(stored_per_row, 1)))
+    return min(_MAX_ROUND_ROWS, int(_MAX_ROUND_VALUES / max(stored_per_row, 1)))
 
 
-def _labelled(rows: Rows, means: Means) -> Solution:
+def _label(rows: Rows, means: Means) -> Solution:
+    """The labels, counts and inertia of all rows."""
     xp, centers, k = rows.xp, means.centers[None, ...], means.centers.shape[0]
     if rows.resident is None:
         lloyd = Lloyd(rows, centers, once=True)
         return lloyd.bests(lloyd.scatter())[0]
-    # The same answer without the bounds and sums that only a next iteration would use.
+    # This gives the same answer, without the bounds and sums that only a next iteration would use.
     rows = rows.resident
-    labels = rows.nearest(centers)
-    scatter = rows.segment_sum(
-        labels, rows.own_distances(centers, labels), k, cost_grid(rows, centers)
-    )
+    labels, term_grid = rows.nearest(centers), cost_grid(rows, centers)
+    scatter = rows.segment_sum(labels, rows.own_distances(centers, labels), k, term_grid)
     ones = xp.ones(labels.shape, dtype=xp.float64)
     unweighted = rows if rows.weights is None else rows.like(rows.values, None)
     counts = unweighted.segment_sum(labels, ones, k, grid(ONES, rows.shape[0]))
-    return Solution(
-        means.centers,
-        labels[0, :],
-        xp.astype(counts[0, :, 0], xp.int64),
-        means.mass,
-        inertias(rows, scatter)[0],
-        [],
-        False,
-    )
+    counts, (inertia,) = xp.astype(counts[0, :, 0], xp.int64), inertias(rows, scatter)
+    return Solution(means.centers, labels[0, :], counts, means.mass, inertia, [], False)
 
 
 def _mean_variance(rows: ResidentRows) -> float:
-    """Over the columns."""
+    """The mean of the columns' variances, by which scikit-learn scales `tol`."""
     xp, (count, width) = rows.xp, rows.shape
     rows, labels = rows.like(rows.values, None), xp.zeros((1, count), dtype=xp.int32)
     sums = xp.asarray(rows.totals(labels, 1).sums)[..., :width]
@@ -266,47 +272,49 @@ def _mean_variance(rows: ResidentRows) -> float:
 class _Drawer:
     """Draws rows in proportion to their weight. A drawn row has weight 1.
 
-    Without weights it goes round the rows by a stride, so that each comes once in a pass. Rows
-    that came unequally often would cost up to 2% of inertia in small clusters.
+    Without weights it walks through the rows with a fixed stride, so that each comes once a pass.
+    Drawing with replacement was measured to cost up to 2% of inertia where clusters are small.
     """
 
     def __init__(self, rows: Rows, rng: np.random.Generator) -> None:
-        self._rows, self._rng = rows, rng
-        self._ends = None if rows.weights is None else np.cumsum(rows.to_host(rows.weights))
-        self.mean_weight = 1.0 if self._ends is None else float(self._ends[-1]) / rows.shape[0]
-        count = rows.shape[0]
-        self._next, self._stride = int(rng.integers(count)), int(count * _GOLDEN_SHARE)
+        self._rows, self._rng, count = rows, rng, rows.shape[0]
+        self._cumulative = None if rows.weights is None else np.cumsum(rows.to_host(rows.weights))
+        self.mean_weight = 1.0 if self._cumulative is None else float(self._cumulative[-1]) / count
+        self._next, self._stride = int(rng.integers(count)), int(count * _GOLDEN_SECTION)
         while math.gcd(self._stride, count) > 1:
             self._stride += 1
 
     def batch(self, count: int) -> ResidentRows:
-        rows = self._rows
-        if self._ends is None:
+        rows, cumulative = self._rows, self._cumulative
+        if cumulative is None:
             ids = (self._next + self._stride * np.arange(count + 1)) % rows.shape[0]
             self._next = int(ids[-1])
             return rows.take(rows.xp.asarray(ids[:-1]))
-        ids = np.searchsorted(self._ends, (1 - self._rng.random(count)) * self._ends[-1])
+        ids = np.searchsorted(cumulative, (1 - self._rng.random(count)) * cumulative[-1])
         return rows.like(rows.take(rows.xp.asarray(ids)).values, None)
 
 
-class _Trend:
-    """A moving average of the batches' mean cost, and how long it has been since its last low."""
+class _CostTrend:
+    """Early stopping. `level` is an exponential moving average of the batches' mean cost.
 
-    def __init__(self, smoothing: float, patience: int | None, least_steps: float) -> None:
-        self._smoothing, self._least_steps = min(smoothing, 1.0), least_steps
+    It has stalled once it has reached no new low for `patience` steps.
+    """
+
+    def __init__(self, smoothing: float, patience: int | None, min_steps: float) -> None:
+        self._smoothing, self._min_steps = min(smoothing, 1.0), min_steps
         self._patience = math.inf if patience is None else max(patience, 1)
-        self._lowest, self._waited, self._seen = math.inf, 0, 0
-        self.level = 0.0
+        self.level, self._lowest, self._steps_since_lowest, self._steps = 0.0, math.inf, 0, 0
 
     def has_stalled(self, costs: np.ndarray) -> bool:
+        """Take in the mean cost of each step of a round."""
         for cost in costs.tolist():
-            # A long average would take long to forget the first, poor centres.
-            smoothing = max(self._smoothing, _TREND_SHARE / (self._seen + _TREND_SHARE))
-            self.level += smoothing * (cost - self.level)
-            self._seen += 1
-            self._waited += 1
-            if self.level < self._lowest * (1 - _LEAST_GAIN):
-                self._lowest, self._waited = self.level, 0
-            if self._waited >= self._patience and self._seen >= self._least_steps:
+            # Early on the average is kept short, so that it forgets the first, poor centres.
+            min_smoothing = _SMOOTHING_DIVISOR / (self._steps + _SMOOTHING_DIVISOR)
+            self.level += max(self._smoothing, min_smoothing) * (cost - self.level)
+            self._steps += 1
+            self._steps_since_lowest += 1
+            if self.level < self._lowest * (1 - _MIN_IMPROVEMENT):
+                self._lowest, self._steps_since_lowest = self.level, 0
+            if self._steps_since_lowest >= self._patience and self._steps >= self._min_steps:
                 return True
         return False

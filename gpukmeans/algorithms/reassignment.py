@@ -1,7 +1,9 @@
-"""Running means that win few rows move to split costly clusters, if that lowers the cost.
+"""Reassignment in mini-batch k-means: a centre that wins few rows moves to split a costly cluster.
 
-Without its centre, a cluster costs at most its mass × the distance to the nearest centre that
-stays. What a new centre gains is measured on a batch, and scaled to the mass of all the means.
+scikit-learn moves such centres to random rows. Here one moves only if that lowers the cost, so a
+small, far group keeps its centre. Without its centre, a cluster costs at most its mass × the
+distance to the nearest centre that stays. What a new centre gains is measured on a batch, and
+scaled up to the mass of all clusters.
 """
 
 import operator
@@ -16,12 +18,15 @@ from gpukmeans.backends.common.exact import limb_total, round_centers
 from gpukmeans.backends.datatypes import Array
 from gpukmeans.backends.protocol import ResidentRows, Rows
 
+# These are estimates, for which no measurement is recorded.
 _SPLIT_STEP = 0.1  # of the way from a centre to a row; wide data ends worse with longer steps
-_DRAWS_PER_ROW = 4  # spare draws make up for those that repeat
-_TRIAL_ROWS = 1000  # for each centre; until then one that has won no row may yet have a rare group
+_DRAWS_PER_CANDIDATE = 4  # the spare draws make up for rows that come twice
+# Until the clusters hold so many rows on average, a centre that has won none may yet belong to a
+# rare group. Its removal is then charged as if it had won one row.
+_WARM_UP_ROWS = 1000
 
 
-def reassigned(
+def reassign_centers(
     rows: Rows,
     centers: Array,
     mass: Array,
@@ -29,70 +34,69 @@ def reassigned(
     ratio: float,
     rng: np.random.Generator,
 ) -> tuple[Array, Array]:
-    """The (k, d) centres and their mass. Those below `ratio` × the largest mass may have moved."""
-    xp, held = rows.xp, rows.to_host(mass)
-    is_starved = held < ratio * held.max()
-    starved = np.flatnonzero(is_starved)
-    if not len(starved):
+    """New (k, d) centres and their mass. Only those below `ratio` × the largest mass may move."""
+    xp, k, host_mass = rows.xp, mass.shape[0], rows.to_host(mass)
+    is_light = host_mass < ratio * host_mass.max()
+    light = np.flatnonzero(is_light)
+    if not len(light):
         return centers, mass
-    staying = xp.take(centers, xp.asarray(np.flatnonzero(~is_starved)), axis=0)
-    leaving = rows.like(xp.take(centers, xp.asarray(starved), axis=0), None)
-    weight = rows.shape[0] if rows.weights is None else rows.to_host(rows.weights).sum()
-    one_row = weight / rows.shape[0]
-    least = one_row * (held.sum() < _TRIAL_ROWS * len(held) * one_row)
-    losses = np.maximum(held[starved], least) * rows.to_host(leaving.least_distances(staying))
-    fresh = _candidates(
-        rows, centers, min(len(starved), (rows.shape[0] + 1) // 2), float32_centers, rng
-    )
-    if fresh is None:
+    staying = xp.take(centers, xp.asarray(np.flatnonzero(~is_light)), axis=0)
+    leaving = rows.like(xp.take(centers, xp.asarray(light), axis=0), None)
+    batch_weight = rows.shape[0] if rows.weights is None else rows.to_host(rows.weights).sum()
+    row_weight = batch_weight / rows.shape[0]
+    min_mass = row_weight if host_mass.sum() < _WARM_UP_ROWS * k * row_weight else 0.0
+    losses = np.maximum(host_mass[light], min_mass) * rows.to_host(leaving.least_distances(staying))
+    count = min(len(light), (rows.shape[0] + 1) // 2)
+    new = _draw_candidates(rows, centers, count, float32_centers, rng)
+    if new is None:
         return centers, mass
-    gains = _gains(rows, centers, fresh) / weight * held.sum()
+    gains = _gains(rows, centers, new) / batch_weight * host_mass.sum()
 
     best = np.argsort(-gains, kind="stable")
     cheapest = np.argsort(losses, kind="stable")[: len(best)]
     pays = gains[best] > losses[cheapest]
-    source, moved = np.arange(len(held)), starved[cheapest[pays]]
-    source[moved] = len(held) + best[pays]
-    centers = xp.take(xp.concat([centers, fresh]), xp.asarray(source), axis=0)
-    # With the least mass that is not starved, a moved centre has time to prove itself.
-    return centers, xp.asarray(np.where(source < len(held), held, held[~is_starved].min()))
+    source = np.arange(k)
+    source[light[cheapest[pays]]] = k + best[pays]
+    centers = xp.take(xp.concat([centers, new]), xp.asarray(source), axis=0)
+    # A moved centre gets the least mass of those that stay, so that it is not moved again at once.
+    return centers, xp.asarray(np.where(source < k, host_mass, host_mass[~is_light].min()))
 
 
 def lengths_of(xp: Any, vectors: Array) -> Array:
     return xp.sqrt(xp.sum(xp.square(vectors), axis=1, keepdims=True))
 
 
-def _candidates(
+def _draw_candidates(
     rows: Rows, centers: Array, count: int, float32_centers: bool, rng: np.random.Generator
 ) -> Array | None:
     """Up to `count` new centres, or None if no row has a cost.
 
-    Each is next to the centre of a row drawn by cost, on the row's side. On the row itself it
-    would, among wide rows, win no other.
+    Rows are drawn by D² sampling, and a candidate lies a short step from the row's centre towards
+    the row. Among wide rows, a centre on the row itself would win no other.
     """
     xp, min_distances = rows.xp, rows.new_min_distances()
     min_distances.extend(centers[None, ...])
-    draws = min_distances.draw(xp.asarray(independent_shares([rng], [_DRAWS_PER_ROW * count])))
+    shares = independent_shares([rng], [_DRAWS_PER_CANDIDATE * count])
+    draws = min_distances.draw(xp.asarray(shares))
     if float(draws.costs[0]) == 0:
         return None
     drawn = rows.take(xp.asarray(list(dict.fromkeys(rows.to_host(draws.ids)[0].tolist()))[:count]))
-    donors = xp.take(centers, drawn.nearest(centers[None, ...])[0, :], axis=0)
-    fresh = donors + _SPLIT_STEP * (drawn.points() - donors)
+    nearest = xp.take(centers, drawn.nearest(centers[None, ...])[0, :], axis=0)
+    new = nearest + _SPLIT_STEP * (drawn.points() - nearest)
     if rows.setting.cosine:
-        fresh /= lengths_of(xp, fresh)
-    return round_centers(xp, fresh, float32_centers)
+        new /= lengths_of(xp, new)
+    return round_centers(xp, new, float32_centers)
 
 
-def _gains(rows: Rows, centers: Array, fresh: Array) -> np.ndarray:
-    """What each new centre saves the rows that it wins, when all of them are added."""
-    grid = cost_grid(rows, rows.xp.concat([centers, fresh]))
-    limbs = rows.map_reduce(partial(_saved, centers, fresh, grid), operator.add)
+def _gains(rows: Rows, centers: Array, new: Array) -> np.ndarray:
+    """How much each new centre lowers the cost of the rows that it wins, if all are added."""
+    grid = cost_grid(rows, rows.xp.concat([centers, new]))
+    limbs = rows.map_reduce(partial(_gains_in_part, centers, new, grid), operator.add)
     return rows.to_host(limb_total(limbs))[0]
 
 
-def _saved(centers: Array, fresh: Array, grid: list[float], part: ResidentRows) -> Array:
-    xp = part.xp
-    fresh = xp.asarray(fresh)[None, ...]
-    labels = part.nearest(fresh)
-    saved = part.least_distances(xp.asarray(centers)) - part.own_distances(fresh, labels)
-    return part.segment_sum(labels, xp.maximum(saved, 0.0), fresh.shape[1], grid)
+def _gains_in_part(centers: Array, new: Array, grid: list[float], part: ResidentRows) -> Array:
+    xp, new = part.xp, part.xp.asarray(new)[None, ...]
+    labels = part.nearest(new)
+    gains = part.least_distances(xp.asarray(centers)) - part.own_distances(new, labels)
+    return part.segment_sum(labels, xp.maximum(gains, 0.0), new.shape[1], grid)

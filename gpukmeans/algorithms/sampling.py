@@ -1,6 +1,7 @@
-"""Random rows. The draws come from host generators, so they are the same on every backend.
+"""Choosing rows, mostly at random.
 
-Each problem has a generator of its own, and takes from it only what it would take alone.
+All random numbers come from NumPy generators on the host, so every backend chooses the same rows.
+Each problem has its own generator, and takes from it only what it would take if it ran alone.
 """
 
 from collections.abc import Sequence
@@ -13,19 +14,22 @@ from gpukmeans.backends.protocol import MinDistances, ResidentRows, Rows
 
 Generators = Sequence[np.random.Generator]
 
-_ROWS_AT_ONCE = 1 << 16
+_KEYS_AT_ONCE = 1 << 16  # bounds the memory of weighted sampling; any size gives the same rows
 
 
 def independent_shares(rngs: Generators, counts: Sequence[int]) -> np.ndarray:
-    """(b, m) shares for `MinDistances.draw`, of which the first counts[i] in row i draw something."""
+    """(b, m) shares for `MinDistances.draw`: counts[i] uniform numbers for problem i.
+
+    The rest is padded with 1, which draws nothing.
+    """
     shares = np.ones((len(rngs), max(counts)))
-    for own, rng, count in zip(shares, rngs, counts, strict=True):
-        rng.random(out=own[:count])
+    for row, rng, count in zip(shares, rngs, counts, strict=True):
+        rng.random(out=row[:count])
     return shares
 
 
 def spread_shares(rngs: Generators, counts: Sequence[int]) -> np.ndarray:
-    """The same with one share in each equal stretch, so that few rows come twice."""
+    """Likewise, but with one share in each of counts[i] equal strata, so few rows come twice."""
     shares = independent_shares(rngs, counts)
     shares += np.arange(shares.shape[1])
     shares /= np.maximum(counts, 1)[:, None]
@@ -33,37 +37,42 @@ def spread_shares(rngs: Generators, counts: Sequence[int]) -> np.ndarray:
 
 
 class Sample(NamedTuple):
-    """A stack of rows, weighted so that each table estimates sums over all of its problem's."""
+    """m rows for each of b problems, weighted so that their sums estimate those over all rows."""
 
-    rows: ResidentRows
-    distances: Array  # (b, m)
-    borrowed: Array | None  # (b × m,) the weight that each has from the rows left out
-    costs: Array | None  # (b,) of all the rows
+    rows: ResidentRows  # a stack of b tables
+    distances: Array  # (b, m) to the nearest centre
+    extra_weights: Array | None  # (b × m,) what each row weighs on behalf of rows that are left out
+    costs: Array | None  # (b,) the total cost of all rows, sampled or not
 
 
 def importance_sample(
     rows: Rows, min_distances: MinDistances, rngs: Generators, counts: Sequence[int]
 ) -> Sample:
-    """Rows drawn in proportion to their cost, and weighted against those odds."""
+    """Draw rows in proportion to their cost, and weight them by the inverse of that probability."""
     xp = rows.xp
     ids, distances, costs = min_distances.draw(xp.asarray(spread_shares(rngs, counts)))
     drawn = rows.take(ids)
     weights = costs[:, None] / max(counts) / xp.where(distances > 0, distances, xp.inf)
-    # A light row can come twice, from both sides of a stretch's edge. Heavier ones borrow nothing.
-    copies, are_twins = xp.ones_like(weights), xp.astype(ids[:, 1:] == ids[:, :-1], xp.float64)
-    copies[:, 1:] += are_twins
-    copies[:, :-1] += are_twins
-    weights, held = xp.reshape(weights, (-1,)), xp.reshape(weights * copies, (-1,))
-    borrowed = xp.maximum(held - (1.0 if drawn.weights is None else drawn.weights), 0.0)
-    return Sample(rows.like(drawn.values, weights, drawn.tables), distances, borrowed, costs)
+    # A row on the border of two strata can be drawn in both, and then has the weight of both
+    # copies. Only adjacent copies are counted: a row with more stands for little but itself.
+    copies, is_repeat = xp.ones_like(weights), xp.astype(ids[:, 1:] == ids[:, :-1], xp.float64)
+    copies[:, 1:] += is_repeat
+    copies[:, :-1] += is_repeat
+    weights, of_all_copies = xp.reshape(weights, (-1,)), xp.reshape(weights * copies, (-1,))
+    extra = xp.maximum(of_all_copies - (1.0 if drawn.weights is None else drawn.weights), 0.0)
+    return Sample(rows.like(drawn.values, weights, drawn.tables), distances, extra, costs)
 
 
 def resident(rows: Rows) -> ResidentRows:
-    """All rows in one piece. Only for rows that are few."""
+    """All rows in one device's memory. Rows in parts are copied, so they must be few."""
     return rows.resident or rows.take(rows.xp.arange(rows.shape[0]))
 
 
-def _tables(rows: Rows, problems: int) -> list[tuple[int, np.ndarray | None]]:
+def tables_of(rows: Rows) -> list[Rows]:
+    return [rows.table_of(table, rows.tables) for table in range(rows.tables)]
+
+
+def _weights_by_problem(rows: Rows, problems: int) -> list[tuple[int, np.ndarray | None]]:
     """For each problem, the first id of its table and that table's weights on the host."""
     count = rows.shape[0]
     weights = None if rows.weights is None else rows.to_host(rows.weights)
@@ -85,29 +94,30 @@ def uniform_ids(rows: Rows, count: int, rng: np.random.Generator) -> Array:
 
 
 def first_ids(rows: Rows, count: int, problems: int) -> list[np.ndarray]:
-    """For each problem, up to `count` rows of positive weight from the start."""
+    """For each problem, its first `count` rows of positive weight, or as many as it has."""
     return [
         first + (np.arange(count) if weights is None else np.flatnonzero(weights)[:count])
-        for first, weights in _tables(rows, problems)
+        for first, weights in _weights_by_problem(rows, problems)
     ]
 
 
 def weighted_ids(rows: Rows, count: int, rngs: Generators) -> list[np.ndarray]:
-    """For each problem, up to `count` different rows, each next one in proportion to its weight."""
+    """For each problem, up to `count` rows drawn by weight without replacement."""
     return [
-        first + _weighted_order(weights, rows.shape[0], count, rng)
-        for (first, weights), rng in zip(_tables(rows, len(rngs)), rngs, strict=True)
+        first + _draw_by_weight(weights, rows.shape[0], count, rng)
+        for (first, weights), rng in zip(_weights_by_problem(rows, len(rngs)), rngs, strict=True)
     ]
 
 
-def _weighted_order(
+def _draw_by_weight(
     weights: np.ndarray | None, size: int, count: int, rng: np.random.Generator
 ) -> np.ndarray:
+    """The Gumbel top-k trick: take the rows whose log weight plus Gumbel noise is largest."""
     if weights is None and count == 1:
         return np.array([int(rng.random() * size)])
     if weights is None:
         return rng.choice(size, count, replace=False)
-    ids, keys, step = np.empty(0, np.int64), np.empty(0), max(_ROWS_AT_ONCE, count)
+    ids, keys, step = np.empty(0, np.int64), np.empty(0), max(_KEYS_AT_ONCE, count)
     for start in range(0, size, step):
         usable = start + np.flatnonzero(weights[start : start + step])
         ids = np.concatenate([ids, usable])
@@ -124,7 +134,7 @@ def centers_on(drawn: ResidentRows) -> Array:
 
 
 def padded(rows: Rows, centers: Array, k: int) -> Array:
-    """(b, k, d) from fewer centres, by repeating each problem's first."""
+    """(b, k, d) centres from k or fewer, filled up with copies of each problem's first."""
     problems, count, width = centers.shape
     full = rows.xp.empty((problems, k, width), dtype=centers.dtype)
     full[:, :count, :] = centers

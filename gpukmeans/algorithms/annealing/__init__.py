@@ -1,1 +1,1 @@
-"""The fit for large data. `anneal` is the entry point, and `regions` that for huge k."""
+"""The fit for large data. `anneal.py` is the entry point, and `regions.py` the one for huge k."""

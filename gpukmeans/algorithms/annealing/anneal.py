@@ -1,11 +1,9 @@
 """The fit for large data: annealed mini-batch steps with relocation, then a few whole passes.
 
-The idea is that of e-means (Bessa et al. 2026, arXiv 2611.09501). Centres are moving averages over
-large batches. At first they forget fast, so they are noisy, and no row is held in its cluster by
-its own pull on the centre. Then they cool. Meanwhile `relocation.py` moves centres far.
-
-The schedules were found by a random search for the least inertia on the kinds of data that
-`python -m bench.large` fits, at a fixed number of passes.
+The idea is that of e-means (Bessa et al. 2026, arXiv 2611.09501). Each centre is an exponential
+moving average of the rows that it wins in large batches. At first the averages forget fast. The
+centres are then noisy, and no row is held in its cluster by its own pull on the centre. Later they
+forget slowly, and the centres settle. Meanwhile `relocation.py` moves centres over long distances.
 """
 
 import math
@@ -15,212 +13,218 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpukmeans.algorithms.annealing.polish import LABEL_SETS, polished
-from gpukmeans.algorithms.annealing.relocation import relocations
+from gpukmeans.algorithms.annealing.polish import POLISH_LABEL_SETS, polish
+from gpukmeans.algorithms.annealing.relocation import choose_relocations, is_removed_by
 from gpukmeans.algorithms.host_labels import host_labels
 from gpukmeans.algorithms.lloyd import Iteration, Lloyd, Solution, Watcher
-from gpukmeans.algorithms.local_search.hartigan import transfer_once
-from gpukmeans.algorithms.local_search.refine import FEW_ROWS_PER_CENTER
+from gpukmeans.algorithms.local_search.hartigan import move_in_totals
+from gpukmeans.algorithms.local_search.refine import has_small_clusters
 from gpukmeans.backends.common.batches import SALTS, Batch
 from gpukmeans.backends.datatypes import Array, SplitStatistics
 from gpukmeans.backends.protocol import Rows
 from gpukmeans.memory.stages import Needs, Stage
 
-# Below these, seeding, Lloyd and the swap search end as low in less time.
-_LEAST_ROWS = 12_000
-_LEAST_ROWS_PER_CENTER = 4
-_LEAST_CENTERS = 64
-_LEAST_CENTERS_IF_FEW_VALUES = 256
-_FEW_CENTER_VALUES = 1 << 14  # k × d
-_MOST_COLUMNS = 1 << 13  # wider rows are mostly sparse, and a step's k × d work outweighs a pass
+# Only the two schedules at the end have a recorded search. The other numbers are estimates, and
+# `python -m bench.large` shows their joint effect.
 
-_PERIOD = 12  # batches in a pass
-_MOST_BATCH_ROWS_PER_CENTER = 512  # more would not make a step more exact
-STEPS = 48  # in a run of length 1
-_ROUNDS = 10  # of relocation, spread evenly over those steps
-_FIRST_ROUND = 2  # the step by which clusters have an axis to be split along
-_STEPS_AFTER_ROUNDS = 2  # in which the last centres that moved settle
-_POLISHING_ROUNDS, _POLISHED_ROWS_PER_CENTER = 2, 12
+# Below these sizes, seeding, Lloyd and local search end as low in less time.
+_MIN_ROWS = 12_000
+_MIN_ROWS_PER_CENTER = 4
+_MIN_CENTERS = 64
+_MIN_CENTERS_IF_FEW_VALUES = 256
+_FEW_CENTER_VALUES = 1 << 14  # k × d
+_MAX_COLUMNS = 1 << 13  # wider rows are mostly sparse, and a step's k × d work outweighs a pass
+
+_BATCHES_PER_PASS = 12
+_MAX_BATCH_ROWS_PER_CENTER = 512  # more rows would hardly make a step more exact
+STEPS = 48  # in a run of the usual length
+_RELOCATIONS = 10  # rounds of relocation, spread evenly over those steps
+_FIRST_RELOCATION = 2  # the step by which the clusters have an axis to be split along
+_STEPS_AFTER_RELOCATIONS = 2  # in which the centres that moved last can settle
+_POLISHING_ROUNDS = 2
 
 # With little work on each row, steps are cheap and centres have far to drift, so runs are longer.
 _FEW_COLUMNS = 16
 _LENGTH_IF_FEW_COLUMNS, _LENGTH_IF_FEW_VALUES = 3, 2
 
-# In rows of mean weight:
-START_MASS = 0.01  # of each half of a starting centre, which its first rows are to outweigh
-_SLOW_MASS = 5.0  # lighter clusters forget slowly, or they would jump from row to row
+# These masses are in rows of mean weight.
+START_MASS = 0.01  # of each half of a starting centre: so little that its first rows outweigh it
+_SLOW_MASS = 5.0  # lighter clusters forget slowly, or their centres would jump from row to row
 
 
 class _Schedule(NamedTuple):
     first_decay: float  # the share of its sums that a cluster keeps in a step
     last_decay: float
-    cooling_power: float  # of the share of steps done, by which the decay goes from first to last
-    first_boldness: float  # of relocation; it falls geometrically
-    last_boldness: float
+    cooling_power: float  # the decay goes from first to last as this power of the run's progress
+    first_gain_factor: float  # of `choose_relocations`; it falls geometrically
+    last_gain_factor: float
 
 
-# By the rows that a batch has for each centre; between these two, the schedules are blended.
-# Few rows give noisy means and costs, so they need a longer memory and more caution.
-_SMALL_BATCH_ROWS, _FOR_SMALL_BATCHES = 24 / _PERIOD, _Schedule(0.65, 0.89, 0.75, 1.25, 0.73)
-_LARGE_BATCH_ROWS, _FOR_LARGE_BATCHES = 256 / _PERIOD, _Schedule(0.3, 0.79, 1.4, 2.5, 0.58)
+# The schedule depends on the rows that a batch has for each centre, and is interpolated between
+# these two. Few rows give noisy means and costs, so they need a longer memory and fewer moves.
+# Both were found by a random search for the least inertia at a fixed number of passes, on the
+# kinds of data that `python -m bench.large` fits.
+_SMALL_BATCH_ROWS, _SMALL_BATCHES = 24 / _BATCHES_PER_PASS, _Schedule(0.65, 0.89, 0.75, 1.25, 0.73)
+_LARGE_BATCH_ROWS, _LARGE_BATCHES = 256 / _BATCHES_PER_PASS, _Schedule(0.3, 0.79, 1.4, 2.5, 0.58)
 
 
 class _Step(NamedTuple):
     decay: float
-    appraises: bool  # for the next step, so that a GPU has work while the host chooses
-    boldness: float | None  # of the relocation that ends it, if any
+    gain_factor: float | None  # of the relocation that ends the step, or None if there is none
+    precedes_relocation: bool
+
+
+class StopRule(NamedTuple):
+    """When the passes over all rows that follow the annealed steps stop."""
+
+    max_iter: int
+    tol: float | None  # None is the shortest end: the polishing, or else one Lloyd iteration
+    watch: Watcher | None  # it can also stop the steps themselves
 
 
 def suits_annealing(shape: tuple[int, int], k: int) -> bool:
     count, width = shape
-    least = _LEAST_CENTERS if k * width >= _FEW_CENTER_VALUES else _LEAST_CENTERS_IF_FEW_VALUES
-    has_rows = count >= max(_LEAST_ROWS, _LEAST_ROWS_PER_CENTER * k)
-    return k >= least and has_rows and width <= _MOST_COLUMNS
+    min_centers = _MIN_CENTERS if k * width >= _FEW_CENTER_VALUES else _MIN_CENTERS_IF_FEW_VALUES
+    has_rows = count >= max(_MIN_ROWS, _MIN_ROWS_PER_CENTER * k)
+    return k >= min_centers and has_rows and width <= _MAX_COLUMNS
 
 
-def usual_rounds(count: int, k: int) -> int:
-    """Of polishing, which makes up for batches that have less than a row for each centre."""
-    return _POLISHING_ROUNDS * (count < _POLISHED_ROWS_PER_CENTER * k)
+def default_polishing_rounds(count: int, k: int) -> int:
+    """Polishing makes up for batches that have less than one row for each centre."""
+    return _POLISHING_ROUNDS if count < _BATCHES_PER_PASS * k else 0
 
 
-def period_of(count: int, k: int) -> int:
-    """The batches into which `annealed` cuts so many rows."""
-    return max(_PERIOD, count // (_MOST_BATCH_ROWS_PER_CENTER * k))
+def batches_per_pass(count: int, k: int) -> int:
+    return max(_BATCHES_PER_PASS, count // (_MAX_BATCH_ROWS_PER_CENTER * k))
 
 
 def annealing_needs(k: int, keeps_best: bool, polishes: bool) -> Needs:
-    """With `keeps_best`, an earlier solution is held meanwhile."""
-    held = Stage(centers=k, labels=1) if keeps_best else Stage()
-    last = held._replace(clusters=k, labels=held.labels + LABEL_SETS * polishes)
-    return held._replace(averages=k), last
+    """With `keeps_best`, an earlier solution stays in memory during the run."""
+    best = Stage(centers=k, labels=1) if keeps_best else Stage()
+    end = best._replace(clusters=k, labels=best.labels + POLISH_LABEL_SETS * polishes)
+    return best._replace(averages=k), end
 
 
 class Annealing:
-    """Iterating takes the steps. Each gives its decay, and a record if it relocated centres."""
+    """The annealed steps on one table. Iterating takes them, and `averages` has the centres.
+
+    Each step yields its decay, and a record of its relocation or else None.
+    """
 
     def __init__(
         self, rows: Rows, start: Array, rng: np.random.Generator, period: int, steps: int
     ) -> None:
-        """For one table, from (k, d) centres, on batches of one row in `period`."""
-        self._unit = mean_weight(rows)
-        self.averages = rows.new_averages(start, START_MASS * self._unit)
+        """Start from (k, d) centres. A batch takes one row of every `period`."""
+        self._row_weight = mean_weight(rows)
+        self.averages = rows.new_averages(start, START_MASS * self._row_weight)
         self._batch = Batch(0, period, int(rng.integers(SALTS)))
-        self._steps = _steps(rows.shape[0] / period / start.shape[0], steps)
+        self._steps = _plan_steps(rows.shape[0] / period / start.shape[0], steps)
 
     def __iter__(self) -> Iterator[tuple[float, Iteration | None]]:
         averages, batch = self.averages, self._batch
-        appraisals: list[Callable[[], SplitStatistics]] = []
+        pending: list[Callable[[], SplitStatistics]] = []
         for number, step in enumerate(self._steps):
             totals = averages.totals(batch._replace(slot=number % batch.period))
-            averages.blend(totals, step.decay, _SLOW_MASS * self._unit)
-            del totals  # or they would be held beside the next ones
+            averages.blend(totals, step.decay, _SLOW_MASS * self._row_weight)
+            del totals  # frees them before the next ones are made
             record = None
-            if step.boldness is not None:
-                found = appraisals.pop()()
-                halves = relocations(found, step.boldness)
+            if step.gain_factor is not None:
+                splits = pending.pop()()
+                halves = choose_relocations(splits, step.gain_factor)
                 averages.relocate(halves)
-                record = _as_iteration(found, halves)
-            if step.appraises:
-                appraisals.append(averages.split_statistics())
+                record = _as_iteration(splits, halves)
+            # The statistics are one step old, so that a GPU has work while the host chooses.
+            if step.precedes_relocation:
+                pending.append(averages.split_statistics())
             yield step.decay, record
 
 
-def annealed(
+def anneal(
     rows: Rows,
     start: Array,
     rng: np.random.Generator,
     effort: float,
     polishing_rounds: int,
-    max_iter: int,
-    tol: float | None,
-    watch: Watcher | None,
+    stop: StopRule,
 ) -> Solution:
-    """For one table, from (k, d) centres, in `effort` times the usual number of steps.
-
-    Without a `tol` it ends with the rounds of polishing, or else with one Lloyd iteration.
-    """
+    """Fit one table from (k, d) centres, in `effort` times the usual number of steps."""
     (count, width), k = rows.shape, start.shape[0]
-    steps = round(effort * _length(k, width) * STEPS)
-    annealing = Annealing(rows, start, rng, period_of(count, k), steps)
-    rounds, is_stopped = [], False
+    steps = round(effort * _run_length(k, width) * STEPS)
+    annealing = Annealing(rows, start, rng, batches_per_pass(count, k), steps)
+    history, is_stopped = [], False
     for _, record in annealing:
-        if watch and record:
-            rounds.append(record)
-            if is_stopped := watch(record, annealing.averages.centers):
+        if stop.watch and record:
+            history.append(record)
+            if is_stopped := stop.watch(record, annealing.averages.centers):
                 break
-    centers = annealing.averages.centers[None, ...]
+    centers = annealing.averages.centers
     del annealing
     if polishing_rounds and not is_stopped:
-        labels = host_labels(rows, centers[0, ...])
-        return finished(rows, centers[0, ...], labels, polishing_rounds, max_iter, tol, watch)
-    # For two passes, bounds repay their making only on a GPU.
-    lloyd = Lloyd(rows, centers, once=tol is None and not rows.is_asynchronous)
+        return polish_and_finish(rows, centers, host_labels(rows, centers), polishing_rounds, stop)
+    # Without a `tol` only two passes follow, and then bounds are worth making only on a GPU.
+    lloyd = Lloyd(rows, centers[None, ...], once=stop.tol is None and not rows.is_asynchronous)
     del centers
     if is_stopped:
-        return replace(lloyd.bests(lloyd.repair())[0], history=rounds)
-    if count <= FEW_ROWS_PER_CENTER * k:
-        transfer_once(lloyd)
-    return _descended(lloyd, max_iter, tol, watch)
+        return replace(lloyd.finish()[0], history=history)
+    if has_small_clusters(count, k):
+        move_in_totals(lloyd)
+    return _descend_and_finish(lloyd, stop)
 
 
-def finished(
-    rows: Rows,
-    centers: Array,
-    labels: np.ndarray,
-    rounds: int,
-    max_iter: int,
-    tol: float | None,
-    watch: Watcher | None,
+def polish_and_finish(
+    rows: Rows, centers: Array, labels: np.ndarray, rounds: int, stop: StopRule
 ) -> Solution:
-    """The end of `annealed`, from any labels and their (k, d) centres."""
-    centers, _, history, is_stopped = polished(rows, centers, labels, rounds, watch)
-    lloyd = Lloyd(rows, centers)  # with bounds: among small clusters, some always need repair
+    """End a fit that has (k, d) centres and (n,) labels, which need not be the nearest ones."""
+    centers, _, history, is_stopped = polish(rows, centers, labels, rounds, stop.watch)
+    lloyd = Lloyd(rows, centers)  # with bounds, since some of many small clusters will need repair
     lloyd.history, lloyd.converged = [history], [not is_stopped]
-    if is_stopped or (rounds and tol is None):
-        return lloyd.bests(lloyd.repair())[0]
-    return _descended(lloyd, max_iter, tol, watch)
+    if is_stopped or (rounds and stop.tol is None):
+        return lloyd.finish()[0]
+    return _descend_and_finish(lloyd, stop)
 
 
-def _descended(lloyd: Lloyd, max_iter: int, tol: float | None, watch: Watcher | None) -> Solution:
-    if tol is None:
-        lloyd.descend(1, 0.0, watch)
+def _descend_and_finish(lloyd: Lloyd, stop: StopRule) -> Solution:
+    if stop.tol is None:
+        lloyd.descend(1, 0.0, stop.watch)
         lloyd.converged = [True]
     else:
-        lloyd.descend(max_iter, tol, watch)
-    return lloyd.bests(lloyd.repair())[0]
+        lloyd.descend(stop.max_iter, stop.tol, stop.watch)
+    return lloyd.finish()[0]
 
 
-def _length(k: int, width: int) -> int:
+def _run_length(k: int, width: int) -> int:
+    """The usual number of steps, as a multiple of `STEPS`."""
     if width <= _FEW_COLUMNS:
         return _LENGTH_IF_FEW_COLUMNS
     return _LENGTH_IF_FEW_VALUES if k * width < _FEW_CENTER_VALUES else 1
 
 
-def _steps(batch_rows: float, count: int) -> Iterator[_Step]:
-    size = math.log(batch_rows / _SMALL_BATCH_ROWS, _LARGE_BATCH_ROWS / _SMALL_BATCH_ROWS)
-    size = min(max(size, 0.0), 1.0)
-    ends = zip(_FOR_SMALL_BATCHES, _FOR_LARGE_BATCHES, strict=True)
-    schedule = _Schedule(*(small + size * (large - small) for small, large in ends))
-    last, rounds = count - 1, count * _ROUNDS // STEPS
-    places = np.linspace(_FIRST_ROUND, last - count / STEPS * _STEPS_AFTER_ROUNDS, rounds).round()
-    falling = np.geomspace(schedule.first_boldness, schedule.last_boldness, rounds)
-    boldness = dict(zip(places.tolist(), falling.tolist(), strict=True))
+def _plan_steps(rows_per_center: float, count: int) -> Iterator[_Step]:
+    """`count` steps, on batches that have so many rows for each centre."""
+    mix = math.log(rows_per_center / _SMALL_BATCH_ROWS, _LARGE_BATCH_ROWS / _SMALL_BATCH_ROWS)
+    mix = min(max(mix, 0.0), 1.0)
+    pairs = zip(_SMALL_BATCHES, _LARGE_BATCHES, strict=True)
+    schedule = _Schedule(*(small + mix * (large - small) for small, large in pairs))
+    last, rounds = count - 1, count * _RELOCATIONS // STEPS
+    when = np.linspace(_FIRST_RELOCATION, last - count / STEPS * _STEPS_AFTER_RELOCATIONS, rounds)
+    factors = np.geomspace(schedule.first_gain_factor, schedule.last_gain_factor, rounds)
+    factor_at = dict(zip(when.round().tolist(), factors.tolist(), strict=True))
     for number in range(count):
-        cooled = (number / last) ** schedule.cooling_power
-        decay = schedule.first_decay + cooled * (schedule.last_decay - schedule.first_decay)
-        yield _Step(decay, number + 1 in boldness, boldness.get(number))
+        progress = (number / last) ** schedule.cooling_power
+        decay = schedule.first_decay + progress * (schedule.last_decay - schedule.first_decay)
+        yield _Step(decay, factor_at.get(number), number + 1 in factor_at)
 
 
-def _as_iteration(found: SplitStatistics, halves: np.ndarray) -> Iteration:
-    """A removed centre loses all its weight, and a split cluster its upper half."""
-    is_split, is_removed = (halves >= 0) & (halves % 2 == 0), (halves >= 0) & (halves % 2 == 1)
-    mass = found.lower_mass + found.upper_mass
-    moved = found.upper_mass[is_split].sum() + mass[is_removed].sum()
+def _as_iteration(splits: SplitStatistics, halves: np.ndarray) -> Iteration:
+    """A relocation's record: a removed cluster loses all weight, and a split one its upper half."""
+    is_split, is_removed = (halves >= 0) & (halves % 2 == 0), is_removed_by(halves)
+    mass = splits.lower_mass + splits.upper_mass
+    moved = splits.upper_mass[is_split].sum() + mass[is_removed].sum()
     return Iteration(float(is_removed.any()), float(moved / mass.sum()))
 
 
 def mean_weight(rows: Rows) -> float:
-    """Of the rows that have any."""
+    """The mean of the positive weights."""
     if rows.weights is None:
         return 1.0
     weights = rows.to_host(rows.weights)

@@ -1,170 +1,170 @@
 """Huge k: the rows are cut into regions, and each is annealed alone with its share of the centres.
 
-So a row meets about a thousand centres in a step, whatever k is. The borders between regions cost
-some inertia, most of which `rebalancing.py` and the last passes over all centres win back.
+So a step compares a row with about a thousand centres, whatever k is. The borders between regions
+cost some inertia, most of which `rebalancing.py` and the last passes over all centres win back.
 """
 
 import math
 
 import numpy as np
 
-from gpukmeans.algorithms.annealing.anneal import annealed, annealing_needs, finished
-from gpukmeans.algorithms.annealing.polish import LABEL_SETS, polished
-from gpukmeans.algorithms.annealing.rebalancing import rebalanced
+from gpukmeans.algorithms.annealing import anneal
+from gpukmeans.algorithms.annealing.polish import POLISH_LABEL_SETS, polish
+from gpukmeans.algorithms.annealing.rebalancing import rebalance
 from gpukmeans.algorithms.host_labels import host_labels
-from gpukmeans.algorithms.lloyd import Iteration, Lloyd, Solution, Watcher
-from gpukmeans.algorithms.local_search.refine import FEW_ROWS_PER_CENTER
+from gpukmeans.algorithms.lloyd import Iteration, Lloyd, Solution
+from gpukmeans.algorithms.local_search.refine import has_small_clusters
 from gpukmeans.algorithms.sampling import uniform_ids, usable_ids
-from gpukmeans.algorithms.seeding.d2 import plain_growth
+from gpukmeans.algorithms.seeding.d2 import extend_by_d2
 from gpukmeans.algorithms.seeding.methods import Seeding, random
 from gpukmeans.backends.common.integers import ceil_div
 from gpukmeans.backends.protocol import ResidentRows, Rows
 from gpukmeans.memory.stages import Needs, Stage
 
+# These are estimates, for which no measurement is recorded. The table for huge k of
+# `python -m bench.large` shows their joint effect on the CPU.
 LEAST_CENTERS = 10_000
-# By counting, not timing: below this, a region's launches take longer than its share of a pass.
+# Calculated, not timed: with fewer, a region's launches take longer than its share of a pass.
 LEAST_CENTERS_ON_GPU = 200_000
 _REGION_CENTERS = 1024  # on average
-_UNEVENNESS = 4  # a region has at most this many times the mean centres, and trains on as many rows
-_MOST_REGION_ROWS = 1 << 19
-_SAMPLED_ROWS = 1024  # for each region, to place the regions
-_ITERATIONS = 10  # of Lloyd, on that sample and in tiny regions
-_LEAST_ANNEALED_ROWS = 256
-_PILOT_CENTERS, _PILOT_ROWS, _PILOT_GROWTH = 256, 4096, 4
-_STEEPEST_POWER = 2.0  # that of one column
-_ROUNDS_IN_REGION = 3  # of polishing, where clusters have few rows
-_LABEL_SETS = 6  # the memory of the rows' order, or of their halves
+_MAX_OVER_MEAN = 4  # a region's centres, and the rows it trains on, over those of an average one
+_MAX_REGION_ROWS = 1 << 19
+_SAMPLED_ROWS_PER_REGION = 1024  # for the k-means that makes the regions
+_LLOYD_ITERATIONS = 10  # of that k-means, and in regions that are too small to anneal
+_MIN_ANNEALED_ROWS = 256
+_POLISHING_ROUNDS = 3  # in a region whose clusters are small
+_LABEL_SETS = 6  # the memory for the rows' order or their halves, in sets of n labels
+
+# A *pilot* seeds a sample of a region, to see how fast its cost falls with more centres.
+_PILOT_ROWS, _PILOT_CENTERS, _PILOT_ROWS_PER_CENTER = 4096, 256, 4
+_PILOT_RATIO = 4  # between the two numbers of centres whose costs it compares
+_MAX_POWER = 2.0  # the cost falls as k to the power -2 / d, so one column is the steepest case
 
 
 def region_needs(shape: tuple[int, int], k: int) -> Needs:
-    """Beyond those of annealing. The centres of all regions are held meanwhile."""
-    count, regions = shape[0], _region_count(k)
-    rows, most = _most_rows(count, regions), min(k, _UNEVENNESS * _REGION_CENTERS)
-    sample = max(rows, min(count, regions * _SAMPLED_ROWS))
-    labels = _LABEL_SETS + -(-LABEL_SETS * rows // count)
-    in_region = (
-        stage._replace(sample=sample, labels=labels, centers=k)
-        for stage in annealing_needs(most, keeps_best=False, polishes=False)
-    )
+    """The stages beyond `annealing_needs`. The centres of all regions stay in memory throughout."""
+    count, regions = shape[0], ceil_div(k, _REGION_CENTERS)
+    max_rows, max_centers = _max_rows(count, regions), min(k, _MAX_OVER_MEAN * _REGION_CENTERS)
+    sample = max(max_rows, min(count, regions * _SAMPLED_ROWS_PER_REGION))
+    labels = _LABEL_SETS + ceil_div(POLISH_LABEL_SETS * max_rows, count)
+    stages = anneal.annealing_needs(max_centers, keeps_best=False, polishes=False)
+    in_region = (stage._replace(sample=sample, labels=labels, centers=k) for stage in stages)
     return *in_region, Stage(averages=k, labels=_LABEL_SETS, sums_halves=True)
 
 
-def by_regions(
-    rows: Rows,
-    k: int,
-    seeding: Seeding,
-    rng: np.random.Generator,
-    max_iter: int,
-    tol: float | None,
-    watch: Watcher | None,
+def anneal_by_regions(
+    rows: Rows, k: int, seeding: Seeding, rng: np.random.Generator, stop: anneal.StopRule
 ) -> Solution | None:
-    """`annealed` for huge k, or None if so many rows are in one region that it cannot hold k."""
-    count = rows.shape[0]
-    regions, most = _regions(rows, _region_count(k), rng), _most_rows(count, _region_count(k))
-    trained = np.minimum([len(ids) for ids in regions], most)
-    limits = np.minimum(ceil_div(trained, 2), _UNEVENNESS * _REGION_CENTERS)
+    """Fit one table. Returns None if the regions are so uneven that they cannot take k centres."""
+    count, region_count = rows.shape[0], ceil_div(k, _REGION_CENTERS)
+    regions, max_rows = _cut_into_regions(rows, region_count, rng), _max_rows(count, region_count)
+    training_rows = np.minimum([len(ids) for ids in regions], max_rows)
+    limits = np.minimum(ceil_div(training_rows, 2), _MAX_OVER_MEAN * _REGION_CENTERS)
     if limits.sum() < k:
         return None
-    shares = _apportioned(k, _demands(rows, regions, rng), limits)
+    shares = _apportion(k, _demands(rows, regions, rng), limits)
 
-    polishes = count <= FEW_ROWS_PER_CENTER * k
-    labels, first = np.zeros(count * polishes, np.int32), 0
+    polishes = has_small_clusters(count, k)
+    labels, first = np.zeros(count if polishes else 0, np.int32), 0
     centers = random(rows, k, [rng])[0, ...]  # so that a callback always sees k of them
     for ids, share in zip(regions, shares.tolist(), strict=True):
-        found = _fitted(_sample(rows, ids, most, rng), share, seeding, rng)
-        centers[first : first + share, :] = found.centers
+        solution = _fit_region(_sample(rows, ids, max_rows, rng), share, seeding, rng)
+        centers[first : first + share, :] = solution.centers
         if polishes:
-            labels[ids] = first + _labels(rows, ids, most, found)
+            labels[ids] = first + _region_labels(rows, ids, max_rows, solution)
         first += share
-        if watch and watch(record := Iteration(1.0, len(ids) / count), centers):
+        if stop.watch and stop.watch(record := Iteration(1.0, len(ids) / count), centers):
             lloyd = Lloyd(rows, centers[None, ...], once=True)
             lloyd.history = [[record]]
-            return lloyd.bests(lloyd.repair())[0]
-    del regions, found
-    # Either way rows cross the borders first, or rebalancing would see clusters that are cut.
-    labels = (
-        polished(rows, centers, labels, 1, None).labels if polishes else host_labels(rows, centers)
-    )
-    labels = rebalanced(rows, centers, labels, rng)
-    return finished(rows, centers, labels, int(polishes), max_iter, tol, watch)
+            return lloyd.finish()[0]
+    del regions, solution
+    # One pass lets rows cross the borders, or rebalancing would see clusters that a border cuts.
+    if polishes:
+        labels = polish(rows, centers, labels, 1, None).labels
+    else:
+        labels = host_labels(rows, centers)
+    labels = rebalance(rows, centers, labels, rng)
+    return anneal.polish_and_finish(rows, centers, labels, int(polishes), stop)
 
 
-def _region_count(k: int) -> int:
-    return ceil_div(k, _REGION_CENTERS)
+def _max_rows(count: int, regions: int) -> int:
+    """The most rows that one region trains on."""
+    return min(_MAX_OVER_MEAN * count // regions, _MAX_REGION_ROWS, count)
 
 
-def _most_rows(count: int, regions: int) -> int:
-    return min(_UNEVENNESS * count // regions, _MOST_REGION_ROWS, count)
+def _cut_into_regions(rows: Rows, count: int, rng: np.random.Generator) -> list[np.ndarray]:
+    """The ids of the rows of positive weight in each of up to `count` regions.
 
-
-def _regions(rows: Rows, count: int, rng: np.random.Generator) -> list[np.ndarray]:
-    """The rows of positive weight in each. Random starts keep outliers from taking regions."""
-    sample = rows.take(uniform_ids(rows, count * _SAMPLED_ROWS, rng))
+    The regions are the clusters of a small k-means. It starts from random rows, since D² sampling
+    would spend regions on outliers.
+    """
+    sample = rows.take(uniform_ids(rows, count * _SAMPLED_ROWS_PER_REGION, rng))
     lloyd = Lloyd(sample, random(sample, count, [rng]))
-    lloyd.descend(_ITERATIONS, 0.0)
+    lloyd.descend(_LLOYD_ITERATIONS, 0.0)
     labels, usable = host_labels(rows, lloyd.centers[0, ...]), usable_ids(rows)
     labels = labels if usable is None else labels[usable]
-    ids = np.argsort(labels, kind="stable")
-    regions = np.split(ids if usable is None else usable[ids], np.cumsum(np.bincount(labels)))
-    return [own for own in regions if len(own)]
+    order = np.argsort(labels, kind="stable")
+    regions = np.split(order if usable is None else usable[order], np.cumsum(np.bincount(labels)))
+    return [ids for ids in regions if len(ids)]
 
 
-def _sample(rows: Rows, ids: np.ndarray, most: int, rng: np.random.Generator) -> ResidentRows:
-    if len(ids) > most:
-        ids = ids[np.sort(rng.choice(len(ids), most, replace=False, shuffle=False))]
+def _sample(rows: Rows, ids: np.ndarray, max_rows: int, rng: np.random.Generator) -> ResidentRows:
+    if len(ids) > max_rows:
+        ids = ids[np.sort(rng.choice(len(ids), max_rows, replace=False, shuffle=False))]
     return rows.take(rows.xp.asarray(ids))
 
 
 def _demands(rows: Rows, regions: list[np.ndarray], rng: np.random.Generator) -> np.ndarray:
-    """In what proportion the regions should have centres.
+    """The proportions in which the regions should get centres.
 
-    If a region's cost falls as the power p of its centres, one more gains equally everywhere when
-    their number is in proportion to the (1 + p)th root of the cost with equally many.
+    Let a region with m centres cost c / m^p. The total is least when one more centre would gain the
+    same in every region, which is when m is in proportion to the (1 + p)th root of c. The pilots
+    estimate each region's c, and one p for all.
     """
     coarse, fine = np.transpose([_pilot_costs(rows, ids, rng) for ids in regions])
     if not fine.any():
         return fine
-    power = math.log(max(coarse.sum() / fine.sum(), 1.0), _PILOT_GROWTH)
-    return (fine / fine.max()) ** (1 / (1 + min(power, _STEEPEST_POWER)))
+    power = math.log(max(coarse.sum() / fine.sum(), 1.0), _PILOT_RATIO)
+    return (fine / fine.max()) ** (1 / (1 + min(power, _MAX_POWER)))
 
 
 def _pilot_costs(rows: Rows, ids: np.ndarray, rng: np.random.Generator) -> list[float]:
-    """Roughly what a region costs with few centres, and with `_PILOT_GROWTH` times as many."""
+    """Roughly what a region costs with few centres, and with `_PILOT_RATIO` times as many."""
     pilot = _sample(rows, ids, _PILOT_ROWS, rng)
     size, weights = pilot.shape[0], 1.0 if pilot.weights is None else pilot.to_host(pilot.weights)
-    few = min(_PILOT_CENTERS // _PILOT_GROWTH, ceil_div(size, 4 * _PILOT_GROWTH))
-    centers = plain_growth(pilot, random(pilot, 1, [rng]), few * _PILOT_GROWTH, [rng])[0, ...]
+    few = min(_PILOT_CENTERS // _PILOT_RATIO, ceil_div(size, _PILOT_ROWS_PER_CENTER * _PILOT_RATIO))
+    centers = extend_by_d2(pilot, random(pilot, 1, [rng]), few * _PILOT_RATIO, [rng])[0, ...]
     return [
         np.sum(pilot.to_host(pilot.least_distances(centers[:count, :])) * weights)
-        * (len(ids) / max(size - count, 1))
-        for count in (few, few * _PILOT_GROWTH)
+        * (len(ids) / max(size - count, 1))  # the rows that became centres cost nothing
+        for count in (few, few * _PILOT_RATIO)
     ]
 
 
-def _apportioned(k: int, demands: np.ndarray, limits: np.ndarray) -> np.ndarray:
-    """k centres in proportion to the demands, with from 1 to its limit for each region."""
+def _apportion(k: int, demands: np.ndarray, limits: np.ndarray) -> np.ndarray:
+    """Share out k centres in proportion to the demands. Each region gets from 1 to its limit."""
     shares = np.ones(len(demands), np.int64)
     while left := k - int(shares.sum()):
-        wishes = demands * (shares < limits)
-        wishes = wishes if wishes.any() else (limits - shares).astype(np.float64)
-        ends = np.cumsum(wishes)
-        ends = np.rint(ends / ends[-1] * left).astype(np.int64)
-        shares = np.minimum(shares + np.diff(ends, prepend=0), limits)
+        unmet = demands * (shares < limits)
+        cumulative = np.cumsum(unmet if unmet.any() else (limits - shares).astype(np.float64))
+        cumulative = np.rint(cumulative / cumulative[-1] * left).astype(np.int64)
+        shares = np.minimum(shares + np.diff(cumulative, prepend=0), limits)
     return shares
 
 
-def _fitted(region: ResidentRows, k: int, seeding: Seeding, rng: np.random.Generator) -> Solution:
-    start, count = seeding(region, k, [rng]), region.shape[0]
-    if k > 1 and count >= _LEAST_ANNEALED_ROWS:
-        rounds = _ROUNDS_IN_REGION * (count <= FEW_ROWS_PER_CENTER * k)
-        return annealed(region, start[0, ...], rng, 1, rounds, 1, None, None)
-    lloyd = Lloyd(region, start)
-    lloyd.descend(_ITERATIONS, 0.0)
-    return lloyd.bests(lloyd.repair())[0]
+def _fit_region(rows: ResidentRows, k: int, seeding: Seeding, rng: np.random.Generator) -> Solution:
+    start, count = seeding(rows, k, [rng]), rows.shape[0]
+    if k > 1 and count >= _MIN_ANNEALED_ROWS:
+        rounds = _POLISHING_ROUNDS if has_small_clusters(count, k) else 0
+        return anneal.anneal(rows, start[0, ...], rng, 1, rounds, anneal.StopRule(1, None, None))
+    lloyd = Lloyd(rows, start)
+    lloyd.descend(_LLOYD_ITERATIONS, 0.0)
+    return lloyd.finish()[0]
 
 
-def _labels(rows: Rows, ids: np.ndarray, most: int, found: Solution) -> np.ndarray:
-    if len(ids) <= most:
-        return rows.to_host(found.labels)
-    pieces = (rows.take(rows.xp.asarray(ids[at : at + most])) for at in range(0, len(ids), most))
-    return np.concatenate([host_labels(piece, found.centers) for piece in pieces])
+def _region_labels(rows: Rows, ids: np.ndarray, size: int, solution: Solution) -> np.ndarray:
+    """The labels of all rows of a region, whose `solution` was trained on up to `size` of them."""
+    if len(ids) <= size:
+        return rows.to_host(solution.labels)
+    pieces = (rows.take(rows.xp.asarray(ids[at : at + size])) for at in range(0, len(ids), size))
+    return np.concatenate([host_labels(piece, solution.centers) for piece in pieces])

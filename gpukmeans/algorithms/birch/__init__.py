@@ -1,1 +1,1 @@
-"""BIRCH k-means: the leader phase as a seeding, and the choice of its radius."""
+"""BIRCH k-means: its leader phase, the search for a radius, and its use as a seeding."""

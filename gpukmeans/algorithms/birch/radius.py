@@ -1,133 +1,105 @@
-"""The leader phase over all rows, and the search for a radius that gives it a useful size.
+"""The search for a radius at which the leader phase gives about a target number of subclusters.
 
-No formula for the radius survives sorted rows, outliers and duplicates, so the count itself is
-the judge. A pass is abandoned as soon as it has too many subclusters, which bounds its cost.
+No formula for the radius holds up on sorted rows, outliers and duplicates. So the spacing of a
+sample gives only a first guess, which is corrected by running the phase and counting. A pass is
+abandoned as soon as it has too many subclusters, which bounds its cost.
 """
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
+from gpukmeans.algorithms.birch.leader_phase import LeaderPhaseResult, leader_phase
 from gpukmeans.algorithms.sampling import uniform_ids
 from gpukmeans.backends.common.exact import TINIEST
 from gpukmeans.backends.common.integers import ceil_div
-from gpukmeans.backends.datatypes import Array, BirchLimits, Subclusters
 from gpukmeans.backends.protocol import ResidentRows, Rows
 
-_NO_LIMIT = 2**31 - 1
-TOLERANCE = 2  # a count within this factor of the wanted one is accepted
-_PILOT_ROWS_PER_SUBCLUSTER = 32
-_SPACING_ROWS = 256
-# The first guess. Rows on a grid would tie with round numbers.
-_RADIUS_PER_SPACING, _MORE_IN_ONE_DIMENSION = 0.6837, 0.6
-_LEAST_GAP = 1e-250  # rows that differ by less may be at distance 0 from each other
-_NARROWEST_BRACKET = 1.002
+TOLERANCE = 2  # a count within this factor of the target is accepted
+_MIN_GAP = 1e-250  # rows whose distances to a third differ by less may be at distance 0
+
+# The numbers below are estimates, for which no measurement is recorded. Poor values would cost
+# passes, but could not break the bound on the count.
+_PROBE_ROWS = 256  # whose distances to a sample give its spacing
+_THINNING = 4  # the spacing is measured again among one row in so many, to estimate the dimension
+# The first guess is spacing × (the first + the second / dimension). It avoids round numbers, with
+# which rows on a grid would tie.
+_RADIUS_PER_SPACING, _RADIUS_PER_SPACING_IN_1D = 0.6837, 0.6
+# A wrong guess is costly on many rows, so there a pilot search on a sample makes the guess.
+_PILOT_ROWS_PER_SUBCLUSTER, _MIN_PILOT_REDUCTION = 32, 4
 # In many dimensions the radius must grow by more than the spacing suggests. Overshooting is cheap.
-_MORE_EXPONENT = 0.22
-_LARGEST_STEP = 30.0
+_EXTRA_EXPONENT = 0.22
+_MAX_LOG_STEP, _MAX_DOUBLINGS = 30.0, 16
+_MIN_BRACKET_RATIO = 1.002  # bisection ends when its two radii are within this factor
 
 
-class LeaderPhaseResult(NamedTuple):
-    leaders: Subclusters
-    labels: Array  # as far as the phase came
-    radius: float
-
-    @property
-    def size(self) -> int:
-        return int(self.leaders.mass.shape[0])
-
-    @property
-    def rows_seen(self) -> int:
-        return int(self.labels.shape[0])
-
-
-def leader_phase(
-    rows: Rows, radius: float, nearest_only: bool, max_mass: float = math.inf, most: int = _NO_LIMIT
-) -> LeaderPhaseResult:
-    limits = BirchLimits(radius * radius, float(max_mass), nearest_only, most)
-    return LeaderPhaseResult(
-        *rows.leader_phase(Subclusters.zeros(rows.xp, 0, rows.shape[1]), limits), radius
-    )
-
-
-def as_rows(rows: Rows, leaders: Subclusters) -> ResidentRows:
-    """The subclusters as weighted rows, whose centres get the same dtype as those of `rows`."""
-    xp, weights = rows.xp, leaders.mass
-    values = xp.astype(leaders.centers, rows.centers_dtype)
-    if rows.setting.cosine:
-        # A mean of unit rows is shorter than 1, and pulls on a centre that much less.
-        lengths = xp.sqrt(xp.sum(xp.square(xp.astype(values, xp.float64)), axis=1))
-        if not bool(xp.any(lengths > 0)):
-            return rows.like(rows.take(xp.arange(1)).values, None)
-        values, weights = values[lengths > 0], (weights * lengths)[lengths > 0]
-    return rows.like(values, weights)
-
-
-def automatic_radius(rows: Rows, about: int, nearest_only: bool) -> LeaderPhaseResult:
-    """A whole leader phase with about that many subclusters, and never more than twice as many."""
-    rng = np.random.default_rng(0)  # the rows alone decide the summary
+def automatic_radius(rows: Rows, target: int, nearest_only: bool) -> LeaderPhaseResult:
+    """A whole leader phase with about `target` subclusters, and never over twice as many."""
+    rng = np.random.default_rng(0)  # the result is to depend on the rows alone
     distinct = None
-    if not _plainly_more_than(TOLERANCE * about, rows):
-        distinct = leader_phase(rows, 0.0, nearest_only, most=TOLERANCE * about)
+    if not _surely_has_more_distinct(rows, TOLERANCE * target):
+        distinct = leader_phase(rows, 0.0, nearest_only, most=TOLERANCE * target)
         if distinct.rows_seen == rows.shape[0]:
             return distinct
-    spacing, exponent = _spacing(rows.take(uniform_ids(rows, about + _SPACING_ROWS, rng)), rng)
+    spacing, exponent = _spacing(rows.take(uniform_ids(rows, target + _PROBE_ROWS, rng)), rng)
     if spacing == 0 and distinct:  # the sample held nothing but duplicates
         spacing, exponent = _spacing(rows.like(distinct.leaders.centers, None), rng)
-    radius = spacing * (_RADIUS_PER_SPACING + _MORE_IN_ONE_DIMENSION * exponent)
-    if rows.shape[0] > 4 * _PILOT_ROWS_PER_SUBCLUSTER * about:  # a wrong guess would be dear
-        pilot = rows.take(uniform_ids(rows, _PILOT_ROWS_PER_SUBCLUSTER * about, rng))
-        radius = automatic_radius(pilot, about, nearest_only).radius or radius
-    return _search(rows, radius or math.sqrt(TINIEST), exponent, about, nearest_only)
+    radius = spacing * (_RADIUS_PER_SPACING + _RADIUS_PER_SPACING_IN_1D * exponent)
+    if rows.shape[0] > _MIN_PILOT_REDUCTION * _PILOT_ROWS_PER_SUBCLUSTER * target:
+        pilot = rows.take(uniform_ids(rows, _PILOT_ROWS_PER_SUBCLUSTER * target, rng))
+        radius = automatic_radius(pilot, target, nearest_only).radius or radius
+    return _search(rows, radius or math.sqrt(TINIEST), exponent, target, nearest_only)
 
 
-def _plainly_more_than(count: int, rows: Rows) -> bool:
-    """Whether a sample shows so many distinct rows, by their distances to one of them."""
+def _surely_has_more_distinct(rows: Rows, count: int) -> bool:
+    """Whether a sample proves over `count` distinct rows, by their distances to one of them."""
     sample = rows.take(uniform_ids(rows, 2 * count, np.random.default_rng(0)))
     distances = sample.least_distances(sample.take(rows.xp.arange(1)).points())
     gaps = np.diff(np.sort(sample.to_host(distances)))
-    return int(np.count_nonzero(gaps > _LEAST_GAP)) >= count
+    return int(np.count_nonzero(gaps > _MIN_GAP)) >= count
 
 
 def _spacing(sample: ResidentRows, rng: np.random.Generator) -> tuple[float, float]:
-    """The typical unsquared distance from a row to the nearest of the others, leaving out
-    duplicates, and the power of 1 / rows by which it shrinks: 1 / the data's dimension.
+    """The median unsquared distance from a row to its nearest neighbour, and an exponent e.
+
+    Duplicates are left out. The spacing of n rows shrinks as n^-e, so e is 1 / their dimension.
     """
     xp, order = sample.xp, rng.permutation(sample.shape[0])
-    held_out = min(_SPACING_ROWS, len(order) // 2)
+    held_out = min(_PROBE_ROWS, len(order) // 2)
     probes = sample.take(xp.asarray(order[:held_out]))
     others = sample.take(xp.asarray(order[held_out:])).points()
     near, far = (
         sample.to_host(probes.least_distances(others[:count, :]))
-        for count in (others.shape[0], ceil_div(others.shape[0], 4))
+        for count in (others.shape[0], ceil_div(others.shape[0], _THINNING))
     )
     if not near.any():
         return 0.0, 1.0
-    spacing, wider = (math.sqrt(np.median(distances[near > 0])) for distances in (near, far))
-    return spacing, min(math.log(wider / spacing, 4), 1.0)
+    spacing, thinned = (math.sqrt(np.median(distances[near > 0])) for distances in (near, far))
+    return spacing, min(math.log(thinned / spacing, _THINNING), 1.0)
 
 
 def _search(
-    rows: Rows, radius: float, exponent: float, about: int, nearest_only: bool
+    rows: Rows, radius: float, exponent: float, target: int, nearest_only: bool
 ) -> LeaderPhaseResult:
     """Extrapolate until the radius is bracketed, then bisect. Radius 0 must be too small."""
-    too_small, too_large, passes = 0.0, None, 0
+    too_small, too_large, misses = 0.0, None, 0
     while True:
-        found = leader_phase(rows, radius, nearest_only, most=TOLERANCE * about)
-        seen, passes = found.rows_seen / rows.shape[0], passes + 1
-        if seen < 1:
+        phase = leader_phase(rows, radius, nearest_only, most=TOLERANCE * target)
+        share_seen = phase.rows_seen / rows.shape[0]
+        if share_seen < 1:
             too_small = radius
-        elif found.size * TOLERANCE >= about:
-            return found
+        elif phase.size * TOLERANCE >= target:
+            return phase
         else:
-            too_large = found
-        if too_large and too_large.radius < too_small * _NARROWEST_BRACKET:
+            too_large = phase
+        if too_large and too_large.radius < too_small * _MIN_BRACKET_RATIO:
             return too_large
         if too_large and too_small:
             radius = math.sqrt(too_small) * math.sqrt(too_large.radius)
         else:
-            # New subclusters get rarer as a pass goes on. Each miss doubles the step.
-            step = (exponent + _MORE_EXPONENT) * abs(math.log(found.size / math.sqrt(seen) / about))
-            step = min(step * 2 ** min(passes - 1, 16), _LARGEST_STEP)
-            radius *= math.exp(step if seen < 1 else -step)
+            # New subclusters get rarer as a pass goes on, so the count of an abandoned pass is
+            # extrapolated by a square root. Each earlier miss doubles the step.
+            error = abs(math.log(phase.size / math.sqrt(share_seen) / target))
+            step = (exponent + _EXTRA_EXPONENT) * error * 2 ** min(misses, _MAX_DOUBLINGS)
+            radius *= math.exp(min(step, _MAX_LOG_STEP) * (1 if share_seen < 1 else -1))
+        misses += 1

@@ -1,20 +1,15 @@
 """BIRCH k-means (Kogan 2007; Žambochová 2008) as a seeding.
 
-Phase 1 reduces the rows to subclusters, and phase 2 clusters those. Phases 3 and 4, labelling and
-Lloyd, are what `cluster` does with any seeding.
+Phase 1, the leader phase, reduces the rows to subclusters, and phase 2 clusters those. Phases 3 and
+4 are labelling and Lloyd, which `kmeans.cluster` does after any seeding.
 """
 
 import math
 
 import numpy as np
 
-from gpukmeans.algorithms.birch.radius import (
-    TOLERANCE,
-    LeaderPhaseResult,
-    as_rows,
-    automatic_radius,
-    leader_phase,
-)
+from gpukmeans.algorithms.birch.leader_phase import LeaderPhaseResult, as_rows, leader_phase
+from gpukmeans.algorithms.birch.radius import TOLERANCE, automatic_radius
 from gpukmeans.algorithms.kmeans import Plan, cluster
 from gpukmeans.algorithms.lloyd import Lloyd
 from gpukmeans.algorithms.seeding.methods import Seeding, one_by_one
@@ -22,48 +17,52 @@ from gpukmeans.backends.datatypes import Array
 from gpukmeans.backends.protocol import ResidentRows, Rows
 from gpukmeans.memory.stages import Needs, Stage
 
+# The number of subclusters that an automatic radius aims at. These are estimates, for which no
+# measurement is recorded. `python -m bench.birch quality` shows their joint effect.
 _ROWS_PER_SUBCLUSTER = 8
-_USUAL_SUBCLUSTERS = 2000
-_USUAL_VALUES = 1 << 22  # centres are dense, even for sparse rows of very many columns
-_SUBCLUSTERS_PER_CENTER = 10
-_PHASE_TWO = Plan(n_init=3)
+_MAX_SUBCLUSTERS = 2000
+_MAX_VALUES = 1 << 22  # their centres are dense, even for sparse rows of very many columns
+_MIN_SUBCLUSTERS_PER_CENTER = 10  # this overrides both limits
+
+_PHASE_TWO = Plan(n_init=3)  # the subclusters are few, so restarts are cheap
 
 
 def subclusters(
     rows: Rows, radius: float | None, max_size: float | None, rule: str, k: int = 1
 ) -> LeaderPhaseResult:
-    """Phase 1. An automatic radius leaves enough subclusters to make `k` clusters from."""
+    """Phase 1. Without a `radius`, it finds one that leaves enough subclusters for k clusters."""
     nearest_only = rule == "nearest"
     if radius is None:
-        found = automatic_radius(rows, _wanted_count(rows.shape, k), nearest_only)
+        phase = automatic_radius(rows, _target_count(rows.shape, k), nearest_only)
         if max_size is None:
-            return found
-        radius = found.radius
+            return phase
+        radius = phase.radius
     return leader_phase(rows, radius, nearest_only, math.inf if max_size is None else max_size)
 
 
 def birch_needs(shape: tuple[int, int], k: int) -> Needs:
-    """With an automatic radius. One that is given can leave any number of subclusters."""
-    most = min(TOLERANCE * _wanted_count(shape, k), shape[0])
-    return (Stage(clusters=k, cells=most, labels=2, leads=True),)
+    """The memory with an automatic radius. A given radius can leave any number of subclusters."""
+    max_count = min(TOLERANCE * _target_count(shape, k), shape[0])
+    return (Stage(clusters=k, cells=max_count, labels=2, leads=True),)
 
 
-def _wanted_count(shape: tuple[int, int], k: int) -> int:
+def _target_count(shape: tuple[int, int], k: int) -> int:
     count, width = shape
-    usual = min(count // _ROWS_PER_SUBCLUSTER, _USUAL_SUBCLUSTERS, _USUAL_VALUES // width)
-    return max(usual, _SUBCLUSTERS_PER_CENTER * k)
+    usual = min(count // _ROWS_PER_SUBCLUSTER, _MAX_SUBCLUSTERS, _MAX_VALUES // width)
+    return max(usual, _MIN_SUBCLUSTERS_PER_CENTER * k)
 
 
 def birch_seeding(radius: float | None, max_size: float | None, rule: str) -> Seeding:
-    latest: tuple[Rows, int, ResidentRows] | None = None  # restarts share phase 1
+    """Phases 1 and 2. The last summary is cached, so that restarts share phase 1."""
+    cache: tuple[Rows, int, ResidentRows] | None = None
 
     def seeding(rows: Rows, k: int, rng: np.random.Generator) -> Array:
-        nonlocal latest
-        known = latest
-        if known is None or known[0] is not rows or known[1] != k:
-            leaders = subclusters(rows, radius, max_size, rule, k).leaders
-            known = latest = rows, k, as_rows(rows, leaders)
-        return _phase_two(rows, known[2], k, rng)
+        nonlocal cache
+        cached = cache  # read once, since another thread may replace it
+        if cached is None or cached[0] is not rows or cached[1] != k:
+            found = subclusters(rows, radius, max_size, rule, k).leaders
+            cached = cache = rows, k, as_rows(rows, found)
+        return _phase_two(rows, cached[2], k, rng)
 
     return one_by_one(seeding)
 
@@ -77,7 +76,7 @@ def _phase_two(rows: Rows, summary: ResidentRows, k: int, rng: np.random.Generat
             return centers
     else:
         centers = xp.take(summary.as_centers(), xp.arange(k) % count, axis=0)
-    # Too few distinct subclusters: the repeated centres move to the farthest rows.
+    # There are too few distinct subclusters, so the repeated centres move to the farthest rows.
     lloyd = Lloyd(rows, centers[None, ...])
     lloyd.repair()
     return lloyd.centers[0, ...]

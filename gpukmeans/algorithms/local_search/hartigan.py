@@ -1,6 +1,12 @@
 """Hartigan's move (1975): a row changes cluster if that pays once both means have followed it.
 
-Lloyd misses these moves. They matter most where clusters have few rows for their dimension.
+Take a row of weight w. Leaving a cluster of mass m, whose mean is at distance D, saves
+w·D·m / (m - w). Joining one adds w·D·m / (m + w). So a move can pay although the row is nearest to
+its own centre, and Lloyd misses it. That matters most where clusters have few rows for their
+dimension.
+
+Hartigan moves one row at a time. Here a *round* makes most of the paying moves at once, each to the
+row's runner-up. Together they need not lower the inertia, so the caller must compare.
 """
 
 from functools import partial
@@ -13,100 +19,94 @@ from gpukmeans.backends.common.exact import TINIEST
 from gpukmeans.backends.datatypes import Array, Totals
 from gpukmeans.backends.protocol import ResidentRows
 
-_SHARE = 0.85  # of the paying moves made at once: two rows that trade places can undo both gains
+# A round makes this share of the paying moves, since two rows that trade places can undo each
+# other's gain. It is an estimate, for which no measurement is recorded.
+_MOVED_SHARE = 0.85
 
 
-def settle_rows(lloyd: Lloyd, rounds: int) -> None:
-    """Make moves for up to so many rounds, in each problem for as long as it has any that pay."""
+def settle_rows(lloyd: Lloyd[ResidentRows], rounds: int) -> None:
+    """Up to so many rounds of moves. Each problem stops once none of its moves pays."""
     xp = lloyd.rows.xp
     active = xp.ones(lloyd.centers.shape[0], dtype=xp.bool)
-    for turn in range(rounds):
-        found, pays = _paying_in(lloyd)
+    for seed in range(rounds):
+        nearest, pays = _paying_moves(lloyd.rows, lloyd.centers, lloyd.labels(), lloyd.mass())
         active = active & xp.any(pays, axis=1)
         if not bool(xp.any(active)):
             return
-        _move(lloyd, found, pays, turn, active)
+        _apply_moves(lloyd, nearest, pays, seed, active)
 
 
-def transfer_rows(lloyd: Lloyd, turn: int, active: Array) -> None:
-    """One round of moves in the (b,) active problems, without waiting."""
-    _move(lloyd, *_paying_in(lloyd), turn, active)
+def hartigan_round(lloyd: Lloyd[ResidentRows], seed: int, active: Array) -> None:
+    """One round of moves in the (b,) active problems. The host does not wait for the device."""
+    nearest, pays = _paying_moves(lloyd.rows, lloyd.centers, lloyd.labels(), lloyd.mass())
+    _apply_moves(lloyd, nearest, pays, seed, active)
 
 
-def transfer_once(lloyd: Lloyd) -> None:
-    """For one problem, on any rows: the totals become those of a round of moves, without waiting.
+def move_in_totals(lloyd: Lloyd) -> None:
+    """Replace one problem's totals by those after a round of moves. The rows may be in parts.
 
-    The moves are judged at the means. A row's rival is the nearest centre but its own, so Lloyd's
-    moves are among them.
+    The next Lloyd iteration then moves the centres to the means of those totals. The moves are
+    judged at the present means, so they include rows whose runner-up has become the nearer centre.
     """
-    rows, before = lloyd.rows, lloyd.centers
-    every_cluster = rows.xp.ones(lloyd.totals.counts.shape, dtype=rows.xp.bool)
-    means, mass = rows.means(lloyd.totals, before, every_cluster), lloyd.mass()
-    del lloyd.totals  # they are as large as the new ones
-    if lloyd.assignment.resident is not None:
-        lloyd.totals = _totals_after_moves(*_labelled(lloyd), means, mass)
+    means, mass = lloyd.means(), lloyd.mass()
+    del lloyd.totals  # frees them before the new ones are made
+    if (assignment := lloyd.assignment.resident) is not None:
+        lloyd.totals = _totals_after_moves(assignment.rows, assignment.labels, means, mass)
     else:
-        lloyd.totals = rows.map_reduce(partial(_of_part, before, means, mass), Totals.merge)
+        in_part = partial(_totals_in_part, lloyd.centers, means, mass)
+        lloyd.totals = lloyd.rows.map_reduce(in_part, Totals.merge)
 
 
-def _of_part(before: Array, means: Array, mass: Array, part: ResidentRows) -> Totals:
-    labels = part.nearest(part.xp.asarray(before))
+def _totals_in_part(centers: Array, means: Array, mass: Array, part: ResidentRows) -> Totals:
+    labels = part.nearest(part.xp.asarray(centers))
     return _totals_after_moves(part, labels, part.xp.asarray(means), part.xp.asarray(mass))
 
 
 def _totals_after_moves(rows: ResidentRows, labels: Array, means: Array, mass: Array) -> Totals:
-    return rows.totals(moved_labels(rows, *_paying(rows, means, labels, mass), 0), means.shape[1])
+    labels = labels_after_moves(rows, *_paying_moves(rows, means, labels, mass), seed=0)
+    return rows.totals(labels, means.shape[1])
 
 
-def _labelled(lloyd: Lloyd) -> tuple[ResidentRows, Array]:
-    assignment = lloyd.assignment.resident
-    assert assignment is not None
-    return assignment.rows, assignment.labels
-
-
-def _paying_in(lloyd: Lloyd) -> tuple[TwoNearest, Array]:
-    rows, labels = _labelled(lloyd)
-    return _paying(rows, lloyd.centers, labels, lloyd.mass())
-
-
-def _paying(
+def _paying_moves(
     rows: ResidentRows, centers: Array, labels: Array, mass: Array
 ) -> tuple[TwoNearest, Array]:
-    found, saved, added = move_prices(rows, centers, labels, mass)
-    return found, saved > added
+    nearest, saved, added = move_costs(rows, centers, labels, mass)
+    return nearest, saved > added
 
 
-def move_prices(
+def move_costs(
     rows: ResidentRows, centers: Array, labels: Array, mass: Array
 ) -> tuple[TwoNearest, Array, Array]:
-    """By unit of a row's weight: what leaving its cluster saves, and joining its rival adds."""
-    xp, found = rows.xp, TwoNearest.of(rows, centers, labels)
-    weights = 1.0 if rows.weights is None else rows.by_problem(rows.weights, mass.shape[0])
-    firsts = xp.arange(0, mass.shape[0] * mass.shape[1], mass.shape[1])[:, None]
+    """Each row's two centres, what leaving its cluster saves, and what joining the runner-up adds.
+
+    The last two are (b, n), and per unit of the row's weight. A row that is alone saves nothing.
+    """
+    xp, nearest, (problems, k) = rows.xp, TwoNearest.of(rows, centers, labels), mass.shape
+    weights = 1.0 if rows.weights is None else rows.by_problem(rows.weights, problems)
+    flat_mass, offsets = xp.reshape(mass, (-1,)), xp.arange(0, problems * k, k)[:, None]
     own, other = (
-        xp.reshape(
-            xp.take(xp.reshape(mass, (-1,)), xp.reshape(labels + firsts, (-1,))), labels.shape
-        )
-        for labels in (found.labels, found.rivals)
+        xp.reshape(xp.take(flat_mass, xp.reshape(clusters + offsets, (-1,))), clusters.shape)
+        for clusters in (labels, nearest.runner_ups)
     )
-    saved = found.distances * (own / xp.where(own > weights, own - weights, xp.inf))
-    return found, saved, found.rival_distances * (other / (other + weights + TINIEST))
+    saved = nearest.distances * (own / xp.where(own > weights, own - weights, xp.inf))
+    return nearest, saved, nearest.runner_up_distances * (other / (other + weights + TINIEST))
 
 
-def moved_labels(rows: ResidentRows, found: TwoNearest, pays: Array, turn: int) -> Array:
-    """The (b, n) labels after most of the moves that pay."""
-    # Any scattered choice will do, if it changes from turn to turn and goes by the row number.
-    (skipped, offset), count = divmod(rows.first_row, 8), rows.shape[0]
-    words = np.random.PCG64(turn).advance(skipped).random_raw(count // 8 + 2)
-    draws = words.view(np.uint8)[offset : offset + count]
-    chosen = rows.xp.asarray(draws < int(256 * _SHARE))
-    return rows.xp.where(pays & chosen, found.rivals, found.labels)
+def labels_after_moves(rows: ResidentRows, nearest: TwoNearest, pays: Array, seed: int) -> Array:
+    """The (b, n) labels after a random `_MOVED_SHARE` of the paying moves."""
+    # Row i takes byte i of the seed's random stream, so the choice is the same for any parts.
+    (skipped_words, offset), count = divmod(rows.first_row, 8), rows.shape[0]
+    words = np.random.PCG64(seed).advance(skipped_words).random_raw(count // 8 + 2)
+    is_chosen = words.view(np.uint8)[offset : offset + count] < int(256 * _MOVED_SHARE)
+    return rows.xp.where(pays & rows.xp.asarray(is_chosen), nearest.runner_ups, nearest.labels)
 
 
-def _move(lloyd: Lloyd, found: TwoNearest, pays: Array, turn: int, active: Array) -> None:
-    """Moves made together need not pay, so the caller compares inertias."""
-    rows, xp = _labelled(lloyd)[0], lloyd.rows.xp
-    totals = rows.totals(moved_labels(rows, found, pays, turn), lloyd.centers.shape[1])
-    stale = xp.broadcast_to(active[:, None], totals.counts.shape)
+def _apply_moves(
+    lloyd: Lloyd[ResidentRows], nearest: TwoNearest, pays: Array, seed: int, active: Array
+) -> None:
+    """Move the centres to the means after the moves, and then take one Lloyd step."""
+    rows = lloyd.rows
+    totals = rows.totals(labels_after_moves(rows, nearest, pays, seed), lloyd.centers.shape[1])
+    stale = rows.xp.broadcast_to(active[:, None], totals.counts.shape)
     lloyd.move_to(rows.means(totals, lloyd.centers, stale), active)
     lloyd.move_to(rows.means(lloyd.totals, lloyd.centers, stale), active)

@@ -1,43 +1,50 @@
-"""What follows Lloyd in a refined fit: search by swaps, Lloyd on all rows, then single-row moves.
+"""What follows Lloyd in a refined fit: swap search, Lloyd on all rows, and then Hartigan moves.
 
-Large data is searched through a summary: the means of many small cells, weighted by their mass.
-For centres that cut no cell, its inertia differs from that of all rows by a constant.
+Swaps on large data are tried on a *summary*: the means of many small subclusters, weighted by their
+mass. For centres that cut no subcluster, its inertia differs from that of all rows by a constant.
 """
 
-from dataclasses import replace
+from typing import Any
 
-from gpukmeans.algorithms.lloyd import Lloyd, Solution, Watcher
+from gpukmeans.algorithms import sampling
+from gpukmeans.algorithms.lloyd import Lloyd, Solution, Watcher, mass_of
 from gpukmeans.algorithms.local_search.budget import Budget, trial_count
 from gpukmeans.algorithms.local_search.hartigan import settle_rows
-from gpukmeans.algorithms.local_search.swap_search import search
-from gpukmeans.algorithms.sampling import (
-    Generators,
-    centers_on,
-    importance_sample,
-    resident,
-    spread_shares,
-)
-from gpukmeans.backends.common.exact import limb_total
-from gpukmeans.backends.datatypes import MASS, Array
+from gpukmeans.algorithms.local_search.swap_search import search_swaps
+from gpukmeans.algorithms.sampling import Generators
+from gpukmeans.backends.datatypes import Array
 from gpukmeans.backends.protocol import ResidentRows, Rows
 from gpukmeans.memory.stages import Needs, Stage
 
-_FEW_ROWS = 12_000
-_FEW_VALUES = 1 << 20
-FEW_ROWS_PER_CENTER = 128
-_CELLS = 320, 1024  # for small k: the least, if rows are narrow, and the most
-_NARROW = 32  # columns; in more, cells are so wide that centres cut many of them
-_ROWS_PER_CELL = 8, 12  # wide, and narrow
-_LEAST_SHRINKAGE = 4  # a summary that is not so many times smaller does not repay its making
-_CELLS_PER_CENTER = 4, 16  # fewer as the summary nears `_SUMMARY_VALUES`
-_SUMMARY_VALUES = 1 << 24
-_SAMPLED_ROWS_PER_CELL = 8
-_FINAL_ITERATIONS = 40
+# Where no figure is given, these are estimates for which no measurement is recorded.
+# `python -m bench.quality` shows their joint effect.
+
+# Rows are *few* within both of these limits, or if their clusters are small. Few rows are gathered
+# on one device, and only they get Hartigan moves.
+_FEW_ROWS, _FEW_VALUES = 12_000, 1 << 20
+_SMALL_CLUSTER_ROWS = 128
+
+# With more columns, centres cut many subclusters: a summary of few such rows was measured to cost
+# 0.1 to 0.4% of inertia.
+_NARROW_COLUMNS = 32
+_MIN_REDUCTION = 4  # few rows are summarised only if the summary is so many times smaller
+
+# The size of a summary. It follows the number of rows within limits, unless k asks for more.
+_WIDE_ROWS_PER_SUBCLUSTER, _NARROW_ROWS_PER_SUBCLUSTER = 8, 12
+_MIN_SUBCLUSTERS_IF_NARROW, _MAX_SUBCLUSTERS_FOR_SMALL_K = 320, 1024
+_SUBCLUSTERS_PER_CENTER = 16
+_MAX_SUMMARY_VALUES = 1 << 24
+_MIN_SUBCLUSTERS_PER_CENTER = 4
+_SAMPLED_ROWS_PER_SUBCLUSTER = 8  # where a sample of sparse rows takes the summary's place
+
+# The descents that end an automatic search:
+_FINAL_ITERATIONS = 40  # or twice those of the first descent, if that is more
 _FINAL_TOL_SHARE = 0.25
-_FINAL_TRANSFER_ROUNDS = 4, 8  # after a summary, whose clusters have many rows, and otherwise
+# Rows that were summarised have larger clusters, in which Hartigan moves gain less.
+_HARTIGAN_ROUNDS, _HARTIGAN_ROUNDS_AFTER_SUMMARY = 8, 4
 
 
-def refined(
+def refine(
     rows: Rows,
     starts: list[Solution],
     rounds: int | None,
@@ -46,93 +53,102 @@ def refined(
     rngs: Generators,
     watch: Watcher | None,
 ) -> list[Solution]:
-    """For each table, a solution of less inertia than its start, or that start.
+    """For each table, a solution of less inertia than its start, or else that start.
 
-    No `rounds` means a fitting budget.
+    The swap search makes so many `rounds`. With None, `Budget` chooses them.
     """
     count, k = rows.shape[0], starts[0].centers.shape[0]
     if k == 1 or not any(start.inertia for start in starts):
         return starts
     centers = rows.xp.stack([start.centers for start in starts])
-    is_few = _is_few(rows.shape, k)
-    rows = resident(rows) if is_few else rows
-    searched = _searched(rows, centers, rounds is None, rngs)
+    has_few_rows = _has_few_rows(rows.shape, k)
+    rows = sampling.resident(rows) if has_few_rows else rows
+    searched = _rows_to_search(rows, centers, rounds is None, rngs)
 
     def is_stopped(centers: Array) -> bool:
         return watch is not None and watch(starts[0].history[-1], centers[0, ...])
 
-    taken = [len(start.history) for start in starts]
+    n_iter = [len(start.history) for start in starts]
     if searched is not None:
-        budget = Budget.of(searched.shape, k, count, taken, rounds)
-        centers = search(searched, centers, budget, rngs, is_stopped)
+        budget = Budget.of(searched.shape, k, count, n_iter, rounds)
+        centers = search_swaps(searched, centers, budget, rngs, is_stopped)
     limits, final_tol = [max_iter] * len(starts), 0.0
     if rounds is None:
-        limits = [min(max_iter, max(_FINAL_ITERATIONS, 2 * own)) for own in taken]
+        limits = [min(max_iter, max(_FINAL_ITERATIONS, 2 * taken)) for taken in n_iter]
         final_tol = tol * _FINAL_TOL_SHARE
-    lloyd = Lloyd(rows, centers)
+    lloyd: Lloyd[Any] = Lloyd(rows, centers)  # the rows are resident if they are few
     lloyd.descend(limits, final_tol, watch)
-    if is_few and not is_stopped(lloyd.centers):
-        settle_rows(lloyd, _FINAL_TRANSFER_ROUNDS[searched is rows])
+    if has_few_rows and not is_stopped(lloyd.centers):
+        settle_rows(lloyd, _HARTIGAN_ROUNDS if searched is rows else _HARTIGAN_ROUNDS_AFTER_SUMMARY)
         lloyd.descend(limits, final_tol, watch)
     return [
-        replace(result, history=start.history, converged=start.converged)
-        if result.inertia < start.inertia
-        else start
-        for start, result in zip(starts, lloyd.bests(lloyd.repair()), strict=True)
+        result.with_history_of(start) if result.inertia < start.inertia else start
+        for start, result in zip(starts, lloyd.finish(), strict=True)
     ]
 
 
-def refining_needs(shape: tuple[int, int], k: int, rounds: int | None) -> Needs:
-    """Those of `refined`, which holds the start meanwhile."""
-    (count, width), cells = shape, _cell_count(shape, k, rounds is None)
-    held = Stage(clusters=k, centers=k, labels=1, trials=1, gathers=_is_few(shape, k), refines=True)
-    if cells == 0:
-        return (held,)
-    trials = 1 + trial_count((cells or count, width), k, count, rounds)
-    if cells is None:
-        return (held._replace(trials=trials),)
-    return held._replace(cells=cells), held._replace(trials=trials, sample=cells)
+def refine_needs(shape: tuple[int, int], k: int, rounds: int | None) -> Needs:
+    """The memory that `refine` needs, with the start that it keeps throughout."""
+    (count, width), size = shape, _summary_size(shape, k, rounds is None)
+    gathers = _has_few_rows(shape, k)
+    base = Stage(clusters=k, centers=k, labels=1, trials=1, gathers=gathers, refines=True)
+    if size == 0:
+        return (base,)
+    search = base._replace(trials=1 + trial_count((size or count, width), k, count, rounds))
+    return (search,) if size is None else (base._replace(cells=size), search._replace(sample=size))
 
 
-def _is_few(shape: tuple[int, int], k: int) -> bool:
+def has_small_clusters(count: int, k: int) -> bool:
+    """Whether a single row moves its cluster's mean enough for Hartigan moves to matter."""
+    return count <= _SMALL_CLUSTER_ROWS * k
+
+
+def _has_few_rows(shape: tuple[int, int], k: int) -> bool:
     count, width = shape
-    return count <= max(min(_FEW_ROWS, _FEW_VALUES // width), FEW_ROWS_PER_CENTER * k)
+    return count <= min(_FEW_ROWS, _FEW_VALUES // width) or has_small_clusters(count, k)
 
 
-def _cell_count(shape: tuple[int, int], k: int, is_automatic: bool) -> int | None:
-    """The size of the summary; None to search all rows, and 0 if a summary would be too large."""
-    (count, width), is_narrow = shape, shape[1] <= _NARROW
-    cells = min(max(count // _ROWS_PER_CELL[is_narrow], _CELLS[0] * is_narrow), _CELLS[1])
-    cells = min(max(cells, _CELLS_PER_CENTER[1] * k), _SUMMARY_VALUES // width)
-    if _is_few(shape, k) and not (is_automatic and is_narrow and count > _LEAST_SHRINKAGE * cells):
+def _summary_size(shape: tuple[int, int], k: int, is_automatic: bool) -> int | None:
+    """The number of subclusters. None is a search of all rows, and 0 is no search at all."""
+    count, width = shape
+    if is_narrow := width <= _NARROW_COLUMNS:
+        size = max(count // _NARROW_ROWS_PER_SUBCLUSTER, _MIN_SUBCLUSTERS_IF_NARROW)
+    else:
+        size = count // _WIDE_ROWS_PER_SUBCLUSTER
+    size = max(min(size, _MAX_SUBCLUSTERS_FOR_SMALL_K), _SUBCLUSTERS_PER_CENTER * k)
+    size, min_size = min(size, _MAX_SUMMARY_VALUES // width), _MIN_SUBCLUSTERS_PER_CENTER * k
+    summary_pays = is_automatic and is_narrow and count > _MIN_REDUCTION * size
+    if _has_few_rows(shape, k) and not summary_pays:
         return None
-    if is_automatic and cells < _CELLS_PER_CENTER[0] * k:
-        return 0
-    return max(cells, _CELLS_PER_CENTER[0] * k)
+    return 0 if is_automatic and size < min_size else max(size, min_size)
 
 
-def _searched(
+def _rows_to_search(
     rows: Rows, centers: Array, is_automatic: bool, rngs: Generators
 ) -> ResidentRows | None:
-    """What swaps are tried on: all rows, a summary, or nothing."""
-    cells = _cell_count(rows.shape, centers.shape[1], is_automatic)
-    if cells is None:
-        return resident(rows)
-    return _summary(rows, centers, cells, rngs) if cells else None
+    """What the swaps are tried on: all rows, a summary, or nothing."""
+    size = _summary_size(rows.shape, centers.shape[1], is_automatic)
+    if size is None:
+        return sampling.resident(rows)
+    return _summarize(rows, centers, size, rngs) if size else None
 
 
-def _summary(rows: Rows, centers: Array, cells: int, rngs: Generators) -> ResidentRows:
-    """Cells round the centres and round rows drawn by cost, so that no far row is averaged away."""
+def _summarize(rows: Rows, centers: Array, size: int, rngs: Generators) -> ResidentRows:
+    """A summary of each table, from one Lloyd step on `size` seeds.
+
+    The seeds are the centres and rows from D² sampling, so that no far row is averaged away.
+    """
     xp, min_distances, (tables, k, width) = rows.xp, rows.new_min_distances(), centers.shape
     min_distances.extend(centers)
-    if rows.is_sparse and rows.stored_values < min(4 * cells, rows.shape[0]) * width:
-        # The rows are sparse, and means are not: a sample is far smaller.
-        return importance_sample(rows, min_distances, rngs, [_SAMPLED_ROWS_PER_CELL * cells]).rows
-    ids = min_distances.draw(xp.asarray(spread_shares(rngs, [cells - k] * tables))).ids
+    if rows.is_sparse and rows.stored_values < min(4 * size, rows.shape[0]) * width:
+        # Means are dense, and would hold over a quarter as many values as all the rows.
+        counts = [_SAMPLED_ROWS_PER_SUBCLUSTER * size]
+        return sampling.importance_sample(rows, min_distances, rngs, counts).rows
+    ids = min_distances.draw(xp.asarray(sampling.spread_shares(rngs, [size - k] * tables))).ids
     del min_distances
-    seeds = xp.concat([centers, centers_on(rows.take(ids))], axis=1)
+    seeds = xp.concat([centers, sampling.centers_on(rows.take(ids))], axis=1)
     totals = Lloyd(rows, seeds, once=True).totals
-    mass = limb_total(totals.flow[:, :, MASS, :])
+    mass = mass_of(totals)
     means = xp.reshape(rows.means(totals, seeds, mass > 0), (-1, width))
     del totals, seeds  # each is as large as the summary
     means = xp.astype(means, rows.centers_dtype, copy=False)

@@ -1,4 +1,4 @@
-"""Each row's two nearest centres, which is what the moves of local search are judged by."""
+"""Each row's own centre and its runner-up. The moves of local search are judged by these two."""
 
 from typing import NamedTuple
 
@@ -7,15 +7,15 @@ from gpukmeans.backends.protocol import ResidentRows
 
 
 class TwoNearest(NamedTuple):
-    """All are (b, n)."""
+    """All are (b, n). A row's *runner-up* is the nearest centre other than its own."""
 
     labels: Array
     distances: Array
-    rivals: Array
-    rival_distances: Array
+    runner_ups: Array
+    runner_up_distances: Array
 
     @classmethod
     def of(cls, rows: ResidentRows, centers: Array, labels: Array) -> "TwoNearest":
-        rivals = rows.nearest(centers, excluded=labels)
-        own, other = (rows.own_distances(centers, which) for which in (labels, rivals))
-        return cls(labels, own, rivals, other)
+        runner_ups = rows.nearest(centers, excluded=labels)
+        distances = rows.own_distances(centers, labels)
+        return cls(labels, distances, runner_ups, rows.own_distances(centers, runner_ups))

@@ -1,1 +1,1 @@
-"""Initial centres. `methods` lists the seedings by name."""
+"""Initial centres. `methods.py` lists the seedings by name."""

@@ -1,13 +1,16 @@
-"""D² sampling (Arthur and Vassilvitskii 2007), many centres a round.
+"""D² sampling (k-means++; Arthur and Vassilvitskii 2007), with many centres in each round.
 
-Distances only fall, so a row drawn from stale distances and kept with probability fresh / stale is
-an exact draw from the fresh ones. The greedy kind keeps the draws that lower the inertia most.
+The classical method takes a pass for each centre. But distances only fall as centres are added. So
+a row that is drawn by its old distance, and accepted with probability new / old, is an exact draw
+by the new distances. `extend_by_d2` uses this rejection sampling to add many centres a pass.
 
-The host plans a round as if every place in the rounds before had been filled, so it need not wait
-for them. A problem's draws depend on its own counts only, never on the problems beside it.
+`extend_greedily` draws several candidates for each new centre, and keeps those that lower the
+inertia most. On large data it measures their gains on an importance sample. The sample and the
+candidates both grow as k. With many centres the sample is therefore cut into *regions* of nearby
+rows, and a candidate's gain is summed over its own region only.
 
-The sample that judges the candidates grows as k, and so does their number. With many centres it is
-therefore cut into *regions* of nearby rows, and a candidate's gain is summed over its own region.
+The host plans a greedy round as if the rounds before had added all their centres, so it need not
+wait for them. A problem's draws depend on its own counts only, never on the problems beside it.
 """
 
 import math
@@ -16,184 +19,196 @@ from itertools import compress
 
 import numpy as np
 
-from gpukmeans.algorithms.sampling import (
-    Generators,
-    Sample,
-    centers_on,
-    importance_sample,
-    independent_shares,
-    padded,
-    resident,
-    spread_shares,
-)
+from gpukmeans.algorithms import sampling
+from gpukmeans.algorithms.sampling import Generators, Sample, importance_sample, independent_shares
 from gpukmeans.backends.common.integers import ceil_div
 from gpukmeans.backends.common.seed_selection import MAX_CONSIDERED
 from gpukmeans.backends.datatypes import Array, SeedCandidates, Seeds
 from gpukmeans.backends.protocol import MinDistances, Rows
 from gpukmeans.memory.stages import Needs, Stage
 
-_GROWTH = 3  # a greedy round adds one centre for this many that there are
-_TRIES = 5  # and ln k more, for each place
-_POOL_ROWS = 1024, 4096
-_POOL_ROWS_PER_CENTER = 16, 64
-_LEAST_SHRINKAGE = 1.5  # a sample that is not so many times smaller does not repay its pass
-_WIDE = 64  # columns from which few centres are chosen as well on a smaller sample
-_SPENT_POOL = 0.3  # the share of its first cost at which a sample no longer stands for the rows
-_ROUNDS_BETWEEN_WAITS = 4, 64  # on a sample, which gets spent, and on all rows
+# These are estimates, for which no measurement is recorded. docs/benchmarks.md shows their joint
+# effect on time and inertia.
+_DRAWS_PER_CENTER, _EXTRA_DRAWS = 4, 12  # in a round of `extend_by_d2`
+_CENTERS_PER_NEW_CENTER = 3  # a greedy round adds one centre for this many that there are
+_BASE_CANDIDATES = 5  # for each new centre, plus ln k; scikit-learn draws 2 + ln k
+
+# The sample on which gains are measured:
+_SAMPLE_ROWS, _MIN_SAMPLE_ROWS_PER_CENTER = 4096, 16
+_WIDE_COLUMNS = 64  # from here on, few centres are chosen as well on a smaller sample:
+_WIDE_SAMPLE_ROWS_PER_CENTER, _MIN_WIDE_SAMPLE_ROWS = 64, 1024
+_MIN_REDUCTION = 1.5  # a sample that is not so many times smaller does not repay its pass
+_MIN_COST_SHARE = 0.3  # once its cost has fallen to this share, it no longer represents the rows
+_ROUNDS_PER_WAIT, _ROUNDS_PER_WAIT_ON_SAMPLE = 64, 4  # a sample's cost must be checked often
+
 _REGION_ROWS = 4096
 _CENTERS_BEFORE_REGIONS = 1024
-_CELLS_PER_REGION = 16
-_BELOW_TIE = 1 - 2.0**-20
-_CLEARLY_NEARER = 1 - 2.0**-6  # wide rows can all tie, which no screen could rule out
+_FINE_CENTERS_PER_REGION = 16  # by which the sample is sorted
+
+# Distances are lowered by these factors, so that a tie does not count as being nearer.
+_BELOW_TIE = 1 - 2.0**-20  # for selection; one-hot rows all tie, and would give one centre a round
+_CLEARLY_NEARER = 1 - 2.0**-6  # for the gains of wide rows; a screen cannot decide a near tie
 
 
-class _Growth:
-    """b sets of centres on their way to k. `counts` are their sizes at the last `look`."""
+class _SeedSets:
+    """b sets of centres that grow to k. `counts` are their sizes at the last `sync`."""
 
     def __init__(self, rows: Rows, starts: Array, k: int) -> None:
-        xp, (problems, count, _) = rows.xp, starts.shape
-        self.rows, self.k, self.counts = rows, k, [count] * problems
-        self.seeds = Seeds(padded(rows, starts, k), xp.asarray(self.counts, dtype=xp.int64))
+        self.rows, self.k, self.counts = rows, k, [starts.shape[1]] * starts.shape[0]
+        counts = rows.xp.asarray(self.counts, dtype=rows.xp.int64)
+        self.seeds = Seeds(sampling.padded(rows, starts, k), counts)
 
-    def look(self) -> list[bool]:
-        """Wait for the device. Which problems have grown, and have room for more?"""
+    def sync(self) -> list[bool]:
+        """Wait for the device. Returns whether each set has grown and still has room."""
         before, self.counts = self.counts, self.rows.to_host(self.seeds.counts).tolist()
-        return self._grown_since(before)
+        return self._growing_since(before)
 
-    def _grown_since(self, before: list[int]) -> list[bool]:
+    def _growing_since(self, before: list[int]) -> list[bool]:
         return [old < new < self.k for old, new in zip(before, self.counts, strict=True)]
 
     def passes(self) -> Iterator[tuple[MinDistances, list[bool]]]:
-        """Cover all rows with the centres so far, for as long as some problems go on growing."""
-        min_distances, covered = self.rows.new_min_distances(), [0] * len(self.counts)
-        while any(growing := self._grown_since(covered)):
-            first, stop = min(compress(covered, growing)), max(compress(self.counts, growing))
+        """While any set is growing, yield all rows' distances to the seeds, and which sets are."""
+        min_distances, included = self.rows.new_min_distances(), [0] * len(self.counts)
+        while any(growing := self._growing_since(included)):
+            first, stop = min(compress(included, growing)), max(compress(self.counts, growing))
             min_distances.extend(self.seeds.centers[:, first:stop, :])
-            covered = self.counts
+            included = self.counts
             yield min_distances, growing
 
 
-def plain_growth(rows: Rows, starts: Array, k: int, rngs: Generators) -> Array:
-    """(b, k, d) centres that begin with (b, m, d) `starts`. Each round is a pass over the rows."""
-    xp, growth = rows.xp, _Growth(rows, starts, k)
-    for min_distances, growing in growth.passes():
-        sizes = [
-            grows * min(4 * count + 12, 4 * (k - count), MAX_CONSIDERED)
-            for count, grows in zip(growth.counts, growing, strict=True)
-        ]
+def extend_by_d2(rows: Rows, starts: Array, k: int, rngs: Generators) -> Array:
+    """Extend (b, m, d) `starts` to (b, k, d) centres by exact D² sampling. A round is one pass."""
+    xp, sets = rows.xp, _SeedSets(rows, starts, k)
+    for min_distances, growing in sets.passes():
+        sizes = [grows * _draw_count(n, k) for n, grows in zip(sets.counts, growing, strict=True)]
         ids, distances, _ = min_distances.draw(xp.asarray(independent_shares(rngs, sizes)))
-        limits = xp.asarray(independent_shares(rngs, sizes)) * distances
-        in_turn = xp.zeros_like(distances)
-        candidates = SeedCandidates(in_turn, distances, limits, xp.asarray(sizes), max(sizes))
-        rows.take(ids).select_seeds(candidates, growth.seeds)
-        growth.look()
-    return growth.seeds.centers
+        limits = xp.asarray(independent_shares(rngs, sizes)) * distances  # the rejection test
+        scores = xp.zeros_like(distances)  # with equal scores, candidates go in the order drawn
+        candidates = SeedCandidates(scores, distances, limits, xp.asarray(sizes), max(sizes))
+        rows.take(ids).select_seeds(candidates, sets.seeds)
+        sets.sync()
+    return sets.seeds.centers
 
 
-def greedy_growth(rows: Rows, starts: Array, k: int, rngs: Generators) -> Array:
-    """The same, greedily. Large data is judged by samples, each of which takes a pass."""
+def _draw_count(centers: int, k: int) -> int:
+    by_present = _DRAWS_PER_CENTER * centers + _EXTRA_DRAWS
+    return min(by_present, _DRAWS_PER_CENTER * (k - centers), MAX_CONSIDERED)
+
+
+def extend_greedily(rows: Rows, starts: Array, k: int, rngs: Generators) -> Array:
+    """Extend (b, m, d) `starts` to (b, k, d) centres by greedy D² sampling."""
     if k > _CENTERS_BEFORE_REGIONS and rows.shape[0] > 2 * _REGION_ROWS:
         if starts.shape[1] < _CENTERS_BEFORE_REGIONS:
-            starts = greedy_growth(rows, starts, _CENTERS_BEFORE_REGIONS, rngs)
+            starts = extend_greedily(rows, starts, _CENTERS_BEFORE_REGIONS, rngs)
         tables = (rows.table_of(problem, len(rngs)) for problem in range(len(rngs)))
         problems = zip(tables, rows.xp.unstack(starts), rngs, strict=True)
-        return rows.xp.concat([_growth_by_regions(*problem, k) for problem in problems])
-    growth, pool_size = _Growth(rows, starts, k), _pool_size(rows.shape[1], k)
-    if rows.shape[0] > _LEAST_SHRINKAGE * pool_size:
-        for min_distances, growing in growth.passes():
-            sizes = [grows * pool_size for grows in growing]
-            _grow_on(importance_sample(rows, min_distances, rngs, sizes), growth, growing, rngs)
+        return rows.xp.concat([_extend_by_regions(*problem, k) for problem in problems])
+    sets, sample_size = _SeedSets(rows, starts, k), _sample_size(rows.shape[1], k)
+    if rows.shape[0] > _MIN_REDUCTION * sample_size:
+        for min_distances, growing in sets.passes():
+            sizes = [grows * sample_size for grows in growing]
+            _greedy_rounds(importance_sample(rows, min_distances, rngs, sizes), sets, growing, rngs)
     elif starts.shape[1] < k:
-        pool = resident(rows)
-        whole = Sample(pool, pool.update_min_distances(None, starts), None, None)
-        _grow_on(whole, growth, [True] * len(rngs), rngs)
-    return growth.seeds.centers
+        rows = sampling.resident(rows)
+        all_rows = Sample(rows, rows.update_min_distances(None, starts), None, None)
+        _greedy_rounds(all_rows, sets, [True] * len(rngs), rngs)
+    return sets.seeds.centers
 
 
-def _growth_by_regions(rows: Rows, start: Array, rng: np.random.Generator, k: int) -> Array:
-    """`greedy_growth` for one problem. Rows are drawn by cost, so the regions cost about alike."""
-    growth = _Growth(rows, start[None, ...], k)
-    regions = ceil_div(min(_pool_size(rows.shape[1], k), rows.shape[0]), _REGION_ROWS)
-    for min_distances, growing in growth.passes():
+def _extend_by_regions(rows: Rows, start: Array, rng: np.random.Generator, k: int) -> Array:
+    """`extend_greedily` for one problem with many centres.
+
+    The regions are equal runs of the sorted sample. Its rows are drawn by cost, so the regions cost
+    about the same, and each gets equally many candidates.
+    """
+    sets = _SeedSets(rows, start[None, ...], k)
+    regions = ceil_div(min(_sample_size(rows.shape[1], k), rows.shape[0]), _REGION_ROWS)
+    for min_distances, growing in sets.passes():
         sample = importance_sample(rows, min_distances, [rng], [regions * _REGION_ROWS])
-        sample = _by_place(sample, growth.seeds.centers[:, : growth.counts[0], :], regions)
-        _grow_on(sample, growth, growing, [rng], regions)
-        del sample  # or it would be held beside the next one
-    return growth.seeds.centers
+        sample = _sort_by_location(sample, sets.seeds.centers[:, : sets.counts[0], :], regions)
+        _greedy_rounds(sample, sets, growing, [rng], regions)
+        del sample  # frees it before the next one is drawn
+    return sets.seeds.centers
 
 
-def _by_place(sample: Sample, centers: Array, regions: int) -> Sample:
-    """The sample in the order of its rows' cells: round a few centres, and then round more."""
-    pool, xp = sample.rows, sample.rows.xp
-    sizes = (min(each * regions, centers.shape[1]) for each in (_CELLS_PER_REGION, 1))
-    cells = [pool.to_host(pool.nearest(centers[:, :size, :]))[0] for size in sizes]
-    order = xp.asarray(np.lexsort(cells))
-    distances, borrowed = xp.take(sample.distances, order, axis=1), xp.take(sample.borrowed, order)
-    return Sample(pool.take(order), distances, borrowed, sample.costs)
+def _sort_by_location(sample: Sample, centers: Array, regions: int) -> Sample:
+    """Sort by the nearest of the first `regions` centres, and then by the nearest of more."""
+    rows, xp = sample.rows, sample.rows.xp
+    sizes = (min(size, centers.shape[1]) for size in (_FINE_CENTERS_PER_REGION * regions, regions))
+    fine, coarse = (rows.to_host(rows.nearest(centers[:, :size, :]))[0] for size in sizes)
+    order = xp.asarray(np.lexsort([fine, coarse]))
+    distances = xp.take(sample.distances, order, axis=1)
+    return Sample(rows.take(order), distances, xp.take(sample.extra_weights, order), sample.costs)
 
 
 def growth_needs(shape: tuple[int, int], k: int) -> Needs:
-    """Those of `greedy_growth`, which are above those of the other seedings that pick rows."""
-    count, width = shape
-    candidates = _tries(k) * min(k // (_GROWTH + 1) + 1, MAX_CONSIDERED)
-    pool = min(int(_LEAST_SHRINKAGE * _pool_size(width, k)), count)
-    if k > _CENTERS_BEFORE_REGIONS:  # sorting copies it
-        pool = 2 * (min(_pool_size(width, k), count) + _REGION_ROWS)
-    return (Stage(centers=2 * (k + candidates), sample=pool + candidates),)
+    """The memory of `extend_greedily`, which is above that of the other seedings that pick rows."""
+    count, size = shape[0], _sample_size(shape[1], k)
+    max_added = min(k // (_CENTERS_PER_NEW_CENTER + 1) + 1, MAX_CONSIDERED)
+    candidates = _candidates_per_center(k) * max_added
+    sample = min(int(_MIN_REDUCTION * size), count)
+    if k > _CENTERS_BEFORE_REGIONS:  # sorting copies the sample
+        sample = 2 * (min(size, count) + _REGION_ROWS)
+    return (Stage(centers=2 * (k + candidates), sample=sample + candidates),)
 
 
-def _tries(k: int) -> int:
-    return _TRIES + int(math.log(k))
+def _candidates_per_center(k: int) -> int:
+    return _BASE_CANDIDATES + int(math.log(k))
 
 
-def _pool_size(width: int, k: int) -> int:
-    least, usual = _POOL_ROWS
-    if width >= _WIDE:
-        usual = min(max(_POOL_ROWS_PER_CENTER[1] * k, least), usual)
-    return max(usual, _POOL_ROWS_PER_CENTER[0] * k)
+def _sample_size(width: int, k: int) -> int:
+    size = _SAMPLE_ROWS
+    if width >= _WIDE_COLUMNS:
+        size = min(max(_WIDE_SAMPLE_ROWS_PER_CENTER * k, _MIN_WIDE_SAMPLE_ROWS), size)
+    return max(size, _MIN_SAMPLE_ROWS_PER_CENTER * k)
 
 
-def _grow_on(
-    sample: Sample, growth: _Growth, growing: list[bool], rngs: Generators, regions: int = 1
+def _greedy_rounds(
+    sample: Sample, sets: _SeedSets, growing: list[bool], rngs: Generators, regions: int = 1
 ) -> None:
-    """Greedy rounds, until each problem has k centres or has spent its sample."""
-    pool, distances, borrowed, first_costs = sample
-    xp, k = pool.xp, growth.k
-    tries, added = _tries(k), None
-    judges = pool if regions == 1 else pool.like(pool.values, pool.weights, regions)
+    """Add seeds from a sample, until each problem has k of them or needs a new sample."""
+    rows, distances, extra_weights, first_costs = sample
+    xp, k, added, per_center = rows.xp, sets.k, None, _candidates_per_center(sets.k)
+    stack = rows if regions == 1 else rows.like(rows.values, rows.weights, regions)
     while any(growing):
-        planned = [c if grows else k for c, grows in zip(growth.counts, growing, strict=True)]
-        for _ in range(_ROUNDS_BETWEEN_WAITS[borrowed is None]):
-            places = [min(count // _GROWTH or 1, k - count, MAX_CONSIDERED) for count in planned]
-            if not any(places):
+        planned = [count if grows else k for count, grows in zip(sets.counts, growing, strict=True)]
+        for _ in range(_ROUNDS_PER_WAIT if extra_weights is None else _ROUNDS_PER_WAIT_ON_SAMPLE):
+            quota = [min(n // _CENTERS_PER_NEW_CENTER or 1, k - n, MAX_CONSIDERED) for n in planned]
+            if not any(quota):
                 break
-            planned = [count + more for count, more in zip(planned, places, strict=True)]
+            planned = [count + more for count, more in zip(planned, quota, strict=True)]
             if added is not None:
-                distances = pool.update_min_distances(distances, added)
-            sizes = [-(-tries * count // regions) for count in places] * regions
-            shares = spread_shares([*rngs] * regions, sizes)
+                distances = rows.update_min_distances(distances, added)
+
+            # Draw the candidates of each problem, or of each region.
+            sizes = [ceil_div(per_center * count, regions) for count in quota] * regions
+            shares = sampling.spread_shares([*rngs] * regions, sizes)
             by_region = xp.reshape(distances, (len(sizes), -1))
-            ids, near, costs = judges.draw(by_region, xp.asarray(shares))
-            drawn = judges.take(ids)
-            to_beat = by_region * _CLEARLY_NEARER if pool.shape[1] >= _WIDE else by_region
-            gains = judges.gains(centers_on(drawn), to_beat, 2 * costs)
-            if borrowed is not None:
+            ids, gaps, costs = stack.draw(by_region, xp.asarray(shares))
+            drawn = stack.take(ids)
+
+            # Measure how much each would lower the cost.
+            to_beat = by_region * _CLEARLY_NEARER if rows.shape[1] >= _WIDE_COLUMNS else by_region
+            gains = stack.gains(sampling.centers_on(drawn), to_beat, 2 * costs)
+            if extra_weights is not None:
                 # The rows that a candidate stands for are not really at distance 0 from it.
-                gains -= xp.reshape(xp.take(borrowed, xp.reshape(ids, (-1,))), ids.shape) * near
-            gains = xp.where(near > 0, gains, -xp.inf)  # padding must not take a turn
+                extra = xp.take(extra_weights, xp.reshape(ids, (-1,)))
+                gains -= xp.reshape(extra, ids.shape) * gaps
+            gains = xp.where(gaps > 0, gains, -xp.inf)  # padding must not use up the quota
             if regions > 1:
                 drawn = drawn.like(drawn.values, drawn.weights)
-                gains, near = xp.reshape(gains, (1, -1)), xp.reshape(near, (1, -1))
-            # A candidate that an admitted one would win was credited with the same gain. Its place
-            # stays empty: filling it with the next best costs 1-2% of inertia. A tie wins nothing,
-            # and one-hot rows all tie.
-            candidates = SeedCandidates(
-                gains, near, near * _BELOW_TIE, xp.asarray(places), max(places)
-            )
-            added = drawn.select_seeds(candidates, growth.seeds)
-        growing = growth.look()
+                gains, gaps = xp.reshape(gains, (1, -1)), xp.reshape(gaps, (1, -1))
+
+            # Accept the best, but not one that is nearer to a better candidate than to the seeds:
+            # the two were credited with the same gain. The next best does not take its place,
+            # which was measured to cost 1 to 2% of the starting inertia.
+            limits = gaps * _BELOW_TIE
+            candidates = SeedCandidates(gains, gaps, limits, xp.asarray(quota), max(quota))
+            added = drawn.select_seeds(candidates, sets.seeds)
+        growing = sets.sync()
         if first_costs is not None and any(growing):
-            distances, added = pool.update_min_distances(distances, added), None
-            costs = pool.draw(distances, xp.ones((len(rngs), 1), dtype=xp.float64)).costs
-            are_fresh = pool.to_host(costs > _SPENT_POOL * first_costs).tolist()
-            growing = [grows and fresh for grows, fresh in zip(growing, are_fresh, strict=True)]
+            distances, added = rows.update_min_distances(distances, added), None
+            # Shares of 1 draw nothing, and only sum the costs.
+            costs = rows.draw(distances, xp.ones((len(rngs), 1), dtype=xp.float64)).costs
+            is_usable = rows.to_host(costs > _MIN_COST_SHARE * first_costs).tolist()
+            growing = [grows and usable for grows, usable in zip(growing, is_usable, strict=True)]
