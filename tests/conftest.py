@@ -24,13 +24,13 @@ def backend(request, monkeypatch):
 
 @pytest.fixture
 def anneals_all(monkeypatch):
-    """Anneals every table."""
-    monkeypatch.setattr("gpukmeans.algorithms.kmeans.suits_annealing", lambda shape, k: k > 1)
+    """Makes the default fit anneal tables of any size."""
+    monkeypatch.setattr(anneal, "suits_annealing", lambda shape, k: k > 1)
 
 
 @pytest.fixture
 def anneals_briefly(anneals_all, monkeypatch):
-    """In few steps, for the slow backends."""
+    """The same in few steps, for the slow backends."""
     monkeypatch.setattr(anneal, "STEPS", 8)
-    monkeypatch.setattr(anneal, "_length", lambda k, width: 1)
-    monkeypatch.setattr(anneal, "_ROUNDS", 2)
+    monkeypatch.setattr(anneal, "_run_length", lambda k, width: 1)
+    monkeypatch.setattr(anneal, "_RELOCATIONS", 2)

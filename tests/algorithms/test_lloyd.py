@@ -10,18 +10,11 @@ from numpy.testing import assert_array_equal
 
 import gpukmeans
 from gpukmeans.algorithms.lloyd import Lloyd
+from tests.algorithms.assertions import assert_exact
 from tests.support import oracle
 from tests.support.data import HARD_KINDS, blobs, hard, noise
 
 pytestmark = pytest.mark.usefixtures("backend")
-
-
-def assert_exact(result, X, weights=None):
-    assert_array_equal(result.labels, oracle.labels(X, result.centers, result.metric))
-    assert_array_equal(result.counts, np.bincount(result.labels, minlength=len(result.centers)))
-    assert result.inertia == pytest.approx(
-        oracle.inertia(X, result.centers, weights, result.metric), rel=1e-12, abs=0
-    )
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -51,7 +44,9 @@ def test_centres_equal_the_oracles_bit_for_bit(dtype, metric, weighted):
     max_iter=st.integers(1, 3),
     seed=st.integers(0, 99),
 )
-def test_any_fit_has_exact_labels_and_live_clusters(kind, count, width, k, dtype, max_iter, seed):
+def test_any_fit_has_exact_labels_and_all_its_clusters(
+    kind, count, width, k, dtype, max_iter, seed
+):
     X = hard(kind, count, width, dtype, seed)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "X has only")
@@ -113,7 +108,7 @@ def test_no_iterations_leave_the_centres_alone():
 
 
 @pytest.mark.parametrize("init", ["k-means++", "d2", "farthest", "random", "first"])
-def test_k_distinct_rows_one_of_them_nearly_all(init):
+def test_k_distinct_rows_get_a_centre_each_although_one_is_nearly_all_rows(init):
     distinct = noise(4, 3, np.float64)
     X = np.repeat(distinct, [297, 1, 1, 1], axis=0)
     result = gpukmeans.fit(X, 4, init=init, seed=0)
@@ -141,7 +136,7 @@ def test_far_rows_do_not_stop_the_others_early(far):
 
 
 @pytest.mark.parametrize("offset", [0, 50])
-def test_whole_weights_are_repeated_rows_also_in_refilling(offset):
+def test_integer_weights_act_as_repeated_rows_also_in_refilling(offset):
     X = noise(60, 3, np.float64)
     weights = np.random.default_rng(0).integers(4, size=len(X))
     X[weights == 0] *= 100
@@ -233,7 +228,7 @@ def test_a_sample_that_misses_rare_rows_still_gives_k_clusters():
 
 
 @pytest.mark.parametrize("seed", [None, np.random.default_rng(5)])
-def test_the_results_seed_repeats_it(seed):
+def test_the_seed_of_a_result_repeats_the_fit(seed):
     X = noise(60, 2)
     first = gpukmeans.fit(X, 5, seed=seed, refine=0, max_iter=1)
     assert_array_equal(
@@ -243,18 +238,15 @@ def test_the_results_seed_repeats_it(seed):
 
 @pytest.mark.parametrize("dtype", [np.float16, np.uint8, np.int16, np.int64, np.bool_, ">f4"])
 def test_other_dtypes_give_the_same_answer(dtype):
-    X = (
-        (np.abs(noise(70, 9)) * 40 - 20 * (np.dtype(dtype).kind in "if"))
-        .clip(-200, 200)
-        .astype(dtype)
-    )
+    X = np.abs(noise(70, 9)) * 40 - 20 * (np.dtype(dtype).kind in "if")
+    X = X.clip(-200, 200).astype(dtype)
     if dtype is np.bool_:
         X = noise(70, 9) > 0
-    wide = np.float64 if dtype is np.int64 else np.float32
+    floats = np.float64 if dtype is np.int64 else np.float32
     result, expected = (
-        gpukmeans.fit(rows, 3, init=X[:3], max_iter=2) for rows in (X, X.astype(wide))
+        gpukmeans.fit(rows, 3, init=X[:3], max_iter=2) for rows in (X, X.astype(floats))
     )
-    assert result.centers.dtype == wide
+    assert result.centers.dtype == floats
     assert_array_equal(result.centers, expected.centers)
     assert result.inertia == expected.inertia
 
@@ -277,12 +269,12 @@ def test_any_layout_gives_the_same_answer_and_is_not_changed(tmp_path):
         assert_array_equal(rows, X)
 
 
-def test_predict_does_not_narrow_its_input():
+def test_predict_does_not_round_its_input_to_float32():
     model = gpukmeans.Clustering.from_centers(np.float32([[0], [2]]))
     assert model.predict([[1 + 1e-12], [1.0]]).tolist() == [1, 0]
 
 
-def test_cosine_centres_a_lone_row_that_the_last_assignment_left():
+def test_cosine_puts_the_centre_on_a_row_that_the_last_assignment_left_alone():
     for seed in range(20):
         X = 1 + 1e-3 * noise(60, 3, seed=seed)
         result = gpukmeans.fit(X, 30, metric="cosine", init="first", max_iter=1, refine=0)

@@ -12,15 +12,10 @@ from numpy.testing import assert_array_equal
 import gpukmeans
 from gpukmeans.algorithms.annealing import anneal
 from gpukmeans.backends.common.batches import Batch
+from tests.algorithms.assertions import assert_default_fit_is_valid, assert_same
 from tests.support import backends, oracle
 from tests.support.data import HARD_KINDS, blobs, hard, noise
 from tests.support.limits import least_limit
-
-
-def assert_same(result, expected):
-    assert_array_equal(np.asarray(result.centers), expected.centers)
-    assert_array_equal(np.asarray(result.labels), expected.labels)
-    assert (result.inertia, result.history) == (expected.inertia, expected.history)
 
 
 @pytest.mark.parametrize("period", [1, 5, 12])
@@ -58,7 +53,7 @@ def test_every_backend_gives_the_same_bits(name, count, k, dtype, metric, is_wei
 def test_sparse_rows_give_the_bits_of_dense_ones(metric, k):
     X = noise(900, 40) * (noise(900, 40, seed=1) > 0.3)
     results = (
-        gpukmeans.fit(own, k, metric=metric, seed=0) for own in (scipy.sparse.csr_array(X), X)
+        gpukmeans.fit(rows, k, metric=metric, seed=0) for rows in (scipy.sparse.csr_array(X), X)
     )
     assert_same(*results)
 
@@ -76,14 +71,7 @@ def test_a_stack_gives_each_table_what_it_gets_alone():
 @pytest.mark.parametrize("kind", HARD_KINDS)
 @pytest.mark.parametrize(("count", "metric"), [(300, "cosine"), (2000, "euclidean")])
 def test_the_promises_hold_on_hard_data(kind, count, metric):
-    X, weights = hard(kind, count, 20), np.arange(count) % 5 * 0.7
-    result = gpukmeans.fit(X, 12, metric=metric, sample_weight=weights, seed=2)
-    assert_array_equal(result.labels, oracle.labels(X, result.centers, metric))
-    assert result.inertia == pytest.approx(
-        oracle.inertia(X, result.centers, weights, metric), rel=1e-12, abs=0
-    )
-    plain = gpukmeans.fit(X, 12, metric=metric, sample_weight=weights, seed=2, refine=0)
-    assert len(set(result.labels[weights > 0])) == len(set(plain.labels[weights > 0]))
+    assert_default_fit_is_valid(hard(kind, count, 20), 12, metric)
 
 
 @pytest.mark.parametrize("is_sorted", [False, True])
@@ -101,7 +89,7 @@ def test_threads_memory_limits_and_chunks_change_no_bit(metric):
     assert anneal.suits_annealing(X.shape, 256)
     expected = fit(X, threads=1)
     assert_same(fit(X, threads=3), expected)
-    assert_same(fit(X, memory_limit=least_limit(lambda own: fit(X, memory_limit=own))), expected)
+    assert_same(fit(X, memory_limit=least_limit(lambda size: fit(X, memory_limit=size))), expected)
 
 
 @pytest.mark.usefixtures("anneals_briefly")

@@ -1,3 +1,5 @@
+"""BIRCH: the leader phase against a naive loop, the automatic radius, and the seeding."""
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -21,7 +23,7 @@ def search(request, monkeypatch):
     monkeypatch.setattr(TreeSearch, "batch_rows", 301)
 
 
-def assert_is_the_naive_loop(X, radius, max_size, rule, weights=None, metric="euclidean"):
+def assert_equals_naive_loop(X, radius, max_size, rule, weights=None, metric="euclidean"):
     birch = Birch(radius, max_size, rule)
     summary = gpukmeans.summarize(X, birch, sample_weight=weights, metric=metric)
     *fields, labels = leader_oracle.summarize(X, radius, max_size, rule, weights, metric)
@@ -59,10 +61,10 @@ def test_subclusters_of_the_uci_iris(max_size, radius, rule, subclusters, larges
 
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize(("width", "metric"), [(2, "euclidean"), (9, "euclidean"), (3, "cosine")])
-def test_every_backend_is_the_naive_loop(backend, rule, width, metric):
+def test_every_backend_equals_the_naive_loop(backend, rule, width, metric):
     X, weights = blobs(60, 4, width, 0.1), np.random.default_rng(1).choice([0, 0.3, 1, 7], 60)
     weights[0] = 0
-    assert 4 < len(assert_is_the_naive_loop(X, 0.1, 12, rule, weights, metric)) < 50
+    assert 4 < len(assert_equals_naive_loop(X, 0.1, 12, rule, weights, metric)) < 50
 
 
 def awkward_rows(kind, count, width):
@@ -89,13 +91,13 @@ def awkward_rows(kind, count, width):
 def test_cpu_searches_on_awkward_rows(search, kind, rule):
     for width, radius, max_size in (1, 0.01, 6), (3, 0.25, None), (17, 2.2, 9):
         X, unit = awkward_rows(kind, 700, width)
-        assert_is_the_naive_loop(X, radius * unit, max_size, rule)
+        assert_equals_naive_loop(X, radius * unit, max_size, rule)
 
 
 @pytest.mark.parametrize("rule", RULES)
 def test_cpu_searches_with_many_subclusters(search, rule):
     X = np.random.default_rng(0).random((5000, 2))
-    assert len(assert_is_the_naive_loop(X[X[:, 0].argsort()], 0.006, None, rule)) > 1200
+    assert len(assert_equals_naive_loop(X[X[:, 0].argsort()], 0.006, None, rule)) > 1200
 
 
 @given(
@@ -109,7 +111,7 @@ def test_cpu_searches_with_many_subclusters(search, rule):
 )
 def test_ties_and_weights(search, rows, radius, max_size, rule):
     table = np.array([*rows, (0, 0, 1)], float)
-    assert_is_the_naive_loop(table[:, :2], radius, max_size, rule, table[:, 2])
+    assert_equals_naive_loop(table[:, :2], radius, max_size, rule, table[:, 2])
 
 
 def test_a_summary_describes_its_members():
@@ -141,7 +143,7 @@ def test_the_automatic_radius_on_nearly_nothing_but_duplicates(distinct):
 
 
 @pytest.mark.parametrize("shuffled", [False, True])
-def test_heavy_duplicates_do_not_swallow_the_other_rows(shuffled):
+def test_heavy_duplicates_leave_subclusters_for_the_other_rows(shuffled):
     X = np.vstack([np.full((495_000, 2), 0.5), blobs(5000, 10, spread=0.01)])
     X = np.random.default_rng(0).permutation(X) if shuffled else X
     assert 1000 <= len(gpukmeans.summarize(X)) <= 4000

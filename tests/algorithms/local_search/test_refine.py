@@ -1,8 +1,11 @@
+"""Local search: swaps and Hartigan moves."""
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 import gpukmeans
+from tests.algorithms.assertions import assert_default_fit_is_valid
 from tests.support import backends, oracle
 from tests.support.data import HARD_KINDS, grid_of_clusters, hard, noise
 
@@ -16,7 +19,7 @@ def test_a_swap_leaves_the_minimum_that_traps_lloyd():
     assert gpukmeans.fit(X, 4, init=trap, refine=1, seed=0).inertia == pytest.approx(best)
 
 
-def test_a_single_row_moves_where_lloyd_is_stuck():
+def test_a_hartigan_move_leaves_the_minimum_that_traps_lloyd():
     X, start = np.array([[0.0], [2], [3.2], [3.2], [3.2]]), np.array([[1.0], [3.2]])
     assert gpukmeans.fit(X, 2, init=start).labels.tolist() == [0, 0, 1, 1, 1]
     assert gpukmeans.fit(X, 2, init=start, refine=1, seed=0).inertia == pytest.approx(1.08)
@@ -39,20 +42,11 @@ def test_the_default_finds_every_cluster(rows_each):
     [(200, 3, "cosine"), (300, 20, "euclidean"), (12_500, 2, "euclidean")],
 )
 def test_refining_is_never_worse_and_keeps_the_promises(kind, count, width, metric):
-    X, weights = hard(kind, count, width), np.arange(count) % 5 * 0.7
-    plain, result = (
-        gpukmeans.fit(X, 8, refine=refine, metric=metric, sample_weight=weights, seed=2)
-        for refine in (0, "auto")
-    )
+    result, plain = assert_default_fit_is_valid(hard(kind, count, width), 8, metric)
     assert result.inertia <= plain.inertia
-    assert result.inertia == pytest.approx(
-        oracle.inertia(X, result.centers, weights, metric), rel=1e-12, abs=0
-    )
-    assert_array_equal(result.labels, oracle.labels(X, result.centers, metric))
-    assert len(set(result.labels[weights > 0])) == len(set(plain.labels[weights > 0]))
 
 
-def test_more_rounds_reach_the_optimum_of_a_line():
+def test_more_rounds_reach_the_optimum_of_one_column():
     x, k = np.random.default_rng(0).lognormal(size=120), 12
     X, least = x[:, None], oracle.least_inertia(x, k)
     assert gpukmeans.fit(X, k, refine=0, seed=0).inertia > least * 1.001

@@ -1,4 +1,4 @@
-"""Data that traps the usual fit: rows that repeat, and short texts."""
+"""Second fits, for data that traps the first: many duplicates, and short texts."""
 
 import numpy as np
 import pytest
@@ -10,8 +10,8 @@ from tests.support import backends, oracle
 from tests.support.data import one_hot
 
 
-def least_for_one_hot(X, k):
-    """The commonest categories get a cluster each, and all others share one."""
+def optimal_inertia(X, k):
+    """Of one-hot rows: the commonest categories get a cluster each, and the others share one."""
     rest = np.sort(X.sum(axis=0, dtype=np.float64))[: 1 - k]
     return rest.sum() - rest @ rest / rest.sum()
 
@@ -22,12 +22,12 @@ def test_one_hot_rows_get_the_optimum(count, categories, k, power):
     X = one_hot(count, categories, power)
     for seed in range(2):
         result = gpukmeans.fit(X, k, seed=seed)
-        assert result.inertia == pytest.approx(least_for_one_hot(X, k))
+        assert result.inertia == pytest.approx(optimal_inertia(X, k))
     assert_array_equal(result.labels, result.predict(X))
 
 
 @pytest.mark.parametrize("name", ["cuda", "strict", "parts", "sparse"])
-def test_repeated_rows_give_the_same_bits_on_every_backend(name, monkeypatch):
+def test_duplicates_give_the_same_bits_on_every_backend(name, monkeypatch):
     X, options = one_hot(90, 12, 0.5), {"metric": "cosine", "refine": 1, "seed": 0}
     expected = gpukmeans.fit(X, 5, **options)
     if name != "sparse":
@@ -47,7 +47,7 @@ def short_texts(count=800, topics=4, length=20, shared=2000, own=50):
     return text.TfidfTransformer().fit_transform(scipy.sparse.csr_array(entries))
 
 
-def test_short_texts_do_not_collapse():
+def test_short_texts_get_clusters_of_even_size():
     X = short_texts()
     for seed in range(20):
         assert gpukmeans.fit(X, 4, seed=seed).counts.min() > 170

@@ -1,3 +1,5 @@
+"""The seedings that pick rows."""
+
 import itertools
 from collections import Counter
 
@@ -90,20 +92,11 @@ def test_every_backend_gives_the_same_fit(init, count, options, monkeypatch):
     """12,100 rows are seeded from samples and refined through a summary."""
     X, weights = noise(count, 3), np.arange(count) % 4 * 0.3
     refine = 2 if count < 1000 or init == "k-means++" else 0
+    options = {**options, "init": init, "sample_weight": weights, "refine": refine, "seed": 0}
     results = []
     for make_rows in (backends.host_rows, backends.strict_rows, backends.three_parts):
         monkeypatch.setattr(selection, "host_rows", make_rows)
-        result = gpukmeans.fit(
-            X,
-            6,
-            init=init,
-            sample_weight=weights,
-            n_init=2,
-            refine=refine,
-            max_iter=4,
-            seed=0,
-            **options,
-        )
+        result = gpukmeans.fit(X, 6, n_init=2, max_iter=4, **options)
         results.append((result.centers.tobytes(), result.labels.tobytes(), result.inertia))
     assert results[0] == results[1] == results[2]
 
@@ -138,7 +131,7 @@ def test_seeding_by_regions_is_the_same_on_every_backend(name, monkeypatch):
 
 @pytest.mark.usefixtures("small_regions")
 @pytest.mark.parametrize("kind", ["duplicates", "every scale", "far groups", "ties"])
-def test_seeding_by_regions_repeats_no_row_before_it_has_all(kind):
+def test_seeding_by_regions_repeats_a_row_only_when_none_is_left(kind):
     X = np.stack([hard(kind, 900, 3, seed=seed) for seed in range(2)])
     for table, start in enumerate(gpukmeans.fit_batch(X, 40, max_iter=0, seed=0)):
         assert len(np.unique(start.centers, axis=0)) == min(40, len(np.unique(X[table], axis=0)))
