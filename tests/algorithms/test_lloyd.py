@@ -44,9 +44,7 @@ def test_centres_equal_the_oracles_bit_for_bit(dtype, metric, weighted):
     max_iter=st.integers(1, 3),
     seed=st.integers(0, 99),
 )
-def test_any_fit_has_exact_labels_and_all_its_clusters(
-    kind, count, width, k, dtype, max_iter, seed
-):
+def test_any_fit_is_exact_and_fills_its_clusters(kind, count, width, k, dtype, max_iter, seed):
     X = hard(kind, count, width, dtype, seed)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "X has only")
