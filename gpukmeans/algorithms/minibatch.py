@@ -229,8 +229,9 @@ def _add_batch(
         moves = (gained[:, None] > 0) & (lengths > 0)
         centers = xp.where(moves, centers / xp.where(moves, lengths, 1.0), means.centers)
     shares = xp.stack([xp.max(gained / (mass + TINIEST)), xp.sum(gained) / xp.sum(mass)])
-    centers, counts = round_centers(xp, centers, float32_centers), totals.counts[0, :]
-    return Means(centers, mass, means.counts + counts), Iteration(*rows.to_host(shares).tolist())
+    centers = round_centers(xp, centers, float32_centers)
+    counts = means.counts + totals.counts[0, :]
+    return Means(centers, mass, counts), Iteration(*rows.to_host(shares).tolist())
 
 
 def _without_labels(

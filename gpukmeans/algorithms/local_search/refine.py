@@ -41,7 +41,7 @@ _SAMPLED_ROWS_PER_SUBCLUSTER = 8  # where a sample of sparse rows takes the summ
 _FINAL_ITERATIONS = 40  # or twice those of the first descent, if that is more
 _FINAL_TOL_SHARE = 0.25
 # Rows that were summarised have larger clusters, in which Hartigan moves gain less.
-_HARTIGAN_ROUNDS, _HARTIGAN_ROUNDS_AFTER_SUMMARY = 8, 4
+_HARTIGAN_ROUNDS, _HARTIGAN_ROUNDS_IF_SUMMARY = 8, 4
 
 
 def refine(
@@ -79,7 +79,7 @@ def refine(
     lloyd: Lloyd[Any] = Lloyd(rows, centers)  # the rows are resident if they are few
     lloyd.descend(limits, final_tol, watch)
     if has_few_rows and not is_stopped(lloyd.centers):
-        settle_rows(lloyd, _HARTIGAN_ROUNDS if searched is rows else _HARTIGAN_ROUNDS_AFTER_SUMMARY)
+        settle_rows(lloyd, _HARTIGAN_ROUNDS if searched is rows else _HARTIGAN_ROUNDS_IF_SUMMARY)
         lloyd.descend(limits, final_tol, watch)
     return [
         result.with_history_of(start) if result.inertia < start.inertia else start
