@@ -1,4 +1,7 @@
-"""What parts need of the device that works on them. A device can be sent to another process."""
+"""The CPU and the GPU, as implementations of `backends.device.Device`, which documents them.
+
+Each backend is imported on first use, since loading Numba or CuPy is slow.
+"""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -13,47 +16,48 @@ from gpukmeans.backends.resident import ResidentRowsBase
 from gpukmeans.memory import free
 from gpukmeans.utils.caching import cached_property
 
-_SCREEN_BYTES_PER_ROW = 128 + 16 + 52  # its padding, its facts, and its candidates
+# What the GPU's screen holds for each row, besides 2 bytes a value: 128 bytes for the padding of
+# its float16 copy, 16 for its statistics, and 52 for its candidate centres.
+_SCREEN_BYTES_PER_ROW = 196
 
 
 @dataclass(frozen=True)
 class Cpu:
     name = "cpu"
+    is_host = True
 
     @property
-    def rows(self) -> type[ResidentRowsBase]:
+    def host(self) -> "Cpu":
+        return self
+
+    @property
+    def new_rows(self) -> type[ResidentRowsBase]:
         from gpukmeans.backends.cpu.rows import CpuRows
 
         return CpuRows
 
-    def current(self) -> AbstractContextManager["Cpu"]:
+    def activate(self) -> AbstractContextManager["Cpu"]:
         return nullcontext(self)
 
-    def aside(self) -> AbstractContextManager[None]:
-        """For a helper thread, whose copies are to overlap the work."""
+    def background_copies(self) -> AbstractContextManager[None]:
         return nullcontext()
 
     def free_bytes(self) -> int:
-        _ = self.rows  # Numba takes its share first
+        _ = self.new_rows  # load Numba first, so that its memory does not count as free
         return free.free_bytes()
 
     def screen_bytes(self, width: int) -> int:
-        """What one pass takes for each row, to screen at full speed."""
         return 0
 
     def reads_in_place(self, values: Any) -> bool:
-        return (
-            isinstance(values, np.ndarray)
-            and values.flags.c_contiguous
-            and values.flags.aligned
-            and values.dtype.isnative
-        )
+        if not isinstance(values, np.ndarray):
+            return False
+        return values.flags.c_contiguous and values.flags.aligned and values.dtype.isnative
 
     def send(self, values: Any, threads: int = 1) -> Array:
-        """The values as kernels read them. Any thread may call this."""
         if self.reads_in_place(values):
             return np.asarray(values)
-        values = computed(values)
+        values = _materialize(values)
         if is_cupy_array(values):
             values.device.synchronize()  # they may come from a stream of one of Dask's threads
             values = values.get()
@@ -62,32 +66,32 @@ class Cpu:
 
 @dataclass(frozen=True)
 class Gpu:
-    number: int | None = None  # None is the one that is current in the process that does the work
+    number: int | None = None  # None means the current GPU of the process that does the work
+    is_host = False
+    host = Cpu()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Gpu, (self.number,)
+        return Gpu, (self.number,)  # without the cached stream
 
     @property
     def name(self) -> str:
         return "cuda" if self.number is None else f"cuda:{self.number}"
 
     @property
-    def rows(self) -> type[ResidentRowsBase]:
+    def new_rows(self) -> type[ResidentRowsBase]:
         from gpukmeans.backends.cuda.rows import CudaRows
 
         return CudaRows
 
     @contextmanager
-    def current(self) -> Iterator["Gpu"]:
-        """Gives this GPU with its number."""
-        cuda = _cuda()
-        gpu = Gpu(cuda.current_gpu()) if self.number is None else self
-        with cuda.using(gpu.number):
+    def activate(self) -> Iterator["Gpu"]:
+        gpu = Gpu(_cuda().current_gpu()) if self.number is None else self
+        with _cuda().using(gpu.number):
             yield gpu
 
     @contextmanager
-    def aside(self) -> Iterator[None]:
-        with self.current(), self._copy_stream:
+    def background_copies(self) -> Iterator[None]:
+        with self.activate(), self._copy_stream:
             yield
             self._copy_stream.synchronize()
 
@@ -110,7 +114,7 @@ class Gpu:
         )
 
     def send(self, values: Any, threads: int = 1) -> Array:
-        return _cuda().send(computed(values), self.number, threads)
+        return _cuda().send(_materialize(values), self.number, threads)
 
 
 def _cuda() -> Any:
@@ -119,11 +123,8 @@ def _cuda() -> Any:
     return cuda
 
 
-Device = Cpu | Gpu
-
-
-def computed(values: Any) -> Any:
-    """A NumPy or CuPy array, also for rows that are still to be computed."""
+def _materialize(values: Any) -> Any:
+    """The values as a NumPy or CuPy array. Lazy ones are computed."""
     if is_dask_array(values):
         values = values.compute()
         if is_cupy_array(values):  # Dask's threads have their own current streams

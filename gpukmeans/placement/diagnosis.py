@@ -1,11 +1,13 @@
-"""Facts about this machine's devices, for the command line."""
+"""Descriptions of this machine's devices, for the command line."""
 
 from typing import NamedTuple
 
 from gpukmeans.backends import cuda
 from gpukmeans.inputs import options
 from gpukmeans.placement.devices import Cpu
-from gpukmeans.placement.selection import named_device
+from gpukmeans.placement.selection import parse_device
+
+_INT8_INSTRUCTIONS = {"vnni": "VNNI", "pairs": "AVX2", "dotprod": "dotprod"}
 
 
 class Device(NamedTuple):
@@ -15,7 +17,8 @@ class Device(NamedTuple):
 
 
 def check_device_name(name: str) -> None:
-    named_device(name)
+    """Raise `ValueError` unless the name is a valid `device=`."""
+    parse_device(name)
 
 
 def free_bytes() -> int:
@@ -31,30 +34,25 @@ def _cpu() -> Device:
     from gpukmeans.backends.cpu.runtime import features
 
     threads = options.setting("euclidean", None, None).threads
-    products = {"vnni": "VNNI", "pairs": "AVX2", "dotprod": "dotprod"}.get(
-        features.BYTE_PRODUCTS or ""
-    )
-    return Device(
-        "cpu",
-        f"{features.NAME or 'generic'}, {32 * features.F32_LANES}-bit vectors, "
-        f"{f'int8 screen through {products}' if products else 'no int8 instructions'}, "
-        f"threads: {threads}",
-    )
+    instructions = _INT8_INSTRUCTIONS.get(features.BYTE_PRODUCTS or "")
+    int8 = f"int8 screen through {instructions}" if instructions else "no int8 instructions"
+    vectors = f"{32 * features.F32_LANES}-bit vectors"
+    return Device("cpu", f"{features.NAME or 'generic'}, {vectors}, {int8}, threads: {threads}")
 
 
 def _gpus() -> list[Device]:
-    if obstacle := cuda.unavailable_reason():
-        return [Device("cuda", obstacle, usable=False)]
+    if reason := cuda.unavailable_reason():
+        return [Device("cuda", reason, usable=False)]
     from cupy.cuda import runtime
 
     major, minor = divmod(runtime.driverGetVersion() // 10, 100)
     found = []
     for gpu in range(runtime.getDeviceCount()):
-        facts = runtime.getDeviceProperties(gpu)
+        info = runtime.getDeviceProperties(gpu)
         description = (
-            f"{facts['name'].decode()}, compute capability {facts['major']}.{facts['minor']}, "
-            f"{facts['totalGlobalMem'] / 2**30:.0f} GiB, driver for CUDA {major}.{minor}"
+            f"{info['name'].decode()}, compute capability {info['major']}.{info['minor']}, "
+            f"{info['totalGlobalMem'] / 2**30:.0f} GiB, driver for CUDA {major}.{minor}"
         )
-        obstacle = cuda.unavailable_reason(gpu)
-        found.append(Device(f"cuda:{gpu}", obstacle or description, usable=obstacle is None))
+        reason = cuda.unavailable_reason(gpu)
+        found.append(Device(f"cuda:{gpu}", reason or description, usable=reason is None))
     return found

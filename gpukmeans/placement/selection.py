@@ -1,4 +1,7 @@
-"""Choose the device and the backend for a table, and put its rows there."""
+"""Choose the device and the backend for a table, and put its rows there.
+
+Backends are imported on first use, since loading Numba, CuPy, SciPy or Dask is slow.
+"""
 
 import re
 import warnings
@@ -11,20 +14,22 @@ import numpy as np
 from array_api_compat import is_cupy_array, is_dask_array
 
 from gpukmeans.backends.datatypes import Setting
+from gpukmeans.backends.device import Device
 from gpukmeans.backends.partitioned.memory_maps import mapping_of
 from gpukmeans.backends.protocol import Rows
 from gpukmeans.errors import DeviceError
 from gpukmeans.inputs import Table
 from gpukmeans.memory import budget
-from gpukmeans.memory.budget import MemoryEstimate, SparseMemoryEstimate
+from gpukmeans.memory.estimate import MemoryEstimate, SparseMemoryEstimate
 from gpukmeans.memory.stages import Needs, Stage
-from gpukmeans.placement.devices import Cpu, Device, Gpu
+from gpukmeans.placement.devices import Cpu, Gpu
 
-# Multiply-adds that a CPU finishes in about the time that a GPU takes to start.
+# With `device="auto"`, a job of fewer multiply-adds stays on the CPU, which finishes it in about
+# the time that a GPU takes to start. This is an estimate that was not measured.
 _WORK_THAT_REPAYS_A_GPU = 2e11
 
 _CPU = Cpu()
-_USUAL_SETTING = Setting()
+_DEFAULT_SETTING = Setting()
 
 
 @contextmanager
@@ -33,172 +38,169 @@ def place(
     weights: np.ndarray | None,
     setting: Setting,
     device: Any,
-    passes: int,
+    distances_per_row: int,
     *,
     k: int = 0,
     answer_bytes: int = 0,
     needs: Needs = (),
     checks: bool = True,
 ) -> Iterator[Rows]:
-    """The table's rows, with their device current.
+    """Yield the table's rows on the right backend, with their device current.
 
-    Their values are checked here, unless they are in parts or `checks` is false: then on first use.
+    `distances_per_row` is about how many centres each row will be compared with in the whole job.
+    It decides whether a GPU is worth starting.
 
-    `passes` estimates the job, as how many centres each row will meet. The memory budget allows
-    for sums of `k` clusters, for `answer_bytes` a row in a function given to `per_row`, and for
-    what the algorithm `needs`.
+    The memory budget allows for the sums of `k` clusters, for what the algorithm `needs`, and for
+    `answer_bytes` a row in a function that is given to `Rows.map_rows`.
+
+    Resident rows are checked for bad values here, unless `checks` is false. Otherwise that happens
+    on first use.
     """
-    values, named = table.values, named_device(device)
-    demand = _demand(table, k, answer_bytes, weights is not None, setting, needs)
-    if demand.limits_sizes and (is_dask_array(values) or demand.rows > budget.MOST_PART_ROWS):
+    values, requested = table.values, parse_device(device)
+    estimate = _estimate(table, k, answer_bytes, weights is not None, setting, needs)
+    if estimate.limits_sizes and (is_dask_array(values) or estimate.rows > budget.MAX_PART_ROWS):
         raise ValueError(
-            f"limits on the clusters' sizes need one array in memory, of {budget.MOST_PART_ROWS:,} "
+            f"limits on the clusters' sizes need one array in memory, of {budget.MAX_PART_ROWS:,} "
             "rows at most; compute a Dask array first"
         )
     if table.is_sparse:
-        if isinstance(named, Gpu):
+        if isinstance(requested, Gpu):
             raise DeviceError(
                 f"sparse input runs on the CPU only, not on {device!r}; "
                 "pass device='cpu', or a dense array"
             )
-        named = _CPU
+        requested = _CPU
     elif is_dask_array(values) and (client := _client_for(values)):
-        from gpukmeans.backends.partitioned.dask_cluster import ClusterRows
+        from gpukmeans.backends.partitioned.dask_cluster import DaskClusterRows
 
-        workers = named or (Gpu() if is_cupy_array(values._meta) else _CPU)
-        # The client holds the samples.
-        demand = demand._replace(needs=tuple(Stage(own.clusters, own.averages) for own in needs))
-        yield ClusterRows(client, values, weights, setting, workers, demand)
+        worker_device = requested or (Gpu() if is_cupy_array(values._meta) else _CPU)
+        # The client holds the samples, so a worker needs room only for centres and sums.
+        on_workers = estimate._replace(needs=tuple(Stage(s.clusters, s.averages) for s in needs))
+        yield DaskClusterRows(client, values, weights, setting, worker_device, on_workers)
         return
 
-    with _choose(values, named, passes, setting, k, needs).current() as chosen:
+    with _choose(values, requested, distances_per_row, setting, k, needs).activate() as chosen:
         rows: Rows
-        if isinstance(demand, SparseMemoryEstimate):
-            rows = _sparse_rows(values, weights, setting, demand)
+        if table.is_sparse:
+            rows = _sparse_rows(values, weights, setting, estimate)
         elif is_dask_array(values):
             from gpukmeans.backends.partitioned.dask_array import LocalDaskRows
 
-            rows = LocalDaskRows(values, weights, setting, chosen, demand)
+            rows = LocalDaskRows(values, weights, setting, chosen, estimate)
         else:
-            rows = _local_rows(values, weights, setting, chosen, demand)
+            rows = _dense_rows(values, weights, setting, chosen, estimate)
         if checks and rows.resident is not None:
             rows.resident.check()
         yield rows
 
 
-def goes_to_gpu(table: Table, device: Any, passes: int) -> bool:
+def goes_to_gpu(table: Table, device: Any, distances_per_row: int) -> bool:
     """Whether `place` would choose a GPU for a job of this size."""
-    named = named_device(device)
-    return not table.is_sparse and isinstance(_choose(table.values, named, passes), Gpu)
+    requested = parse_device(device)
+    return not table.is_sparse and not _choose(table.values, requested, distances_per_row).is_host
 
 
 def least_host_bytes(table: Table, k: int, weighted: bool, setting: Setting, needs: Needs) -> int:
     """The smallest `memory_limit` that a fit on the CPU accepts."""
-    return _demand(table, k, 0, weighted, setting, needs).on(_CPU, table.values).least_bytes
+    return _estimate(table, k, 0, weighted, setting, needs).on_device(_CPU, table.values).min_bytes
 
 
-def _demand(
+def _estimate(
     table: Table, k: int, answer_bytes: int, weighted: bool, setting: Setting, needs: Needs
 ) -> MemoryEstimate:
-    kind, (count, width) = (
-        SparseMemoryEstimate if table.is_sparse else MemoryEstimate,
-        table.values.shape,
-    )
-    itemsize = table.values.dtype.itemsize
-    return kind(
-        count, width, itemsize, k, answer_bytes, weighted, cosine=setting.cosine, needs=needs
-    )
+    kind = SparseMemoryEstimate if table.is_sparse else MemoryEstimate
+    (count, width), itemsize = table.values.shape, table.values.dtype.itemsize
+    return kind(count, width, itemsize, k, answer_bytes, weighted, setting.cosine, needs)
 
 
 def host_rows(values: np.ndarray, weights: np.ndarray | None, setting: Setting) -> Rows:
-    return _CPU.rows(_CPU.send(values), weights, setting)
+    """Resident rows on the CPU. The tests replace this function to reach other backends."""
+    return _CPU.new_rows(_CPU.send(values), weights, setting)
 
 
-def _local_rows(
-    values: Any,
-    weights: np.ndarray | None,
-    setting: Setting,
-    device: Device,
-    demand: MemoryEstimate,
+def _dense_rows(
+    values: Any, weights: Any, setting: Setting, device: Device, estimate: MemoryEstimate
 ) -> Rows:
-    """The rows in one piece if the budget allows that, and otherwise streamed."""
-    if setting.memory_limit is not None or not _is_small(values, device, demand):
-        demand = demand.on(device, values)
-        allowed = budget.available(demand, device, setting.memory_limit)
-        is_too_large = demand.whole_bytes > allowed or demand.rows > budget.MOST_PART_ROWS
-        if is_too_large or _outgrows_page_cache(values, demand):
+    """Resident rows if the budget allows that, and otherwise streamed ones."""
+    if setting.memory_limit is not None or not _is_small(values, device, estimate):
+        estimate = estimate.on_device(device, values)
+        allowed = budget.allowed_bytes(estimate, device, setting.memory_limit)
+        is_too_large = estimate.resident_bytes > allowed or estimate.rows > budget.MAX_PART_ROWS
+        if is_too_large or _outgrows_page_cache(values, estimate):
             from gpukmeans.backends.partitioned.streamed import StreamedRows
 
-            ranges = budget.cut(0, demand.rows, budget.part_rows(demand, allowed))
-            shares = budget.allot(demand, ranges, allowed)
-            return StreamedRows(
-                values, weights, replace(setting, memory_limit=allowed), device, shares
-            )
-        spare = allowed - demand.standing_bytes(False) - demand.rows * demand.copy_bytes
+            ranges = budget.split_evenly(0, estimate.rows, budget.part_rows(estimate, allowed))
+            plans = budget.plan_parts(estimate, ranges, allowed)
+            setting = replace(setting, memory_limit=allowed)
+            return StreamedRows(values, weights, setting, device, plans)
+        spare = allowed - estimate.fixed_bytes(streamed=False) - estimate.rows * estimate.copy_bytes
         setting = replace(setting, memory_limit=spare)
-    if isinstance(device, Cpu):
+    if device.is_host:
         return host_rows(device.send(values), weights, setting)
     weights = None if weights is None else device.send(weights)
-    return device.rows(device.send(values, setting.threads), weights, setting)
+    return device.new_rows(device.send(values, setting.threads), weights, setting)
 
 
-def _is_small(values: Any, device: Device, demand: MemoryEstimate) -> bool:
-    if demand.is_small:
+def _is_small(values: Any, device: Device, estimate: MemoryEstimate) -> bool:
+    if estimate.is_small:
         return True
-    in_memory = isinstance(device, Cpu) and device.reads_in_place(values) and not mapping_of(values)
-    return in_memory and demand.is_small_in_place
+    in_memory = device.is_host and device.reads_in_place(values) and not mapping_of(values)
+    return in_memory and estimate.is_small_in_place
 
 
-def _outgrows_page_cache(values: Any, demand: MemoryEstimate) -> bool:
-    """Each step of a pass would read such a file anew, where a part stays in the cache."""
-    if demand.is_small or demand.gathers or not mapping_of(values):
+def _outgrows_page_cache(values: Any, estimate: MemoryEstimate) -> bool:
+    """Whether the rows are a mapped file that is too large for the page cache.
+
+    Each step of a pass would read such a file from disk again, whereas a part stays cached.
+    """
+    if estimate.is_small or estimate.must_be_resident or not mapping_of(values):
         return False
-    return demand.rows * demand.row_bytes > budget.usable(_CPU.free_bytes())
+    return estimate.rows * estimate.row_bytes > budget.usable(_CPU.free_bytes())
 
 
-def _sparse_rows(
-    values: Any, weights: np.ndarray | None, setting: Setting, demand: MemoryEstimate
-) -> Rows:
+def _sparse_rows(values: Any, weights: Any, setting: Setting, estimate: MemoryEstimate) -> Rows:
     from gpukmeans.backends.sparse.rows import SparseRows
 
-    if setting.memory_limit is not None or not demand.is_small:
-        allowed = budget.available(demand, _CPU, setting.memory_limit)
-        setting = replace(setting, memory_limit=allowed - demand.standing_bytes(False))
+    if setting.memory_limit is not None or not estimate.is_small:
+        allowed = budget.allowed_bytes(estimate, _CPU, setting.memory_limit)
+        setting = replace(setting, memory_limit=allowed - estimate.fixed_bytes(streamed=False))
     return SparseRows(values, weights, setting)
 
 
-def named_device(device: Any) -> Device | None:
-    """None for "auto"."""
+def parse_device(device: Any) -> Device | None:
+    """The device that a `device=` argument names, or None for "auto"."""
     if isinstance(device, str):
         if device in ("auto", "cpu"):
             return _CPU if device == "cpu" else None
-        if asked := re.fullmatch(r"cuda(?::(\d+))?", device):
-            return Gpu(int(asked[1]) if asked[1] else None)
+        if match := re.fullmatch(r"cuda(?::(\d+))?", device):
+            return Gpu(int(match[1]) if match[1] else None)
     raise ValueError(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', not {device!r}")
 
 
 def _choose(
     values: Any,
-    named: Device | None,
-    passes: int,
-    setting: Setting = _USUAL_SETTING,
+    requested: Device | None,
+    distances_per_row: int,
+    setting: Setting = _DEFAULT_SETTING,
     k: int = 0,
     needs: Needs = (),
 ) -> Device:
-    if named is _CPU or (isinstance(named, Gpu) and named.number is not None):
-        return named
+    """The requested device, else the GPU that holds the rows, else a GPU if the job repays it."""
+    if requested is _CPU or (isinstance(requested, Gpu) and requested.number is not None):
+        return requested
     if is_cupy_array(values):
         return Gpu(int(values.device.id))
-    if named or (is_dask_array(values) and is_cupy_array(values._meta)):
+    if requested or (is_dask_array(values) and is_cupy_array(values._meta)):
         return Gpu()
-    if values.size * passes < _WORK_THAT_REPAYS_A_GPU:
+    if values.size * distances_per_row < _WORK_THAT_REPAYS_A_GPU:
         return _CPU
     from gpukmeans.backends.cuda import unavailable_reason
     from gpukmeans.backends.cuda.checks import trial
 
     if unavailable_reason():
         return _CPU
-    if failure := trial.failure(values, setting, k, passes, any(own.leads for own in needs)):
+    uses_birch = any(stage.leads for stage in needs)
+    if failure := trial.failure(values, setting, k, distances_per_row, uses_birch):
         message = f"running on the CPU, because the GPU failed: {failure}"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
         return _CPU

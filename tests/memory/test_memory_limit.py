@@ -8,7 +8,7 @@ import pytest
 
 import gpukmeans
 from gpukmeans.algorithms.annealing import anneal, regions
-from gpukmeans.memory import budget
+from gpukmeans.memory import estimate
 from tests.support.data import blobs, noise
 from tests.support.limits import least_limit
 
@@ -63,14 +63,14 @@ def test_one_column_keeps_its_least_limit(monkeypatch):
 
 @pytest.mark.parametrize("options", [{}, {"refine": 0, "init": "birch"}], ids=str)
 def test_a_batch_refuses_the_limits_that_a_fit_refuses(options, monkeypatch):
-    monkeypatch.setattr(budget, "_COUNTED_BEYOND", 0)
+    monkeypatch.setattr(estimate, "_UNCOUNTED_SAMPLE_BYTES", 0)
     X, options = noise(3000, 16).reshape(2, 1500, 16), options | {"threads": 2, "seed": 0}
     alone = least_limit(lambda limit: gpukmeans.fit(X[0], 20, memory_limit=limit, **options))
     assert least_limit(lambda own: gpukmeans.fit_batch(X, 20, memory_limit=own, **options)) == alone
 
 
 def assert_keeps_its_least_limit(fit, monkeypatch):
-    monkeypatch.setattr(budget, "_COUNTED_BEYOND", 0)  # a small job then stands for a large one
+    monkeypatch.setattr(estimate, "_UNCOUNTED_SAMPLE_BYTES", 0)  # as if the job were large
     limit = least_limit(fit)
     fit(limit)  # loads the kernels
     tracemalloc.start()

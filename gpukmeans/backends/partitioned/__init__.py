@@ -1,7 +1,8 @@
-"""The protocol over consecutive parts: chunks that stream through a device, or Dask's workers.
+"""The protocol for rows in consecutive parts, which stream through a device or live on workers.
 
-`rows` turns each operation into one `Visit` to all parts, and merges their answers. A `part`
-answers from what it has kept, or else from the visit alone. `budget` says what each part may keep.
-`streamed` holds parts in this process, `cluster` holds them on workers, and `lazy` has what is
-common to all Dask input.
+`rows` turns each operation into one `Request` to all parts, and merges their answers. A `part`
+answers from its cache, or else from the request alone. `memory.budget` plans what it may cache.
+
+`streamed` holds the parts in this process, and `dask_cluster` holds them on the workers of a Dask
+cluster. `dask_array` has what all Dask input shares.
 """

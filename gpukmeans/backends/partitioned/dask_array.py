@@ -1,10 +1,8 @@
-"""Dask arrays: chunks as parts, lazy results, and the fit on a scheduler with no cluster."""
-
-from __future__ import annotations
+"""Dask arrays: their chunks as parts, lazy results, and the rows of a job with no Dask cluster."""
 
 import itertools
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,28 +14,30 @@ from array_api_compat import is_cupy_array, is_dask_array
 from dask.highlevelgraph import HighLevelGraph
 
 from gpukmeans.backends.datatypes import Array, Profile, Setting
+from gpukmeans.backends.device import Device
 from gpukmeans.backends.partitioned.part import Part, Request
 from gpukmeans.backends.partitioned.rows import PartitionedRows
-from gpukmeans.backends.partitioned.streamed import StreamedRows, sliced
+from gpukmeans.backends.partitioned.streamed import StreamedRows, slice_weights
 from gpukmeans.backends.protocol import ResidentRows
 from gpukmeans.memory import budget
-from gpukmeans.memory.budget import Keep, MemoryEstimate, Share
-from gpukmeans.placement.devices import Cpu, Device, computed
+from gpukmeans.memory.budget import Keep, Share
+from gpukmeans.memory.estimate import MemoryEstimate
 
-SMALL_PART_BYTES = 1 << 24  # smaller chunks are merged, since a visit costs each part some time
+# Small chunks are merged up to this size, since each request has a fixed cost for each part. The
+# size is an estimate that was not measured.
+SMALL_PART_BYTES = 1 << 24
 
 
 def row_chunks(array: Any) -> Any:
     """The array in chunks of whole rows, each of which is checked when it is computed."""
     array = array.rechunk({1: -1})
-    if max(array.chunks[0]) > budget.MOST_PART_ROWS:
-        array = array.rechunk({0: budget.MOST_PART_ROWS})
-    check = partial(_checked, array.shape[1], array.dtype)
-    checks = [partial(check, *rows) for rows in ranges_of(array)]
+    if max(array.chunks[0]) > budget.MAX_PART_ROWS:
+        array = array.rechunk({0: budget.MAX_PART_ROWS})
+    checks = [partial(_check_chunk, array.shape[1], array.dtype, *r) for r in row_ranges(array)]
     return _map_chunks(array, checks, array._meta, array.shape[1:])
 
 
-def _checked(width: int, dtype: np.dtype, start: int, stop: int, chunk: Any) -> Any:
+def _check_chunk(width: int, dtype: np.dtype, start: int, stop: int, chunk: Any) -> Any:
     """Dask takes a chunk's type, shape and dtype on trust, and kernels must not."""
     where = f"the chunk of X from row {start}"
     if np.ma.is_masked(chunk):
@@ -54,77 +54,79 @@ def _checked(width: int, dtype: np.dtype, start: int, stop: int, chunk: Any) -> 
     return chunk.astype(dtype.newbyteorder("="), copy=False)
 
 
-def ranges_of(array: Any) -> list[tuple[int, int]]:
+def row_ranges(array: Any) -> list[tuple[int, int]]:
+    """The start and stop of each chunk's rows."""
     return list(itertools.pairwise(itertools.accumulate(map(int, array.chunks[0]), initial=0)))
 
 
-def merged(array: Any, most_rows: int) -> Any:
-    """The array with no empty chunks, and with neighbours joined up to `most_rows`."""
+def merge_chunks(array: Any, max_rows: int) -> Any:
+    """The array with no empty chunks, and with neighbouring chunks merged up to `max_rows`."""
     sizes = [0]
     for size in map(int, array.chunks[0]):
-        if size and sizes[-1] and sizes[-1] + size > most_rows:
+        if size and sizes[-1] and sizes[-1] + size > max_rows:
             sizes.append(0)
         sizes[-1] += size
     return array.rechunk({0: tuple(sizes)})
 
 
-def _map_chunks(
-    array: Any, functions: Sequence[Callable[[Any], Any]], meta: Any, trailing: tuple[int, ...]
-) -> Any:
-    """Each chunk through its own function, which gives rows of shape `trailing`, like `meta`."""
+def _map_chunks(array: Any, functions: list[Any], meta: Any, row_shape: tuple[int, ...]) -> Any:
+    """Like `map_blocks`, but with a function for each chunk. `meta` has the results' type."""
     name = f"gpukmeans-{uuid.uuid4().hex}"
     tasks: dict[Any, Any] = {
-        (name, index, *[0] * len(trailing)): (function, (array.name, index, 0))
+        (name, index, *[0] * len(row_shape)): (function, (array.name, index, 0))
         for index, function in enumerate(functions)
     }
     graph = HighLevelGraph.from_collections(name, tasks, dependencies=[array])
-    return da.Array(graph, name, (array.chunks[0], *((size,) for size in trailing)), meta=meta)
+    return da.Array(graph, name, (array.chunks[0], *((size,) for size in row_shape)), meta=meta)
 
 
 class DaskRows(PartitionedRows):
-    """Results with an entry for each row are Dask arrays, in the row chunks of `chunks`."""
+    """Rows of a Dask array. Results with an entry for each row are Dask arrays, chunked alike."""
 
-    chunks: Any  # from `row_chunks`
-    worker_device: Device
+    array: Any  # from `row_chunks`
+    worker_device: Device  # the one that works on the chunks
 
     def to_host(self, array: Array) -> np.ndarray:
-        return Cpu().send(array) if is_dask_array(array) else super().to_host(array)
+        host = self.worker_device.host
+        return host.send(array) if is_dask_array(array) else super().to_host(array)
 
     def map_rows(self, function: Callable[[ResidentRows], Array]) -> Array:
         weights = None if self.weights is None else self.to_host(self.weights)
-        return self.lazily(self.applying(function), weights)
+        return self._lazy_answers(self._map_request(function), weights)
 
-    def lazily(self, visit: Request, weights: np.ndarray | None = None) -> Any:
-        """The answers as a recipe, which needs the caller's array and nothing that a fit keeps."""
-        chunks, ranges = self.chunks, ranges_of(self.chunks)
+    def _lazy_answers(self, request: Request, weights: np.ndarray | None = None) -> Any:
+        """The answers as a Dask array. It depends only on the caller's, so it outlives the fit."""
+        array, ranges, device = self.array, row_ranges(self.array), self.worker_device
         setting = replace(self.setting, threads=max(1, self.setting.threads // len(ranges)))
-        one_row = np.ones((1, self.shape[1]), chunks.dtype)
-        nothing = _answer(visit, setting, Cpu(), None, None, 0, one_row)[:0]
-        answer = partial(_answer, visit, setting, self.worker_device, nothing)
-        functions = [partial(answer, sliced(weights, slice(*rows)), rows[0]) for rows in ranges]
-        return _map_chunks(chunks, functions, _beside(nothing, chunks._meta), nothing.shape[1:])
+        # Dask needs the answers' dtype and shape in advance, so try the request on one row.
+        one_row = np.ones((1, self.shape[1]), array.dtype)
+        empty = _answer_chunk(request, setting, device.host, None, None, 0, one_row)[:0]
+        answer = partial(_answer_chunk, request, setting, device, empty)
+        functions = [partial(answer, slice_weights(weights, *rows), rows[0]) for rows in ranges]
+        return _map_chunks(array, functions, _as_array_like(empty, array._meta), empty.shape[1:])
 
 
-def _answer(
-    visit: Request,
+def _answer_chunk(
+    request: Request,
     setting: Setting,
     device: Device,
-    nothing: Any,
+    empty_answer: Any,
     weights: np.ndarray | None,
     first_row: int,
     chunk: Any,
 ) -> Any:
+    """One chunk's answer, from a temporary part that keeps nothing."""
     if not chunk.shape[0]:
-        return _beside(nothing, chunk)
-    with device.current() as device:
-        share = Share(first_row, first_row + chunk.shape[0], Keep.NOTHING, setting.memory_limit)
-        part = Part(chunk, weights, share, setting, device)
-        answer = part.answer(visit)
-        return _beside(answer, chunk) if is_cupy_array(chunk) else part.to_host(answer)
+        return _as_array_like(empty_answer, chunk)
+    with device.activate() as device:
+        plan = Share(first_row, first_row + chunk.shape[0], Keep.NOTHING, setting.memory_limit)
+        part = Part(chunk, weights, plan, setting, device)
+        answer = part.answer(request)
+        return _as_array_like(answer, chunk) if is_cupy_array(chunk) else part.to_host(answer)
 
 
-def _beside(array: Any, chunk: Any) -> Any:
-    """The array in the chunk's library."""
+def _as_array_like(array: Any, chunk: Any) -> Any:
+    """The array in CuPy if the chunk is, and otherwise as it is."""
     if not is_cupy_array(chunk):
         return array
     import cupy
@@ -133,36 +135,35 @@ def _beside(array: Any, chunk: Any) -> Any:
 
 
 class LocalDaskRows(DaskRows, StreamedRows):
-    """The chunks that fit are computed once, and the others in every pass."""
+    """A Dask array with no Dask cluster, streamed through one device.
+
+    The chunks that fit in the budget are computed once, and the others in every pass.
+    """
 
     def __init__(
-        self,
-        array: Any,
-        weights: np.ndarray | None,
-        setting: Setting,
-        device: Device,
-        demand: MemoryEstimate,
+        self, array: Any, weights: Any, setting: Setting, device: Device, estimate: MemoryEstimate
     ) -> None:
-        self.chunks, self.worker_device = row_chunks(array), device
-        demand = demand.on(device, array)
-        allowed = budget.available(demand, device, setting.memory_limit)
-        small = min(SMALL_PART_BYTES // demand.row_bytes, budget.part_rows(demand, allowed))
-        parts = merged(self.chunks, small)
-        shares = budget.allot(demand, ranges_of(parts), allowed)
-        super().__init__(parts, weights, setting, device, shares)
+        self.array, self.worker_device = row_chunks(array), device
+        estimate = estimate.on_device(device, array)
+        allowed = budget.allowed_bytes(estimate, device, setting.memory_limit)
+        max_rows = min(SMALL_PART_BYTES // estimate.row_bytes, budget.part_rows(estimate, allowed))
+        parts = merge_chunks(self.array, max_rows)
+        plans = budget.plan_parts(estimate, row_ranges(parts), allowed)
+        super().__init__(parts, weights, setting, device, plans)
 
     def _scan(self) -> Profile:
-        if isinstance(self._home, Cpu):
-            # Together, they are computed in parallel, and what they have in common only once.
+        if self._local_device.is_host:
+            # In a single call, Dask computes the chunks in parallel, and their shared inputs once.
             kept = [part for part in self._parts if part.keep is Keep.ROWS]
-            recipes = [part.values.to_delayed(optimize_graph=False)[0, 0] for part in kept]
-            for part, values in zip(kept, dask.compute(*recipes), strict=True):
-                part.values = self._home.send(computed(values))
+            delayed = [part.values.to_delayed(optimize_graph=False)[0, 0] for part in kept]
+            for part, values in zip(kept, dask.compute(*delayed), strict=True):
+                part.values = self._local_device.send(values)
         return super()._scan()
 
-    def join(self, visit: Request) -> Array:
-        answers = super().join(visit)
-        chunks = self.chunks.chunks[0], *answers.shape[1:]
-        return da.from_array(_beside(answers, self.chunks._meta), chunks, name=False)
+    def concatenate(self, request: Request) -> Array:
+        answers = super().concatenate(request)
+        chunks = self.array.chunks[0], *answers.shape[1:]
+        return da.from_array(_as_array_like(answers, self.array._meta), chunks, name=False)
 
+    # Ask the parts, since indexing the Dask array would compute the kept chunks again.
     _values_of = PartitionedRows._values_of

@@ -1,11 +1,9 @@
-"""One part of the rows, and its answers.
+"""One part of the rows, and how it answers requests.
 
-A visit carries all that its answer depends on. So whatever a part keeps is only a cache: a part
-that keeps nothing, one that was made anew after its worker died, and one that is asked twice all
-give the same answer.
+A request carries everything that its answer depends on, so whatever a part keeps is only a cache.
+A part that keeps nothing, one that was rebuilt after its worker died, and one that is asked twice
+all give the same answer.
 """
-
-from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,117 +11,113 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpukmeans.backends import resident
 from gpukmeans.backends.common.batches import Batch
 from gpukmeans.backends.datatypes import Array, Picks, Profile, Setting, Totals
-from gpukmeans.backends.resident import (
-    ResidentAssignmentBase,
-    ResidentRowsBase,
-    UnboundedAssignment,
-)
+from gpukmeans.backends.device import Device
 from gpukmeans.memory.budget import Keep, Share
-from gpukmeans.placement.devices import Device
-
-_NO_ENTRY: tuple[int, Any] = -1, None
 
 
 class Request(NamedTuple):
-    """A request to all parts: `action(part, *arguments)`."""
+    """A request to all parts, each of which answers with `action(part, *arguments)`."""
 
     action: Callable[..., Any]
     arguments: tuple[Any, ...]
-    profile: Profile | None  # of the whole; None has each part scan its own rows
-    live: frozenset[int] = frozenset()  # the keys of the assignments and coverages still in use
-    reads: bool = True  # whether the rows are likely to be needed, so that they are fetched ahead
+    profile: Profile | None  # of all rows; with None, each part scans its own
+    live_keys: frozenset[int] = frozenset()  # the cache entries that are still in use
+    reads_rows: bool = True  # whether the rows are likely to be needed, and so worth prefetching
 
 
-class Labelling(NamedTuple):
-    """An assignment after `step` calls of `assign`."""
+class AssignmentState(NamedTuple):
+    """All that a part needs to rebuild an `Assignment`, after `step` calls of `assign`."""
 
-    key: int
+    key: int  # in the parts' caches
     shape: tuple[int, int]  # problems, k
     step: int = 0
-    centers: Array | None = None
-    once: bool = False  # the hint of `Rows.start`
+    centers: Array | None = None  # those of the last call
+    once: bool = False  # the hint of `Rows.new_assignment`
 
 
-class Covering(NamedTuple):
-    """A coverage, after it has been extended by all of `centers`."""
+class DistanceState(NamedTuple):
+    """All that a part needs to rebuild a `MinDistances`."""
 
-    key: int
-    centers: Array | None = None
+    key: int  # in the parts' caches
+    centers: Array | None = None  # (m, d) all that have been added, in order
 
 
 class Part:
-    """`values` are the part's rows where they are stored, or a recipe for them."""
+    """Consecutive rows. `values` are as the caller stores them, and may be lazy."""
 
     def __init__(
-        self, values: Any, weights: Array | None, share: Share, setting: Setting, device: Device
+        self, values: Any, weights: Array | None, plan: Share, setting: Setting, device: Device
     ) -> None:
-        self.first_row, self.count, self.keep = share.start, share.stop - share.start, share.keep
+        self.first_row, self.count, self.keep = plan.start, plan.stop - plan.start, plan.keep
         self.values, self._weights, self._device = values, weights, device
-        self._most_centers = share.most_centers
-        self._setting = replace(setting, memory_limit=share.memory_limit)
+        self._max_centers = plan.max_centers
+        self._setting = replace(setting, memory_limit=plan.memory_limit)
         self._profile: Profile | None = None
-        self._sent: Array | None = None
-        self._rows: ResidentRowsBase | None = None
-        self._hollow: ResidentRowsBase | None = None
-        self._cache: dict[int, tuple[int, Any]] = {}  # key: version, assignment or coverage
+        self._loaded: Array | None = None  # the values on the device
+        self._rows: resident.ResidentRowsBase | None = None
+        self._weights_only: resident.ResidentRowsBase | None = None
+        # Each key has an assignment with its step, or distances with their number of centres.
+        self._cache: dict[int, tuple[int, Any]] = {}
 
     @property
     def is_loaded(self) -> bool:
-        return self._sent is not None
+        return self._loaded is not None
 
     def fetch(self) -> Array:
         """The values on the device. Any thread may call this."""
-        if self._sent is not None:
-            return self._sent
+        if self._loaded is not None:
+            return self._loaded
         return self._device.send(self.values, self._setting.threads)
 
-    def answer(self, visit: Request, fetched: Array | None = None) -> Any:
-        if visit.profile != self._profile:
-            self._profile, self._rows = visit.profile, None
-        if fetched is not None:
-            self._sent = fetched
-        self._cache = {key: held for key, held in self._cache.items() if key in visit.live}
+    def answer(self, request: Request, prefetched: Array | None = None) -> Any:
+        """Run the request's action. `prefetched` is the result of an earlier `fetch`."""
+        if request.profile != self._profile:
+            self._profile, self._rows = request.profile, None
+        if prefetched is not None:
+            self._loaded = prefetched
+        self._cache = {key: entry for key, entry in self._cache.items() if key in request.live_keys}
         try:
-            return visit.action(self, *visit.arguments)
+            return request.action(self, *request.arguments)
         finally:
             if self.keep < Keep.ROWS:
-                self._let_go()
+                self._unload()
 
     @property
-    def rows(self) -> ResidentRowsBase:
+    def rows(self) -> resident.ResidentRowsBase:
         if self._rows is None:
-            self._sent = self.fetch()
-            self._rows = self._resident(self._sent)
+            self._loaded = self.fetch()
+            self._rows = self._new_rows(self._loaded)
         return self._rows
 
     @property
-    def _rows_at_hand(self) -> ResidentRowsBase:
-        """The rows or, if that would mean fetching them, their weights with no columns."""
+    def _kept_rows(self) -> resident.ResidentRowsBase:
+        """The rows if this part keeps them, and else a stand-in with weights but no columns."""
         if self.keep is Keep.ROWS:
             return self.rows
-        if self._hollow is None:
-            self._hollow = self._resident(self._device.send(np.empty((self.count, 0))))
-        return self._hollow
+        if self._weights_only is None:
+            self._weights_only = self._new_rows(self._device.send(np.empty((self.count, 0))))
+        return self._weights_only
 
-    def _resident(self, values: Array) -> ResidentRowsBase:
+    def _new_rows(self, values: Array) -> resident.ResidentRowsBase:
         if self._weights is not None:
             self._weights = self._device.send(self._weights)
-        return self._device.rows(
+        return self._device.new_rows(
             values, self._weights, self._setting, first_row=self.first_row, profile=self._profile
         )
 
-    def _let_go(self) -> None:
+    def _unload(self) -> None:
         if self._rows is not None:
-            # The device must be done with these rows before others are copied into their memory.
+            # Wait until the device is done with these rows, before others overwrite their memory.
             self._rows.to_host(self._rows.values[:1, :1])
-        self._sent = self._rows = None
-        for _, held in self._cache.values():
-            held.rows = self._rows_at_hand
+        self._loaded = self._rows = None
+        for _, cached in self._cache.values():
+            cached.rows = self._kept_rows  # or it would keep the values alive
 
     def _on_device(self, array: Array) -> Array:
-        return self._rows_at_hand.xp.asarray(array)
+        return self._kept_rows.xp.asarray(array)
 
     def to_host(self, answer: Any) -> Any:
         """An answer, with all its arrays in NumPy."""
@@ -131,113 +125,113 @@ class Part:
             return {key: self.to_host(value) for key, value in answer.items()}
         if isinstance(answer, tuple):
             return getattr(answer, "_make", tuple)(map(self.to_host, answer))
-        return self._rows_at_hand.to_host(answer) if hasattr(answer, "device") else answer
+        return self._kept_rows.to_host(answer) if hasattr(answer, "device") else answer
 
-    # The actions. Those that answer with a dict key it by `first_row`.
+    # The actions. An answer whose order matters is a dict, with `first_row` as its key.
 
     def scan(self) -> Profile:
         return self.rows.profile
 
     def apply(self, function: Callable[..., Any], *columns: dict[int, np.ndarray]) -> Any:
-        """Each column is given as stretches, by their first rows. One of them covers this part."""
-        self.scan()
-        return function(self.rows, *map(self._own_share, columns))
+        """Call `function(rows, *this part's slices of the columns)`.
 
-    def _own_share(self, stretches: dict[int, np.ndarray]) -> Array:
-        start = max(first for first in stretches if first <= self.first_row)
-        return self._on_device(stretches[start][self.first_row - start :][: self.count])
+        Each column comes as pieces, keyed by their first rows. One piece covers this whole part.
+        """
+        self.scan()
+        return function(self.rows, *map(self._own_slice, columns))
+
+    def _own_slice(self, pieces: dict[int, np.ndarray]) -> Array:
+        start = max(first for first in pieces if first <= self.first_row)
+        return self._on_device(pieces[start][self.first_row - start :][: self.count])
 
     def take(self, ids: np.ndarray) -> dict[int, Array]:
-        """This part's values among the sorted rows `ids`."""
-        own = _within(ids, self.first_row, self.count)
+        """The values of those of the sorted rows `ids` that are in this part."""
+        own = _offsets_within(ids, self.first_row, self.count)
         return {self.first_row: self.rows.take(self._on_device(own)).values} if len(own) else {}
 
     def half_totals(self, batch: Batch, centers: Array, poles: Array) -> Totals | None:
-        """Of rows that are not kept on the device, only the batch is fetched."""
+        """None if the batch has no row here. A part that keeps no rows fetches only the batch."""
         ids = batch.ids(np, self.first_row, self.count)
         if not len(ids):
             return None
         centers, poles = self._on_device(centers), self._on_device(poles)
         if self.keep is Keep.ROWS:
             return self.rows.half_totals(batch, centers, poles)
-        at_hand = self._rows_at_hand
-        weights = None if at_hand.weights is None else at_hand.weights[self._on_device(ids)]
+        weights = self._kept_rows.weights
+        weights = None if weights is None else weights[self._on_device(ids)]
         values = self._device.send(self.values[ids], self._setting.threads)
-        taken = self._device.rows(values, weights, self._setting, profile=self._profile)
+        taken = self._device.new_rows(values, weights, self._setting, profile=self._profile)
         return taken.totals_by_halves(centers, poles)
 
-    def assign(self, before: Labelling, centers: Array, active: Array) -> Totals:
+    def assign(self, before: AssignmentState, centers: Array, active: Array) -> Totals:
         assignment = self._assignment(before)
-        self._cache.pop(before.key, None)  # an interrupted pass must leave nothing behind
+        self._cache.pop(before.key, None)  # an interrupted pass must not leave half-updated labels
         assignment.rows = self.rows
         totals = assignment.assign(self._on_device(centers), self._on_device(active))
         if self.keep >= Keep.LABELS:
             self._cache[before.key] = before.step + 1, assignment
         return totals
 
-    def scatter(self, labelling: Labelling, centers: Array, cost_grid: list[float]) -> Array:
-        assignment = self._assignment(labelling)
+    def scatter(self, state: AssignmentState, centers: Array, cost_grid: list[float]) -> Array:
+        assignment = self._assignment(state)
         assignment.rows = self.rows
         return assignment.scatter(self._on_device(centers), cost_grid)
 
-    def labels(self, labelling: Labelling, problem: int) -> Array:
-        return self._assignment(labelling).labels_of(problem)
+    def labels(self, state: AssignmentState, problem: int) -> Array:
+        return self._assignment(state).labels_of(problem)
 
-    def _assignment(self, labelling: Labelling) -> ResidentAssignmentBase:
-        key, (problems, k), step, centers, once = labelling
-        version, assignment = self._cache.get(key, _NO_ENTRY)
-        if version == step:
-            return assignment
+    def _assignment(self, state: AssignmentState) -> resident.ResidentAssignmentBase:
+        """The assignment in this state: from the cache, or else by labelling the rows again."""
+        key, (problems, k), step, centers, once = state
+        if key in self._cache and self._cache[key][0] == step:
+            return self._cache[key][1]
         rows, xp = self.rows, self.rows.xp
-        if self.keep is Keep.ROWS and problems * k <= self._most_centers and not once:
+        if self.keep is Keep.ROWS and problems * k <= self._max_centers and not once:
             assignment = rows.new_assignment(problems, k)
             if step:
                 assignment.assign(xp.asarray(centers), xp.ones(problems, dtype=xp.bool))
-        elif step:
-            assignment = UnboundedAssignment(rows, rows.nearest(xp.asarray(centers)))
         else:
-            assignment = UnboundedAssignment(rows)
+            labels = rows.nearest(xp.asarray(centers)) if step else None
+            assignment = resident.UnboundedAssignment(rows, labels)
         if self.keep >= Keep.LABELS:
             self._cache[key] = step, assignment
         return assignment
 
-    def max_cost(self, covering: Covering) -> float:
-        return self._coverage(covering).max_cost()
+    def max_cost(self, state: DistanceState) -> float:
+        return self._min_distances(state).max_cost()
 
-    def total_weight(self, covering: Covering, price: float) -> dict[int, int]:
-        return {self.first_row: self._coverage(covering).total_weight(price)}
+    def total_weight(self, state: DistanceState, unit: float) -> dict[int, int]:
+        return {self.first_row: self._min_distances(state).total_weight(unit)}
 
     def rows_at(
-        self, covering: Covering, price: float, tickets: np.ndarray, held: dict[int, range]
+        self, state: DistanceState, unit: float, positions: np.ndarray, ranges: dict[int, range]
     ) -> dict[int, Picks]:
-        """This part's holders among the sorted `tickets`. It has those in `held[first_row]`."""
-        numbers = held[self.first_row]
-        own = _within(tickets, numbers.start, len(numbers))
+        """The rows at those of the sorted `positions` that are in this part's range of them."""
+        own_range = ranges[self.first_row]
+        own = _offsets_within(positions, own_range.start, len(own_range))
         if not len(own):
             return {}
-        ids, distances = self._coverage(covering).rows_at(price, self._on_device(own))
+        ids, distances = self._min_distances(state).rows_at(unit, self._on_device(own))
         return {self.first_row: Picks(ids + self.first_row, distances)}
 
-    def farthest(self, covering: Covering, about: int) -> tuple[Picks, float]:
-        (ids, distances), floor = self._coverage(covering).farthest(about)
-        return self.to_host(Picks(ids + self.first_row, distances)), floor
+    def farthest(self, state: DistanceState, about: int) -> tuple[Picks, float]:
+        (ids, distances), threshold = self._min_distances(state).farthest(about)
+        return self.to_host(Picks(ids + self.first_row, distances)), threshold
 
-    def _coverage(self, covering: Covering) -> Any:
-        key, centers = covering
-        seen, min_distances = self._cache.pop(key, None) or (
-            0,
-            self._rows_at_hand.new_min_distances(),
-        )
+    def _min_distances(self, state: DistanceState) -> Any:
+        """The distances in this state. Cached ones need only the centres that were added since."""
+        key, centers = state
+        seen, distances = self._cache.pop(key, None) or (0, self._kept_rows.new_min_distances())
         if centers is not None and seen < centers.shape[0]:
-            min_distances.rows = self.rows
-            min_distances.extend(self._on_device(centers[None, seen:, :]))
+            distances.rows = self.rows
+            distances.extend(self._on_device(centers[None, seen:, :]))
             seen = centers.shape[0]
         if self.keep >= Keep.DISTANCES:
-            self._cache[key] = seen, min_distances
-        return min_distances
+            self._cache[key] = seen, distances
+        return distances
 
 
-def _within(numbers: np.ndarray, first: int, count: int) -> np.ndarray:
-    """Those of the sorted numbers that are among `count` from `first`, counted from there."""
+def _offsets_within(numbers: np.ndarray, first: int, count: int) -> np.ndarray:
+    """Those of the sorted numbers that are in [first, first + count), less `first`."""
     start, stop = np.searchsorted(numbers, (first, first + count))
     return numbers[start:stop] - first

@@ -1,6 +1,6 @@
-"""The protocol as visits to parts. Every answer equals that of the rows in one piece.
+"""The protocol as requests to parts. Every result equals that of the same rows when resident.
 
-Answers merge in any order: sums are exact, and the others are keyed by their part's first row.
+Answers may merge in any order: sums are exact, and the others are keyed by their part's first row.
 """
 
 from __future__ import annotations
@@ -15,69 +15,63 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from gpukmeans.backends import datatypes
 from gpukmeans.backends.common import d2_sampling
 from gpukmeans.backends.common.batches import Batch
-from gpukmeans.backends.datatypes import (
-    Array,
-    BirchLimits,
-    Churn,
-    Draws,
-    Merge,
-    Picks,
-    Profile,
-    Setting,
-    Subclusters,
-    Totals,
-)
-from gpukmeans.backends.partitioned.part import Covering, Labelling, Part, Request
+from gpukmeans.backends.datatypes import Array, Merge, Picks, Profile, Setting, Subclusters, Totals
+from gpukmeans.backends.device import Device
+from gpukmeans.backends.partitioned.part import AssignmentState, DistanceState, Part, Request
 from gpukmeans.backends.protocol import MovingAverages, ResidentRows
-from gpukmeans.placement.devices import Device
 from gpukmeans.utils.caching import cached_property
 
 
 class PartitionedRows(ABC):
-    """A subclass holds the parts. Centres, sums and samples are on the device `home`."""
+    """A subclass holds the parts. Centres, sums and samples are on `device`, in this process."""
 
     tables = 1
     resident = None
     is_sparse = False
+    is_asynchronous = False
+    add_batch_totals = staticmethod(Totals.merge)
 
     def __init__(
-        self, values: Any, weights: np.ndarray | None, setting: Setting, home: Device
+        self, values: Any, weights: Array | None, setting: Setting, device: Device
     ) -> None:
-        self._home = home
-        blank = np.zeros((1, values.shape[1]), values.dtype)
-        self._model = model = home.rows(home.send(blank), None, setting)
-        self.xp, self.device, self.float32_centers = model.xp, model.device, model.float32_centers
-        self.like, self.general_averages = model.like, model.general_averages
-        self.setting, self.centers_dtype = setting, model.centers_dtype
+        self._local_device = device
+        # One resident row of zeros supplies all that depends only on the device and the dtype.
+        zeros = device.send(np.zeros((1, values.shape[1]), values.dtype))
+        self._template = template = device.new_rows(zeros, None, setting)
+        self.xp, self.device, self.setting = template.xp, template.device, setting
+        self.centers_dtype, self.float32_centers = template.centers_dtype, template.float32_centers
+        self.like, self.general_averages = template.like, template.general_averages
         self.stored_values: int = values.shape[0] * values.shape[1]
         self.shape: tuple[int, int] = values.shape
-        self.weights = None if weights is None else home.send(weights)
+        self.weights = None if weights is None else device.send(weights)
         self._profile: Profile | None = None
-        self._users: WeakValueDictionary[int, Any] = WeakValueDictionary()
+        self._key_owners: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self._keys = itertools.count()
 
     @abstractmethod
-    def gather(self, visit: Request, merge: Merge) -> Any:
+    def gather(self, request: Request, merge: Merge) -> Any:
         """The answers of all parts, merged."""
 
     @abstractmethod
-    def join(self, visit: Request) -> Array:
+    def concatenate(self, request: Request) -> Array:
         """Answers with an entry for each row, in row order: NumPy, or lazy for Dask input."""
 
     @abstractmethod
     def leader_phase(
-        self, before: Subclusters, limits: BirchLimits
-    ) -> tuple[Subclusters, Array]: ...
+        self, before: Subclusters, limits: datatypes.BirchLimits
+    ) -> tuple[Subclusters, Array]:
+        """Each part continues from the subclusters of the one before, so the order is fixed."""
 
-    def visit(self, action: Callable[..., Any], *arguments: Any, reads: bool = True) -> Request:
-        return Request(action, arguments, self.profile, frozenset(self._users), reads)
+    def request(self, action: Callable[..., Any], *args: Any, reads_rows: bool = True) -> Request:
+        return Request(action, args, self.profile, frozenset(self._key_owners), reads_rows)
 
-    def enrol(self, user: Any) -> int:
-        """A key, under which the parts keep things for as long as `user` lives."""
+    def new_cache_key(self, owner: Any) -> int:
+        """A key, under which the parts may cache things for as long as `owner` lives."""
         key = next(self._keys)
-        self._users[key] = user
+        self._key_owners[key] = owner
         return key
 
     @property
@@ -90,23 +84,22 @@ class PartitionedRows(ABC):
         return self.gather(Request(Part.scan, (), None), Profile.merge)
 
     def to_host(self, array: Array) -> np.ndarray:
-        return array if isinstance(array, np.ndarray) else self._model.to_host(array)
-
-    is_asynchronous = False
+        return array if isinstance(array, np.ndarray) else self._template.to_host(array)
 
     def to_host_later(self, array: Array) -> Callable[[], np.ndarray]:
         return lambda: self.to_host(array)
 
     def take(self, ids: Array) -> ResidentRows:
-        _ = self.profile  # a bad value is to be reported by its row in the whole
+        _ = self.profile  # scan first, so that an error gives a bad row's number among all rows
         tables, ids = ids.shape[0] if ids.ndim == 2 else 1, self.xp.reshape(ids, (-1,))
         weights = None if self.weights is None else self.xp.take(self.weights, ids)
         return self.like(self._values_of(self.to_host(ids)), weights, tables)
 
     def _values_of(self, ids: np.ndarray) -> Array:
-        distinct, places = np.unique(ids, return_inverse=True)
-        found = self.gather(self.visit(Part.take, distinct, reads=False), operator.or_)
-        return _arranged(self.xp, [self._model.values[:0, :], *_in_order(found)], places)
+        distinct, inverse = np.unique(ids, return_inverse=True)
+        found = self.gather(self.request(Part.take, distinct, reads_rows=False), operator.or_)
+        no_rows = self._template.values[:0, :]  # so that empty `ids` work too
+        return _take_from_pieces(self.xp, [no_rows, *_in_row_order(found)], inverse)
 
     def table_of(self, problem: int, problems: int) -> Self:
         return self
@@ -121,50 +114,52 @@ class PartitionedRows(ABC):
         return self.general_averages(self, centers, mass)
 
     def half_totals(self, batch: Batch, centers: Array, poles: Array) -> Totals:
-        visit = self.visit(Part.half_totals, batch, centers, poles, reads=False)
-        return self.gather(visit, partial(_add_any_totals, self.add_batch_totals))
-
-    add_batch_totals = staticmethod(Totals.merge)
+        request = self.request(Part.half_totals, batch, centers, poles, reads_rows=False)
+        return self.gather(request, partial(_add_optional_totals, self.add_batch_totals))
 
     @cached_property
-    def _divider(self) -> ResidentRows:
-        return self._home.rows(self._model.values, None, self.setting, profile=self.profile)
+    def _profiled_template(self) -> ResidentRows:
+        """The template with the profile of all rows, so that it knows the grids of their sums."""
+        zeros = self._template.values
+        return self._local_device.new_rows(zeros, None, self.setting, profile=self.profile)
 
     def means(self, totals: Totals, centers: Array, stale: Array) -> Array:
-        return self._divider.means(totals, centers, stale)
+        return self._profiled_template.means(totals, centers, stale)
 
-    def churn(self, totals: Totals, tol: float) -> Churn:
-        return self._divider.churn(totals, tol)
+    def churn(self, totals: Totals, tol: float) -> datatypes.Churn:
+        return self._profiled_template.churn(totals, tol)
 
     def map_reduce(self, function: Callable[..., Any], merge: Merge, *columns: np.ndarray) -> Any:
-        return self.gather(self.visit(Part.apply, function, *({0: own} for own in columns)), merge)
+        return self.gather(self.request(Part.apply, function, *({0: c} for c in columns)), merge)
 
     def map_rows(self, function: Callable[[ResidentRows], Array]) -> Array:
-        return self.join(self.applying(function))
+        return self.concatenate(self._map_request(function))
 
-    def applying(self, function: Callable[[ResidentRows], Array]) -> Request:
-        # If the rows have not been scanned yet, one reading of a part serves for both.
-        return Request(Part.apply, (function,), self._profile, frozenset(self._users))
+    def _map_request(self, function: Callable[[ResidentRows], Array]) -> Request:
+        # Unlike `request`, this starts no scan. Each part checks its rows as it reads them.
+        return Request(Part.apply, (function,), self._profile, frozenset(self._key_owners))
 
 
 class PartitionedAssignment:
+    """An `Assignment` that holds only its last centres. The labels are in the parts' caches."""
+
     resident = None
 
     def __init__(self, rows: PartitionedRows, problems: int, k: int, once: bool) -> None:
         self._rows = rows
-        self._labelling = Labelling(rows.enrol(self), (problems, k), once=once)
+        self._state = AssignmentState(rows.new_cache_key(self), (problems, k), once=once)
 
     def assign(self, centers: Array, active: Array) -> Totals:
-        rows, before = self._rows, self._labelling
-        if before.step:
+        rows, before = self._rows, self._state
+        if before.step:  # an inactive problem keeps the centres from which its labels came
             centers = rows.xp.where(active[:, None, None], centers, before.centers)
-        totals = rows.gather(rows.visit(Part.assign, before, centers, active), Totals.merge)
-        self._labelling = before._replace(step=before.step + 1, centers=centers)
+        totals = rows.gather(rows.request(Part.assign, before, centers, active), Totals.merge)
+        self._state = before._replace(step=before.step + 1, centers=centers)
         return totals
 
     def scatter(self, centers: Array, cost_grid: list[float]) -> Array:
-        visit = self._rows.visit(Part.scatter, self._labelling, centers, cost_grid)
-        return self._rows.gather(visit, operator.add)
+        request = self._rows.request(Part.scatter, self._state, centers, cost_grid)
+        return self._rows.gather(request, operator.add)
 
     def min_distances(self, problem: int, centers: Array) -> PartitionedMinDistances:
         min_distances = self._rows.new_min_distances()
@@ -172,79 +167,87 @@ class PartitionedAssignment:
         return min_distances
 
     def labels_of(self, problem: int) -> Array:
-        visit = self._rows.visit(Part.labels, self._labelling, problem, reads=False)
-        return self._rows.join(visit)
+        request = self._rows.request(Part.labels, self._state, problem, reads_rows=False)
+        return self._rows.concatenate(request)
 
 
 class PartitionedMinDistances:
-    """New centres wait for the next question, and travel with it."""
+    """`MinDistances` for one problem, and the `d2_sampling.IntegerWeights` for its draws.
+
+    `extend` makes no pass over the rows. The new centres reach the parts with the next request.
+    """
 
     def __init__(self, rows: PartitionedRows) -> None:
         self._rows = rows
-        self._covering = Covering(rows.enrol(self))
-        self._has_news = False
-        self._lottery: tuple[float, dict[int, range]] | None = None
+        self._state = DistanceState(rows.new_cache_key(self))
+        self._has_new_centers = False
+        self._ranges: tuple[float, dict[int, range]] | None = None  # with their unit
 
     def extend(self, centers: Array) -> None:
-        (key, known), (centers,) = self._covering, self._rows.xp.unstack(centers)
+        (key, known), (centers,) = self._state, self._rows.xp.unstack(centers)
         known = centers if known is None else self._rows.xp.concat([known, centers])
-        self._covering, self._has_news, self._lottery = Covering(key, known), True, None
+        self._state, self._has_new_centers, self._ranges = DistanceState(key, known), True, None
 
-    def _ask(self, merge: Merge, action: Callable[..., Any], *arguments: Any) -> Any:
-        visit = self._rows.visit(action, self._covering, *arguments, reads=self._has_news)
-        self._has_news = False
-        return self._rows.gather(visit, merge)
+    def _gather(self, merge: Merge, action: Callable[..., Any], *args: Any) -> Any:
+        request = self._rows.request(action, self._state, *args, reads_rows=self._has_new_centers)
+        self._has_new_centers = False
+        return self._rows.gather(request, merge)
 
-    def draw(self, shares: Array) -> Draws:
+    def draw(self, shares: Array) -> datatypes.Draws:
         return d2_sampling.draw(self._rows, self, shares)
 
     def max_cost(self) -> float:
-        return self._ask(max, Part.max_cost)
+        return self._gather(max, Part.max_cost)
 
-    def _tickets_held(self, price: float) -> dict[int, range]:
-        if self._lottery is None or self._lottery[0] != price:
-            counts = self._ask(operator.or_, Part.total_weight, price)
-            edges = itertools.pairwise(itertools.accumulate(_in_order(counts), initial=0))
-            held = zip(sorted(counts), itertools.starmap(range, edges), strict=True)
-            self._lottery = price, dict(held)
-        return self._lottery[1]
+    def _position_ranges(self, unit: float) -> dict[int, range]:
+        """For each part, the positions in the cumulative integer weight that its rows cover."""
+        if self._ranges is None or self._ranges[0] != unit:
+            totals = self._gather(operator.or_, Part.total_weight, unit)
+            edges = itertools.pairwise(itertools.accumulate(_in_row_order(totals), initial=0))
+            ranges = zip(sorted(totals), itertools.starmap(range, edges), strict=True)
+            self._ranges = unit, dict(ranges)
+        return self._ranges[1]
 
-    def total_weight(self, price: float) -> int:
-        return sum(map(len, self._tickets_held(price).values()))
+    def total_weight(self, unit: float) -> int:
+        return sum(map(len, self._position_ranges(unit).values()))
 
-    def rows_at(self, price: float, tickets: Array) -> Picks:
-        distinct, places = np.unique(self._rows.to_host(tickets), return_inverse=True)
-        found = self._ask(operator.or_, Part.rows_at, price, distinct, self._tickets_held(price))
-        fields = zip(*_in_order(found), strict=True)
-        return Picks(*(_arranged(self._rows.xp, pieces, places) for pieces in fields))
+    def rows_at(self, unit: float, positions: Array) -> Picks:
+        distinct, inverse = np.unique(self._rows.to_host(positions), return_inverse=True)
+        ranges = self._position_ranges(unit)
+        found = self._gather(operator.or_, Part.rows_at, unit, distinct, ranges)
+        fields = zip(*_in_row_order(found), strict=True)
+        return Picks(*(_take_from_pieces(self._rows.xp, pieces, inverse) for pieces in fields))
 
     def farthest(self, about: int) -> tuple[Picks, float]:
-        (ids, distances), floor = self._ask(partial(_farther, about), Part.farthest, about)
-        return Picks(self._rows.xp.asarray(ids), self._rows.xp.asarray(distances)), floor
+        picks, threshold = self._gather(partial(_merge_farthest, about), Part.farthest, about)
+        return Picks(*map(self._rows.xp.asarray, picks)), threshold
 
 
-def _add_any_totals(add: Merge, one: Totals | None, other: Totals | None) -> Totals | None:
-    """A small part can have no row of a batch."""
+def _add_optional_totals(add: Merge, one: Totals | None, other: Totals | None) -> Totals | None:
+    """A small part may hold no row of a batch, and then answers with None."""
     return add(one, other) if one and other else one or other
 
 
-def _farther(about: int, *answers: tuple[Picks, float]) -> tuple[Picks, float]:
-    """The farthest of two sets of far rows. Sorted data may have all of them in one part."""
-    found, floors = zip(*answers, strict=True)
-    ids, distances = map(np.concatenate, zip(*found, strict=True))
-    floor = max(floors)
+def _merge_farthest(about: int, *answers: tuple[Picks, float]) -> tuple[Picks, float]:
+    """Keep roughly the `about` farthest rows of several answers of `MinDistances.farthest`.
+
+    Each part is asked for that many, since sorted data may have all the far rows in one part.
+    """
+    picks, thresholds = zip(*answers, strict=True)
+    ids, distances = map(np.concatenate, zip(*picks, strict=True))
+    threshold = max(thresholds)
     if len(ids) > about:
-        floor = max(floor, float(np.partition(distances, -about)[-about]))
-    kept = distances > floor
+        threshold = max(threshold, float(np.partition(distances, -about)[-about]))
+    kept = distances > threshold
     if not kept.any():
         kept = ids == ids[distances == distances.max()].min()
     order = np.argsort(ids[kept])
-    return Picks(ids[kept][order], distances[kept][order]), floor
+    return Picks(ids[kept][order], distances[kept][order]), threshold
 
 
-def _in_order(answers: dict[int, Any]) -> list[Any]:
+def _in_row_order(answers: dict[int, Any]) -> list[Any]:
     return [answers[first_row] for first_row in sorted(answers)]
 
 
-def _arranged(xp: Any, pieces: Any, places: np.ndarray) -> Array:
-    return xp.take(xp.concat(list(pieces)), xp.asarray(places), axis=0)
+def _take_from_pieces(xp: Any, pieces: Any, indices: np.ndarray) -> Array:
+    return xp.take(xp.concat(list(pieces)), xp.asarray(indices), axis=0)

@@ -1,7 +1,10 @@
-"""Parts in this process. They take turns on one device, and each is fetched while another works."""
+"""Parts in this process, which take turns on one device.
+
+While one part is worked on, a helper thread fetches the next.
+"""
 
 import operator
-from collections.abc import Generator, Sequence
+from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -9,116 +12,118 @@ import numpy as np
 from array_api_compat import is_cupy_array
 
 from gpukmeans.backends.datatypes import Array, BirchLimits, Merge, Setting, Subclusters, Totals
+from gpukmeans.backends.device import Device
 from gpukmeans.backends.partitioned.memory_maps import mapping_of, read_ahead
 from gpukmeans.backends.partitioned.part import Part, Request
 from gpukmeans.backends.partitioned.rows import PartitionedRows
 from gpukmeans.backends.protocol import ResidentRows
-from gpukmeans.memory.budget import Share, require_free
-from gpukmeans.placement.devices import Device
+from gpukmeans.memory.budget import Share
+from gpukmeans.memory.free import require_free
 
-_LEAST_READ_AHEAD = 1 << 22  # bytes; the system itself reads that far ahead
+# A smaller part of a mapped file is left to the system, which reads about this far ahead by itself.
+# The size is an estimate that was not measured.
+_MIN_READ_AHEAD_BYTES = 1 << 22
 
 
 class StreamedRows(PartitionedRows):
     def __init__(
-        self,
-        values: Any,
-        weights: np.ndarray | None,
-        setting: Setting,
-        device: Device,
-        shares: Sequence[Share],
+        self, values: Any, weights: Any, setting: Setting, device: Device, plans: list[Share]
     ) -> None:
         super().__init__(values, weights, setting, device)
-        self._values = values
-        self._parts = [
-            Part(values[rows], sliced(self.weights, rows), share, setting, device)
-            for share in shares
-            for rows in [slice(share.start, share.stop)]
-        ]
-        self._backward = False
+        self._values, self._backward = values, False
+        self._parts = []
+        for plan in plans:
+            own_values = values[plan.start : plan.stop]
+            own_weights = slice_weights(self.weights, plan.start, plan.stop)
+            self._parts.append(Part(own_values, own_weights, plan, setting, device))
 
-    def gather(self, visit: Request, merge: Merge) -> Any:
-        # A file that outgrows the page cache still has its last parts there, so start with those.
+    def gather(self, request: Request, merge: Merge) -> Any:
+        # Passes alternate in direction. If a file outgrows the page cache, each pass then starts
+        # with the parts that are still cached.
         parts = self._parts[::-1] if self._backward else self._parts
-        self._backward ^= visit.reads
-        found = answers(parts, visit, self._home)
-        merged = next(found)
-        for _ in parts[1:]:  # `reduce` would hold each answer while the next is made
-            merged = merge(merged, next(found))
-        found.close()
-        return merged
+        self._backward ^= request.reads_rows
+        answers = ask_in_turn(parts, request, self._local_device)
+        total = next(answers)
+        for _ in parts[1:]:  # `reduce` would hold on to each answer while the next is made
+            total = merge(total, next(answers))
+        answers.close()
+        return total
 
     @staticmethod
     def add_batch_totals(total: Totals, other: Totals) -> Totals:
-        """In place: no part keeps them, and here no task is ever run twice."""
+        """Add in place. No part caches a batch's totals, and unlike Dask we never merge twice."""
         return Totals(*map(operator.iadd, total, other))
 
-    def join(self, visit: Request) -> Array:
-        joined = None
-        for part, answer in zip(self._parts, answers(self._parts, visit, self._home), strict=True):
+    def concatenate(self, request: Request) -> Array:
+        result, answers = None, ask_in_turn(self._parts, request, self._local_device)
+        for part, answer in zip(self._parts, answers, strict=True):
             answer = self.to_host(answer)
-            if joined is None:
-                if visit.action is Part.apply:  # the labels of a fit were allowed for at its start
+            if result is None:
+                if request.action is Part.apply:  # a fit's labels were counted in its budget
                     require_free(self.shape[0] * answer[:1].nbytes)
-                joined = np.empty((self.shape[0], *answer.shape[1:]), answer.dtype)
-            joined[part.first_row : part.first_row + part.count] = answer
-        return joined
+                result = np.empty((self.shape[0], *answer.shape[1:]), answer.dtype)
+            result[part.first_row : part.first_row + part.count] = answer
+        return result
 
     def leader_phase(self, before: Subclusters, limits: BirchLimits) -> tuple[Subclusters, Array]:
-        return lead_through(self._parts, self.visit(Part.apply), self._home, before, limits)
+        request = self.request(Part.apply)
+        return leader_phase_in_turn(self._parts, request, self._local_device, before, limits)
 
     def _values_of(self, ids: np.ndarray) -> Array:
-        return self._home.send(self._values[ids])
+        return self._local_device.send(self._values[ids])
 
 
-def answers(parts: Sequence[Part], visit: Request, device: Device) -> Generator[Any, None, None]:
-    """The parts' answers, in their order."""
-    slow = [part for part in parts if visit.reads and _is_slow_to_fetch(part, device)]
-    following = dict(zip(slow, [*slow[1:], None], strict=False))
+def ask_in_turn(parts: list[Part], request: Request, device: Device) -> Generator[Any, None, None]:
+    """Yield the parts' answers in order, and prefetch the next part that is slow to fetch."""
+    slow = [part for part in parts if request.reads_rows and _is_slow_to_fetch(part, device)]
+    next_slow = dict(zip(slow, [*slow[1:], None], strict=False))
     with ThreadPoolExecutor(1, "gpukmeans-fetch") as pool:
-        coming = pool.submit(_fetch, slow[0], device) if slow else None
+        pending = pool.submit(_prefetch, slow[0], device) if slow else None
         for part in parts:
-            fetched = None
-            if coming is not None and part in following:
-                fetched, after = coming.result(), following[part]
-                coming = None if after is None else pool.submit(_fetch, after, device)
-            yield part.answer(visit, fetched)
+            prefetched = None
+            if pending is not None and part in next_slow:
+                prefetched, following = pending.result(), next_slow[part]
+                pending = None if following is None else pool.submit(_prefetch, following, device)
+            yield part.answer(request, prefetched)
 
 
-def lead_through(
-    parts: Sequence[Part], visit: Request, device: Device, leaders: Subclusters, limits: BirchLimits
+def leader_phase_in_turn(
+    parts: list[Part], request: Request, device: Device, state: Subclusters, limits: BirchLimits
 ) -> tuple[Subclusters, np.ndarray]:
-    """`Rows.leader_phase` over neighbouring parts. `visit` is one of `Part.apply`, with no function yet."""
+    """`Rows.leader_phase` over consecutive parts, continuing from the subclusters `state`.
+
+    `request` is for `Part.apply`. Its function is filled in here.
+    """
 
     def leader_phase(rows: ResidentRows) -> np.ndarray:
-        nonlocal leaders
-        leaders, found = rows.leader_phase(Subclusters(*map(rows.xp.asarray, leaders)), limits)
-        return rows.to_host(found)
+        nonlocal state
+        state, labels = rows.leader_phase(Subclusters(*map(rows.xp.asarray, state)), limits)
+        return rows.to_host(labels)
 
-    labels = []
-    in_turn = answers(parts, visit._replace(arguments=(leader_phase,)), device)
-    for part, found in zip(parts, in_turn, strict=True):
-        labels.append(found)
-        if len(found) < part.count:
+    pieces = []
+    answers = ask_in_turn(parts, request._replace(arguments=(leader_phase,)), device)
+    for part, labels in zip(parts, answers, strict=True):
+        pieces.append(labels)
+        if len(labels) < part.count:  # the limit on the number of subclusters stopped it
             break
-    return leaders, np.concatenate(labels)
+    return state, np.concatenate(pieces)
 
 
 def _is_slow_to_fetch(part: Part, device: Device) -> bool:
-    if is_cupy_array(part.values):  # only the caller's stream is ordered with what produced them
-        return False
+    if is_cupy_array(part.values):
+        return False  # only the caller's stream is sure to run after the kernels that wrote them
     if device.reads_in_place(part.values):
-        return part.values.nbytes >= _LEAST_READ_AHEAD and mapping_of(part.values) is not None
+        return part.values.nbytes >= _MIN_READ_AHEAD_BYTES and mapping_of(part.values) is not None
     return not part.is_loaded
 
 
-def _fetch(part: Part, device: Device) -> Array:
-    with device.aside():
+def _prefetch(part: Part, device: Device) -> Array:
+    with device.background_copies():
         values = part.fetch()
     if mapping := mapping_of(values):
         read_ahead(values, mapping)
     return values
 
 
-def sliced(weights: Array | None, rows: slice) -> Array | None:
-    return None if weights is None else weights[rows]
+def slice_weights(weights: Array | None, start: int, stop: int) -> Array | None:
+    return None if weights is None else weights[start:stop]

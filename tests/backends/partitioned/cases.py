@@ -1,4 +1,4 @@
-"""Data and options on which every way of splitting the rows must equal the fit in one piece."""
+"""Data and options on which every way of splitting the rows must equal the resident fit."""
 
 import numpy as np
 from numpy.testing import assert_array_equal

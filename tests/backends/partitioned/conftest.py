@@ -5,8 +5,8 @@ import pytest
 
 
 @pytest.fixture(scope="package")
-def cluster():
-    """Two worker processes on loopback. A worker that dies is replaced."""
+def dask_workers():
+    """A Dask cluster of two worker processes on loopback. One that dies is replaced."""
     distributed = pytest.importorskip("distributed")
     # Starting workers sets OMP_NUM_THREADS in this process too.
     with (
@@ -23,14 +23,14 @@ def cluster():
 
 
 @pytest.fixture
-def client(cluster):
-    with cluster.get_client() as connected:
+def client(dask_workers):
+    with dask_workers.get_client() as connected:
         connected.wait_for_workers(2)
         yield connected
 
 
-@pytest.fixture(params=["threads", "cluster"])
+@pytest.fixture(params=["threads", "distributed"])
 def scheduler(request):
-    if request.param == "cluster":
+    if request.param == "distributed":
         request.getfixturevalue("client")
     return request.param

@@ -13,8 +13,12 @@ from numpy.testing import assert_array_equal
 
 import gpukmeans
 from gpukmeans import metrics
-from gpukmeans.backends.partitioned import dask_cluster as cluster_backend
-from gpukmeans.backends.partitioned.dask_cluster import ClusterRows, Crew, deal
+from gpukmeans.backends.partitioned import dask_cluster
+from gpukmeans.backends.partitioned.dask_cluster import (
+    ChunkGroup,
+    DaskClusterRows,
+    distribute_chunks,
+)
 from tests.backends.partitioned.cases import OPTIONS, K, assert_same_fit, blobs, weights
 
 X = blobs()
@@ -23,15 +27,15 @@ QUICK = {"seed": 0, "max_iter": 4, "tol": 0, "refine": 0}
 
 
 @pytest.fixture
-def visits(monkeypatch):
-    """The name of each round's action, and its merged answer."""
-    seen, gather = [], ClusterRows.gather
+def requests(monkeypatch):
+    """The name of each request's action, and its merged answer."""
+    seen, gather = [], DaskClusterRows.gather
 
-    def recorded(rows, visit, merge):
-        seen.append((visit.action.__name__, gather(rows, visit, merge)))
+    def recorded(rows, request, merge):
+        seen.append((request.action.__name__, gather(rows, request, merge)))
         return seen[-1][1]
 
-    monkeypatch.setattr(ClusterRows, "gather", recorded)
+    monkeypatch.setattr(DaskClusterRows, "gather", recorded)
     return seen
 
 
@@ -104,7 +108,7 @@ def test_a_chunk_that_is_not_what_the_array_says(scheduler, chunk, error, messag
 
 
 @pytest.mark.parametrize(("limit", "is_once"), [(None, True), (900_000, False)])
-def test_without_a_cluster_chunks_that_fit_are_computed_once(limit, is_once):
+def test_without_a_dask_cluster_chunks_that_fit_are_computed_once(limit, is_once):
     computed = Counter()
 
     def counted(chunk, block_id):
@@ -118,10 +122,10 @@ def test_without_a_cluster_chunks_that_fit_are_computed_once(limit, is_once):
     assert (max(computed.values()) == 1) == is_once
 
 
-def test_only_sums_and_samples_reach_the_client(client, visits):
+def test_only_sums_and_samples_reach_the_client(client, requests):
     rows = da.concatenate([da.from_array(blobs(25_000))] * 8)
     gpukmeans.fit(rows, K, **QUICK)
-    assert sum(len(pickle.dumps(answer)) for _, answer in visits) < rows.nbytes / 20
+    assert sum(len(pickle.dumps(answer)) for _, answer in requests) < rows.nbytes / 20
 
 
 def test_birch_and_the_linear_metrics_leave_the_rows_on_the_workers(client, monkeypatch):
@@ -143,50 +147,50 @@ def test_birch_and_the_linear_metrics_leave_the_rows_on_the_workers(client, monk
 
 
 @pytest.mark.parametrize("init", ["k-means++", "d2", "farthest", "random"])
-def test_seeding_takes_a_few_passes(client, visits, init):
+def test_seeding_takes_a_few_passes(client, requests, init):
     gpukmeans.seed_centers(da.from_array(blobs(30_000), (5000, -1)), 300, init=init, seed=0)
-    assert sum(name in ("max_cost", "farthest") for name, _ in visits) <= 12
+    assert sum(name in ("max_cost", "farthest") for name, _ in requests) <= 12
 
 
 @pytest.mark.parametrize("action", ["rows_at", "assign"])
 def test_a_worker_that_dies_changes_nothing(client, monkeypatch, action):
-    """It dies between the rounds of one draw, or with labels and bounds in hand."""
-    calls, gather, victims = Counter(), ClusterRows.gather, []
+    """It dies between the requests of one draw, or while it caches labels and bounds."""
+    calls, gather, killed = Counter(), DaskClusterRows.gather, []
 
-    def fatal(rows, visit, merge):
-        calls[visit.action.__name__] += 1
-        if calls[action] == (3 if action == "assign" else 1) and not victims:
-            (holder,), *_ = client.who_has([rows._crews[0][0]]).values()
-            victims.append(client.run(os.getpid, workers=[holder])[holder])
-            os.kill(victims[0], signal.SIGKILL)
-        return gather(rows, visit, merge)
+    def kill_and_gather(rows, request, merge):
+        calls[request.action.__name__] += 1
+        if calls[action] == (3 if action == "assign" else 1) and not killed:
+            (worker,), *_ = client.who_has([rows._groups[0][0]]).values()
+            killed.append(client.run(os.getpid, workers=[worker])[worker])
+            os.kill(killed[0], signal.SIGKILL)
+        return gather(rows, request, merge)
 
-    monkeypatch.setattr(ClusterRows, "gather", fatal)
+    monkeypatch.setattr(DaskClusterRows, "gather", kill_and_gather)
     result = gpukmeans.fit(da.from_array(X, (1000, -1)).persist(), K, init="d2", **QUICK)
-    assert victims
+    assert killed
     assert_same_fit(result, gpukmeans.fit(X, K, init="d2", **QUICK))
 
 
-def test_many_crews_and_large_visits(client, monkeypatch):
-    monkeypatch.setattr(cluster_backend, "_CREW_BYTES", 1)
-    monkeypatch.setattr(cluster_backend, "_FAN_IN", 3)
-    monkeypatch.setattr(cluster_backend, "_SHARED_VISIT_BYTES", 0)
+def test_many_groups_and_large_requests(client, monkeypatch):
+    monkeypatch.setattr(dask_cluster, "_GROUP_BYTES", 1)
+    monkeypatch.setattr(dask_cluster, "_FAN_IN", 3)
+    monkeypatch.setattr(dask_cluster, "_SHARED_REQUEST_BYTES", 0)
     result = gpukmeans.fit(da.from_array(X, (600, -1)), K, **QUICK)
     assert_same_fit(result, gpukmeans.fit(X, K, **QUICK))
 
 
-def spill_crews(dask_worker):
-    crews = [key for key, held in dask_worker.data.items() if isinstance(held, Crew)]
+def spill_groups(dask_worker):
+    groups = [key for key, value in dask_worker.data.items() if isinstance(value, ChunkGroup)]
     while dask_worker.data.fast:
         dask_worker.data.evict()
-    return len(crews)
+    return len(groups)
 
 
-def test_crews_survive_spilling_and_leave_when_the_fit_ends(client):
+def test_groups_survive_spilling_and_leave_when_the_fit_ends(client):
     spilled = []
 
     def spill(progress):
-        spilled.append(sum(client.run(spill_crews).values()))
+        spilled.append(sum(client.run(spill_groups).values()))
 
     result = gpukmeans.fit(da.from_array(X, (1000, -1)), K, progress=spill, **QUICK)
     assert min(spilled) >= 2
@@ -198,14 +202,14 @@ def test_crews_survive_spilling_and_leave_when_the_fit_ends(client):
 
 
 def test_chunks_move_only_to_even_out_the_load():
-    threads = {"a": 1, "b": 1}
-    assert deal([5, 5, 5, 5], ["a", "b", "b", "a"], threads) == {"a": [0, 3], "b": [1, 2]}
-    assert deal([5, 5, 5, 5], ["a", "a", "a", ""], threads) == {"a": [0, 1], "b": [2, 3]}
-    assert deal([5, 5, 5, 5], ["a"] * 4, {"a": 1, "b": 3}) == {"a": [0], "b": [1, 2, 3]}
+    sizes, threads = [5, 5, 5, 5], {"a": 1, "b": 1}
+    assert distribute_chunks(sizes, ["a", "b", "b", "a"], threads) == {"a": [0, 3], "b": [1, 2]}
+    assert distribute_chunks(sizes, ["a", "a", "a", ""], threads) == {"a": [0, 1], "b": [2, 3]}
+    assert distribute_chunks(sizes, ["a"] * 4, {"a": 1, "b": 3}) == {"a": [0], "b": [1, 2, 3]}
 
 
-def test_a_cluster_fit_is_saved_without_its_cluster(cluster, tmp_path):
-    with cluster.get_client():
+def test_a_fit_is_saved_without_its_dask_cluster(dask_workers, tmp_path):
+    with dask_workers.get_client():
         result = gpukmeans.fit(da.from_array(X, (1000, -1)).persist(), K, **QUICK)
     result.save(tmp_path / "model")
     for copy in gpukmeans.load(tmp_path / "model"), pickle.loads(pickle.dumps(result)):

@@ -1,4 +1,4 @@
-"""Streaming through a GPU, and CuPy chunks in Dask, on the emulated GPUs of `tests.support.cuda`."""
+"""Streaming through a GPU, and CuPy chunks in Dask, on emulated GPUs."""
 
 import threading
 
@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 import gpukmeans
 from gpukmeans.algorithms.annealing import regions
 from gpukmeans.backends import cuda
-from gpukmeans.memory import budget
+from gpukmeans.memory import budget, estimate, free
 from tests.backends.partitioned.cases import assert_same_fit, blobs, weights
 from tests.support.cuda import ON_HARDWARE, emulate
 
@@ -27,8 +27,8 @@ def machine(monkeypatch):
 @pytest.fixture
 def small_gpu(machine, monkeypatch):
     """Too small for the rows, which count as a large job."""
-    monkeypatch.setattr(budget, "_SMALL_JOB_BYTES", 0)
-    monkeypatch.setattr(budget, "_LEAST_PART_ROWS", 64)
+    monkeypatch.setattr(free, "SMALL_JOB_BYTES", 0)
+    monkeypatch.setattr(estimate, "_MIN_PART_ROWS", 64)
     monkeypatch.setattr(budget, "_SCRATCH_BYTES_PER_PART", 0)
     machine.memory = machine.used + 200_000
     return machine
@@ -44,16 +44,16 @@ def test_host_rows_stream_through_a_gpu_that_is_too_small(small_gpu, monkeypatch
 
     def watched(values, *arguments):
         if isinstance(values, np.ndarray) and np.may_share_memory(values, X):
-            is_aside = cupy.cuda.get_current_stream() is not cupy.cuda.Stream.null
-            copies.append((values.ctypes.data, is_aside, threading.current_thread()))
+            on_side_stream = cupy.cuda.get_current_stream() is not cupy.cuda.Stream.null
+            copies.append((values.ctypes.data, on_side_stream, threading.current_thread()))
         return send(values, *arguments)
 
     monkeypatch.setattr(cuda, "send", watched)
     result = gpukmeans.fit(X, 4, device="cuda", **QUICK, **options)
     assert result.device == "cuda:0"
     assert_same_fit(result, gpukmeans.fit(X, 4, device="cpu", **QUICK, **options))
-    addresses, are_aside, threads = zip(*copies, strict=True)
-    assert all(are_aside) and threading.current_thread() not in threads
+    addresses, on_side_streams, threads = zip(*copies, strict=True)
+    assert all(on_side_streams) and threading.current_thread() not in threads
     times_copied = np.unique(addresses, return_counts=True)[1]
     assert times_copied.max() > 3 and times_copied.min() == 1
 
@@ -65,7 +65,7 @@ def test_annealing_streams_through_a_gpu(small_gpu, monkeypatch, least_for_regio
     monkeypatch.setattr(regions, "LEAST_CENTERS_ON_GPU", least_for_regions)
     monkeypatch.setattr(regions, "_REGION_CENTERS", 6)
     monkeypatch.setattr(regions, "_PILOT_CENTERS", 4)
-    monkeypatch.setattr(budget.MemoryEstimate, "whole_bytes", 1 << 40)
+    monkeypatch.setattr(estimate.MemoryEstimate, "resident_bytes", 1 << 40)
     small_gpu.memory += 1_000_000  # for the regions, which the budget does not count
     streamed, expected = (gpukmeans.fit(X[:600], 12, device=d, seed=0) for d in ("cuda", "cpu"))
     assert_same_fit(streamed, expected)
@@ -124,7 +124,7 @@ def assert_fits_cupy_chunks():
     assert_array_equal(result.predict(rows).compute().get(), result.to_numpy().labels)
 
 
-def test_cupy_chunks_without_a_cluster(machine):
+def test_cupy_chunks_without_a_dask_cluster(machine):
     assert_fits_cupy_chunks()
 
 

@@ -1,4 +1,4 @@
-"""The protocol over parts, against the same rows in one piece."""
+"""The protocol over parts, against the same rows when resident."""
 
 from itertools import pairwise
 
@@ -21,30 +21,30 @@ X, WEIGHTS = blobs(COUNT), weights(COUNT)
 
 
 class UnreliableRows(StreamedRows):
-    """Its parts forget what they kept, or are asked twice, as on a cluster that loses workers."""
+    """Its parts forget what they kept, or are asked twice, as when Dask loses workers."""
 
-    def __init__(self, shares, seed):
-        super().__init__(X, WEIGHTS, Setting(), Cpu(), shares)
-        self.shares, self.rng = shares, np.random.default_rng(seed)
+    def __init__(self, plans, seed):
+        super().__init__(X, WEIGHTS, Setting(), Cpu(), plans)
+        self.plans, self.rng = plans, np.random.default_rng(seed)
 
-    def gather(self, visit, merge):
-        for index, share in enumerate(self.shares):
-            fate, rows = self.rng.integers(4), slice(share.start, share.stop)
+    def gather(self, request, merge):
+        for index, plan in enumerate(self.plans):
+            fate, rows = self.rng.integers(4), slice(plan.start, plan.stop)
             if fate == 0:
-                self._parts[index] = Part(X[rows], WEIGHTS[rows], share, Setting(), Cpu())
+                self._parts[index] = Part(X[rows], WEIGHTS[rows], plan, Setting(), Cpu())
             elif fate == 1:
-                self._parts[index].answer(visit)
-        return super().gather(visit, merge)
+                self._parts[index].answer(request)
+        return super().gather(request, merge)
 
 
 @st.composite
-def parted_rows(draw):
+def partitioned_rows(draw):
     edges = sorted({0, COUNT} | draw(st.sets(st.integers(1, COUNT - 1), max_size=5)))
-    shares = [Share(*rows, draw(st.sampled_from(Keep))) for rows in pairwise(edges)]
-    return UnreliableRows(shares, draw(st.integers(0, 99)))
+    plans = [Share(*rows, draw(st.sampled_from(Keep))) for rows in pairwise(edges)]
+    return UnreliableRows(plans, draw(st.integers(0, 99)))
 
 
-def whole_rows():
+def resident_rows():
     return CpuRows(X, WEIGHTS, Setting())
 
 
@@ -53,40 +53,37 @@ def assert_same_fields(found, expected):
         assert_array_equal(one, other, strict=True)
 
 
-@given(parted_rows())
+@given(partitioned_rows())
 def test_totals_keep_their_gains_and_losses_through_lost_caches(rows):
-    rng, whole = np.random.default_rng(0), whole_rows()
-    parted, expected = rows.new_assignment(2, 5), whole.new_assignment(2, 5)
+    rng, resident = np.random.default_rng(0), resident_rows()
+    partitioned, expected = rows.new_assignment(2, 5), resident.new_assignment(2, 5)
     for active in [True, True], [True, True], [True, False], [True, False], [True, True]:
         centers, active = X[rng.integers(COUNT, size=(2, 5))].astype(float), np.array(active)
-        assert_same_fields(parted.assign(centers, active), expected.assign(centers, active))
-        assert_array_equal(parted.labels_of(1), expected.labels_of(1))
+        assert_same_fields(partitioned.assign(centers, active), expected.assign(centers, active))
+        assert_array_equal(partitioned.labels_of(1), expected.labels_of(1))
     grid = [1.5 * 2.0**40, 1.5]
-    assert_array_equal(parted.scatter(centers, grid), expected.scatter(centers, grid))
+    assert_array_equal(partitioned.scatter(centers, grid), expected.scatter(centers, grid))
 
 
-@given(parted_rows())
-def test_draws_are_those_of_one_piece(rows):
-    rng, parted, expected = (
-        np.random.default_rng(0),
-        rows.new_min_distances(),
-        whole_rows().new_min_distances(),
-    )
+@given(partitioned_rows())
+def test_draws_are_those_of_resident_rows(rows):
+    rng = np.random.default_rng(0)
+    partitioned, expected = rows.new_min_distances(), resident_rows().new_min_distances()
     for _ in range(3):
         for centers in X[rng.integers(COUNT, size=(2, 1, 2))].astype(float):
-            parted.extend(centers)
+            partitioned.extend(centers)
             expected.extend(centers)
         shares = rng.random((1, 50)) * 1.1
-        assert_same_fields(parted.draw(shares), expected.draw(shares))
+        assert_same_fields(partitioned.draw(shares), expected.draw(shares))
 
 
-@given(parted_rows(), st.integers(1, 500))
-def test_no_row_beyond_the_floor_is_left_out_of_the_far_rows(rows, about):
+@given(partitioned_rows(), st.integers(1, 500))
+def test_no_row_beyond_the_threshold_is_left_out_of_the_far_rows(rows, about):
     min_distances, centers = rows.new_min_distances(), X[:3].astype(float)
     min_distances.extend(centers[None])
-    (ids, distances), floor = min_distances.farthest(about)
-    expected = np.where(WEIGHTS > 0, whole_rows().least_distances(centers), 0)
-    assert ids.tolist() == (np.flatnonzero(expected > floor).tolist() or [expected.argmax()])
+    (ids, distances), threshold = min_distances.farthest(about)
+    expected = np.where(WEIGHTS > 0, resident_rows().least_distances(centers), 0)
+    assert ids.tolist() == (np.flatnonzero(expected > threshold).tolist() or [expected.argmax()])
     assert_array_equal(distances, expected[ids])
 
 

@@ -27,7 +27,7 @@ def mapped(tmp_path, values):
 
 @pytest.fixture
 def parts_seen(monkeypatch):
-    """The parts that have answered a visit."""
+    """The parts that have answered a request."""
     seen, answer = [], Part.answer
     monkeypatch.setattr(Part, "answer", lambda part, *a: seen.append(part) or answer(part, *a))
     return seen
@@ -186,43 +186,9 @@ def test_the_default_budget_respects_the_limit_of_the_process(tmp_path):
     assert done.stdout == "a copy fails; True\n", done.stderr
 
 
-V1_STATISTICS = "active_file 1\ntotal_active_file 30\ntotal_inactive_file 20\n"
-V2_STATISTICS = "anon 350\nactive_file 30\ninactive_file 20\n"
-V1_FILES = "memory.limit_in_bytes", "memory.usage_in_bytes", "memory.stat"
-V2_FILES = "memory.max", "memory.current", "memory.stat"
-
-
-@pytest.mark.parametrize(
-    ("membership", "files", "groups"),
-    [
-        ("0::/", V2_FILES, {"": ("1000", "400", V2_STATISTICS)}),
-        (
-            "0::/job/step",
-            V2_FILES,
-            {"job": ("1000", "400", V2_STATISTICS), "job/step": ("max", "9", V2_STATISTICS)},
-        ),
-        (
-            "3:cpu:/a\n2:memory:/docker/id\n0::/",
-            V1_FILES,
-            {"memory": ("1000", "400", V1_STATISTICS)},
-        ),
-    ],
-)
-def test_the_limit_of_a_container_is_found(tmp_path, membership, files, groups):
-    assert list(free.left_by_groups(tmp_path / "no system")) == []
-    (tmp_path / "proc/self").mkdir(parents=True)
-    (tmp_path / "proc/self/cgroup").write_text(membership + "\n")
-    for group, texts in groups.items():
-        folder = tmp_path / "sys/fs/cgroup" / group
-        folder.mkdir(parents=True)
-        for name, text in zip(files, texts, strict=True):
-            (folder / name).write_text(text)
-    assert list(free.left_by_groups(tmp_path)) == [650]
-
-
-def test_no_piece_has_more_rows_than_kernels_can_number(monkeypatch):
+def test_no_part_has_more_rows_than_kernels_can_number(monkeypatch):
     expected, sizes = gpukmeans.fit(X, K, seed=0, refine=0), []
-    monkeypatch.setattr(budget, "MOST_PART_ROWS", 3000)
+    monkeypatch.setattr(budget, "MAX_PART_ROWS", 3000)
     monkeypatch.setattr(Part, "scan", lambda part: sizes.append(part.count) or part.rows.profile)
     assert_same_fit(gpukmeans.fit(X, K, seed=0, refine=0, memory_limit=10**9), expected)
     assert sizes and max(sizes) <= 3000
