@@ -15,7 +15,7 @@ class Stage(NamedTuple):
     trials: int = 0  # trials of local search that run at once, each with `clusters` centres
     gathers: bool = False  # whether the stage needs all rows resident, and so cannot stream
     sums_halves: bool = False  # whether the `averages` get totals of all rows, not of one batch
-    leads: bool = False  # whether it is BIRCH's leader phase, which a GPU's trial must then cover
+    leads: bool = False  # whether it is BIRCH's leader phase, which the GPU's trial covers
     limits_sizes: bool = False  # whether sizes are limited, so that each row has a shortlist
     refines: bool = False  # whether `refine=0` omits it, which a refusal then suggests
 

@@ -79,7 +79,8 @@ def place(
         yield DaskClusterRows(client, values, weights, setting, worker_device, on_workers)
         return
 
-    with _choose(values, requested, distances_per_row, setting, k, needs).activate() as chosen:
+    chosen = _choose(values, requested, distances_per_row, setting, k, needs)
+    with chosen.activate() as chosen:
         rows: Rows
         if table.is_sparse:
             rows = _sparse_rows(values, weights, setting, estimate)
@@ -97,7 +98,9 @@ def place(
 def goes_to_gpu(table: Table, device: Any, distances_per_row: int) -> bool:
     """Whether `place` would choose a GPU for a job of this size."""
     requested = parse_device(device)
-    return not table.is_sparse and not _choose(table.values, requested, distances_per_row).is_host
+    if table.is_sparse:
+        return False
+    return not _choose(table.values, requested, distances_per_row).is_host
 
 
 def least_host_bytes(table: Table, k: int, weighted: bool, setting: Setting, needs: Needs) -> int:
