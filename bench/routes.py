@@ -35,8 +35,8 @@ _SCREENS = {
 
 
 def _fit(X: np.ndarray, start: np.ndarray, screen: Screen, seed: int) -> None:
-    def forced(count: int, width: int, k: int, repeated: bool, suits_lattice: bool) -> Screen:
-        return screen if suits_lattice else Screen.FLOAT32
+    def forced(count: int, width: int, k: int, repeated: bool, suits_int16: bool) -> Screen:
+        return screen if suits_int16 else Screen.FLOAT32
 
     with mock.patch.object(routing, "choose_screen", forced):
         gpukmeans.fit(X, len(start), init=start, max_iter=15, tol=0, device="cpu")
@@ -50,7 +50,7 @@ def rows() -> Iterator[Row]:
             timed = race(
                 {s.name: partial(_fit, X, random_rows(X, k), s) for s in screens}, rounds=1
             )
-            chosen = routing.choose_screen(_COUNT, width, k, repeated=True, suits_lattice=True).name
+            chosen = routing.choose_screen(_COUNT, width, k, repeated=True, suits_int16=True).name
             row: Row = {"data": make.__name__, "d": width, "k": k}
             row |= {f"{name}, ms": 1e3 * result.seconds for name, result in timed.items()}
             fastest = min(result.seconds for result in timed.values())

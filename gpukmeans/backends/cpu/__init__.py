@@ -1,1 +1,1 @@
-"""Numba kernels for the CPU. `routing` picks among them; `rows` puts them behind the protocol."""
+"""Numba kernels for the CPU. `rows` implements the protocol with those of the subpackages."""

@@ -1,4 +1,4 @@
-"""Rows and centres as int16, on one lattice, so that their squared distances are exact in int32.
+"""Rows and centres as int16 with one common step, so that their distances are exact in int32.
 
 A point p in the frame gets the whole codes p' = round(p / step). Each is within `_ROUNDING` of a
 step from its coordinate, so ‖p / step − p'‖ ≤ e = `_ROUNDING` √d, and by the triangle inequality
@@ -6,12 +6,12 @@ step from its coordinate, so ‖p / step − p'‖ ≤ e = `_ROUNDING` √d, and
     | ‖x − c‖ / step − ‖x' − c'‖ |  ≤  2 e.
 
 Only a row whose codes are shorter than `LIMIT` is screened, so it lies in the ball of radius
-`LIMIT` + e. A centre beyond that ball is *pulled in* to its surface. That brings it closer to every
-such row, so lower bounds on its distance hold, and only upper bounds do not.
+`LIMIT` + e. A centre beyond that ball is *projected* onto its surface. That brings it closer to
+every such row, so lower bounds on its distance hold, and only upper bounds do not.
 
-A *score* is ⌈‖x'‖² / 2⌉ + ⌈‖c'‖² / 2⌉ − x'·c', which is ‖x' − c'‖² / 2 and at most 1 more. It is
+A *score* is ⌈‖x'‖² / 2⌉ + ⌈‖c'‖² / 2⌉ − x'·c', which exceeds ‖x' − c'‖² / 2 by at most 1. It is
 below 1.1 × 2³⁰. A *key* is a score as a float32, with the centre's place in its lowest bits. Keys
-are compared as int32.
+are compared as int32, so one minimum finds both the least score and its centre.
 """
 
 import math
@@ -21,41 +21,31 @@ import numpy as np
 
 from gpukmeans.backends.common.bounds import Frame, loosen_lower, loosen_upper
 from gpukmeans.backends.common.integers import ceil_div
-from gpukmeans.backends.cpu.assign.quantize_int8 import WHOLE
+from gpukmeans.backends.cpu.assign.quantize_int8 import ROUNDER
+from gpukmeans.backends.cpu.runtime import simd
 from gpukmeans.backends.cpu.runtime.compiler import helper, kernel, subroutine
+from gpukmeans.backends.cpu.runtime.dot_products import add_pair_products
 from gpukmeans.backends.cpu.runtime.features import F32_LANES, F64_LANES
 from gpukmeans.backends.cpu.runtime.memory import aligned_zeros
-from gpukmeans.backends.cpu.runtime.simd import (
-    add_pair_products,
-    as_float32,
-    as_int32,
-    claimed,
-    convert,
-    load_part,
-    maximum,
-    minimum,
-    read,
-    reduce_sum,
-    splat,
-    sqrt,
-    store_part,
-    write,
-)
+from gpukmeans.backends.cpu.runtime.simd import load_part, read, store_part, write
 from gpukmeans.backends.cpu.runtime.source import Source, prefetch_vector, rows_ahead
+from gpukmeans.backends.cpu.runtime.task_queue import claimed
 
 LIMIT = 23170  # two squares of codes, and a sum up to LIMIT², fit in an int32
-MOST_COLUMNS = 1024  # keeps 2 e small beside LIMIT
-MOST_CENTERS = 1 << 16  # leaves a key seven bits of its score
-NO_KEY = np.float32(2.0**40).view(np.int32)
-ABSENT = 3 << 29  # in place of a score, or of a half square, where there is no centre
-ABSENT_KEY = np.float32(ABSENT).view(np.int32)  # and any above it
-QUAD = 4  # centres that meet a tile of rows together
-ROWS_PER_ENCODING = 512
+MAX_COLUMNS = 1024  # keeps 2 e small beside LIMIT
+MAX_CENTERS = 1 << 16  # leaves a key seven bits of its score
+NO_KEY = np.float32(2.0**40).view(np.int32)  # above every key
+ABSENT = 3 << 29  # in place of a score, or of a bias, where there is no centre
+ABSENT_KEY = np.float32(ABSENT).view(np.int32)  # a key from here up is of no centre
+QUAD = 4  # centres that are multiplied by a tile of rows together
+ROWS_PER_TASK = 512  # an estimate, with no recorded measurement
 
-_ROUNDING = 0.51  # half a step, and the float32 that a coordinate passes through
+_ROUNDING = 0.51  # in steps: 0.5, plus a margin for a coordinate's rounding to float32
 
 
-class Lattice(NamedTuple):
+class Int16Quantizer(NamedTuple):
+    """The uniform scalar quantizer that rows and centres share."""
+
     origin: Any  # (d,)
     per_unit: float  # steps in one unit of the data
     radius: float  # in steps, of the ball
@@ -64,7 +54,7 @@ class Lattice(NamedTuple):
     error: Any  # float32, in the frame, of a distance between codes
 
     @classmethod
-    def of(cls, frame: Frame) -> "Lattice":
+    def of(cls, frame: Frame) -> "Int16Quantizer":
         width, step = len(frame.origin), float(np.float32(frame.radius / LIMIT))
         rounding = _ROUNDING * math.sqrt(width)
         error = np.float32(2 * rounding * step + 2 * frame.floor)
@@ -73,27 +63,27 @@ class Lattice(NamedTuple):
             frame.origin, frame.scale / step, radius, ceil_div(width, 2), np.float32(step), error
         )
 
-    def room(self, count: int) -> np.ndarray:
-        """For the codes of so many rows. Whole vectors are read from the last of them."""
+    def buffer(self, count: int) -> np.ndarray:
+        """A buffer for the codes of `count` rows, padded so that whole vectors can be loaded."""
         return aligned_zeros((count * self.words + F32_LANES,), np.int32, np.empty)
 
 
-class CodedCenters(NamedTuple):
+class Int16Centers(NamedTuple):
     """b sets of centres, each in an order of its own that is cut into groups."""
 
     words: Any  # (b, places / QUAD, words, QUAD) negated codes
-    halves: Any  # (b, places) ⌈‖c'‖² / 2⌉
-    center_in: Any  # (b, places) the centre in each place, or its complement if it is pulled in
+    biases: Any  # (b, places) ⌈‖c'‖² / 2⌉
+    center_in: Any  # (b, places) the centre in each place, or its complement if it is projected
     place_of: Any  # (b, k)
     group_size: int  # a multiple of QUAD
     place_mask: Any  # int32: the low bits of a key
 
     @classmethod
-    def of(cls, place_of: np.ndarray, group_size: int, lattice: Lattice) -> "CodedCenters":
+    def of(cls, place_of: np.ndarray, group_size: int, quantizer: Int16Quantizer) -> "Int16Centers":
         problems, k = place_of.shape
         places = ceil_div(k, QUAD) * QUAD
         return cls(
-            np.zeros((problems, places // QUAD, lattice.words, QUAD), np.int32),
+            np.zeros((problems, places // QUAD, quantizer.words, QUAD), np.int32),
             np.full((problems, places), ABSENT, np.int32),
             np.zeros((problems, places), np.int32),
             place_of,
@@ -104,30 +94,31 @@ class CodedCenters(NamedTuple):
 
 @helper
 def _codes(steps: Any, limit: float) -> Any:
-    """A vector of coordinates, as half as many words. NaN ends up at the limit too."""
-    clamped = minimum(maximum(convert(steps, np.float32), -limit), limit)
-    return as_int32(convert(as_int32(clamped + WHOLE), np.int16))
+    """Round coordinates to int16 within ±`limit`, two to a word. NaN is clamped as well."""
+    clamped = simd.minimum(simd.maximum(simd.convert(steps, np.float32), -limit), limit)
+    return simd.as_int32(simd.convert(simd.as_int32(clamped + ROUNDER), np.int16))
 
 
 @helper
-def _offsets(values: Any, row: int, column: int, inverse: float, lattice: Lattice) -> Any:
-    width = lattice.origin.size
-    point = convert(load_part(values, row * width + column, width - column, F32_LANES), np.float64)
+def _offsets(values: Any, row: int, column: int, inverse: float, quantizer: Int16Quantizer) -> Any:
+    width = quantizer.origin.size
+    stored = load_part(values, row * width + column, width - column, F32_LANES)
+    point = simd.convert(stored, np.float64)
     if inverse != 1:
         point = point * inverse
-    return point - load_part(lattice.origin, column, width - column, F32_LANES)
+    return point - load_part(quantizer.origin, column, width - column, F32_LANES)
 
 
 @subroutine
 def encode_members(
-    source: Source, first: int, members: Any, count: int, lattice: Lattice, words: Any
+    source: Source, first: int, members: Any, count: int, quantizer: Int16Quantizer, words: Any
 ) -> None:
     """Encode the rows first + members[:count], which ascend, each to its member's slot in `words`.
 
-    What lies between those slots is overwritten, and nothing after the last.
+    The slots between those may be overwritten, but nothing after the last one is.
     """
     width = source.values.shape[1]
-    stop = (read(members, max(count - 1, 0)) + 1) * lattice.words
+    stop = (read(members, max(count - 1, 0)) + 1) * quantizer.words
     lead = rows_ahead(source.values)
     for i in range(count):
         member = read(members, i)
@@ -135,23 +126,30 @@ def encode_members(
         inverse = 1 / read(source.lengths, first + member) if source.lengths.size else 1.0
         for column in range(0, width, F32_LANES):
             prefetch_vector(source.values, coming * width + column)
-            offsets = _offsets(source.values, first + member, column, inverse, lattice)
-            at = member * lattice.words + column // 2
-            store_part(words, at, _codes(offsets * lattice.per_unit, LIMIT), stop - at)
+            offsets = _offsets(source.values, first + member, column, inverse, quantizer)
+            at = member * quantizer.words + column // 2
+            store_part(words, at, _codes(offsets * quantizer.per_unit, LIMIT), stop - at)
 
 
 @kernel
-def encode_rows(queue: Any, source: Source, lattice: Lattice, members: Any, words: Any) -> None:
-    """`members` counts up to ROWS_PER_ENCODING."""
+def encode_rows(
+    queue: Any, source: Source, quantizer: Int16Quantizer, members: Any, words: Any
+) -> None:
+    """Encode all rows. `members` is arange(ROWS_PER_TASK)."""
     for task in claimed(queue):
-        first = task * ROWS_PER_ENCODING
-        count = min(ROWS_PER_ENCODING, len(source.values) - first)
-        encode_members(source, first, members, count, lattice, words[first * lattice.words :])
+        first = task * ROWS_PER_TASK
+        count = min(ROWS_PER_TASK, len(source.values) - first)
+        encode_members(source, first, members, count, quantizer, words[first * quantizer.words :])
 
 
 @kernel
 def encode_centers(
-    queue: Any, centers: Any, changed: Any, lattice: Lattice, coded: CodedCenters, spare: Any
+    queue: Any,
+    centers: Any,
+    changed: Any,
+    quantizer: Int16Quantizer,
+    codes: Int16Centers,
+    scratch: Any,
 ) -> None:
     """Encode those of the (b, k, d) centres that have (b, k) `changed`. A task is a problem."""
     _, k, width = centers.shape
@@ -159,44 +157,45 @@ def encode_centers(
         for center in range(problem * k, (problem + 1) * k):
             if not read(changed, center):
                 continue
-            squares = splat(0.0, F32_LANES)
+            squares = simd.splat(0.0, F32_LANES)
             for column in range(0, width, F32_LANES):
-                steps = _offsets(centers, center, column, 1.0, lattice) * lattice.per_unit
+                steps = _offsets(centers, center, column, 1.0, quantizer) * quantizer.per_unit
                 squares += steps * steps
-            length = np.sqrt(reduce_sum(squares))
-            per_unit = -lattice.per_unit * min(1.0, lattice.radius / length)
-            total = splat(np.int32(0), F32_LANES)
+            length = np.sqrt(simd.reduce_sum(squares))
+            per_unit = -quantizer.per_unit * min(1.0, quantizer.radius / length)
+            total = simd.splat(np.int32(0), F32_LANES)
             for column in range(0, width, F32_LANES):
-                words = _codes(
-                    _offsets(centers, center, column, 1.0, lattice) * per_unit, 2**15 - 1
-                )
-                store_part(spare, column // 2, words, F64_LANES)
-            for word in range(0, lattice.words, F32_LANES):
-                both = load_part(spare, word, lattice.words - word, F32_LANES)
+                steps = _offsets(centers, center, column, 1.0, quantizer) * per_unit
+                words = _codes(steps, 2**15 - 1)
+                store_part(scratch, column // 2, words, F64_LANES)
+            for word in range(0, quantizer.words, F32_LANES):
+                both = load_part(scratch, word, quantizer.words - word, F32_LANES)
                 total = add_pair_products(total, both, both)
-            place = problem * coded.halves.shape[1] + read(coded.place_of, center)
-            start = (place - place % QUAD) * lattice.words + place % QUAD
-            for word in range(lattice.words):
-                write(coded.words, start + word * QUAD, read(spare, word))
-            # A length that overflows gives codes of zero, and is far beyond `ABSENT`.
-            write(coded.halves, place, (reduce_sum(total) + 1) >> 1 if length < np.inf else ABSENT)
+            place = problem * codes.biases.shape[1] + read(codes.place_of, center)
+            start = (place - place % QUAD) * quantizer.words + place % QUAD
+            for word in range(quantizer.words):
+                write(codes.words, start + word * QUAD, read(scratch, word))
+            # A centre whose length overflows has codes of zero, so it must be marked as absent.
+            bias = (simd.reduce_sum(total) + 1) >> 1 if length < np.inf else ABSENT
+            write(codes.biases, place, bias)
             own = center - problem * k
-            write(coded.center_in, place, own if length <= lattice.radius else ~own)
+            write(codes.center_in, place, own if length <= quantizer.radius else ~own)
 
 
 @helper
-def keys_of(scores: Any, place: int, coded: CodedCenters) -> Any:
-    return as_int32(convert(scores, np.float32)) & ~coded.place_mask | place
+def keys_of(scores: Any, place: int, codes: Int16Centers) -> Any:
+    return simd.as_int32(simd.convert(scores, np.float32)) & ~codes.place_mask | place
 
 
 @helper
-def lower_bounds(keys: Any, coded: CodedCenters, lattice: Lattice) -> Any:
+def lower_bounds(keys: Any, codes: Int16Centers, quantizer: Int16Quantizer) -> Any:
     """In the frame, on the distance to a key's centre and to any centre with a larger key."""
-    halves = maximum(as_float32(keys & ~coded.place_mask) - 1, 0)
-    return loosen_lower(sqrt(halves * 2) * lattice.step, lattice.error)
+    scores = simd.maximum(simd.as_float32(keys & ~codes.place_mask) - 1, 0)
+    return loosen_lower(simd.sqrt(scores * 2) * quantizer.step, quantizer.error)
 
 
 @helper
-def upper_bounds(keys: Any, coded: CodedCenters, lattice: Lattice) -> Any:
-    """In the frame, on the distance to a key's centre, unless that is pulled in."""
-    return loosen_upper(sqrt(as_float32(keys | coded.place_mask) * 2) * lattice.step, lattice.error)
+def upper_bounds(keys: Any, codes: Int16Centers, quantizer: Int16Quantizer) -> Any:
+    """In the frame, on the distance to a key's centre, unless that is projected."""
+    scores = simd.as_float32(keys | codes.place_mask)
+    return loosen_upper(simd.sqrt(scores * 2) * quantizer.step, quantizer.error)

@@ -1,4 +1,7 @@
-"""Which search suits n rows, d columns and k centres on this host. All give the same labels."""
+"""Which screen suits n rows, d columns and k centres on this host, and with how many bounds.
+
+Every route gives the same labels, so these rules affect only speed and memory.
+"""
 
 import math
 from enum import Enum
@@ -7,33 +10,47 @@ from typing import NamedTuple
 from gpukmeans.backends.common.integers import ceil_div
 from gpukmeans.backends.cpu.assign import quantize_int16
 from gpukmeans.backends.cpu.assign.gemm import PANEL
-from gpukmeans.backends.cpu.assign.quantize_int8 import MOST_CODED_COLUMNS
+from gpukmeans.backends.cpu.assign.quantize_int8 import MAX_INT8_COLUMNS
 from gpukmeans.backends.cpu.runtime.features import BYTE_PRODUCTS, F32_LANES, PAIR_PRODUCTS
 
-# *Work* is k × (d + 2) a row. The limits are where `python -m bench.routes` sees two routes cross.
-_SMALL_PASS = 3e5
-_SMALL_SINGLE_PASS = 1.5e6
-_FEW_ROWS = 48  # encoding a centre takes as long as measuring it against so many
-_KEPT_SHARE = 4096  # rows that count as sharing that cost, if later calls reuse the encoding
-_NARROW_COLUMNS = 12, 128  # without int16, differences win up to the first, never past the second
-_NARROW_WORK = 6000
-_LATTICE_WORK = 700  # int16 wins beyond this, and a single pass beyond twice as much
-_LATTICE_SHAPES = (80, math.inf), (200, 256), (512, 16)  # the most d and k at which it beats int8
-_LATTICE_SINGLE_WORK = 60_000 if BYTE_PRODUCTS == "vnni" else math.inf  # and in a single pass
-_CODED_COLUMNS = 96 if BYTE_PRODUCTS == "pairs" else 32
+# The choice of screen. The *work* of a row is k × (d + 2). The limits are where
+# `python -m bench.routes` sees two routes cross.
+_SMALL_PASS = 3e5  # with less work in all rows, no screen pays
+_SMALL_SINGLE_PASS = 1.5e6  # the same, if the pass is not repeated
+_FEW_ROWS = 48  # encoding a centre takes as long as measuring its distance to this many rows
+_CACHED_CENTER_ROWS = 4096  # encoded centres that later calls reuse count as serving this many rows
+_NARROW_COLUMNS = 12  # unless int16 wins, float32 differences win up to this width,
+_DIFFERENCES_COLUMNS = 128  # and up to this one
+_DIFFERENCES_WORK = 6000  # if the work is at most this
+_INT16_WORK = 700  # int16 needs at least this work, or twice as much in a single pass
+_INT16_SHAPES = {80: math.inf, 200: 256, 512: 16}  # up to each d, the most k at which it wins
+_INT16_SINGLE_WORK = 60_000 if BYTE_PRODUCTS == "vnni" else math.inf  # any shape, without groups
+_INT8_COLUMNS = 96 if BYTE_PRODUCTS == "pairs" else 32  # from here on int8 beats float32
+
+# The sizes of blocks and groups. These, the memory allowance and the times in `Route.nanoseconds`
+# are estimates, with no recorded measurement.
+_BLOCK_STEP = 64  # a multiple of the tiles that hold a row in each lane, on any host
+_DIRECT_NANOSECONDS = 300  # times `_BLOCK_STEP`, the work to aim for in a block of `direct`
+_MAX_DIRECT_STEPS = 32  # in such a block
 _BLOCK_BYTES = 1 << 18  # a block's encoded rows stay in the L2 cache
-_BLOCK_ROWS = 64, 512
-_LATTICE_BLOCK_ROWS = 2048
-_LEAST_BLOCKS = 4
-_MOST_GROUPS = 256
-_LATTICE_GROUPS = 64
+_MIN_GEMM_BLOCK_ROWS, _MAX_GEMM_BLOCK_ROWS = 64, 512
+_MAX_INT16_BLOCK_ROWS = 2048
+_MIN_BLOCKS = 4  # so that a small table still gives several threads work
+_MAX_GEMM_GROUPS = 256
+_MAX_INT16_GROUPS = 64
 _GROUPED_ROWS = 2048  # with fewer, ordering the centres and padding the tiles undo what groups save
-_BYTES_PER_ROW = 29  # two labels, the upper bound, the int8 screen's verdict and final distances
-_CODE_BYTES = F32_LANES + 16  # beside one a column: padding and facts
+_INT16_GROUP_SIZE = 32  # a bound pays only if screening its group takes far longer than updating it
+_INT16_GROUP_COLUMNS = 32  # narrower rows are screened faster, so their groups are twice as large
+_MIN_CANDIDATES, _CENTERS_PER_CANDIDATE = 4, 64  # for `Route.max_candidates`
+
+# Memory. The bounds and cached codes of a row may take roughly what the row does in float32.
+_SPARE_BYTES_PER_COLUMN, _SPARE_BYTES = 3, 40
+_BYTES_PER_ROW = 29  # two labels, the upper bound, `float32_passes` and the final distances
+_CODE_BYTES = F32_LANES + 16  # int8 codes take a byte a column, and this for padding and `stats`
 
 
 class Screen(Enum):
-    NONE = "the float64 sweep"
+    NONE = "float64 differences"
     DIFFERENCES = "float32 differences"
     INT16 = "int16 dot products"
     FLOAT32 = "float32 dot products"
@@ -43,11 +60,11 @@ class Screen(Enum):
 class Route(NamedTuple):
     screen: Screen
     block: int  # rows in a task
-    nanoseconds: float  # roughly, for a row to meet all centres
-    groups: int = 1  # lower bounds a row
-    group_size: int = 0  # centres
-    keeps_codes: bool = False
-    most_candidates: int = 0  # that int8 may leave
+    nanoseconds: float  # the estimated time to compare a row with all centres
+    groups: int = 1  # of centres; a row has a lower bound for each
+    group_size: int = 0  # centres in a group
+    keeps_codes: bool = False  # all rows are encoded once, rather than in every pass
+    max_candidates: int = 0  # a row that int8 leaves with more is screened again in float32
 
 
 def choose(
@@ -57,58 +74,57 @@ def choose(
     problems: int,
     repeated: bool,
     memory_limit: int | None,
-    suits_lattice: bool,
-    keeps_centers: bool = False,
+    suits_int16: bool,
+    caches_centers: bool = False,
 ) -> Route:
     """The route for one pass, or for `repeated` passes with moving centres."""
-    met, work = max(count * problems, _KEPT_SHARE * keeps_centers), k * (width + 2)
-    screen = choose_screen(met, width, k, repeated, suits_lattice)
+    total_rows, work = max(count * problems, _CACHED_CENTER_ROWS * caches_centers), k * (width + 2)
+    screen = choose_screen(total_rows, width, k, repeated, suits_int16)
     if screen in (Screen.NONE, Screen.DIFFERENCES):
         nanoseconds = (work / F32_LANES + 2 * width + 8) * (0.6 if screen is Screen.NONE else 0.2)
-        return Route(screen, 64 * min(max(int(300 / nanoseconds), 1), 32), nanoseconds)
+        steps = min(max(int(_DIRECT_NANOSECONDS / nanoseconds), 1), _MAX_DIRECT_STEPS)
+        return Route(screen, steps * _BLOCK_STEP, nanoseconds)
 
-    spare = 3 * width + 40 if repeated else 0
+    # The bytes that each row may spend on bounds and cached codes. A single pass keeps neither.
+    spare = _SPARE_BYTES_PER_COLUMN * width + _SPARE_BYTES if repeated else 0
     if memory_limit is not None:
         spare = min(spare, memory_limit // count)
     spare -= _BYTES_PER_ROW * problems
     if screen is Screen.INT16:
-        return _grouped(count, width, k, problems, repeated, spare)
+        return _int16_route(count, width, k, problems, repeated, spare)
 
-    coded, panels = screen is Screen.INT8, ceil_div(k, PANEL)
-    keeps_codes = coded and spare >= width + _CODE_BYTES + 4 * problems
+    is_int8, panels = screen is Screen.INT8, ceil_div(k, PANEL)
+    keeps_codes = is_int8 and spare >= width + _CODE_BYTES + 4 * problems
     spare -= keeps_codes * (width + _CODE_BYTES)
-    most_groups = min(max(spare // (4 * problems), 1), _MOST_GROUPS)
-    panels_per_group = ceil_div(panels, most_groups) if count >= _GROUPED_ROWS else panels
-    # A bound for each centre (Elkan 2003) pays while the bounds are short beside the row.
-    are_single = k <= min(PANEL, most_groups, width // 4)
+    max_groups = min(max(spare // (4 * problems), 1), _MAX_GEMM_GROUPS)
+    panels_per_group = ceil_div(panels, max_groups) if count >= _GROUPED_ROWS else panels
+    # A bound for each centre (Elkan 2003) pays if the bounds take much less memory than the row.
+    per_center = k <= min(PANEL, max_groups, width // 4)
+    block = max(_BLOCK_BYTES // (width * (1 if is_int8 else 4)), _MIN_GEMM_BLOCK_ROWS)
     return Route(
         screen,
-        block=min(
-            max(_BLOCK_BYTES // (width * (1 if coded else 4)), _BLOCK_ROWS[0]),
-            _BLOCK_ROWS[1],
-            count // _LEAST_BLOCKS + 1,
-        ),
-        nanoseconds=(k + 2 * PANEL) * (width + 16) * (0.05 if coded else 0.15) / F32_LANES,
-        groups=k if are_single else ceil_div(panels, panels_per_group),
+        block=min(block, _MAX_GEMM_BLOCK_ROWS, count // _MIN_BLOCKS + 1),
+        nanoseconds=(k + 2 * PANEL) * (width + 16) * (0.05 if is_int8 else 0.15) / F32_LANES,
+        groups=k if per_center else ceil_div(panels, panels_per_group),
         group_size=panels_per_group * PANEL,
         keeps_codes=keeps_codes,
-        most_candidates=min(4 + k // 64, PANEL),
+        max_candidates=min(_MIN_CANDIDATES + k // _CENTERS_PER_CANDIDATE, PANEL),
     )
 
 
-def _grouped(count: int, width: int, k: int, problems: int, repeated: bool, spare: int) -> Route:
+def _int16_route(
+    count: int, width: int, k: int, problems: int, repeated: bool, spare: int
+) -> Route:
     keeps_codes = spare >= 2 * width + 2 + 4 * problems
     spare -= keeps_codes * (2 * width + 2)
-    # A group is worth a bound once meeting it takes far longer than ageing that.
-    worthwhile = (
-        ceil_div(k, 32 if width >= 32 else 64) if repeated and count >= _GROUPED_ROWS else 1
-    )
-    groups = min(max(spare // (4 * problems), 1), worthwhile, _LATTICE_GROUPS)
+    min_group_size = _INT16_GROUP_SIZE * (1 if width >= _INT16_GROUP_COLUMNS else 2)
+    worthwhile = ceil_div(k, min_group_size) if repeated and count >= _GROUPED_ROWS else 1
+    groups = min(max(spare // (4 * problems), 1), worthwhile, _MAX_INT16_GROUPS)
     group_size = ceil_div(k, groups * quantize_int16.QUAD) * quantize_int16.QUAD
-    block = min(_BLOCK_BYTES // (2 * width), _LATTICE_BLOCK_ROWS, count // _LEAST_BLOCKS + 1)
+    block = min(_BLOCK_BYTES // (2 * width), _MAX_INT16_BLOCK_ROWS, count // _MIN_BLOCKS + 1)
     return Route(
         Screen.INT16,
-        block=ceil_div(block, 64) * 64,
+        block=ceil_div(block, _BLOCK_STEP) * _BLOCK_STEP,
         nanoseconds=(k + 16) * (width + 8) * 0.07 / F32_LANES + 3,
         groups=ceil_div(k, group_size),
         group_size=group_size,
@@ -116,33 +132,34 @@ def _grouped(count: int, width: int, k: int, problems: int, repeated: bool, spar
     )
 
 
-def _lattice_wins(count: int, width: int, k: int, repeated: bool) -> bool:
+def _int16_wins(count: int, width: int, k: int, repeated: bool) -> bool:
     work = k * (width + 2)
-    if not PAIR_PRODUCTS or width > quantize_int16.MOST_COLUMNS or k > quantize_int16.MOST_CENTERS:
+    if not PAIR_PRODUCTS or width > quantize_int16.MAX_COLUMNS or k > quantize_int16.MAX_CENTERS:
         return False
-    if work < _LATTICE_WORK * (1 if repeated else 2):
+    if work < _INT16_WORK * (1 if repeated else 2):
         return False
-    is_short = (not repeated or count < _GROUPED_ROWS) and work <= _LATTICE_SINGLE_WORK
-    return is_short or any(width <= most_d and k <= most_k for most_d, most_k in _LATTICE_SHAPES)
+    has_one_group = (not repeated or count < _GROUPED_ROWS) and work <= _INT16_SINGLE_WORK
+    suits_shape = any(width <= max_d and k <= max_k for max_d, max_k in _INT16_SHAPES.items())
+    return has_one_group or suits_shape
 
 
-def choose_screen(count: int, width: int, k: int, repeated: bool, suits_lattice: bool) -> Screen:
+def choose_screen(count: int, width: int, k: int, repeated: bool, suits_int16: bool) -> Screen:
     work = k * (width + 2)
     is_small = count * work < (_SMALL_PASS if repeated else _SMALL_SINGLE_PASS)
     if is_small or count <= _FEW_ROWS or k < 2:
         return Screen.NONE
-    if suits_lattice and _lattice_wins(count, width, k, repeated):
+    if suits_int16 and _int16_wins(count, width, k, repeated):
         return Screen.INT16
-    if width <= _NARROW_COLUMNS[0] or (width <= _NARROW_COLUMNS[1] and work <= _NARROW_WORK):
+    if width <= _NARROW_COLUMNS or (width <= _DIFFERENCES_COLUMNS and work <= _DIFFERENCES_WORK):
         return Screen.DIFFERENCES
-    if BYTE_PRODUCTS and _CODED_COLUMNS <= width <= MOST_CODED_COLUMNS:
+    if BYTE_PRODUCTS and _INT8_COLUMNS <= width <= MAX_INT8_COLUMNS:
         return Screen.INT8
     return Screen.FLOAT32
 
 
 def screen_for_gains(count: int, width: int, candidates: int) -> Screen:
-    """Early on, when candidates are few, each wins so many rows that a screen rules out little."""
-    if width <= _NARROW_COLUMNS[0] or candidates < PANEL // 2:
+    """The screen for seeding. If candidates are few, each wins too many rows for one to pay."""
+    if width <= _NARROW_COLUMNS or candidates < PANEL // 2:
         return Screen.NONE
-    screen = choose_screen(count, width, candidates, repeated=False, suits_lattice=False)
+    screen = choose_screen(count, width, candidates, repeated=False, suits_int16=False)
     return Screen.FLOAT32 if screen is Screen.DIFFERENCES else screen

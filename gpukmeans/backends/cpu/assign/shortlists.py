@@ -1,60 +1,40 @@
-"""`ResidentRows.shortlists` behind the dot-product screen.
+"""`ResidentRows.shortlists`, with the screen of `gemm`.
 
-The screen bounds each distance from below. Rounding never reverses an order, so the same steps that
-turn a distance into a net cost turn its bound into one on that. Only the pairs that the bound
-leaves are measured.
+The screen bounds each distance from below. Rounding is monotonic, so the operations that turn a
+distance into a net cost turn its bound into a bound on the net cost. Exact distances are computed
+only for the pairs that this bound does not rule out.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpukmeans.backends.common.bounds import DOWN, Frame
-from gpukmeans.backends.common.integers import ceil_div
-from gpukmeans.backends.cpu.assign import routing
-from gpukmeans.backends.cpu.assign.gemm import (
-    PANEL,
-    TILE_ROWS,
-    Panels,
-    TileSpace,
-    errors,
-    low_squares,
-    lower_bounds,
-    multiply,
-)
-from gpukmeans.backends.cpu.assign.quantize_int8 import EncodedRows, Encoding
+from gpukmeans.backends.cpu.assign import gemm, routing
+from gpukmeans.backends.cpu.assign.gemm import PANEL, TILE_ROWS, Panels, TileWorkspace
+from gpukmeans.backends.cpu.assign.quantize_int8 import GemmLayout, GemmRows
 from gpukmeans.backends.cpu.assign.routing import Screen
-from gpukmeans.backends.cpu.pairwise.distances import Pairs, measure_pairs
+from gpukmeans.backends.cpu.base import CpuRowsBase
+from gpukmeans.backends.cpu.pairwise.distances import Pairs, append_pairs, measure_pairs
 from gpukmeans.backends.cpu.runtime.compiler import helper, kernel
-from gpukmeans.backends.cpu.runtime.features import F32_LANES
-from gpukmeans.backends.cpu.runtime.launch import run
+from gpukmeans.backends.cpu.runtime.launch import FLOAT32_NANOSECONDS, task_range
 from gpukmeans.backends.cpu.runtime.memory import read_only
-from gpukmeans.backends.cpu.runtime.simd import (
-    bitmask,
-    claimed,
-    convert,
-    load,
-    load_part,
-    lowest_bit,
-    maximum,
-    read,
-    write,
-)
+from gpukmeans.backends.cpu.runtime.simd import bitmask, convert, load_part, maximum, read, write
 from gpukmeans.backends.cpu.runtime.source import Source, weight_of
+from gpukmeans.backends.cpu.runtime.task_queue import claimed
 from gpukmeans.backends.datatypes import ShortlistRequest, Shortlists
 
-if TYPE_CHECKING:
-    from gpukmeans.backends.cpu.rows import CpuRows
-
-_ROWS_PER_TASK = 128
+_ROWS_PER_TASK = 128  # an estimate, with no recorded measurement
 
 
-class _Space(NamedTuple):
-    tile: TileSpace
+class _ListWorkspace(NamedTuple):
+    tile: TileWorkspace
     pairs: Pairs
     limits: Any  # for each row of a task: no centre of a higher net cost can be listed
+
+    @classmethod
+    def of(cls) -> "_ListWorkspace":
+        return cls(TileWorkspace.of(), Pairs.of(_ROWS_PER_TASK * PANEL), np.empty(_ROWS_PER_TASK))
 
 
 @helper
@@ -70,8 +50,9 @@ def _start_lists(
     lists: Shortlists,
     first: int,
     stop: int,
-    space: _Space,
+    space: _ListWorkspace,
 ) -> None:
+    """Start each row's list with its own centre, which also sets its first limit."""
     pairs, length = space.pairs, request.length
     for row in range(first, stop):
         write(pairs.rows, row - first, row)
@@ -82,43 +63,36 @@ def _start_lists(
         write(lists.costs, at, np.inf)
     for row in range(first, stop):
         write(lists.centers, row * length, read(request.labels, row))
-        write(
-            lists.costs, row * length, weight_of(source, row) * read(pairs.distances, row - first)
-        )
+        cost = weight_of(source, row) * read(pairs.distances, row - first)
+        write(lists.costs, row * length, cost)
         write(space.limits, row - first, _net_cost(request, lists, row * length) + request.margin)
 
 
 @helper
-def _unscreened_pairs(
+def _close_pairs(
     source: Source,
     request: ShortlistRequest,
-    screen: tuple[Frame, Panels, EncodedRows],
+    screen: tuple[Frame, Panels, GemmRows],
     panel: int,
     first: int,
     stop: int,
-    space: _Space,
+    space: _ListWorkspace,
 ) -> int:
+    """List the pairs of a row and a panel's centre whose net cost might be within the limit."""
     (frame, panels, rows), (tile, pairs, limits) = screen, space
-    paired, present = 0, bitmask(load(panels.center_in, panel * PANEL, PANEL) >= 0)
+    paired, present = 0, gemm.used_lanes(panels, panel)
     prices = load_part(request.prices, panel * PANEL, len(request.prices) - panel * PANEL, PANEL)
     unit = DOWN / frame.scale
     for start in range(first, stop, TILE_ROWS):
-        for i in range(TILE_ROWS):
-            write(tile.starts, i, min(start + i, stop - 1) * panels.encoding.stride)
-        multiply(rows, panels, panel, tile)
-        for row in range(start, min(start + TILE_ROWS, stop)):
-            squares = low_squares(rows, row, panels, panel, tile, row - start)
-            lows = maximum(lower_bounds(squares, errors(rows, row, panels, panel)), 0)
+        for row in gemm.multiply_range(rows, start, stop, panels, panel, tile):
+            squares = gemm.low_squares(rows, row, panels, panel, tile, row - start)
+            lows = maximum(gemm.lower_bounds(squares, gemm.errors(rows, row, panels, panel)), 0)
             roots = convert(lows, np.float64) * unit
             net = roots * roots * weight_of(source, row) - prices
             pending = present & ~bitmask(net > read(limits, row - first))
             own = read(request.labels, row) - panel * PANEL
             pending &= ~(1 << own) if 0 <= own < PANEL else -1
-            while pending:
-                write(pairs.rows, paired, row)
-                write(pairs.centers, paired, panel * PANEL + lowest_bit(pending))
-                pending &= pending - 1
-                paired += 1
+            paired = append_pairs(pairs, paired, row, panel * PANEL, pending)
     return paired
 
 
@@ -126,7 +100,10 @@ def _unscreened_pairs(
 def _insert(
     request: ShortlistRequest, lists: Shortlists, row: int, center: int, cost: float
 ) -> float:
-    """Centres come in the order of their numbers. Returns a limit for those that follow."""
+    """Insert a centre into a sorted list, and return a limit for later centres.
+
+    Centres must come in ascending order, so that the lower index wins a tie.
+    """
     net, own = cost - read(request.prices, center), row * request.length
     at = last = own + request.length - 1
     if net < _net_cost(request, lists, last):
@@ -145,8 +122,8 @@ def _fill_lists(
     source: Source,
     request: ShortlistRequest,
     lists: Shortlists,
-    screen: tuple[Frame, Panels, EncodedRows],
-    space: _Space,
+    screen: tuple[Frame, Panels, GemmRows],
+    space: _ListWorkspace,
 ) -> None:
     pairs, limits, length = space.pairs, space.limits, request.length
     for task in claimed(queue):
@@ -154,16 +131,15 @@ def _fill_lists(
         stop = min(first + _ROWS_PER_TASK, len(request.labels))
         _start_lists(source, request, lists, first, stop, space)
         for panel in range(screen[1].words.shape[1]):
-            paired = _unscreened_pairs(source, request, screen, panel, first, stop, space)
+            paired = _close_pairs(source, request, screen, panel, first, stop, space)
             measure_pairs(source, request.centers, pairs, paired, pairs.distances, 0)
             for pair in range(paired):
                 row, center = read(pairs.rows, pair), read(pairs.centers, pair)
                 cost = weight_of(source, row) * read(pairs.distances, pair)
                 limit = read(limits, row - first)
                 if cost - read(request.prices, center) <= limit:
-                    write(
-                        limits, row - first, min(limit, _insert(request, lists, row, center, cost))
-                    )
+                    new_limit = _insert(request, lists, row, center, cost)
+                    write(limits, row - first, min(limit, new_limit))
         for row in range(first, stop):  # the limit may have fallen since a centre was listed
             at = row * length + 1
             while at < (row + 1) * length and read(lists.centers, at) >= 0:
@@ -173,27 +149,17 @@ def _fill_lists(
                 at += 1
 
 
-def shortlists(rows: CpuRows, request: ShortlistRequest) -> Shortlists:
-    (count, width), k, threads = rows.shape, len(request.centers), rows.setting.threads
+def shortlists(rows: CpuRowsBase, request: ShortlistRequest) -> Shortlists:
+    (count, width), k = rows.shape, len(request.centers)
     centers, prices, labels = map(read_only, request[:3])
     request = ShortlistRequest(centers, prices, labels, float(request.margin), request.length)
-    screen = routing.choose_screen(count, width, k, repeated=True, suits_lattice=False)
-    form = Encoding.of(width, coded=screen is Screen.INT8)
-    panels = Panels.of(np.arange(k)[None], form)
-    changed = np.ones((1, k), np.float32)
-    pack, tasks = panels.packer(request.centers[None], changed, rows.frame, threads)
-    pack(tasks, request.centers.size)
+    screen = routing.choose_screen(count, width, k, repeated=True, suits_int16=False)
+    layout = GemmLayout.of(width, is_int8=screen is Screen.INT8)
+    panels = Panels.pack(request.centers[None], layout, rows.frame, rows.setting.threads)
     shape = count, request.length
     lists = Shortlists(np.empty(shape, np.int32), np.empty(shape))
-    shared = rows.source, request, lists, (rows.frame, panels, rows.encoded(form, make=True))
-    run(
-        _fill_lists,
-        range(ceil_div(count, _ROWS_PER_TASK)),
-        count * (width + 16) * (k + 2 * PANEL) * 0.15 / F32_LANES,
-        threads,
-        lambda _: (
-            *shared,
-            _Space(TileSpace.of(), Pairs.of(_ROWS_PER_TASK * PANEL), np.empty(_ROWS_PER_TASK)),
-        ),
-    )
+    shared = rows.source, request, lists, (rows.frame, panels, rows.gemm_rows(layout, make=True))
+    work = count * (width + 16) * (k + 2 * PANEL) * FLOAT32_NANOSECONDS
+    tasks = task_range(count, _ROWS_PER_TASK)
+    rows.run(_fill_lists, tasks, work, lambda _: (*shared, _ListWorkspace.of()))
     return lists

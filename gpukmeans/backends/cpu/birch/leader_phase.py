@@ -1,40 +1,47 @@
-"""`leader_phase` on the CPU: hand the rows, as float64 points, to the search that suits their width."""
+"""BIRCH's leader phase on the CPU. `common/birch.py` defines it.
+
+The rows go in batches, as float64 points, to the search that suits their width. A search has two
+methods: `rebuild` indexes the subclusters anew, and `advance` commits the rows of a batch in order
+and returns how many it has committed.
+"""
 
 import numpy as np
 
 from gpukmeans.backends.common.birch import UNLABELLED
+from gpukmeans.backends.cpu.base import CpuRowsBase
 from gpukmeans.backends.cpu.birch.screen import ScreenSearch
-from gpukmeans.backends.cpu.birch.state import Batch, Ledger, enlarged, require_room
+from gpukmeans.backends.cpu.birch.state import PointBatch, SubclusterArrays, enlarged, require_room
 from gpukmeans.backends.cpu.birch.tree_search import TreeSearch
-from gpukmeans.backends.cpu.rows import CpuRows
 from gpukmeans.backends.datatypes import BirchLimits, Subclusters
 
-TREE_COLUMNS = 5
+TREE_COLUMNS = 5  # an R-tree prunes too little in more columns; no measurement is recorded
 
 
 def leader_phase(
-    rows: CpuRows, before: Subclusters, limits: BirchLimits
+    rows: CpuRowsBase, before: Subclusters, limits: BirchLimits
 ) -> tuple[Subclusters, np.ndarray]:
     count, search = rows.shape[0], _search_for(rows, limits)
-    ledger = Ledger(*before, np.array([len(before.mass)]))
+    subclusters = SubclusterArrays(*before, np.array([len(before.mass)]))
     labels, done = np.full(count, UNLABELLED, np.int32), 0
     while done < count:
         stop = min(done + search.batch_rows, count)
-        needed = int(ledger.count[0]) + stop - done
-        if needed > len(ledger.mass):  # always so at first, which leaves `before` unchanged
+        needed = int(subclusters.count[0]) + stop - done
+        if needed > len(subclusters.mass):  # true at first, so `before` is copied
             capacity = needed + min(needed, count - stop)
             require_room(capacity, rows.shape[1])
-            ledger = Ledger._make([*(enlarged(f, capacity) for f in ledger[:3]), ledger.count])
-            search.adopt(ledger)
+            fields = [enlarged(field, capacity) for field in subclusters[:3]]
+            subclusters = SubclusterArrays._make([*fields, subclusters.count])
+            search.rebuild(subclusters)
         some = rows.take(np.arange(done, stop))
         weights = np.ones(stop - done) if some.weights is None else some.weights
-        done += search.advance(ledger, Batch(some.points(), weights, labels[done:stop]))
+        done += search.advance(subclusters, PointBatch(some.points(), weights, labels[done:stop]))
         if done < stop:
             break
-    return Subclusters(*(field[: ledger.count[0]].copy() for field in ledger[:3])), labels[:done]
+    opened = (field[: subclusters.count[0]].copy() for field in subclusters[:3])
+    return Subclusters(*opened), labels[:done]
 
 
-def _search_for(rows: CpuRows, limits: BirchLimits) -> TreeSearch | ScreenSearch:
+def _search_for(rows: CpuRowsBase, limits: BirchLimits) -> TreeSearch | ScreenSearch:
     if rows.shape[1] <= TREE_COLUMNS:
         weights = np.ones(1) if rows.weights is None else rows.weights
         return TreeSearch(limits, float(weights.min(where=weights > 0, initial=np.inf)))

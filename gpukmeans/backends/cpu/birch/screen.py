@@ -1,8 +1,9 @@
-"""The leader phase for wide rows, where no tree prunes.
+"""The leader phase for wide rows, where a tree would prune too little.
 
-All threads screen a few rows against a snapshot of the centres, in float32. One thread then commits
-the rows in order. It measures exactly the centres that the screen's lower bounds leave in play, and
-screens a centre that has moved or opened again for the rows that are still to come.
+In each round, all threads screen a few rows against a snapshot of the centres, in float32. One
+thread then commits those rows in order. It computes exact distances to the centres that the
+screen's lower bounds do not rule out. Whenever a centre moves or is opened, it is screened again
+for the rest of the round.
 """
 
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ import numpy as np
 from gpukmeans.backends.common.birch import accepts
 from gpukmeans.backends.common.bounds import (
     CLAMP,
+    FAR,
     LENGTH_ERROR,
     REACH,
     Frame,
@@ -20,46 +22,34 @@ from gpukmeans.backends.common.bounds import (
     loosen_upper,
 )
 from gpukmeans.backends.common.integers import ceil_div
-from gpukmeans.backends.cpu.assign.direct import FAR, framed
-from gpukmeans.backends.cpu.birch.state import BEYOND_ANY, NOBODY, Batch, Ledger, commit
+from gpukmeans.backends.cpu.assign.direct import to_frame
+from gpukmeans.backends.cpu.birch import state
+from gpukmeans.backends.cpu.birch.state import NOBODY, PointBatch, SubclusterArrays
 from gpukmeans.backends.cpu.pairwise.distances import four_distances
+from gpukmeans.backends.cpu.runtime import simd
 from gpukmeans.backends.cpu.runtime.compiler import helper, kernel
 from gpukmeans.backends.cpu.runtime.features import F32_LANES
-from gpukmeans.backends.cpu.runtime.launch import run
+from gpukmeans.backends.cpu.runtime.launch import FLOAT32_NANOSECONDS, run
 from gpukmeans.backends.cpu.runtime.memory import aligned_zeros
-from gpukmeans.backends.cpu.runtime.simd import (
-    add_square,
-    bitmask,
-    claimed,
-    convert,
-    load,
-    load_part,
-    lowest_bit,
-    maximum,
-    minimum,
-    read,
-    reduce_min,
-    reduce_sum,
-    select,
-    splat,
-    sqrt,
-    store,
-    write,
-)
+from gpukmeans.backends.cpu.runtime.simd import load, load_part, read, store, write
+from gpukmeans.backends.cpu.runtime.task_queue import claimed
 from gpukmeans.backends.datatypes import BirchLimits
 
 _PANEL = 2 * F32_LANES
+# These sizes are estimates, with no recorded measurement.
 _BATCH_VALUES = 1 << 17
-_MOST_BOUNDS = 1 << 22
-_CENTERS_PER_ROW = 24  # screening again costs a row half a round, and should stay the lesser part
-_ROUND_ROWS = 32, 256
+_MAX_BOUNDS = 1 << 22  # in one round
+# Screening again is serial work that grows with the round, so rounds stay short beside the number
+# of centres: one row for this many.
+_CENTERS_PER_ROW = 24
+_MIN_ROUND_ROWS, _MAX_ROUND_ROWS = 32, 256
 
 
-class Screen(NamedTuple):
+class ScreenedCenters(NamedTuple):
     frame: Frame
-    kept: Any  # float32: 1 − the relative error of a screened length
+    shrink: Any  # float32: 1 − the relative error of a screened length
     panels: Any  # (s / _PANEL, d, _PANEL) float32 centres in the frame
-    center: Any  # room for one of them, padded with zeros
+    center: Any  # the one that was packed last, padded with zeros
 
 
 class Round(NamedTuple):
@@ -67,37 +57,37 @@ class Round(NamedTuple):
 
     rows: Any  # (m, d) float32 in the frame
     slacks: Any  # (m,) float32 absolute errors of their screened lengths
-    lower: Any  # (m, s and more) bounds on the unsquared distances in the frame; ∞ for no centre
+    lower: Any  # (m, at least s) bounds on the unsquared distances in the frame; ∞ for no centre
 
 
 class ScreenSearch:
     def __init__(self, frame: Frame, limits: BirchLimits, threads: int) -> None:
         width = len(frame.origin)
-        self.batch_rows = max(_ROUND_ROWS[0], _BATCH_VALUES // width)
+        self.batch_rows = max(_MIN_ROUND_ROWS, _BATCH_VALUES // width)
         self._limits, self._threads = limits, threads
-        self._screen = Screen(
+        self._screen = ScreenedCenters(
             frame,
             np.float32(1 - difference_error(width)),
             np.empty((0, width, _PANEL), np.float32),
             aligned_zeros((width + F32_LANES,), np.float32),
         )
 
-    def adopt(self, ledger: Ledger) -> None:
-        """Take in the ledger's subclusters, and make room for all that it can hold."""
-        capacity, width = ledger.centers.shape
+    def rebuild(self, subclusters: SubclusterArrays) -> None:
+        """Pack all centres, into panels for the full capacity."""
+        capacity, width = subclusters.centers.shape
         panels = aligned_zeros((ceil_div(capacity, _PANEL), width, _PANEL), np.float32)
         self._screen = self._screen._replace(panels=panels)
-        _pack_all(self._screen, ledger)
+        _pack_all(self._screen, subclusters)
 
-    def advance(self, ledger: Ledger, batch: Batch) -> int:
+    def advance(self, subclusters: SubclusterArrays, batch: PointBatch) -> int:
         screen, (origin, scale, floor, _), done = self._screen, self._screen.frame, 0
         rows = ((batch.points - origin) * scale).clip(-CLAMP, CLAMP).astype(np.float32)
         lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows))
         slacks = np.where(lengths < REACH, lengths * LENGTH_ERROR + floor, np.float32(np.inf))
         while done < len(rows):
-            count = int(ledger.count[0])
-            size = min(max(count // _CENTERS_PER_ROW, _ROUND_ROWS[0]), _ROUND_ROWS[1])
-            size = max(4, min(size, _MOST_BOUNDS // (count + 1)) // 4 * 4)
+            count = int(subclusters.count[0])
+            size = min(max(count // _CENTERS_PER_ROW, _MIN_ROUND_ROWS), _MAX_ROUND_ROWS)
+            size = max(4, min(size, _MAX_BOUNDS // (count + 1)) // 4 * 4)
             some = slice(done, min(done + size, len(rows)))
             size, panels = some.stop - done, ceil_div(count, _PANEL)
             lower = np.empty((size, (panels + size // _PANEL + 2) * _PANEL), np.float32)
@@ -105,118 +95,132 @@ class ScreenSearch:
             run(
                 _screen_panels,
                 range(panels),
-                size * count * (len(origin) + 8) * 0.15 / F32_LANES,
+                size * count * (len(origin) + 8) * FLOAT32_NANOSECONDS,
                 self._threads,
                 lambda _, arguments=shared: arguments,  # type: ignore[misc]
             )
-            part = Batch(*(field[some] for field in batch))
-            done += _commit_round(screen, shared[1], ledger, part, self._limits)
+            part = PointBatch(*(field[some] for field in batch))
+            done += _commit_round(screen, shared[1], subclusters, part, self._limits)
             if done < some.stop:
                 break
         return done
 
 
 @helper
-def _lower_bounds(squares: Any, kept: Any, slack: Any) -> Any:
-    return loosen_lower(minimum(sqrt(squares), FAR) * kept, slack)
+def _lower_bounds(squares: Any, shrink: Any, slack: Any) -> Any:
+    return loosen_lower(simd.minimum(simd.sqrt(squares), FAR) * shrink, slack)
 
 
 @helper
-def _pack(screen: Screen, ledger: Ledger, label: int) -> None:
-    width = ledger.centers.shape[1]
+def _pack(screen: ScreenedCenters, subclusters: SubclusterArrays, label: int) -> None:
+    width = subclusters.centers.shape[1]
     for column in range(0, width, F32_LANES):
-        center = load_part(ledger.centers, label * width + column, width - column, F32_LANES)
+        center = load_part(subclusters.centers, label * width + column, width - column, F32_LANES)
         origin = load_part(screen.frame.origin, column, width - column, F32_LANES)
-        store(screen.center, column, framed(center, origin, screen.frame))
+        store(screen.center, column, to_frame(center, origin, screen.frame))
     at = label // _PANEL * width * _PANEL + label % _PANEL
     for column in range(width):
         write(screen.panels, at + column * _PANEL, read(screen.center, column))
 
 
 @kernel
-def _pack_all(screen: Screen, ledger: Ledger) -> None:
-    for label in range(read(ledger.count, 0)):
-        _pack(screen, ledger, label)
+def _pack_all(screen: ScreenedCenters, subclusters: SubclusterArrays) -> None:
+    for label in range(read(subclusters.count, 0)):
+        _pack(screen, subclusters, label)
 
 
 @kernel
-def _screen_panels(queue: Any, screen: Screen, rows: Round) -> None:
+def _screen_panels(queue: Any, screen: ScreenedCenters, rows: Round) -> None:
     size, stride = rows.lower.shape
-    model = splat(np.float32(0), _PANEL)
+    model = simd.splat(np.float32(0), _PANEL)
     for panel in claimed(queue):
         columns = screen.panels[panel]
         for first in range(0, size, 4):
             found = four_distances(columns, model, rows.rows, first, size)
             for i in range(4):
                 row = min(first + i, size - 1)
-                lower = _lower_bounds(found[i], screen.kept, read(rows.slacks, row))
+                lower = _lower_bounds(found[i], screen.shrink, read(rows.slacks, row))
                 store(rows.lower, row * stride + panel * _PANEL, lower)
 
 
 @helper
-def _screen_again(screen: Screen, rows: Round, label: int, first: int) -> None:
-    """Renew the bounds from the rows from `first` on to the centre that was packed last."""
+def _screen_again(screen: ScreenedCenters, rows: Round, label: int, first: int) -> None:
+    """Renew the bounds to the centre that was packed last, for the rows from `first` on."""
     (size, stride), width = rows.lower.shape, rows.rows.shape[1]
     for row in range(first, size):
-        squares = splat(np.float32(0), F32_LANES)
+        squares = simd.splat(np.float32(0), F32_LANES)
         for column in range(0, width, F32_LANES):
             point = load_part(rows.rows, row * width + column, width - column, F32_LANES)
-            squares = add_square(squares, point - load(screen.center, column, F32_LANES))
-        lower = _lower_bounds(splat(reduce_sum(squares), 1), screen.kept, read(rows.slacks, row))
+            squares = simd.add_square(squares, point - load(screen.center, column, F32_LANES))
+        square = simd.splat(simd.reduce_sum(squares), 1)
+        lower = _lower_bounds(square, screen.shrink, read(rows.slacks, row))
         store(rows.lower, row * stride + label, lower)
 
 
 @helper
 def _rule_out_full(
-    lower: Any, at: int, ledger: Ledger, weight: float, scale: float, limits: BirchLimits
+    lower: Any,
+    at: int,
+    subclusters: SubclusterArrays,
+    weight: float,
+    scale: float,
+    limits: BirchLimits,
 ) -> None:
     """Drop the subclusters that would refuse the row even at their lower bound."""
-    count = read(ledger.count, 0)
+    count = read(subclusters.count, 0)
     for first in range(0, count, F32_LANES):
         bounds = load(lower, at + first, F32_LANES)
-        lengths = convert(maximum(bounds, 0), np.float64) * (1 / scale)
-        mass = load_part(ledger.mass, first, count - first, F32_LANES)
-        scatter = load_part(ledger.scatter, first, count - first, F32_LANES)
+        lengths = simd.convert(simd.maximum(bounds, 0), np.float64) * (1 / scale)
+        mass = load_part(subclusters.mass, first, count - first, F32_LANES)
+        scatter = load_part(subclusters.scatter, first, count - first, F32_LANES)
         possible = accepts(mass, scatter, weight, lengths * lengths, limits)
-        store(lower, at + first, select(possible, bounds, np.inf))
+        store(lower, at + first, simd.select(possible, bounds, np.inf))
 
 
 @helper
-def _exact_distance(ledger: Ledger, batch: Batch, row: int, label: int) -> float:
+def _exact_distance(
+    subclusters: SubclusterArrays, batch: PointBatch, row: int, label: int
+) -> float:
     width, total = batch.points.shape[1], 0.0
     for column in range(width):
         point = read(batch.points, row * width + column)
-        difference = point - read(ledger.centers, label * width + column)
+        difference = point - read(subclusters.centers, label * width + column)
         total += difference * difference
     return total
 
 
 @helper
 def _search(
-    screen: Screen, lower: Any, ledger: Ledger, batch: Batch, row: int, limits: BirchLimits
+    screen: ScreenedCenters,
+    lower: Any,
+    subclusters: SubclusterArrays,
+    batch: PointBatch,
+    row: int,
+    limits: BirchLimits,
 ) -> tuple[int, float]:
-    """The nearest subcluster that the rule may try, and its distance."""
-    count, at, weight = read(ledger.count, 0), row * lower.shape[1], read(batch.weights, row)
-    store(lower, at + count, splat(np.float32(np.inf), F32_LANES))
+    """The nearest subcluster, and its distance. Unless `nearest_only`, it must accept the row."""
+    count, at, weight = read(subclusters.count, 0), row * lower.shape[1], read(batch.weights, row)
+    store(lower, at + count, simd.splat(np.float32(np.inf), F32_LANES))
     if not limits.nearest_only:
-        _rule_out_full(lower, at, ledger, weight, screen.frame.scale, limits)
-    lowest = splat(FAR, F32_LANES)
+        _rule_out_full(lower, at, subclusters, weight, screen.frame.scale, limits)
+    lowest = simd.splat(FAR, F32_LANES)
     for first in range(0, count, F32_LANES):
-        lowest = minimum(load(lower, at + first, F32_LANES), lowest)
+        lowest = simd.minimum(load(lower, at + first, F32_LANES), lowest)
 
-    # First the centres of the lowest bound, then all others that the best of them leaves in play.
-    label, best, floor, ceiling = NOBODY, BEYOND_ANY, reduce_min(lowest), reduce_min(lowest)
+    # Measure the centres with the lowest bound first, then those that the result does not rule out.
+    label, best = NOBODY, state.DISTANCE_CAP
+    floor = ceiling = simd.reduce_min(lowest)
     for is_rest in range(2):
         for first in range(0, count, F32_LANES):
             bounds = load(lower, at + first, F32_LANES)
-            lanes = bitmask(ceiling >= bounds)
+            lanes = simd.bitmask(ceiling >= bounds)
             if is_rest and lanes:
-                lanes &= bitmask(bounds > floor)
+                lanes &= simd.bitmask(bounds > floor)
             while lanes:
-                other = first + lowest_bit(lanes)
+                other = first + simd.lowest_bit(lanes)
                 lanes &= lanes - 1
-                distance = _exact_distance(ledger, batch, row, other)
-                mass, scatter = read(ledger.mass, other), read(ledger.scatter, other)
+                distance = _exact_distance(subclusters, batch, row, other)
+                mass, scatter = read(subclusters.mass, other), read(subclusters.scatter, other)
                 if (distance < best or (distance == best and other < label)) and (
                     limits.nearest_only or accepts(mass, scatter, weight, distance, limits)
                 ):
@@ -228,17 +232,21 @@ def _search(
 
 @kernel
 def _commit_round(
-    screen: Screen, rows: Round, ledger: Ledger, batch: Batch, limits: BirchLimits
+    screen: ScreenedCenters,
+    rows: Round,
+    subclusters: SubclusterArrays,
+    batch: PointBatch,
+    limits: BirchLimits,
 ) -> int:
-    """Commit the rows in order. How many?"""
+    """Commit the rows in order, and return how many were committed."""
     for row in range(len(batch.labels)):
         weight = read(batch.weights, row)
         if weight == 0:
             continue
-        nearest, distance = _search(screen, rows.lower, ledger, batch, row, limits)
-        label = commit(ledger, batch, row, nearest, distance, limits)
+        nearest, distance = _search(screen, rows.lower, subclusters, batch, row, limits)
+        label = state.commit(subclusters, batch, row, nearest, distance, limits)
         if label == NOBODY:
             return row
-        _pack(screen, ledger, label)
+        _pack(screen, subclusters, label)
         _screen_again(screen, rows, label, row + 1)
     return len(batch.labels)

@@ -1,4 +1,4 @@
-"""What the leader phase's two searches share: the subclusters, and a row's effect on them."""
+"""What the leader phase's two searches share: the subclusters, and how a row is added to them."""
 
 from typing import Any, NamedTuple
 
@@ -16,16 +16,16 @@ from gpukmeans.backends.cpu.runtime.simd import read, write
 from gpukmeans.backends.datatypes import BirchLimits
 from gpukmeans.memory.budget import require_free
 
-_BYTES_PER_VALUE = 16  # in the ledger, and in the result that is copied from it
-NOBODY = -1
-BEYOND_ANY = float(np.finfo(np.float64).max)  # above every distance, and below an empty slot's
+_BYTES_PER_VALUE = 16  # a float64 in the working arrays, and one in the copy that is returned
+NOBODY = -1  # no subcluster, node or slot
+DISTANCE_CAP = float(np.finfo(np.float64).max)  # above every distance, and below an empty slot's
 
 for _rule in SCALAR_RULES:
     helper(_rule)
 
 
-class Ledger(NamedTuple):
-    """`Leaders` with room for more."""
+class SubclusterArrays(NamedTuple):
+    """The fields of `Subclusters`, with spare capacity."""
 
     mass: Any
     scatter: Any
@@ -33,14 +33,14 @@ class Ledger(NamedTuple):
     count: Any  # (1,) how many are open
 
 
-class Batch(NamedTuple):
+class PointBatch(NamedTuple):
     points: Any  # (m, d)
     weights: Any  # (m,)
     labels: Any  # (m,) to be filled
 
 
 def require_room(capacity: int, width: int) -> None:
-    """Centres are dense, and a small radius can make them far larger than rows that are not."""
+    """Raise if the centres would not fit in memory. They are dense, even where the rows are not."""
     needed = capacity * width * _BYTES_PER_VALUE
     require_free(needed, f"that is for {capacity:,} subclusters, and a larger radius gives fewer")
 
@@ -53,30 +53,38 @@ def enlarged(array: np.ndarray, length: int, filler: float = 0) -> np.ndarray:
 
 @helper
 def commit(
-    ledger: Ledger, batch: Batch, row: int, label: int, distance: float, limits: BirchLimits
+    subclusters: SubclusterArrays,
+    batch: PointBatch,
+    row: int,
+    label: int,
+    distance: float,
+    limits: BirchLimits,
 ) -> int:
-    """Put a row into subcluster `label` if that admits it, or else into a new one. Which is it?
+    """Add a row to subcluster `label` if that accepts it, or else open a new one.
 
-    NOBODY, and nothing changes, if there may be no more subclusters.
+    Returns the row's label. If no more subclusters are allowed, this returns `NOBODY` and changes
+    nothing.
     """
     width, weight = batch.points.shape[1], read(batch.weights, row)
     if label != NOBODY and accepts(
-        read(ledger.mass, label), read(ledger.scatter, label), weight, distance, limits
+        read(subclusters.mass, label), read(subclusters.scatter, label), weight, distance, limits
     ):
         mass, scatter = mass_and_scatter_with(
-            read(ledger.mass, label), read(ledger.scatter, label), weight, distance
+            read(subclusters.mass, label), read(subclusters.scatter, label), weight, distance
         )
         for column in range(width):
             at, point = label * width + column, read(batch.points, row * width + column)
-            write(ledger.centers, at, center_with(read(ledger.centers, at), point, weight, mass))
-    elif read(ledger.count, 0) < limits.most:
-        label, mass, scatter = read(ledger.count, 0), weight, 0.0
-        write(ledger.count, 0, label + 1)
+            center = center_with(read(subclusters.centers, at), point, weight, mass)
+            write(subclusters.centers, at, center)
+    elif read(subclusters.count, 0) < limits.most:
+        label, mass, scatter = read(subclusters.count, 0), weight, 0.0
+        write(subclusters.count, 0, label + 1)
         for column in range(width):
-            write(ledger.centers, label * width + column, read(batch.points, row * width + column))
+            point = read(batch.points, row * width + column)
+            write(subclusters.centers, label * width + column, point)
     else:
         return NOBODY
-    write(ledger.mass, label, mass)
-    write(ledger.scatter, label, scatter)
+    write(subclusters.mass, label, mass)
+    write(subclusters.scatter, label, scatter)
     write(batch.labels, row, label)
     return label

@@ -9,28 +9,21 @@ from typing import Any
 import numpy as np
 
 from gpukmeans.backends.common.birch import accepts
-from gpukmeans.backends.cpu.birch.rtree import FAN, ROOT, Tree, insert, place, planted
-from gpukmeans.backends.cpu.birch.state import BEYOND_ANY, NOBODY, Batch, Ledger, commit
+from gpukmeans.backends.cpu.birch import state
+from gpukmeans.backends.cpu.birch.rtree import FANOUT, ROOT, Tree, bulk_load, insert, set_point
+from gpukmeans.backends.cpu.birch.state import NOBODY, PointBatch, SubclusterArrays
+from gpukmeans.backends.cpu.runtime import simd
 from gpukmeans.backends.cpu.runtime.compiler import helper, kernel
-from gpukmeans.backends.cpu.runtime.simd import (
-    add_square,
-    bitmask,
-    load,
-    lowest_bit,
-    maximum,
-    read,
-    reduce_min,
-    splat,
-    store,
-    write,
-)
+from gpukmeans.backends.cpu.runtime.simd import load, read, store, write
 from gpukmeans.backends.datatypes import BirchLimits
 
+# These two widen `_max_distance` by far more than rounding and underflow could narrow it.
 _MARGIN = 1 + 1e-9
 _UNDERFLOW = 1e-300
-_SPARE, _LIGHTEST = range(2)
-# Insertions leave boxes overlapping. A new tree pays once the subclusters have grown by this
-# factor, and this many rows have come for each of them.
+_SPARE, _LIGHTEST = range(2)  # `extremes`: the most scatter that any may gain, and the least mass
+# Insertions leave boxes overlapping. The tree is rebuilt once the subclusters have grown by this
+# factor, and this many rows have come for each of them. Rebuilding saved a third of the time when
+# it was added; no measurement of the two limits is recorded.
 _STALE_GROWTH, _STALE_ROWS = 1.25, 3
 
 
@@ -40,163 +33,175 @@ class TreeSearch:
 
     def __init__(self, limits: BirchLimits, least_weight: float) -> None:
         self._limits, self._least_weight = limits, least_weight
-        self._extremes = np.array([0.0, np.inf])  # the most scatter to spare, and the least mass
-        self._planted = self._rows_since = 0
+        self._extremes = np.array([0.0, np.inf])
+        self._size_at_build = self._rows_since = 0
 
-    def adopt(self, ledger: Ledger) -> None:
-        """Take in the ledger's subclusters, and make room for all that it can hold."""
-        count, limits = int(ledger.count[0]), self._limits
-        mass, centers, labels = ledger.mass[:count], ledger.centers[:count], np.arange(count)
+    def rebuild(self, subclusters: SubclusterArrays) -> None:
+        """Build a new tree, with nodes for the full capacity."""
+        count, limits = int(subclusters.count[0]), self._limits
+        mass, centers = subclusters.mass[:count], subclusters.centers[:count]
+        labels = np.arange(count)
         is_full = mass + self._least_weight > limits.max_mass
-        if limits.nearest_only and is_full.any():  # leave out those that `_is_eclipsed` names
+        if limits.nearest_only and is_full.any():  # see `_is_redundant`
             _, firsts, kinds = np.unique(centers, return_index=True, return_inverse=True, axis=0)
             earliest = firsts[kinds]
             labels = labels[(earliest == labels) | ~is_full[earliest]]
-        self._tree = planted(centers, labels, len(ledger.mass))
-        self._planted, self._rows_since = count, 0
-        _note_all_extremes(self._extremes, ledger, limits)
+        self._tree = bulk_load(centers, labels, len(subclusters.mass))
+        self._size_at_build, self._rows_since = count, 0
+        _note_all_extremes(self._extremes, subclusters, limits)
 
-    def advance(self, ledger: Ledger, batch: Batch) -> int:
-        count = int(ledger.count[0])
-        if count > _STALE_GROWTH * self._planted and self._rows_since > _STALE_ROWS * count:
-            self.adopt(ledger)
+    def advance(self, subclusters: SubclusterArrays, batch: PointBatch) -> int:
+        count = int(subclusters.count[0])
+        if count > _STALE_GROWTH * self._size_at_build and self._rows_since > _STALE_ROWS * count:
+            self.rebuild(subclusters)
         self._rows_since += len(batch.labels)
-        return _advance(self._tree, self._extremes, ledger, batch, self._limits, self._least_weight)
+        return _advance(
+            self._tree, self._extremes, subclusters, batch, self._limits, self._least_weight
+        )
 
 
 @helper
 def _distances(tree: Tree, node: int, points: Any, at: int) -> Any:
-    width, total = tree.lows.shape[1], splat(0.0, FAN)
+    """The distances from a point to a node's boxes, or in a leaf to its centres."""
+    width, total = tree.lows.shape[1], simd.splat(0.0, FANOUT)
     if read(tree.heights, node) == 0:
         for column in range(width):
-            centers = load(tree.lows, (node * width + column) * FAN, FAN)
-            total = add_square(total, centers - read(points, at + column))
+            centers = load(tree.lows, (node * width + column) * FANOUT, FANOUT)
+            total = simd.add_square(total, centers - read(points, at + column))
     else:
         for column in range(width):
-            x, start = read(points, at + column), (node * width + column) * FAN
-            outside = maximum(load(tree.lows, start, FAN) - x, x - load(tree.highs, start, FAN))
-            total = add_square(total, maximum(outside, 0))
+            x, start = read(points, at + column), (node * width + column) * FANOUT
+            below, above = load(tree.lows, start, FANOUT) - x, x - load(tree.highs, start, FANOUT)
+            total = simd.add_square(total, simd.maximum(simd.maximum(below, above), 0))
     return total
 
 
 @helper
 def _search(
     tree: Tree,
-    ledger: Ledger,
+    subclusters: SubclusterArrays,
     points: Any,
     row: int,
     weight: float,
     limits: BirchLimits,
-    horizon: float,
+    max_distance: float,
 ) -> tuple[int, float, int]:
-    """The nearest subcluster that the rule may try, its distance, and a leaf near the point.
+    """The nearest subcluster within `max_distance`, its distance, and a leaf near the point.
 
-    No subcluster beyond the `horizon` is of interest.
+    Unless `nearest_only`, the subcluster must accept the row. The search is depth first, nearest
+    box first, and skips the boxes that are farther than the best centre so far.
     """
-    label, best, home, home_distance = NOBODY, BEYOND_ANY, NOBODY, np.inf
+    label, best, leaf, leaf_distance = NOBODY, state.DISTANCE_CAP, NOBODY, np.inf
     node, level, at = read(tree.head, ROOT), 0, row * points.shape[1]
     distances = _distances(tree, node, points, at)
     while True:
-        closest = reduce_min(distances)
+        closest = simd.reduce_min(distances)
         if read(tree.heights, node) == 0:
-            if home == NOBODY or closest < home_distance:
-                home, home_distance, best = node, closest, min(best, horizon)
-            lanes = bitmask((min(closest, best) if limits.nearest_only else best) >= distances)
+            if leaf == NOBODY or closest < leaf_distance:
+                leaf, leaf_distance, best = node, closest, min(best, max_distance)
+            lanes = simd.bitmask((min(closest, best) if limits.nearest_only else best) >= distances)
             if not limits.nearest_only:
-                store(tree.pending, level * FAN, distances)
+                store(tree.pending, level * FANOUT, distances)
             while lanes:
-                lane = lowest_bit(lanes)
+                lane = simd.lowest_bit(lanes)
                 lanes &= lanes - 1
-                other, distance = int(read(tree.children, node * FAN + lane)), closest
+                other, distance = int(read(tree.children, node * FANOUT + lane)), closest
                 if not limits.nearest_only:
-                    distance = read(tree.pending, level * FAN + lane)
-                    mass, scatter = read(ledger.mass, other), read(ledger.scatter, other)
+                    distance = read(tree.pending, level * FANOUT + lane)
+                    mass, scatter = read(subclusters.mass, other), read(subclusters.scatter, other)
                     if distance > best or not accepts(mass, scatter, weight, distance, limits):
                         continue
                 if distance < best or label == NOBODY or other < label:
                     label, best = other, distance
         elif closest <= best:
-            lane = lowest_bit(bitmask(distances == closest))
-            store(tree.pending, level * FAN, distances)
-            write(tree.pending, level * FAN + lane, np.inf)
+            lane = simd.lowest_bit(simd.bitmask(distances == closest))
+            store(tree.pending, level * FANOUT, distances)
+            write(tree.pending, level * FANOUT + lane, np.inf)
             write(tree.path, level, node)
-            node, level = int(read(tree.children, node * FAN + lane)), level + 1
+            node, level = int(read(tree.children, node * FANOUT + lane)), level + 1
             distances = _distances(tree, node, points, at)
             continue
         while True:
             if level == 0:
-                return label, best, home
+                return label, best, leaf
             level -= 1
-            distances = load(tree.pending, level * FAN, FAN)
-            if bitmask(best >= distances):
+            distances = load(tree.pending, level * FANOUT, FANOUT)
+            if simd.bitmask(best >= distances):
                 break
         node = read(tree.path, level)
 
 
 @helper
-def _is_eclipsed(
-    ledger: Ledger, label: int, nearest: int, limits: BirchLimits, least_weight: float
+def _is_redundant(
+    subclusters: SubclusterArrays,
+    label: int,
+    nearest: int,
+    limits: BirchLimits,
+    least_weight: float,
 ) -> bool:
     """Whether an earlier subcluster, too full ever to move, has the same centre and wins all ties.
 
-    Such a one stays out of the tree, or every duplicate past a size limit would meet all others.
+    The new one then stays out of the tree. Otherwise equal rows that exceed `max_mass` would pile
+    up subclusters at one point, and each search would check them all.
     """
     if not limits.nearest_only or nearest == NOBODY:
         return False
-    width, eclipsed = (
-        ledger.centers.shape[1],
-        read(ledger.mass, nearest) + least_weight > limits.max_mass,
-    )
+    width = subclusters.centers.shape[1]
+    redundant = read(subclusters.mass, nearest) + least_weight > limits.max_mass
     for column in range(width):
-        own = read(ledger.centers, label * width + column)
-        eclipsed &= own == read(ledger.centers, nearest * width + column)
-    return eclipsed
+        own = read(subclusters.centers, label * width + column)
+        redundant &= own == read(subclusters.centers, nearest * width + column)
+    return redundant
 
 
 @helper
-def _note_extremes(extremes: Any, ledger: Ledger, label: int, limits: BirchLimits) -> None:
-    mass = read(ledger.mass, label)
-    spare = limits.squared_radius * mass * _MARGIN - read(ledger.scatter, label)
+def _note_extremes(
+    extremes: Any, subclusters: SubclusterArrays, label: int, limits: BirchLimits
+) -> None:
+    mass = read(subclusters.mass, label)
+    spare = limits.squared_radius * mass * _MARGIN - read(subclusters.scatter, label)
     write(extremes, _SPARE, max(spare, read(extremes, _SPARE)))
     write(extremes, _LIGHTEST, min(mass, read(extremes, _LIGHTEST)))
 
 
 @helper
-def _horizon(extremes: Any, weight: float, limits: BirchLimits) -> float:
-    """A distance beyond which no subcluster admits a row: `accepts`, solved for the distance."""
+def _max_distance(extremes: Any, weight: float, limits: BirchLimits) -> float:
+    """A distance beyond which no subcluster accepts a row: `accepts`, solved for the distance."""
     spare = read(extremes, _SPARE) + limits.squared_radius * weight + _UNDERFLOW
     return spare * (1 / weight + 1 / read(extremes, _LIGHTEST)) * _MARGIN + _UNDERFLOW
 
 
 @kernel
-def _note_all_extremes(extremes: Any, ledger: Ledger, limits: BirchLimits) -> None:
-    for label in range(read(ledger.count, 0)):
-        _note_extremes(extremes, ledger, label, limits)
+def _note_all_extremes(extremes: Any, subclusters: SubclusterArrays, limits: BirchLimits) -> None:
+    for label in range(read(subclusters.count, 0)):
+        _note_extremes(extremes, subclusters, label, limits)
 
 
 @kernel
 def _advance(
     tree: Tree,
     extremes: Any,
-    ledger: Ledger,
-    batch: Batch,
+    subclusters: SubclusterArrays,
+    batch: PointBatch,
     limits: BirchLimits,
     least_weight: float,
 ) -> int:
-    """Commit the rows in order. How many?"""
+    """Commit the rows in order, and return how many were committed."""
     for row in range(len(batch.labels)):
         weight = read(batch.weights, row)
         if weight == 0:
             continue
-        horizon = np.inf if limits.nearest_only else _horizon(extremes, weight, limits)
-        nearest, distance, home = _search(tree, ledger, batch.points, row, weight, limits, horizon)
-        label = commit(ledger, batch, row, nearest, distance, limits)
+        max_distance = np.inf if limits.nearest_only else _max_distance(extremes, weight, limits)
+        nearest, distance, leaf = _search(
+            tree, subclusters, batch.points, row, weight, limits, max_distance
+        )
+        label = state.commit(subclusters, batch, row, nearest, distance, limits)
         if label == NOBODY:
             return row
         if not limits.nearest_only:
-            _note_extremes(extremes, ledger, label, limits)
+            _note_extremes(extremes, subclusters, label, limits)
         if label == nearest:
-            place(tree, ledger.centers, label)
-        elif not _is_eclipsed(ledger, label, nearest, limits, least_weight):
-            insert(tree, ledger.centers, label, home)
+            set_point(tree, subclusters.centers, label)
+        elif not _is_redundant(subclusters, label, nearest, limits, least_weight):
+            insert(tree, subclusters.centers, label, leaf)
     return len(batch.labels)

@@ -1,42 +1,31 @@
-"""The exact distance, a row to each vector lane so that every sum keeps its column order."""
+"""The exact distance of docs/exactness.md.
+
+Its squares must be added in column order, so a vector cannot run along a row. Instead a tile of
+rows is *staged*: transposed into a buffer, so that each vector lane holds one row.
+"""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpukmeans.backends.cpu.runtime import simd
 from gpukmeans.backends.cpu.runtime.compiler import helper, kernel, subroutine
 from gpukmeans.backends.cpu.runtime.features import F64_LANES
 from gpukmeans.backends.cpu.runtime.memory import aligned_zeros
-from gpukmeans.backends.cpu.runtime.simd import (
-    add_columns,
-    add_square,
-    bitmask,
-    claimed,
-    convert,
-    full_like,
-    load,
-    load_like,
-    load_square,
-    multiply_add,
-    read,
-    splat,
-    sqrt,
-    store,
-    store_columns,
-    store_part,
-    write,
-)
+from gpukmeans.backends.cpu.runtime.simd import load, read, store, store_part, write
 from gpukmeans.backends.cpu.runtime.source import Source, point_square, prefetch_rows, table_of
+from gpukmeans.backends.cpu.runtime.task_queue import claimed
 
-EXACT_TILE = 2 * F64_LANES  # rows that meet each centre together
+EXACT_TILE = 2 * F64_LANES  # rows that are staged together
 STRIP = max(4, F64_LANES)  # centres whose distances are written together
+# These three are estimates, with no recorded measurement.
 TILES_PER_TASK = 8
 PAIRS_PER_TASK = 256
 _FUSED_COLUMNS = 16  # with fewer, checking a fused sum costs what it saved
 
 
 class Pairs(NamedTuple):
-    """Room for `measure_pairs`."""
+    """A list of pairs of a row and a centre, for `measure_pairs`."""
 
     rows: Any
     centers: Any
@@ -48,9 +37,14 @@ class Pairs(NamedTuple):
         return cls(np.empty(size, np.int64), np.empty(size, np.int64), np.empty(size))
 
 
-def column_space(width: int, rows: int = EXACT_TILE) -> np.ndarray:
-    """Room for `stage_columns`."""
+def column_buffer(width: int, rows: int = EXACT_TILE) -> np.ndarray:
+    """A buffer for `stage_columns`."""
     return aligned_zeros((width + F64_LANES, rows), np.float64, np.empty)
+
+
+def tile_workspace(width: int) -> tuple[np.ndarray, np.ndarray]:
+    """The `ids` and `columns` of `stage_tile`."""
+    return np.empty(EXACT_TILE, np.int64), column_buffer(width)
 
 
 @helper
@@ -68,26 +62,39 @@ def pad(ids: Any, count: int, multiple: int) -> None:
 
 
 @helper
+def append_pairs(pairs: Pairs, count: int, row: int, first_center: int, lanes: int) -> int:
+    """Pair a row with centre `first_center + i` for each set bit i. Returns the new count."""
+    while lanes:
+        write(pairs.rows, count, row)
+        write(pairs.centers, count, first_center + simd.lowest_bit(lanes))
+        lanes &= lanes - 1
+        count += 1
+    return count
+
+
+@helper
 def stage_columns(source: Source, ids: Any, at: int, columns: Any) -> None:
-    """Transpose the points from ids[at] on into `columns`, which is (d and more, rows)."""
+    """Transpose the points from ids[at] on into `columns`, which is (at least d, rows)."""
     rows = columns.shape[1]
     for lane in range(0, rows, F64_LANES):
         for column in range(0, source.values.shape[1], F64_LANES):
             square = point_square(source, ids, at + lane, column)
-            store_columns(columns, column * rows + lane, rows, square)
+            simd.store_columns(columns, column * rows + lane, rows, square)
 
 
 def _four_sums(add: Any) -> Any:
+    """A helper that sums squared differences to four centres, by `add(total, difference)`."""
+
     @helper
     def four_sums(
-        columns: Any, model: Any, centers: Any, first: int, stop: int, stretch: range
+        columns: Any, model: Any, centers: Any, first: int, stop: int, span: range
     ) -> Any:
         width, last = centers.shape[-1], stop - 1
         at0, at1 = first * width, min(first + 1, last) * width
         at2, at3 = min(first + 2, last) * width, min(first + 3, last) * width
-        sum0 = sum1 = sum2 = sum3 = full_like(model, 0)
-        for column in stretch:
-            x = load_like(columns, column * columns.shape[1], model)
+        sum0 = sum1 = sum2 = sum3 = simd.full_like(model, 0)
+        for column in span:
+            x = simd.load_like(columns, column * columns.shape[1], model)
             sum0 = add(sum0, x - read(centers, at0 + column))
             sum1 = add(sum1, x - read(centers, at1 + column))
             sum2 = add(sum2, x - read(centers, at2 + column))
@@ -99,11 +106,11 @@ def _four_sums(add: Any) -> Any:
 
 @helper
 def _add_fused(total: Any, difference: Any) -> Any:
-    return multiply_add(difference, difference, total)
+    return simd.multiply_add(difference, difference, total)
 
 
-_four_exact = _four_sums(add_square)
-four_squares = _four_sums(_add_fused)  # over a `stretch` of the columns; up to twice as fast
+_four_exact = _four_sums(simd.add_square)
+four_squares = _four_sums(_add_fused)  # not exact, but up to twice as fast
 
 
 @helper
@@ -122,11 +129,11 @@ def measure_pairs(
     pad(pairs.centers, count, F64_LANES)
     for pair in range(0, count, F64_LANES):
         prefetch_rows(source, pairs.rows, pair + F64_LANES, count)
-        total = splat(0.0, F64_LANES)
+        total = simd.splat(0.0, F64_LANES)
         for column in range(0, width, F64_LANES):
-            own = load_square(centers, pairs.centers, pair, column)
+            own = simd.load_square(centers, pairs.centers, pair, column)
             differences = point_square(source, pairs.rows, pair, column) - own
-            total = add_columns(total, differences * differences)
+            total = simd.add_columns(total, differences * differences)
         store_part(out, at + pair, total, count - pair)
 
 
@@ -148,6 +155,7 @@ def own_distances(
 
 @helper
 def stage_tile(source: Source, task: int, ids: Any, columns: Any) -> tuple[int, int]:
+    """Stage a tile of consecutive rows. Returns its first row and its number of rows."""
     first = task * EXACT_TILE
     size = min(EXACT_TILE, source.values.shape[0] - first)
     count_from(ids, first, size, EXACT_TILE)
@@ -163,13 +171,15 @@ def tiles_of(source: Source, task: int) -> range:
 
 @helper
 def _rounds_alike(roots: Any, width: int) -> bool:
-    """Whether roots of fused sums give the float32 that the exact ones would.
+    """Whether the roots of fused sums round to the same float32 as those of the exact sums would.
 
-    Either sum is within d roundoffs of the true one, so their roots are within d + 2 of each other.
+    Both sums are within d roundoffs of the true one, so their roots differ by at most d + 2
+    roundoffs.
     """
     error = (width + 8) * 2.0**-52
-    low, high = convert(roots * (1 - error), np.float32), convert(roots * (1 + error), np.float32)
-    return bitmask(low != high) == 0
+    low = simd.convert(roots * (1 - error), np.float32)
+    high = simd.convert(roots * (1 + error), np.float32)
+    return simd.bitmask(low != high) == 0
 
 
 @kernel
@@ -184,7 +194,7 @@ def all_distances(
     strip: Any,
 ) -> None:
     """Fill (n, m) `out` for (m, d) centres. `strip` is (STRIP + EXACT_TILE, EXACT_TILE)."""
-    (m, width), model, turned = centers.shape, splat(0.0, EXACT_TILE), STRIP * EXACT_TILE
+    (m, width), model, transposed = centers.shape, simd.splat(0.0, EXACT_TILE), STRIP * EXACT_TILE
     may_fuse = unsquared and out.itemsize == 4 and width >= _FUSED_COLUMNS
     for task in claimed(queue):
         for tile in tiles_of(source, task):
@@ -198,18 +208,18 @@ def all_distances(
                             columns, model, centers, center + offset, m, range(width)
                         )
                         for i in range(4):
-                            roots = sqrt(found[i])
+                            roots = simd.sqrt(found[i])
                             store(strip, (offset + i) * EXACT_TILE, roots)
                             is_settled &= _rounds_alike(roots, width)
                     if not is_settled:
                         found = four_distances(columns, model, centers, center + offset, m)
                         for i in range(4):
-                            own = sqrt(found[i]) if unsquared else found[i]
+                            own = simd.sqrt(found[i]) if unsquared else found[i]
                             store(strip, (offset + i) * EXACT_TILE, own)
                 for offset in range(0, STRIP, F64_LANES):
                     for row in range(0, EXACT_TILE, F64_LANES):
-                        square = load_square(strip, ids, offset, row)
-                        store_columns(strip, turned + row * STRIP + offset, STRIP, square)
+                        square = simd.load_square(strip, ids, offset, row)
+                        simd.store_columns(strip, transposed + row * STRIP + offset, STRIP, square)
                 for row in range(size):
-                    own = convert(load(strip, turned + row * STRIP, STRIP), out.dtype)
+                    own = simd.convert(load(strip, transposed + row * STRIP, STRIP), out.dtype)
                     store_part(out, (first + row) * m + center, own, m - center)

@@ -1,4 +1,7 @@
-"""`group_distances` on the CPU: a tile of rows meets each group that one of them wants."""
+"""`ResidentRows.group_distances`: each tile of rows is compared with the groups that it wants.
+
+`screen` goes first where it saves time, and the kernel here computes what that leaves, in float64.
+"""
 
 from typing import Any
 
@@ -6,61 +9,52 @@ import numpy as np
 
 from gpukmeans.backends.common.integers import ceil_div
 from gpukmeans.backends.common.pairwise import LEAST, OF_NO_POINTS, ROOT_SUM
-from gpukmeans.backends.cpu.pairwise.distances import (
-    EXACT_TILE,
-    column_space,
-    four_distances,
-    four_squares,
-    stage_tile,
-)
+from gpukmeans.backends.cpu.pairwise import distances
+from gpukmeans.backends.cpu.pairwise.distances import EXACT_TILE, four_distances, four_squares
 from gpukmeans.backends.cpu.pairwise.reductions import combined
-from gpukmeans.backends.cpu.pairwise.screen import screened
+from gpukmeans.backends.cpu.pairwise.screen import screened_distances
 from gpukmeans.backends.cpu.runtime.compiler import helper, kernel
 from gpukmeans.backends.cpu.runtime.features import F32_LANES
 from gpukmeans.backends.cpu.runtime.launch import run
 from gpukmeans.backends.cpu.runtime.memory import read_only
-from gpukmeans.backends.cpu.runtime.simd import claimed, load, read, splat, sqrt, store
+from gpukmeans.backends.cpu.runtime.simd import load, read, splat, sqrt, store
 from gpukmeans.backends.cpu.runtime.source import Source, source_of, weight_of
+from gpukmeans.backends.cpu.runtime.task_queue import claimed
 from gpukmeans.backends.protocol import ResidentRows, RowGroups
 
-# Every tile meets this many of the points before the next are read.
-_CACHED_VALUES, _CACHED_POINTS = 1 << 19, 1024
+# The groups' points are taken in chunks that stay in the cache while all tiles pass over them. The
+# sizes are estimates, with no recorded measurement.
+_CACHED_VALUES = 1 << 19
+_CACHED_POINTS = 1024  # at least
 
 
 def group_distances(
     rows: ResidentRows, groups: RowGroups, wanted: np.ndarray, reduction: int
 ) -> np.ndarray:
-    out, wanted = screened(rows, groups, wanted, reduction) or (
-        np.full(wanted.shape, OF_NO_POINTS[reduction]),
-        wanted,
-    )
-    (count, width), askers = rows.shape, wanted.sum(axis=0)
-    if not askers.any():
+    partial = screened_distances(rows, groups, wanted, reduction)
+    out, wanted = partial or (np.full(wanted.shape, OF_NO_POINTS[reduction]), wanted)
+    (count, width), wanted_by = rows.shape, wanted.sum(axis=0)
+    if not wanted_by.any():
         return out
     own = source_of(groups.points if rows is groups.rows else rows.points())
-    shared = (
-        own,
-        source_of(groups.points, None, groups.rows.weights),
-        read_only(wanted),
-        reduction,
-        out,
-    )
+    members = source_of(groups.points, None, groups.rows.weights)
+    shared = own, members, read_only(wanted), reduction, out
     step = max(_CACHED_POINTS, _CACHED_VALUES // width)
     for start in range(0, len(groups.points), step):
         some = np.minimum(np.maximum(groups.edges, start), start + step)
-        most_pairs = int((some[1:] - some[:-1]) @ np.minimum(askers * EXACT_TILE, count))
+        max_pairs = int((some[1:] - some[:-1]) @ np.minimum(wanted_by * EXACT_TILE, count))
         run(
             _reduce_groups,
-            range(ceil_div(count, EXACT_TILE) if most_pairs else 0),
-            most_pairs * (width + 4) * 0.4 / F32_LANES,
+            range(ceil_div(count, EXACT_TILE) if max_pairs else 0),
+            max_pairs * (width + 4) * 0.4 / F32_LANES,
             rows.setting.threads,
-            lambda _, some=some: (*shared, some, *_tile_space(width)),  # type: ignore[misc]
+            lambda _, some=some: (*shared, some, *_workspace(width)),  # type: ignore[misc]
         )
     return out
 
 
-def _tile_space(width: int) -> tuple[np.ndarray, ...]:
-    return np.empty(EXACT_TILE, np.int64), column_space(width), np.empty(EXACT_TILE)
+def _workspace(width: int) -> tuple[np.ndarray, ...]:
+    return *distances.tile_workspace(width), np.empty(EXACT_TILE)
 
 
 @helper
@@ -69,7 +63,7 @@ def _term(squares: Any, members: Source, point: int, stop: int) -> Any:
 
 
 @helper
-def _reduced(columns: Any, members: Source, start: int, stop: int, reduction: int) -> Any:
+def _reduce_group(columns: Any, members: Source, start: int, stop: int, reduction: int) -> Any:
     points, total = members.values, splat(np.inf if reduction == LEAST else 0.0, EXACT_TILE)
     for first in range(start, stop, 4):
         if reduction == ROOT_SUM:
@@ -108,9 +102,9 @@ def _reduce_groups(
             if not is_wanted:
                 continue
             if not is_staged:
-                stage_tile(source, tile, ids, columns)
+                distances.stage_tile(source, tile, ids, columns)
                 is_staged = True
-            store(lanes, 0, _reduced(columns, members, start, stop, reduction))
+            store(lanes, 0, _reduce_group(columns, members, start, stop, reduction))
             for row in range(size):
                 cell = at + row * groups
                 if read(wanted, cell) != 0:

@@ -1,9 +1,12 @@
-"""Pairs of wide rows in float32, each measured once if the rows are the groups' own.
+"""The float32 screen of `group_distances`, for wide rows.
 
-On wide rows bounds spare few pairs, and the columns are all the cost. The least and the greatest
-distance are only screened here, and measured exactly afterwards. A sum stands, unless its distances
-are short beside the coordinates that were rounded. Squares are added in two levels of about √d
-terms, so that a large one cannot swallow many small ones.
+Bounds rule out few pairs of wide rows, so what is left to save is the cost of a pair. Distances are
+computed in float32, and only once for each pair if the rows are the groups' own.
+
+The least and the greatest distance are only screened here, and computed exactly afterwards. A sum
+is accepted as it is, unless its distances are small compared with the coordinates that were
+rounded. Squares are added in two levels of about √d terms, so that a large one cannot swallow many
+small ones.
 """
 
 import math
@@ -18,30 +21,23 @@ from gpukmeans.backends.cpu.pairwise.distances import four_squares
 from gpukmeans.backends.cpu.pairwise.reductions import across, combined
 from gpukmeans.backends.cpu.runtime.compiler import helper, kernel
 from gpukmeans.backends.cpu.runtime.features import F32_LANES, MANY_REGISTERS
-from gpukmeans.backends.cpu.runtime.launch import run
+from gpukmeans.backends.cpu.runtime.launch import FLOAT32_NANOSECONDS, run
 from gpukmeans.backends.cpu.runtime.memory import aligned_zeros
-from gpukmeans.backends.cpu.runtime.simd import (
-    claimed,
-    convert,
-    load,
-    read,
-    splat,
-    sqrt,
-    store,
-    write,
-)
+from gpukmeans.backends.cpu.runtime.simd import convert, load, read, splat, sqrt, store, write
+from gpukmeans.backends.cpu.runtime.task_queue import claimed
 from gpukmeans.backends.protocol import ResidentRows, RowGroups
 
 _TILE = (4 if MANY_REGISTERS else 2) * F32_LANES
-_LEAST_WIDTH = 32
+# These limits are estimates, with no recorded measurement.
+_MIN_WIDTH = 32
 _LEAST_WORK = 3e7  # pairs × columns
-_PAIRS_PER_FRAMING = 100  # bringing a row into the frame takes as long as measuring so many
-_POINTS_AT_ONCE = 1024
-_VALUES_AT_ONCE = 1 << 16
-_MOST_CANCELLED = 16  # in a sum that stands, the lengths of the rows over their distances
+_PAIRS_PER_FRAMING = 100  # bringing a row into the frame takes as long as this many distances
+_POINTS_AT_ONCE = 1024  # that all tiles pass over, while they are in the cache
+_VALUES_AT_ONCE = 1 << 16  # that are brought into the frame
+_MAX_CANCELLATION = 16  # the largest ratio of the rows' lengths to their distances in a kept sum
 
 
-class Framed(NamedTuple):
+class RowsInFrame(NamedTuple):
     points: Any  # (n, d) float32
     weights: Any  # (n,)
     slacks: Any  # (n,) what rounding the row can add to an unsquared distance
@@ -49,16 +45,21 @@ class Framed(NamedTuple):
 
 class Tiles(NamedTuple):
     edges: Any  # (t + 1,) tile i is the rows from edges[i] to edges[i + 1]
-    meets: Any  # (t, g)
-    both_ways: bool  # a tile lies in one group, and meets only itself and later points
+    needs: Any  # (t, g) whether each tile is compared with each group
+    both_ways: (
+        bool  # each tile lies in one group, and is compared only with itself and later points
+    )
 
 
-def screened(
+def screened_distances(
     rows: ResidentRows, groups: RowGroups, wanted: np.ndarray, reduction: int
 ) -> tuple[np.ndarray, np.ndarray] | None:
-    """A table of `group_distances` and the entries that it still lacks, if that saves time."""
+    """A partial result of `group_distances`, and a mask of the entries that it still lacks.
+
+    Returns None if the screen would not save time.
+    """
     (count, width), members = rows.shape, groups.rows.shape[0]
-    if width < _LEAST_WIDTH or count * members * width < _LEAST_WORK:
+    if width < _MIN_WIDTH or count * members * width < _LEAST_WORK:
         return None
     ways = [_one_way(groups, wanted)]
     if rows is groups.rows:
@@ -66,9 +67,9 @@ def screened(
     pairs, tiles = min(ways, key=lambda way: way[0])
     if pairs / 2 + _PAIRS_PER_FRAMING * count > wanted.sum(axis=0) @ groups.sizes:
         return None
-    with np.errstate(over="ignore", invalid="ignore"):  # what is not finite is left in doubt
+    with np.errstate(over="ignore", invalid="ignore"):  # entries that overflow stay wanted
         frame, theirs = groups.in_form(_in_own_frame)
-        own = theirs if rows is groups.rows else _framed(rows, frame)
+        own = theirs if rows is groups.rows else _rows_in_frame(rows, frame)
         found = _measure(own, theirs, groups.edges, tiles, reduction, rows.setting.threads)
         if reduction != ROOT_SUM:
             errors = own.slacks[:, None] + _by_group(np.maximum, theirs.slacks, groups)
@@ -76,31 +77,32 @@ def screened(
             signed = found if reduction == LEAST else -found
             wanted = wanted & (groups.sizes > 0)
             bound = (signed + errors).min(where=wanted, initial=np.inf)
-            return np.full(wanted.shape, OF_NO_POINTS[reduction]), wanted & ~(
-                signed - errors > bound
-            )
+            is_ruled_out = signed - errors > bound
+            return np.full(wanted.shape, OF_NO_POINTS[reduction]), wanted & ~is_ruled_out
         errors = np.outer(own.slacks, _by_group(np.add, theirs.weights, groups))
         errors += _by_group(np.add, theirs.weights * theirs.slacks, groups)
-        stands = wanted & (errors <= _MOST_CANCELLED * LENGTH_ERROR * found) & (found < np.inf)
-        return np.where(stands, found / frame.scale, 0.0), wanted & ~stands
+        is_accurate = wanted & (errors <= _MAX_CANCELLATION * LENGTH_ERROR * found)
+        is_accurate &= found < np.inf
+        return np.where(is_accurate, found / frame.scale, 0.0), wanted & ~is_accurate
 
 
 def _one_way(groups: RowGroups, wanted: np.ndarray) -> tuple[int, Tiles]:
-    """How many pairs the tiles measure, and the tiles."""
+    """Tiles of consecutive rows, and the number of distances that they need."""
     edges = np.r_[0 : len(wanted) : _TILE, len(wanted)]
-    meets = np.logical_or.reduceat(wanted, edges[:-1])
-    return _TILE * (meets.sum(axis=0) @ groups.sizes), Tiles(edges, meets, False)
+    needs = np.logical_or.reduceat(wanted, edges[:-1])
+    return _TILE * (needs.sum(axis=0) @ groups.sizes), Tiles(edges, needs, False)
 
 
 def _both_ways(groups: RowGroups, wanted: np.ndarray) -> tuple[int, Tiles]:
+    """The same for rows that are the groups' own, where one distance serves both of its rows."""
     starts = np.concatenate([np.arange(*own, _TILE) for own in pairwise(groups.edges)])
-    meets = np.logical_or.reduceat(wanted, starts)
-    homes = np.searchsorted(groups.edges, starts, "right") - 1
-    asks = np.zeros((wanted.shape[1],) * 2, bool)
-    np.logical_or.at(asks, homes, meets)
-    meets |= asks.T[homes]
+    needs = np.logical_or.reduceat(wanted, starts)
+    own_groups = np.searchsorted(groups.edges, starts, "right") - 1
+    group_needs = np.zeros((wanted.shape[1],) * 2, bool)
+    np.logical_or.at(group_needs, own_groups, needs)
+    needs |= group_needs.T[own_groups]
     later = (groups.edges[1:] - starts[:, None]).clip(0, groups.sizes)
-    return _TILE * later[meets].sum(), Tiles(np.r_[starts, len(wanted)], meets, True)
+    return _TILE * later[needs].sum(), Tiles(np.r_[starts, len(wanted)], needs, True)
 
 
 def _by_group(combine: np.ufunc, values: np.ndarray, groups: RowGroups) -> np.ndarray:
@@ -109,11 +111,11 @@ def _by_group(combine: np.ufunc, values: np.ndarray, groups: RowGroups) -> np.nd
     return out
 
 
-def _in_own_frame(rows: Any) -> tuple[Frame, Framed]:
-    return rows.frame, _framed(rows, rows.frame)
+def _in_own_frame(rows: Any) -> tuple[Frame, RowsInFrame]:
+    return rows.frame, _rows_in_frame(rows, rows.frame)
 
 
-def _framed(rows: ResidentRows, frame: Frame) -> Framed:
+def _rows_in_frame(rows: ResidentRows, frame: Frame) -> RowsInFrame:
     points, step = np.empty(rows.shape, np.float32), max(1, _VALUES_AT_ONCE // rows.shape[1])
     for start in range(0, len(points), step):
         some = rows.like(rows.values[start : start + step], None).points()
@@ -121,46 +123,53 @@ def _framed(rows: ResidentRows, frame: Frame) -> Framed:
         np.multiply(some, frame.scale, out=points[start : start + step])
     lengths = np.sqrt(np.einsum("ij,ij->i", points, points), dtype=np.float64)
     slacks = np.where(lengths < REACH, lengths * LENGTH_ERROR + frame.floor, np.inf)
-    return Framed(points, np.ones(len(points)) if rows.weights is None else rows.weights, slacks)
+    weights = np.ones(len(points)) if rows.weights is None else rows.weights
+    return RowsInFrame(points, weights, slacks)
 
 
 def _measure(
-    own: Framed, theirs: Framed, edges: np.ndarray, tiles: Tiles, reduction: int, threads: int
+    own: RowsInFrame,
+    theirs: RowsInFrame,
+    edges: np.ndarray,
+    tiles: Tiles,
+    reduction: int,
+    threads: int,
 ) -> np.ndarray:
-    """(n, g) reductions of unsquared distances in the frame, wherever the tiles meet a group."""
+    """(n, g) reductions of unsquared distances in the frame, for the groups that tiles need."""
     (count, width), combine = own.points.shape, COMBINE[reduction]
     out = np.full((count, len(edges) - 1), OF_NO_POINTS[reduction])
-    stretch = max(_LEAST_WIDTH, math.isqrt(width))
+    span = max(_MIN_WIDTH, math.isqrt(width))
     for start in range(0, len(theirs.points), _POINTS_AT_ONCE):
         some = edges.clip(start, start + _POINTS_AT_ONCE)
         starts = tiles.edges[:-1]
         starts = starts[starts < some[-1]] if tiles.both_ways else starts
-        # A row of `back` for each tile, so that the order of a sum does not depend on the threads.
+        # `back` receives the reductions over a tile for each later point. It has a row for each
+        # tile, so that the order of a sum does not depend on the threads.
         back = np.full((len(starts) * tiles.both_ways, some[-1] - start), OF_NO_POINTS[reduction])
-        shared = own, theirs, some, tiles, reduction, stretch, out, back
+        shared = own, theirs, some, tiles, reduction, span, out, back
+        pairs = (tiles.needs[: len(starts)] @ np.diff(some)).sum() * _TILE
         run(
-            _meet,
+            _reduce_tiles,
             range(len(starts)),
-            (tiles.meets[: len(starts)] @ np.diff(some)).sum() * _TILE * width * 0.15 / F32_LANES,
+            pairs * width * FLOAT32_NANOSECONDS,
             threads,
-            lambda _, shared=shared: (
-                *shared,
-                aligned_zeros((width, _TILE), np.float32),
-                np.empty(_TILE),
-            ),  # type: ignore[misc]
+            lambda _, shared=shared: (*shared, *_workspace(width)),  # type: ignore[misc]
         )
         if tiles.both_ways:
-            homes, firsts = np.unique(
-                np.searchsorted(edges, starts, "right") - 1, return_index=True
-            )
+            tile_groups = np.searchsorted(edges, starts, "right") - 1
+            own_groups, firsts = np.unique(tile_groups, return_index=True)
             block = out[start : some[-1]]
-            block[:, homes] = combine(block[:, homes], combine.reduceat(back, firsts).T)
+            block[:, own_groups] = combine(block[:, own_groups], combine.reduceat(back, firsts).T)
     return out
 
 
+def _workspace(width: int) -> tuple[np.ndarray, np.ndarray]:
+    return aligned_zeros((width, _TILE), np.float32), np.empty(_TILE)
+
+
 @helper
-def _stage(own: Framed, first: int, size: int, columns: Any, lanes: Any) -> Any:
-    """Transpose a tile, whose spare lanes repeat its last row. Returns its weights, 0 in those."""
+def _stage(own: RowsInFrame, first: int, size: int, columns: Any, lanes: Any) -> Any:
+    """Transpose a tile and return its weights. Spare lanes repeat the last row, with weight 0."""
     for lane in range(_TILE):
         row = first + min(lane, size - 1)
         write(lanes, lane, read(own.weights, row) if lane < size else 0.0)
@@ -170,24 +179,24 @@ def _stage(own: Framed, first: int, size: int, columns: Any, lanes: Any) -> Any:
 
 
 @helper
-def _four_lengths(columns: Any, points: Any, first: int, stop: int, stretch: int) -> Any:
+def _four_lengths(columns: Any, points: Any, first: int, stop: int, span: int) -> Any:
     a = b = c = d = splat(np.float32(0), _TILE)
-    for begin in range(0, len(columns), stretch):
-        some = range(begin, min(begin + stretch, len(columns)))
+    for start in range(0, len(columns), span):
+        some = range(start, min(start + span, len(columns)))
         more = four_squares(columns, a, points, first, stop, some)
         a, b, c, d = a + more[0], b + more[1], c + more[2], d + more[3]
     return sqrt(a), sqrt(b), sqrt(c), sqrt(d)
 
 
 @kernel
-def _meet(
+def _reduce_tiles(
     queue: Any,
-    own: Framed,
-    theirs: Framed,
+    own: RowsInFrame,
+    theirs: RowsInFrame,
     edges: Any,
     tiles: Tiles,
     reduction: int,
-    stretch: int,
+    span: int,
     out: Any,
     back: Any,
     columns: Any,
@@ -200,13 +209,13 @@ def _meet(
         for group in range(groups):
             start = max(read(edges, group), first if tiles.both_ways else 0)
             stop = read(edges, group + 1)
-            if start >= stop or read(tiles.meets, tile * groups + group) == 0:
+            if start >= stop or read(tiles.needs, tile * groups + group) == 0:
                 continue
             if not is_staged:
                 weights, is_staged = _stage(own, first, end - first, columns, lanes), True
             total = splat(np.inf if reduction == LEAST else 0.0, _TILE)
             for four in range(start, stop, 4):
-                found = _four_lengths(columns, theirs.points, four, stop, stretch)
+                found = _four_lengths(columns, theirs.points, four, stop, span)
                 for point in range(four, min(four + 4, stop)):
                     lengths = convert(found[point - four], np.float64)
                     weight = read(theirs.weights, point) if reduction == ROOT_SUM else 1.0
@@ -218,6 +227,5 @@ def _meet(
             store(lanes, 0, total)
             for row in range(first, end):
                 cell = row * groups + group
-                store(
-                    out, cell, combined(load(out, cell, 1), load(lanes, row - first, 1), reduction)
-                )
+                lane = load(lanes, row - first, 1)
+                store(out, cell, combined(load(out, cell, 1), lane, reduction))

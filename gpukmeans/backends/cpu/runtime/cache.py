@@ -22,7 +22,10 @@ _CHECKSUM_BYTES = 4
 
 
 class KernelCache(FunctionCache):
-    """For a function with `digest` in its name. Raises `RuntimeError` if no folder is writable."""
+    """The cache of a function whose name contains `digest`, the hash of the backends' source.
+
+    Raises `RuntimeError` if no folder is writable.
+    """
 
     def __init__(self, function: Callable[..., Any], digest: str) -> None:
         super().__init__(function)
@@ -32,13 +35,15 @@ class KernelCache(FunctionCache):
     def save_overload(self, sig: Any, data: Any) -> None:
         with suppress(OSError):  # the next process compiles for itself
             super().save_overload(sig, data)
-            # The folder belongs to one folder of source, so other digests are of older versions.
+            # Only one installation writes to this folder, so any other digest is out of date.
             for entry in Path(self.cache_path).glob("*.nbc"):
                 if self._digest not in entry.name:
                     entry.unlink()
 
 
 class _Entries:
+    """Replaces Numba's index file: an entry is named by the hash of its key."""
+
     def __init__(self, stem: Path) -> None:
         self._stem = stem
 

@@ -13,12 +13,13 @@ from gpukmeans.backends.common.digest import source_digest
 from gpukmeans.backends.cpu.runtime.cache import KernelCache
 from gpukmeans.utils.interrupts import deferred_interrupt
 
-# Without the runtime a kernel cannot allocate, and threads do not contend for reference counts.
+# Numba's runtime (NRT) is off, so that threads do not contend for reference counts. As a result,
+# kernels cannot allocate, and their callers pass them workspaces.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
 _KERNEL_OPTIONS: dict[str, Any] = {**_OPTIONS, "nogil": True, "no_cfunc_wrapper": True}
 
 
-_DIGEST = source_digest("cuda", "partitioned")
+_DIGEST = source_digest("cuda", "partitioned")  # of all backends but these
 
 
 def kernel(function: Callable[..., Any]) -> Any:
@@ -34,7 +35,10 @@ def kernel(function: Callable[..., Any]) -> Any:
 
 @contextmanager
 def _interrupted_between_passes() -> Iterator[None]:
-    """Elsewhere Ctrl-C breaks one of Numba's late imports for good, or is lost in LLVM."""
+    """Hold Ctrl-C back until the compiler is between two passes.
+
+    At other times it can break one of Numba's late imports for good, or be lost in LLVM.
+    """
     listener: Any = event.RecordingListener()
     with deferred_interrupt() as deliver, event.install_listener("numba:run_pass", listener):
         listener.on_start = listener.on_end = lambda _: deliver()
@@ -42,12 +46,12 @@ def _interrupted_between_passes() -> Iterator[None]:
 
 
 def helper(function: Callable[..., Any]) -> Any:
-    """Let kernels call a function."""
+    """Let kernels call a function, which is inlined."""
     return register_jitable(forceinline=True, **_OPTIONS)(function)
 
 
 def subroutine(function: Callable[..., Any]) -> Any:
-    """A `helper` that is too long to copy into each caller."""
+    """Let kernels call a function that is too long to inline."""
     return register_jitable(**_OPTIONS)(function)
 
 

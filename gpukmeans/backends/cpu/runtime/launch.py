@@ -1,6 +1,8 @@
-"""Run a kernel's tasks on several threads.
+"""Run a kernel's tasks on several threads. `task_queue` says what such a kernel looks like.
 
-Such a kernel takes a queue first, and all that it does is in a loop over `claimed(queue)`.
+Each call comes with an estimate of its work in nanoseconds on one thread. The estimates are rough
+cost models, for which no measurement is recorded. They decide only how many threads take part and
+how often Python regains control, never a result.
 """
 
 from collections.abc import Callable
@@ -8,15 +10,26 @@ from typing import Any
 
 import numpy as np
 
-from gpukmeans.backends.cpu.runtime.simd import RECORD_WORDS
+from gpukmeans.backends.common.integers import ceil_div
+from gpukmeans.backends.cpu.runtime.features import F32_LANES
+from gpukmeans.backends.cpu.runtime.task_queue import RECORD_WORDS, serial_queue
 from gpukmeans.backends.cpu.runtime.thread_pool import dispatch
 
-Arguments = Callable[[int], tuple[Any, ...]]  # those after the queue, for each thread
+Arguments = Callable[[int], tuple[Any, ...]]  # a thread's number -> its arguments after the queue
 
-_NANOSECONDS_PER_THREAD = 6_000  # less work than this does not repay sharing
-_NANOSECONDS_TO_RECORD = 20_000  # nor does this repay a further thread's room, for a single call
-_NANOSECONDS_PER_BURST = 100_000_000  # Python sees Ctrl-C between bursts
+# The estimated work of one column of one distance.
+FLOAT64_NANOSECONDS = 0.6 / F32_LANES
+FLOAT32_NANOSECONDS = 0.15 / F32_LANES
+
+_NANOSECONDS_PER_THREAD = 6_000  # the least work that is worth handing to another thread
+_NANOSECONDS_TO_RECORD = 20_000  # the cost of recording a call and allocating its workspace
+_NANOSECONDS_PER_BURST = 100_000_000  # longer work is cut into bursts, so that Ctrl-C is seen
 _NO_RECORDS = np.empty((0, RECORD_WORDS), np.int64)
+
+
+def task_range(count: int, per_task: int, problems: int = 1) -> range:
+    """The tasks that cover `count` items in each problem."""
+    return range(problems * ceil_div(count, per_task))
 
 
 def useful_threads(threads: int, nanoseconds: float) -> int:
@@ -32,7 +45,7 @@ class Launch:
         self._recorded: list[tuple[Any, ...]] = []  # keeps alive what the records point to
 
     def __call__(self, tasks: range, nanoseconds: float) -> None:
-        """Do the tasks, which are about that much work."""
+        """Run the tasks, whose work is estimated at `nanoseconds`."""
         used = useful_threads(min(self._threads, len(tasks)), nanoseconds)
         if used > len(self._records):
             self._record(used)
@@ -51,7 +64,7 @@ class Launch:
 
 
 def run(kernel: Any, tasks: range, nanoseconds: float, threads: int, arguments: Arguments) -> None:
-    """A `Launch` that runs once."""
+    """Run a kernel once. Little work is done by a direct call, without a `Launch`."""
     if nanoseconds < 2 * _NANOSECONDS_TO_RECORD:
-        return kernel(np.array([tasks.start, tasks.stop, 0, 0, 1]), *arguments(0))
+        return kernel(serial_queue(tasks), *arguments(0))
     Launch(kernel, threads, arguments)(tasks, nanoseconds)

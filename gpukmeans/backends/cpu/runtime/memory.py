@@ -1,4 +1,4 @@
-"""Arrays in the forms that kernels want."""
+"""Read-only views and aligned arrays, for the arguments of kernels."""
 
 import math
 from ctypes import addressof, c_char
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpukmeans.backends.cpu.runtime.simd import FLOAT16
+from gpukmeans.backends.cpu.runtime.emitter import FLOAT16
 
 CACHE_LINE = 64
 
@@ -21,6 +21,9 @@ def read_only(array: np.ndarray) -> np.ndarray:
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: Any, make: Any = np.zeros) -> np.ndarray:
-    """It starts on a cache line: a vector that straddles two lines costs two accesses."""
+    """An array that starts on a cache line, since a load across two lines costs two accesses.
+
+    With `make=np.empty` it is left uninitialised.
+    """
     block = make(math.prod(shape) * np.dtype(dtype).itemsize + CACHE_LINE, np.uint8)
     return np.ndarray(shape, dtype, block, -addressof(c_char.from_buffer(block)) % CACHE_LINE)

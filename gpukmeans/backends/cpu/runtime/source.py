@@ -4,35 +4,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpukmeans.backends.cpu.runtime import simd
 from gpukmeans.backends.cpu.runtime.compiler import helper, kernel
 from gpukmeans.backends.cpu.runtime.features import F32_LANES, F64_LANES
 from gpukmeans.backends.cpu.runtime.memory import CACHE_LINE, read_only
-from gpukmeans.backends.cpu.runtime.simd import (
-    absolute,
-    claimed,
-    convert,
-    gather,
-    load,
-    load_part,
-    load_square,
-    maximum,
-    minimum,
-    prefetch,
-    read,
-    reduce_max,
-    reduce_min,
-    reduce_sum,
-    select,
-    splat,
-    spread,
-)
+from gpukmeans.backends.cpu.runtime.simd import load, load_part, read
+from gpukmeans.backends.cpu.runtime.task_queue import claimed
 
-VALUES_PER_SCAN = 1 << 17
-_PREFETCHED_COLUMNS = 24, 128
-_PREFETCHED_BYTES = 4096
+VALUES_PER_SCAN = 1 << 17  # in one task
+# The limits of prefetching are estimates, with no recorded measurement.
+_MIN_PREFETCHED_WIDTH = 24  # narrower rows take so few cache lines that it does not pay
+_MAX_PREFETCHED_COLUMNS = 128  # of each listed row
+_PREFETCHED_BYTES = 4096  # how far ahead to fetch: one page
 
 
 class Source(NamedTuple):
+    """The rows, as a kernel's argument.
+
+    Empty arrays stand for None, so that one signature serves.
+    """
+
     values: Any  # (n, d)
     lengths: Any  # (n,) under the cosine metric, else empty
     weights: Any  # (n,), or empty
@@ -42,9 +33,8 @@ NOTHING = read_only(np.empty(0))
 
 
 def source_of(values: np.ndarray, lengths: Any = None, weights: Any = None) -> Source:
-    return Source(
-        read_only(values), *(NOTHING if a is None else read_only(a) for a in (lengths, weights))
-    )
+    optional = (NOTHING if array is None else read_only(array) for array in (lengths, weights))
+    return Source(read_only(values), *optional)
 
 
 @helper
@@ -68,54 +58,56 @@ def weight_of(source: Source, row: int) -> float:
 
 @helper
 def prefetch_run(array: Any, start: int, count: int) -> None:
-    """Ask for the start of a stretch of an array. The hardware follows the rest by itself."""
+    """Prefetch the start of array[start : start + count]. The hardware fetches the rest."""
     size = array.itemsize
     for offset in range(0, min(count * size, _PREFETCHED_BYTES), CACHE_LINE):
-        prefetch(array, start * size + offset)
+        simd.prefetch(array, start * size + offset)
 
 
 @helper
 def prefetch_vector(values: Any, at: int) -> None:
-    """One request for each vector read keeps the memory busy, where a burst stalls."""
+    """Prefetch one vector. A request beside each load stalls less than a burst of them does."""
     for offset in range(0, F32_LANES * values.itemsize, CACHE_LINE):
-        prefetch(values, at * values.itemsize + offset)
+        simd.prefetch(values, at * values.itemsize + offset)
 
 
 @helper
 def rows_ahead(values: Any) -> int:
+    """How many rows ahead of the current one to prefetch."""
     return 1 + _PREFETCHED_BYTES // (values.shape[1] * values.itemsize)
 
 
 @helper
 def prefetch_rows(source: Source, ids: Any, at: int, count: int) -> None:
-    """Ask for the rows of the square at `at` in a list of `count`, if they are wide."""
+    """Prefetch the rows ids[at : at + F64_LANES], of `count` ids, if they are wide."""
     width = source.values.shape[1]
-    if width >= _PREFETCHED_COLUMNS[0]:
+    if width >= _MIN_PREFETCHED_WIDTH:
         for i in range(at, min(at + F64_LANES, count)):
-            prefetch_run(source.values, read(ids, i) * width, min(width, _PREFETCHED_COLUMNS[1]))
+            prefetch_run(source.values, read(ids, i) * width, min(width, _MAX_PREFETCHED_COLUMNS))
 
 
 @helper
 def point_square(source: Source, ids: Any, at: int, column: int) -> Any:
-    """The points ids[at : at + F64_LANES], from `column` on."""
-    square = load_square(source.values, ids, at, column)
+    """The square (see `simd`) of the points ids[at : at + F64_LANES], from `column` on."""
+    square = simd.load_square(source.values, ids, at, column)
     if source.lengths.size:
-        lengths = gather(source.lengths, 0, load(ids, at, F64_LANES))
-        return square / spread(lengths)
+        lengths = simd.gather(source.lengths, 0, load(ids, at, F64_LANES))
+        return square / simd.spread(lengths)
     return square
 
 
 @kernel
 def scan(queue: Any, values: Any, found: Any) -> None:
-    """Fill found[task] with a stretch's smallest nonzero |value| and its largest, or NaN."""
+    """Set found[task] to the task's smallest nonzero |value| and its largest, which may be NaN."""
     for task in claimed(queue):
-        smallest = splat(np.inf, F32_LANES)
-        largest = poison = splat(0.0, F32_LANES)
+        smallest = simd.splat(np.inf, F32_LANES)
+        largest = total = simd.splat(0.0, F32_LANES)
         stop = min(values.size, (task + 1) * VALUES_PER_SCAN)
         for at in range(task * VALUES_PER_SCAN, stop, F32_LANES):
-            sizes = absolute(convert(load_part(values, at, stop - at, F32_LANES), np.float64))
-            smallest = minimum(select(sizes > 0, sizes, np.inf), smallest)
-            largest = maximum(sizes, largest)
-            poison += sizes
-        found[task, 0] = reduce_min(smallest)
-        found[task, 1] = np.nan if np.isnan(reduce_sum(poison)) else reduce_max(largest)
+            stored = load_part(values, at, stop - at, F32_LANES)
+            sizes = simd.absolute(simd.convert(stored, np.float64))
+            smallest = simd.minimum(simd.select(sizes > 0, sizes, np.inf), smallest)
+            largest = simd.maximum(sizes, largest)
+            total += sizes  # unlike the maximum, a sum keeps a NaN
+        found[task, 0] = simd.reduce_min(smallest)
+        found[task, 1] = np.nan if np.isnan(simd.reduce_sum(total)) else simd.reduce_max(largest)

@@ -25,10 +25,8 @@ _HAS_INSTRUCTIONS = {Screen.INT8: BYTE_PRODUCTS, Screen.INT16: PAIR_PRODUCTS}
 
 @pytest.fixture(params=[s for s in Screen if _HAS_INSTRUCTIONS.get(s, True)], ids=lambda s: s.name)
 def screen(request, monkeypatch):
-    def choose_screen(count, width, k, repeated, suits_lattice):
-        return (
-            request.param if suits_lattice or request.param is not Screen.INT16 else Screen.FLOAT32
-        )
+    def choose_screen(count, width, k, repeated, suits_int16):
+        return request.param if suits_int16 or request.param is not Screen.INT16 else Screen.FLOAT32
 
     monkeypatch.setattr(routing, "choose_screen", choose_screen)
     monkeypatch.setattr(routing, "_GROUPED_ROWS", 0)
@@ -36,7 +34,7 @@ def screen(request, monkeypatch):
 
 
 def assert_bounds_hold(search, distances, problem):
-    upper, lower, frame = search.upper, search.lower, search.targets.frame
+    upper, lower, frame = search.upper, search.lower, search.centers.frame
     if not upper.size:
         return
     if search.route.screen is Screen.INT16:
@@ -45,7 +43,7 @@ def assert_bounds_hold(search, distances, problem):
     own = lengths[np.arange(len(labels)), labels]
     assert ((own <= upper[problem]) | ~(upper[problem] < REACH)).all()
     lengths[np.arange(len(labels)), labels] = np.inf
-    assert not (lower[problem][:, search.targets.group_of[problem]] > lengths).any()
+    assert not (lower[problem][:, search.centers.group_of[problem]] > lengths).any()
 
 
 def follow_moving_centres(X, k, metric, memory_limit, rng):
@@ -61,9 +59,9 @@ def follow_moving_centres(X, k, metric, memory_limit, rng):
             distances = oracle.distances(X, centers[problem], metric)
             assert_array_equal(search.labels[problem], distances.argmin(axis=1))
             assert_bounds_hold(search, distances, problem)
-    rivals = rows.nearest(centers, excluded=search.labels)[1]
+    second_nearest = rows.nearest(centers, excluded=search.labels)[1]
     distances[np.arange(len(X)), search.labels[1]] = np.inf
-    assert_array_equal(rivals, distances.argmin(axis=1))
+    assert_array_equal(second_nearest, distances.argmin(axis=1))
 
 
 @pytest.mark.parametrize("kind", HARD_KINDS)
@@ -141,7 +139,7 @@ def test_predict_finds_a_bad_value_without_a_scan(screen, k, row, bad, offset):
         model.predict(X[row : row + 1])
 
 
-def test_a_model_labels_unlike_batches_with_the_centres_that_it_keeps_encoded(screen):
+def test_a_model_labels_different_batches_with_the_centres_that_it_keeps_encoded(screen):
     model = gpukmeans.Clustering.from_centers(noise(70, 30))
     for kind in [*HARD_KINDS, "noise"]:
         for X in hard(kind, 150, 30), hard(kind, 7, 30, np.float64):
@@ -162,15 +160,15 @@ def test_transform_rounds_as_the_definition_beside_float32_ties():
 
 
 @pytest.mark.skipif(not PAIR_PRODUCTS, reason="this CPU has no int16 screen")
-def test_a_search_leaves_the_lattice_midway_without_losing_its_sums():
+def test_a_search_abandons_int16_midway_without_losing_its_sums():
     X, _ = blobs(6000, 24, 40, spread=1e-5)
     rows, both = CpuRows(X, None, Setting(threads=2)), np.ones(2, bool)
     assignment, centers = rows.new_assignment(2, 40), np.float64([noise(40, 24)] * 2) * X.std()
     assignment.assign(centers, both)
-    assert rows.suits_lattice
+    assert rows.suits_int16
     centers[1] = X[np.argsort(X[:, 0])[:40]]  # too close together for int16
     totals = assignment.assign(centers, np.array([False, True]))
-    assert not rows.suits_lattice
+    assert not rows.suits_int16
     labels = np.int32([oracle.labels(X, own) for own in centers])
     assert_array_equal(assignment.labels, labels)
     assert_array_equal(totals.sums, rows.totals(labels, 40).sums)
