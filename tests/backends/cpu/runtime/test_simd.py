@@ -7,7 +7,7 @@ import pytest
 from tests.support.processes import python
 
 # Numba's IR is the same for every 64-bit little-endian CPU, so it is generated here, with the other
-# CPU's stats, and assembled for that CPU without being run.
+# CPU's features, and assembled for that CPU without being run.
 PROGRAM = """
 import json, re, sys
 import numpy as np
