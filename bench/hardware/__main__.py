@@ -116,8 +116,8 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     start, parser = time.monotonic(), _parser()
     arguments = parser.parse_args(argv)
-    if obstacle := cuda.unavailable_reason():
-        parser.error(obstacle)
+    if reason := cuda.unavailable_reason():
+        parser.error(reason)
     kinds = [*filter(None, [arguments.rows]), *arguments.kinds]
     plan = Plan(arguments.only, arguments.shapes, kinds, arguments.dtypes)
     path = arguments.report.resolve().with_suffix(".jsonl")

@@ -13,7 +13,6 @@ import numpy as np
 import gpukmeans
 from bench import timing, workloads
 from bench.hardware.journal import Key
-from bench.hardware.journal import carrying_on as carrying_on
 
 
 class Shape(NamedTuple):

@@ -17,12 +17,12 @@ def _blocks(values: Any, centers: Any) -> Iterator[tuple[slice, Any, Any]]:
     centers = centers.astype(np.float64)
     origin = centers.sum(axis=0) / len(centers)
     moved = centers - origin
-    halves, step = (moved * moved).sum(axis=1) / 2, max(1, _BLOCK_VALUES // max(centers.shape))
+    offsets, step = (moved * moved).sum(axis=1) / 2, max(1, _BLOCK_VALUES // max(centers.shape))
     for start in range(0, len(values), step):
         place = slice(start, start + step)
         block = values[place].astype(np.float64)
         scores = (block - origin) @ moved.T
-        scores -= halves
+        scores -= offsets
         yield place, block, _distances(block, centers, scores.argmax(axis=1))
 
 

@@ -27,7 +27,7 @@ def time_seeding(case: Case) -> None:
 
 
 def time_copy(case: Case) -> None:
-    """Labelling rows that are on the host costs their copy more than labelling those on the GPU."""
+    """Time labelling rows from the host and rows on the GPU, beside a bare pinned transfer."""
     import cupy
 
     values = case.values()

@@ -13,7 +13,7 @@ import numpy as np
 from bench.hardware.cases import KINDS, Case, Shape
 from bench.hardware.speed import peer_case
 
-# The most valuable first, each with an allowance of seconds for its timings.
+# The steps, the most valuable first, each with the seconds that are set aside for its timings.
 STEPS = {
     "fit": 5,
     "cuda-tests": 0,
@@ -40,11 +40,11 @@ _PYTEST = ["-q", "--tb=short", "--continue-on-collection-errors", "-p", "no:cach
 _PYTEST += ["-p", "bench.hardware.pytest_plugin"]
 _CUDA = "tests/backends/cuda"
 _LARGE = f"{_CUDA}/test_large.py"  # one at a time, since they fill the GPU
-_SANITIZED = [f"{_CUDA}/{name}" for name in ("test_kernels.py", "seeding", "assign")]
+_SANITIZED = [f"{_CUDA}/{name}" for name in ("test_rows.py", "assign", "birch", "seeding")]
 _SANITIZED += ["-k", "not hard_data"]
 # CuPy's pool would hide an access that strays from one array into the next.
 _UNPOOLED_PYTEST = "import cupy, pytest; cupy.cuda.set_allocator(None); exit(pytest.main())"
-# These hold no test of CUDA, and import packages that an offline machine may lack.
+# These have their own step or no test of CUDA, and may import what an offline machine lacks.
 _NOT_SHARED = "backends/cuda", "backends/partitioned", "cli", "project/test_notebooks.py"
 
 

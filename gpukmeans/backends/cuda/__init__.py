@@ -68,11 +68,3 @@ def using(gpu: int) -> AbstractContextManager[None]:
     """Make a GPU current. Work goes to the stream that the caller has made current on it."""
     _require(gpu)
     return allocating_on(gpu)
-
-
-def __getattr__(name: str) -> Any:
-    if name != "CudaRows":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from gpukmeans.backends.cuda.rows import CudaRows
-
-    return CudaRows

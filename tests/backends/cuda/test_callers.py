@@ -98,7 +98,9 @@ def newer_compiler(cupy, monkeypatch, tmp_path):
     ptx = re.sub(r"release [\d.]+", "release 99.1", re.sub(r"\.version \S+", ".version 99.1", ptx))
     monkeypatch.setenv(compiler.CACHE_VARIABLE, str(tmp_path))
     monkeypatch.setattr(compiler, "_translate", lambda *_: ptx)
-    monkeypatch.setattr(launch.Kernel, "_loaded_for", lambda k, card, kinds: k.build(kinds, 90))
+    monkeypatch.setattr(
+        launch.Kernel, "_loaded_for", lambda k, properties, kinds: k.build(kinds, 90)
+    )
 
 
 def test_a_mismatched_toolchain_is_named(newer_compiler):

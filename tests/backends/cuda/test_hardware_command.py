@@ -1,4 +1,4 @@
-"""The hardware command's own code runs, on tiny shapes, so that no GPU time goes on its slips."""
+"""The hardware command runs on tiny shapes, so that no GPU time is lost to its own bugs."""
 
 import os
 import signal
@@ -127,6 +127,12 @@ def test_the_digest_keeps_every_figure_beside_a_flood_of_failures():
     text = digest.digest(entries)
     assert len(text) < digest.MOST_CHARACTERS and "error 0" in text
     assert text.count("|1234.6|1234.6|") == len(timed) == 36 + 12
+
+
+def test_the_plan_names_tests_that_exist():
+    names = [word.removeprefix("--ignore=") for own in EVERYTHING.suites() for word in own.command]
+    paths = [processes.ROOT / name for name in names if name.startswith("tests")]
+    assert paths and [path for path in paths if not path.exists()] == []
 
 
 def test_every_shape_is_timed_before_any_is_timed_again():

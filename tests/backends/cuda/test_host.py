@@ -8,11 +8,13 @@ import pytest
 
 import gpukmeans
 from gpukmeans.backends import cuda
-from gpukmeans.backends.cuda.assign import footprint, routing
-from gpukmeans.backends.cuda.assign.routing import Route
+from gpukmeans.backends.cuda.assign import direct, footprint, routing
+from gpukmeans.backends.cuda.assign.planning import new_search
+from gpukmeans.backends.cuda.assign.state import PassState, Queue
 from gpukmeans.backends.cuda.checks import self_check
-from gpukmeans.backends.cuda.runtime import compiler, memory, source
-from gpukmeans.backends.cuda.runtime.launch import DeviceProperties
+from gpukmeans.backends.cuda.rows import CudaRows
+from gpukmeans.backends.cuda.runtime import memory
+from gpukmeans.backends.cuda.update.incremental_sums import IncrementalTotals
 from gpukmeans.backends.datatypes import Setting
 from tests.support import oracle
 from tests.support.cuda.cases import (
@@ -143,7 +145,7 @@ def test_running_out_of_memory_is_a_clear_error(machine):
         fit(on_gpu)
 
 
-def test_groups_anchors_and_the_float16_copy_give_way_in_turn(machine, monkeypatch):
+def test_groups_anchors_and_the_float16_copy_are_dropped_in_that_order(machine, monkeypatch):
     monkeypatch.setattr(footprint, "_FEW_BYTES", 0)
     monkeypatch.setattr(self_check, "verify", lambda *_: None)
     values, k = send(np.ones((100_000, 7), np.float32)), 512
@@ -151,9 +153,9 @@ def test_groups_anchors_and_the_float16_copy_give_way_in_turn(machine, monkeypat
     def route(spare, limited):
         limit = len(values) * 196 + spare
         machine.memory = 1 << 33 if limited else machine.reserved + limit
-        rows = cuda.CudaRows(values, None, Setting(memory_limit=limit if limited else None))
+        rows = CudaRows(values, None, Setting(memory_limit=limit if limited else None))
         with routing.forced(GROUPED):
-            return rows.search(1, k, repeated=True).route
+            return new_search(rows, 1, k, repeated=True).route
 
     for limited in (True, False):
         assert route(5_000_000, limited) == GROUPED._replace(groups=8)
@@ -164,13 +166,13 @@ def test_groups_anchors_and_the_float16_copy_give_way_in_turn(machine, monkeypat
 
 
 def test_more_problems_than_a_grid_has_rows(cupy):
-    rows, definition = both(X[:1, :1])
+    rows, reference = both(X[:1, :1])
     centers = np.arange(66_000.0).reshape(-1, 1, 1)
     labels = np.zeros((len(centers), 1), np.int32)
     terms, grid = centers[:, 0], [1.5 * 2.0**52]
     assert_same(
         rows.segment_sum(send(labels), send(terms), 1, grid),
-        definition.segment_sum(labels, terms, 1, grid),
+        reference.segment_sum(labels, terms, 1, grid),
     )
 
 
@@ -178,23 +180,21 @@ def test_offsets_past_32_bits(machine):
     """Only the last rows move, so the rest of the array is never touched and takes no memory."""
     import cupy
 
-    from gpukmeans.backends.cuda.assign import direct
-    from gpukmeans.backends.cuda.assign.state import Job, Queue
-    from gpukmeans.backends.cuda.update.incremental_sums import IncrementalTotals
-
     count, width = 2**18 + 3, 2**14
     values = cupy.zeros((count, width), np.uint8)
     values[-3:, -1] = cupy.asarray([9, 0, 7])
     small = both(values[-3:].get())[0]
-    rows = cuda.CudaRows(values, None, small.setting, profile=small.profile)
-    centers, search = cupy.zeros((1, 2, width)), rows.search(1, 2, repeated=False)
+    rows = CudaRows(values, None, small.setting, profile=small.profile)
+    centers, search = cupy.zeros((1, 2, width)), new_search(rows, 1, 2, repeated=False)
     centers[0, 1, -1] = 8
     labels = cupy.full((1, count), -1, np.int32)
     nothing = np.dtype(np.float32)
-    job = Job(count, 2, centers, send([True]), None, labels, nothing, nothing, 1.0, np.float32(0))
+    state = PassState(
+        count, 2, centers, send([True]), None, labels, nothing, nothing, 1.0, np.float32(0)
+    )
     last = Queue(send(np.arange(count - 3, count, dtype=np.uint32)), send(np.uint32([3])))
-    direct.sweep_tiles[1, 1](
-        rows.source, None, None, centers, width, job, last, last, search._relay
+    direct.search_direct[1, 1](
+        rows.source, None, None, centers, width, state, last, last, search._split_k
     )
     assert labels[0, -3:].tolist() == [1, 0, 1]
     assert IncrementalTotals(rows, labels, 2).updated().sums[0, :, 0, -1].tolist() == [0, 16]
@@ -231,39 +231,3 @@ def test_without_cupy_the_answer_is_quick_silent_and_helpful():
     run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "CuPy is not installed" in run.stdout and 'pip install ".[cuda13]"' in run.stdout
     assert run.stdout.endswith("False\n") and not run.stderr
-
-
-@pytest.mark.parametrize(
-    "card",
-    [
-        DeviceProperties(0, 75, 40, 64 << 10, 32),
-        DeviceProperties(0, 86, 82, 99 << 10, 64),
-        DeviceProperties(0, 90, 132, 227 << 10, 2),
-    ],
-)
-def test_the_chosen_route_fits_the_card(card):
-    for width in (1, 16, 17, 64, 65, 128, 129, 768, 2**14, 2**14 + 1):
-        for k in (1, 2, 64, 65, 1000, 1024):
-            for count in (10, 10**6):
-                route = routing.choose(card, count, width, k, 1, repeated=True)
-                assert Route(*route[:2]) in routing.possible(card, width)
-
-
-def test_the_disk_cache(tmp_path, monkeypatch):
-    compiled, translate = [], compiler._translate
-    monkeypatch.setattr(compiler, "_translate", lambda *a: compiled.append(a) or translate(*a))
-
-    def compiles():
-        compiled.clear()
-        assert source.scan.build(("f*", "q", "L*"), 80).cubin.startswith(b"\x7fELF")
-        return bool(compiled)
-
-    monkeypatch.setenv(compiler.CACHE_VARIABLE, str(tmp_path))
-    assert compiles() and not compiles()
-    (entry,) = tmp_path.iterdir()
-    entry.write_bytes(entry.read_bytes()[:-40])
-    assert compiles() and not compiles()
-    monkeypatch.setattr(compiler, "_DIGEST", "edited")
-    assert compiles()
-    monkeypatch.setenv(compiler.CACHE_VARIABLE, str(entry / "not a folder"))
-    assert compiles()

@@ -1,4 +1,4 @@
-"""The CUDA backend's tests. They run on emulated GPUs, or on a real one if `ON_HARDWARE`."""
+"""Emulated GPUs for the tests. With `ON_HARDWARE`, tests run on a real one instead."""
 
 import os
 from importlib.util import find_spec
@@ -12,7 +12,7 @@ from gpukmeans.placement import selection
 ON_HARDWARE = bool(os.environ.get("GPUKMEANS_TEST_ON_GPU"))
 
 
-def emulate(monkeypatch, **card):
+def emulate(monkeypatch, **properties):
     """Make `import cupy` give emulated GPUs. Returns their `cupy_model.Machine`."""
     if find_spec("numba_cuda") is None:
         pytest.skip("numba-cuda is not installed")
@@ -20,7 +20,7 @@ def emulate(monkeypatch, **card):
 
     monkeypatch.setattr(cuda, "_usable", set())
     monkeypatch.setattr(allocator, "_allocators", {})
-    return executor.install(monkeypatch, **card)
+    return executor.install(monkeypatch, **properties)
 
 
 def route(monkeypatch):

@@ -1,10 +1,11 @@
-"""Rows on both the CUDA and the reference backend, and data that is hard on screens."""
+"""The same rows on the CUDA and the reference backend, and data that is hard for screens."""
 
 import numpy as np
 
 from gpukmeans.backends import cuda
 from gpukmeans.backends.cuda.assign import routing
 from gpukmeans.backends.cuda.assign.routing import Route, Screen
+from gpukmeans.backends.cuda.rows import CudaRows
 from gpukmeans.backends.datatypes import Setting
 from gpukmeans.backends.reference import ReferenceRows
 
@@ -19,7 +20,7 @@ def send(array):
 
 def both(values, weights=None, cosine=False, tables=1):
     setting = Setting(cosine=cosine)
-    on_gpu = cuda.CudaRows(send(values), send(weights), setting, tables=tables)
+    on_gpu = CudaRows(send(values), send(weights), setting, tables=tables)
     return on_gpu, ReferenceRows(values, weights, setting, tables=tables)
 
 

@@ -149,7 +149,7 @@ class Machine:
     early_frees: int = 0  # of arrays that a stream other than their own may still be reading
     products: int = 0  # on tensor cores
     waits: int = 0
-    covered_waits: int = 0  # those during which the GPU has later work to do
+    covered_waits: int = 0  # waits during which the GPU has later work queued
     calls: int = 0  # of CuPy's own kernels
     pinned: list = field(default_factory=list)  # the size of each pinned buffer
     launches: list = field(default_factory=list)  # (kernel, gpu, stream)

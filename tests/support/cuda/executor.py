@@ -115,11 +115,11 @@ cupy_model.cupy.cuda.driver = SimpleNamespace(
 )
 
 
-def install(monkeypatch, **card):
+def install(monkeypatch, **properties):
     """Give the process emulated GPUs, whose `Machine` has these fields and is returned."""
     for name, module in cupy_model.MODULES.items():
         monkeypatch.setitem(sys.modules, name, module)
-    monkeypatch.setattr(cupy_model, "machine", cupy_model.Machine(**card))
+    monkeypatch.setattr(cupy_model, "machine", cupy_model.Machine(**properties))
     monkeypatch.setattr(launch.Kernel, "build", _recording_build)
     monkeypatch.setattr(launch.Launch, "__call__", _noting_start)
     launch._describe.cache_clear()

@@ -1,4 +1,4 @@
-"""Runs the threads of a translated kernel, one at a time, and does what they can only do together.
+"""Runs the threads of a translated kernel one at a time, and performs their collective operations.
 
 Blocks, warps and lanes go in shuffled order, and a warp runs as far ahead as its barriers let it.
 Every access is checked for bounds and alignment. One to shared memory is also checked for a race,
@@ -20,7 +20,7 @@ RESUME, THREAD, BLOCK_X, BLOCK_Y, GRID_X, GRID_Y, MAILBOX = range(7)
 COLUMNS = MAILBOX + 130  # of a wgmma
 RESERVED = COLUMNS + 1
 
-# Why a thread has stopped. It goes straight on after those before EXIT.
+# Why a thread has stopped. After the reasons before EXIT, it resumes without waiting for others.
 COPY, COMMIT, WAIT, PROXY_FENCE, EXIT, BARRIER, WARP_BARRIER, SHUFFLE, BUTTERFLY, BALLOT = range(10)
 READ_FRAGMENT, MULTIPLY_16, MULTIPLY_8, GROUP_MULTIPLY, GROUP_COMMIT, GROUP_WAIT = range(10, 16)
 
@@ -47,7 +47,7 @@ _SEVERAL_LANES, _SEVERAL_WARPS = 1 << 12, 1 << 13
 _BY_ATOMICS = 1 << 14
 _MOST_COPIES = 256
 _MOST_PRODUCTS = 32  # of a warp, under way at once
-_HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float64)
+_FLOAT16_VALUES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float64)
 
 
 @intrinsic
@@ -196,7 +196,7 @@ def _add_products(boxes, sums_at, a, b, bits):
 
 
 @njit(cache=True)
-def _described(state, descriptor, first, count, halves):
+def _described(state, descriptor, first, count, decoded):
     """16 columns of some vectors of the swizzled, K-major matrix that a wgmma descriptor names."""
     start, stride = (descriptor & 0x3FFF) << 4, (descriptor >> 32 & 0x3FFF) << 4
     vector_bytes, values = 256 >> (descriptor >> 62 & 3), np.empty((count, 16))
@@ -207,12 +207,12 @@ def _described(state, descriptor, first, count, halves):
             words = _words_at(_locate(state.ctypes.data, SHARED_READ, at, 16))
             for e in range(8):
                 code = words[e >> 2] >> 16 * (e & 3) & 0xFFFF
-                values[vector - first, 8 * chunk + e] = halves[code]
+                values[vector - first, 8 * chunk + e] = decoded[code]
     return values
 
 
 @njit(cache=True)
-def _multiply_in_warpgroup(state, reason, boxes, warp, halves, products):
+def _multiply_in_warpgroup(state, reason, boxes, warp, decoded, products):
     """One warp's part of wgmma. It reads shared memory as it starts, and again as it is awaited.
 
     `products` has a row for each under way: two descriptors, the columns, and its age in commits.
@@ -223,21 +223,21 @@ def _multiply_in_warpgroup(state, reason, boxes, warp, halves, products):
             state[FAULT] = _UNFENCED
         own = products[np.argmin(products[:, 2])]
         own[0], own[1], own[2], own[3] = boxes[0, 0], boxes[0, 1], boxes[0, COLUMNS - MAILBOX], 0
-        a = _described(state, own[0], 16 * (warp & 3), 16, halves)
+        a = _described(state, own[0], 16 * (warp & 3), 16, decoded)
         state[_PRODUCTS] += 16 * 16 * own[2]
-        _add_products(boxes, 2, a, _described(state, own[1], 0, own[2], halves), state[_SUM_BITS])
+        _add_products(boxes, 2, a, _described(state, own[1], 0, own[2], decoded), state[_SUM_BITS])
     elif reason == GROUP_COMMIT:
         products[:, 3] += 1
     else:
         for own in products:
             if own[2] and own[3] > boxes[0, 0]:
-                _described(state, own[0], 16 * (warp & 3), 16, halves)
-                _described(state, own[1], 0, own[2], halves)
+                _described(state, own[0], 16 * (warp & 3), 16, decoded)
+                _described(state, own[1], 0, own[2], decoded)
                 own[2] = 0
 
 
 @njit(cache=True)
-def _multiply(boxes, depth, halves, bits):
+def _multiply(boxes, depth, decoded, bits):
     """mma.m16n8k8 or k16."""
     a, b, words = np.empty((16, depth)), np.empty((8, depth)), depth // 8
     for lane in range(32):
@@ -245,14 +245,14 @@ def _multiply(boxes, depth, halves, bits):
         for word in range(words):
             for e in range(2):
                 column = 8 * word + pair + e
-                a[group, column] = halves[boxes[lane, 2 * word] >> 16 * e & 0xFFFF]
-                a[group + 8, column] = halves[boxes[lane, 2 * word + 1] >> 16 * e & 0xFFFF]
-                b[group, column] = halves[boxes[lane, 2 * words + word] >> 16 * e & 0xFFFF]
+                a[group, column] = decoded[boxes[lane, 2 * word] >> 16 * e & 0xFFFF]
+                a[group + 8, column] = decoded[boxes[lane, 2 * word + 1] >> 16 * e & 0xFFFF]
+                b[group, column] = decoded[boxes[lane, 2 * words + word] >> 16 * e & 0xFFFF]
     _add_products(boxes, 3 * words, a, b, bits)
 
 
 @njit(cache=True)
-def _cooperate(state, reason, boxes, first_thread, halves, spare):
+def _cooperate(state, reason, boxes, first_thread, decoded, spare):
     if reason in (SHUFFLE, BUTTERFLY):
         for lane in range(32):
             spare[lane] = boxes[(boxes[lane, 1] ^ (lane if reason == BUTTERFLY else 0)) & 31, 0]
@@ -274,11 +274,11 @@ def _cooperate(state, reason, boxes, first_thread, halves, spare):
     elif reason != WARP_BARRIER:
         depth = 16 if reason == MULTIPLY_16 else 8
         state[_PRODUCTS] += 16 * 8 * depth
-        _multiply(boxes, depth, halves, state[_SUM_BITS])
+        _multiply(boxes, depth, decoded, state[_SUM_BITS])
 
 
 @njit(cache=True)
-def _run_warp(step, parameters, state, registers, warp, copies, counts, halves, spare, products):
+def _run_warp(step, parameters, state, registers, warp, copies, counts, decoded, spare, products):
     """Run a warp to its next block barrier or its end. Returns which of the two."""
     lanes = registers[32 * warp : 32 * warp + 32]
     state[_WARP_EPOCH] = 0
@@ -304,26 +304,21 @@ def _run_warp(step, parameters, state, registers, warp, copies, counts, halves, 
         state[_WARP_EPOCH] += first_reason == WARP_BARRIER
         boxes = lanes[:, MAILBOX:RESERVED]
         if first_reason >= GROUP_MULTIPLY:
-            _multiply_in_warpgroup(state, first_reason, boxes, warp, halves, products[warp])
+            _multiply_in_warpgroup(state, first_reason, boxes, warp, decoded, products[warp])
         else:
-            _cooperate(state, first_reason, boxes, 32 * warp, halves, spare)
+            _cooperate(state, first_reason, boxes, 32 * warp, decoded, spare)
 
 
 @njit(cache=True)
-def _run_grid(step, parameters, state, registers, grid, shared_bytes, seed, halves):
+def _run_grid(step, parameters, state, registers, grid, shared_bytes, seed, decoded):
     np.random.seed(seed)
     threads, spare = len(registers), np.empty(32, np.int64)
     memory, shadow = np.empty(shared_bytes + 16, np.uint8), np.empty(shared_bytes // 2, np.int64)
     state[_SHARED], state[_SHARED_BYTES] = memory.ctypes.data, shared_bytes
     state[_SHADOW] = shadow.ctypes.data
-    copies, counts = (
-        np.empty((threads, _MOST_COPIES, 3), np.int64),
-        np.empty((threads, 3), np.int64),
-    )
-    warps, products = (
-        np.arange(threads // 32),
-        np.empty((threads // 32, _MOST_PRODUCTS, 4), np.int64),
-    )
+    copies = np.empty((threads, _MOST_COPIES, 3), np.int64)
+    counts, warps = np.empty((threads, 3), np.int64), np.arange(threads // 32)
+    products = np.empty((threads // 32, _MOST_PRODUCTS, 4), np.int64)
     for block in np.random.permutation(grid[0] * grid[1]):
         shadow[:], counts[:], products[:], state[_EPOCH] = 0, 0, 0, 0
         for thread in range(threads):
@@ -344,7 +339,7 @@ def _run_grid(step, parameters, state, registers, grid, shared_bytes, seed, halv
                     warp,
                     copies,
                     counts,
-                    halves,
+                    decoded,
                     spare,
                     products,
                 )
@@ -366,5 +361,5 @@ def run_grid(step, parameters, extents, registers, grid, shared_bytes, seed, sum
     state = np.zeros(STATE_WORDS, np.int64)
     state[ARRAYS], state[EXTENTS : EXTENTS + len(extents)] = len(extents) // 2, extents
     state[_SUM_BITS] = sum_bits
-    _run_grid(step, parameters, state, registers, grid, shared_bytes, seed, _HALVES)
+    _run_grid(step, parameters, state, registers, grid, shared_bytes, seed, _FLOAT16_VALUES)
     return FAULTS[state[FAULT]], int(state[_PRODUCTS])

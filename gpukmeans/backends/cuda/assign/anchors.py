@@ -1,69 +1,70 @@
 """Several origins for the float16 copies, so that each row is measured from one that is near it.
 
-The tensor-core screen's error grows with a row's length. Where tight clusters lie far from the
-mean, as the skies of photographs do, that error hides the gaps between their centres. So each row
-has a *home* among a few *anchors*, and is encoded in the frame whose origin is there. The centres
-are encoded in every one of those frames. All frames have one scale, so their bounds mix freely.
+The error of the tensor-core screen grows with the length of a row. Where tight clusters lie far
+from the mean, as the skies of photographs do, that error hides the gaps between their centres. So a
+few points are chosen as *anchors*, and each row is encoded in the frame whose origin is its nearest
+anchor. The centres are encoded in every one of those frames. All frames have the same scale, so
+bounds from different frames can be compared.
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from gpukmeans.backends.common.bounds import CLAMP
+from gpukmeans.backends.common.integers import ceil_div
 from gpukmeans.backends.cuda.assign.center_order import put_in_order
+from gpukmeans.backends.cuda.runtime import ptx
 from gpukmeans.backends.cuda.runtime.compiler import helper
-from gpukmeans.backends.cuda.runtime.launch import NO_BYTES, kernel, pieces
-from gpukmeans.backends.cuda.runtime.ptx import (
-    Pointer,
-    add_square,
-    my_tasks,
-    registers,
-    shifted,
-    thread,
-)
-from gpukmeans.backends.cuda.runtime.source import THREADS, Framing, Source, coordinate, lane_sum
+from gpukmeans.backends.cuda.runtime.launch import NULL_UINT8, THREADS, kernel
+from gpukmeans.backends.cuda.runtime.pointers import Pointer, registers, shifted
+from gpukmeans.backends.cuda.runtime.source import Framing, Source, coordinate
+from gpukmeans.backends.cuda.runtime.threads import my_tasks, thread
+from gpukmeans.backends.datatypes import Array
+from gpukmeans.backends.resident import ResidentRowsBase
 
-if TYPE_CHECKING:
-    from gpukmeans.backends.cuda.rows import CudaRows
-
-MOST_ANCHORS = 8
-_LANES = 8  # for a row
-_SHORTENING = 4  # anchors are used if they divide the length of an anchor's share of rows by this
+# These three are estimates, and were not tuned by timing.
+MAX_ANCHORS = 8  # each one costs another float16 copy of the centres
+_LANES = 8  # that share a row
+# Anchors are used if they shorten at least 1 / MAX_ANCHORS of the sample by this factor.
+_SHORTENING = 4
 
 
 class Anchors(NamedTuple):
-    shifts: Pointer  # (number, d), each as in a `Framing`
+    shifts: Pointer  # (number, d) the `Framing.shift` of each anchor's frame
     number: int
-    homes: Pointer  # (n,) uint8, or null if there is one anchor
+    of_row: Pointer  # (n,) uint8: each row's nearest anchor, or null if there is only one
 
     @classmethod
     def single(cls, framing: Framing) -> Anchors:
-        return cls(framing.shift, 1, NO_BYTES)
+        return cls(framing.shift, 1, NULL_UINT8)
 
 
-def anchors_for(rows: CudaRows) -> Anchors:
-    """The means of equal parts of a sample of the points, or the frame's own origin alone."""
-    xp, source, framing, (on_card, sample) = rows.xp, rows.source, rows.framing, rows.sample
-    each, (members, places) = (
-        pieces(len(sample), MOST_ANCHORS),
-        xp.empty((2, len(sample)), dtype=xp.uint32),
-    )
-    put_in_order(rows, on_card, each, members, places)
+def choose_anchors(
+    rows: ResidentRowsBase, source: Source, framing: Framing, sample: np.ndarray, on_gpu: Array
+) -> Anchors:
+    """Cut a sample of the points into equal runs of near ones, and take the mean of each run.
+
+    If that shortens too few rows, the frame's own origin is the only anchor. `on_gpu` is the GPU's
+    copy of the `sample`.
+    """
+    xp, each = rows.xp, ceil_div(len(sample), MAX_ANCHORS)
+    members, places = xp.empty((2, len(sample)), dtype=xp.uint32)
+    put_in_order(rows, on_gpu, each, members, places)
     scaled = np.clip(sample * float(framing.scale), -(CLAMP**2), CLAMP**2)[rows.to_host(members)]
-    parts = np.split(scaled, range(each, len(sample), each))
-    shifts = np.array([part.mean(axis=0) for part in parts])
-    near = np.concatenate([part - shift for part, shift in zip(parts, shifts, strict=True)])
-    far = scaled - np.sort(shifts, axis=0)[len(parts) // 2]
+    runs = np.split(scaled, range(each, len(sample), each))
+    shifts = np.array([run.mean(axis=0) for run in runs])
+    near = np.concatenate([run - shift for run, shift in zip(runs, shifts, strict=True)])
+    far = scaled - np.sort(shifts, axis=0)[len(runs) // 2]
     shortened = _SHORTENING**2 * np.einsum("ij,ij->i", near, near) < np.einsum("ij,ij->i", far, far)
     if each < 2 or shortened.sum() < each:
         return Anchors.single(framing)
     count = source.tables * source.size
     shifts = xp.asarray(shifts.astype(framing.shift.dtype))
-    anchors = Anchors(shifts, len(parts), xp.empty(count, dtype=xp.uint8))
-    find_homes[1, pieces(count * _LANES, THREADS)](source, framing, anchors)
+    anchors = Anchors(shifts, len(runs), xp.empty(count, dtype=xp.uint8))
+    find_anchors[1, ceil_div(count * _LANES, THREADS)](source, framing, anchors)
     return anchors
 
 
@@ -72,22 +73,22 @@ def frame_at(anchors: Anchors, anchor: int, framing: Framing, width: int) -> Fra
     return Framing(shifted(anchors.shifts, anchor * width), framing.scale, framing.floor)
 
 
-@kernel(THREADS, resident=3)
-def find_homes(source: Source, framing: Framing, anchors: Anchors) -> None:
-    """The nearest anchor, roughly: any home gives the same labels."""
-    count, sums = source.tables * source.size, registers(framing.floor, MOST_ANCHORS)
-    for task in my_tasks(pieces(count * _LANES, THREADS)):
+@kernel(THREADS, blocks_per_sm=3)
+def find_anchors(source: Source, framing: Framing, anchors: Anchors) -> None:
+    """Find each row's nearest anchor. Rounding is harmless, as any anchor gives the same labels."""
+    count, sums = source.tables * source.size, registers(framing.floor, MAX_ANCHORS)
+    for task in my_tasks(ceil_div(count * _LANES, THREADS)):
         row = min((task * THREADS + thread()) // _LANES, count - 1)
-        for anchor in range(MOST_ANCHORS):
+        for anchor in range(MAX_ANCHORS):
             sums[anchor] = 0
         for column in range(thread() & (_LANES - 1), source.width, _LANES):
-            for anchor in range(MOST_ANCHORS):
+            for anchor in range(MAX_ANCHORS):
                 frame = frame_at(anchors, min(anchor, anchors.number - 1), framing, source.width)
-                sums[anchor] = add_square(sums[anchor], coordinate(source, frame, row, column))
-        home, least = 0, np.float32(np.inf)
-        for anchor in range(MOST_ANCHORS):
-            distance = lane_sum(sums[anchor], _LANES)
+                sums[anchor] = ptx.add_square(sums[anchor], coordinate(source, frame, row, column))
+        nearest, least = 0, np.float32(np.inf)
+        for anchor in range(MAX_ANCHORS):
+            distance = ptx.lane_sum(sums[anchor], _LANES)
             if distance < least:
-                home, least = anchor, distance
+                nearest, least = anchor, distance
         if thread() & (_LANES - 1) == 0:
-            anchors.homes[row] = home
+            anchors.of_row[row] = nearest

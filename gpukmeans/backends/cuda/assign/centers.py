@@ -1,4 +1,7 @@
-"""Get centres ready for a screen: their float32 and float16 copies, and their drift."""
+"""Prepare the centres for a pass: make their float32 and float16 copies, and measure their drift.
+
+One kernel does all three, so that a pass needs few launches.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -6,112 +9,124 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpukmeans.backends.common.bounds import UP, difference_error
-from gpukmeans.backends.cuda.assign.direct import Singles
-from gpukmeans.backends.cuda.assign.groups import ONE_GROUP, Groups, looked_up
-from gpukmeans.backends.cuda.assign.quantize_float16 import CenterHalves, encode_center
+from gpukmeans.backends.common.integers import ceil_div
+from gpukmeans.backends.cuda.assign.direct import Float32Centers
+from gpukmeans.backends.cuda.assign.groups import ONE_GROUP, CenterGroups, look_up
+from gpukmeans.backends.cuda.assign.quantize_float16 import Float16Centers, encode_center
 from gpukmeans.backends.cuda.assign.state import NO_DRIFT, Drift, exact_bounds
+from gpukmeans.backends.cuda.runtime import ptx
 from gpukmeans.backends.cuda.runtime.compiler import helper
-from gpukmeans.backends.cuda.runtime.launch import NO_BYTES, NO_DOUBLES, Launch, kernel, pieces
-from gpukmeans.backends.cuda.runtime.ptx import (
+from gpukmeans.backends.cuda.runtime.launch import (
+    NULL_FLOAT64,
+    NULL_UINT8,
+    THREADS,
+    WARPS,
+    Launch,
+    kernel,
+)
+from gpukmeans.backends.cuda.runtime.pointers import Pointer, present
+from gpukmeans.backends.cuda.runtime.source import Framing, Source, to_frame
+from gpukmeans.backends.cuda.runtime.threads import (
     WARP,
-    Pointer,
-    add_square,
     lane,
     my_block,
     my_problem,
     my_tasks,
-    present,
-    raise_to,
+    my_warp,
     thread,
 )
-from gpukmeans.backends.cuda.runtime.source import THREADS, WARPS, Framing, Source, framed, lane_sum
 from gpukmeans.backends.datatypes import Array
 
 
-class Record(NamedTuple):
-    """Copies of a pass's arguments. They stay in one place, so later launches can be bound."""
+class PassCopies(NamedTuple):
+    """Copies of a pass's arguments. Their addresses never change, so launches are bound once."""
 
     centers: Pointer  # (b, k, d)
     active: Pointer  # (b,)
-    drift: Drift  # from the centres that were here before
+    drift: Drift  # from the centres of the previous pass
 
 
-NO_RECORD = Record(NO_DOUBLES, NO_BYTES, NO_DRIFT)
+NO_COPIES = PassCopies(NULL_FLOAT64, NULL_UINT8, NO_DRIFT)
 
 
-def room_for_singles(xp: Any, problems: int, k: int, width: int) -> Singles:
-    stride = pieces(width, 4) * 4
+def allocate_float32_centers(xp: Any, problems: int, k: int, width: int) -> Float32Centers:
+    stride = ceil_div(width, 4) * 4
     coordinates = xp.zeros((problems, k, stride), dtype=xp.float32)
     lengths = xp.empty((problems, k), dtype=xp.float32)
-    return Singles(coordinates, stride, lengths, np.float32(difference_error(width)))
+    return Float32Centers(coordinates, stride, lengths, np.float32(difference_error(width)))
 
 
-def preparing(
+def bind_preparation(
     centers: Array,
     active: Array,
     framing: Framing,
-    singles: Singles,
-    halves: CenterHalves | None = None,
-    groups: Groups = ONE_GROUP,
-    record: Record = NO_RECORD,
+    centers32: Float32Centers,
+    centers16: Float16Centers | None = None,
+    groups: CenterGroups = ONE_GROUP,
+    copies: PassCopies = NO_COPIES,
 ) -> Launch:
-    """What fills `singles`, `halves` and `record` from (b, k, d) centres, for the active problems.
+    """The launch that fills the copies from (b, k, d) centres, for the active problems.
 
-    It can be given other centres, and other active problems.
+    Later calls of it may pass other `centers` and `active`.
     """
     problems, k, width = centers.shape
-    frames = halves.anchors.number if halves else 1
-    targets = singles, halves, frames, groups, record
-    work = problems, frames * pieces(k, WARPS)
-    return prepare_centers.bind(work, centers, active, k, width, framing, *targets)
+    frames = centers16.anchors.number if centers16 else 1
+    outputs = centers32, centers16, frames, groups, copies
+    work = problems, frames * ceil_div(k, WARPS)
+    return prepare_centers.bind(work, centers, active, k, width, framing, *outputs)
 
 
 @helper
 def _copy_center(
-    centers: Source, row: int, framing: Framing, singles: Singles, record: Record, group: int
+    centers: Source,
+    row: int,
+    framing: Framing,
+    centers32: Float32Centers,
+    copies: PassCopies,
+    group: int,
 ) -> None:
     square = moved = 0.0
     for column in range(lane(), centers.width, WARP):
         at = row * centers.width + column
         value = centers.values[at]
-        coordinate = framed(value, framing, column)
-        singles.coordinates[row * singles.stride + column] = coordinate
-        square = add_square(square, coordinate)
-        if present(record.centers):
-            moved = add_square(moved, value - record.centers[at])
-            record.centers[at] = value
-    length = np.float32(math.sqrt(lane_sum(square, WARP))) * UP
-    step = exact_bounds(framing, lane_sum(moved, WARP), 0.0)[0]
+        coordinate = to_frame(value, framing, column)
+        centers32.coordinates[row * centers32.stride + column] = coordinate
+        square = ptx.add_square(square, coordinate)
+        if present(copies.centers):
+            moved = ptx.add_square(moved, value - copies.centers[at])
+            copies.centers[at] = value
+    length = np.float32(math.sqrt(ptx.lane_sum(square, WARP))) * UP
+    step = exact_bounds(framing, ptx.lane_sum(moved, WARP), 0.0)[0]
     if lane() == 0:
-        singles.lengths[row] = length
-        if present(record.centers):
-            record.drift.each[row] = step
-            raise_to(record.drift.largest, group, step)
+        centers32.lengths[row] = length
+        if present(copies.centers):
+            copies.drift.each[row] = step
+            ptx.atomic_max_float(copies.drift.largest, group, step)
 
 
-@kernel(THREADS, resident=2)
+@kernel(THREADS, blocks_per_sm=2)
 def prepare_centers(
     values: Pointer,
     active: Pointer,
     k: int,
     width: int,
     framing: Framing,
-    singles: Singles,
-    halves: CenterHalves | None,
+    centers32: Float32Centers,
+    centers16: Float16Centers | None,
     frames: int,
-    groups: Groups,
-    record: Record,
+    groups: CenterGroups,
+    copies: PassCopies,
 ) -> None:
-    """A warp to a centre and a frame."""
+    """Each warp encodes one centre in the frame of one anchor."""
     centers = Source(values, None, values, k, width, 1)  # nothing here reads its weights
-    problem, each = my_problem(), pieces(centers.size, WARPS)
-    if present(record.active) and my_block() == 0 and thread() == 0:
-        record.active[problem] = active[problem]
+    problem, each = my_problem(), ceil_div(centers.size, WARPS)
+    if present(copies.active) and my_block() == 0 and thread() == 0:
+        copies.active[problem] = active[problem]
     for task in my_tasks(frames * each if active[problem] else 0):
-        anchor, place = task // each, task % each * WARPS + (thread() >> 5)
+        anchor, place = task // each, task % each * WARPS + my_warp()
         if place < centers.size:
-            row = problem * centers.size + looked_up(groups.members, centers.size, place)
+            row = problem * centers.size + look_up(groups.members, centers.size, place)
             if anchor == 0:
                 group = problem * groups.number + (place >> groups.shift)
-                _copy_center(centers, row, framing, singles, record, group)
-            encode_center(centers, row, framing, halves, anchor, place)
+                _copy_center(centers, row, framing, centers32, copies, group)
+            encode_center(centers, row, framing, centers16, anchor, place)

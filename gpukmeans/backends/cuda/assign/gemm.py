@@ -1,7 +1,9 @@
-"""Slabs of float16 rows and centres in shared memory, and their products on tensor cores.
+"""The matrix product of float16 rows and centres on tensor cores, pipelined through shared memory.
 
-A *slab* is a run of columns of a tile's vectors. Slabs pass through a ring of *stages*, which are
-filled some steps ahead of their use. A warp multiplies its own rows with all of a tile's centres.
+A *vector* is a row or a centre, and a *slab* is a run of columns of a tile's vectors. Slabs pass
+through a ring buffer of *stages*, which are filled some steps before they are multiplied, so that
+copying overlaps arithmetic. Each warp multiplies its own rows with all of a tile's centres. The
+layouts are those that the PTX ISA specifies for `mma.sync` and `wgmma`.
 """
 
 from collections.abc import Callable
@@ -10,21 +12,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukmeans.backends.cuda.runtime import ptx_matrix
+from gpukmeans.backends.cuda.runtime import ptx, ptx_matrix
 from gpukmeans.backends.cuda.runtime.compiler import helper
 from gpukmeans.backends.cuda.runtime.launch import Generation
-from gpukmeans.backends.cuda.runtime.ptx import (
-    WARP,
-    Pointer,
-    barrier,
-    lane,
-    shared,
-    shifted,
-    thread,
-)
-from gpukmeans.backends.cuda.runtime.ptx_matrix import read_fragment, show_to_warpgroups
+from gpukmeans.backends.cuda.runtime.pointers import Pointer, shared, shifted
+from gpukmeans.backends.cuda.runtime.ptx_matrix import fence_async_proxy, read_fragment
+from gpukmeans.backends.cuda.runtime.threads import WARP, lane, my_warp, thread
 
-CHUNK = 8  # float16 in one 16-byte copy
+CHUNK = 8  # float16 values in one 16-byte copy
 _OVERLAPPING_STAGES = 4  # with fewer, a slab that is still in use would leave too few to fill
 
 
@@ -34,8 +29,8 @@ class Tiling(NamedTuple):
     warp_rows: int  # 16 or 32
     depth: int  # columns in a slab: 32 or 64
     stages: int  # for the centres
-    row_stages: int  # rows that need more slabs are fetched with each tile, if these are as many
-    resident: int  # blocks that share a processor
+    row_stages: int  # longer rows are fetched again for each tile, which needs `stages` of these
+    blocks_per_sm: int
 
     def __str__(self) -> str:
         return "{}x{}/{}/{}x{}+{}/{}".format(*self)
@@ -50,7 +45,7 @@ class Tiling(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        """Each stage also has four float32 facts of its centres."""
+        """Each stage also holds four float32 statistics for each of its centres."""
         return self.slab_bytes + self.stages * self.centers * 16
 
     def takes(self, width: int) -> bool:
@@ -58,19 +53,22 @@ class Tiling(NamedTuple):
 
 
 class SlabOperations(NamedTuple):
-    lead: int  # slabs that are being fetched, or are there, when the first is multiplied
+    lead: int  # how many slabs to fetch before the first is multiplied
     swizzled: Callable[..., Any]
     slab_row: Callable[..., Any]
     copy: Callable[..., Any]
-    commit: Callable[..., Any]  # ends a slab's copies
-    await_slab: Callable[..., Any]  # by the block: the next has landed, and a stage is free
-    add_slab: Callable[..., Any]
+    commit: Callable[..., Any]  # marks the end of a slab's copies
+    await_slab: Callable[..., Any]  # the block waits until the next slab is in and a stage is free
+    add_slab: Callable[..., Any]  # adds a slab's products to the sums
     await_sums: Callable[..., Any]
 
 
 @cache
 def slab_operations(tiling: Tiling, generation: Generation) -> SlabOperations:
-    """A thread's sums are fragments of 16 rows by 8 centres, in that order, of four sums each."""
+    """The device functions for one tiling on one generation of tensor cores.
+
+    A thread has four sums in each fragment of 16 rows by 8 centres. Fragments are row-major.
+    """
     depth, chunks, is_hopper = tiling.depth, tiling.depth // CHUNK, generation is Generation.HOPPER
     down, across = tiling.warp_rows // 16, tiling.centers // 8
     # wgmma may still be at work on one slab while the block fetches another.
@@ -79,9 +77,8 @@ def slab_operations(tiling: Tiling, generation: Generation) -> SlabOperations:
     copy, commit, await_copies = ptx_matrix.copy_operations(asynchronous, lead - 2)
     multiply = ptx_matrix.warp_multiply(asynchronous)
     start_product = ptx_matrix.warpgroup_multiply(tiling.centers, 2 * depth)
-    begin, end, await_products, await_all = ptx_matrix.warpgroup_operations(
-        4 * down * across, overlap
-    )
+    held_sums = 4 * down * across
+    begin, end, await_products, await_all = ptx_matrix.warpgroup_operations(held_sums, overlap)
 
     @helper
     def swizzled(vector: int, chunk: int) -> int:
@@ -91,15 +88,15 @@ def slab_operations(tiling: Tiling, generation: Generation) -> SlabOperations:
     @helper
     def slab_row(row: int) -> int:
         """The place in a slab of one of this warp's rows. Four warps share each run of 64."""
-        warp = thread() >> 5
+        warp = my_warp()
         return ((warp >> 2) * down + (row >> 4)) * 64 + (warp & 3) * 16 + (row & 15)
 
     @helper
     def await_slab() -> None:
         await_copies()
         if is_hopper:
-            show_to_warpgroups()
-        barrier()
+            fence_async_proxy()
+        ptx.barrier()
 
     @helper
     def add_by_warp(sums: Pointer, rows_at: int, centers_at: int) -> None:

@@ -4,34 +4,36 @@ The tensor-core screen keeps the centres in an order in which near ones are neig
 position in it is its *place*, and a group is a run of places: one tile of centres, or several.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpukmeans.backends.common.integers import ceil_div
 from gpukmeans.backends.cuda.runtime.compiler import helper
-from gpukmeans.backends.cuda.runtime.launch import NO_IDS, NO_SINGLES, pieces
-from gpukmeans.backends.cuda.runtime.ptx import Pointer, my_problem, present
+from gpukmeans.backends.cuda.runtime.launch import NULL_FLOAT32, NULL_UINT32
+from gpukmeans.backends.cuda.runtime.pointers import Pointer, present
+from gpukmeans.backends.cuda.runtime.threads import my_problem
 
-MOST_GROUPS = 32  # a set of groups is the bits of a word
+MAX_GROUPS = 32  # a set of groups is the bits of a word
 
 
-class Groups(NamedTuple):
+class CenterGroups(NamedTuple):
     number: int
     shift: int  # a group has 2**shift places
     members: Pointer  # (b, k) uint32: the centre at each place; null if there is one group
     places: Pointer  # (b, k) the place of each centre; null likewise
-    lower: Pointer  # (b, number, n) bounds on the distance to the members, but the row's own centre
+    lower: Pointer  # (b, number, n) lower bounds for each group, without the row's own centre
 
 
-ONE_GROUP = Groups(1, 30, NO_IDS, NO_IDS, NO_SINGLES)
+ONE_GROUP = CenterGroups(1, 30, NULL_UINT32, NULL_UINT32, NULL_FLOAT32)
 
 
 def group_size(k: int, tile: int, most: int) -> int:
-    """The least power of two, no less than a `tile`, that cuts k centres into `most` groups."""
-    return max(tile, 1 << (pieces(k, most) - 1).bit_length())
+    """The least power of two, no less than `tile`, that cuts k centres into at most `most` runs."""
+    return max(tile, 1 << (ceil_div(k, most) - 1).bit_length())
 
 
 @helper
-def looked_up(table: Pointer, k: int, index: int) -> int:
-    """An entry of `members` or `places`, in this block's problem."""
-    return np.int64(table[my_problem() * k + index]) if present(table) else index  # type: ignore[return-value]
+def look_up(permutation: Pointer, k: int, index: int) -> Any:
+    """An entry of `members` or `places` in this block's problem. Null stands for the identity."""
+    return np.int64(permutation[my_problem() * k + index]) if present(permutation) else index

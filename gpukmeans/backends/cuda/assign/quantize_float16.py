@@ -12,7 +12,7 @@ exponent among them, and truncates, keeping at least 24 bits (Fasi, Higham, Mika
 "Numerical behavior of NVIDIA tensor cores", 2021). So each product, running sum and result loses
 under 2⁻²³ of a bound on all of them, XB + |start|. The 2⁻¹⁴ above allows for subnormals being
 aligned as if they were that large. With at least four products a step, the total loss is under
-γ (XB + |start|) for the γ of `tensor_error`. Now give each row a *doubt*
+γ (XB + |start|) for the γ of `tensor_error`. Now give each row an *error factor*
 
     a = (e(x) + (t + γ) X) / (1 − γ),
 
@@ -21,7 +21,7 @@ is within aB + γh of x·c − h + (aB + γh), that is
 
     ‖x‖² − 2s  ≤  ‖x − c‖²  ≤  ‖x‖² − 2s + 4 (aB + γh).
 
-The lower bound depends on the score alone, so one far centre does not blur the others.
+The lower bound depends on the score alone, so one far centre does not loosen it for the others.
 
 That *diffuse* bound grows with ‖x‖ ‖c‖. It suits data whose centres are nearer to the origin than
 to their rows. For the rest there is a *tight* one. Put x' and c' in the place of x and c above,
@@ -44,55 +44,41 @@ from gpukmeans.backends.common.bounds import (
     loosen_lower,
     loosen_upper,
 )
+from gpukmeans.backends.common.integers import ceil_div
 from gpukmeans.backends.cuda.assign.anchors import Anchors, frame_at
+from gpukmeans.backends.cuda.runtime import ptx
 from gpukmeans.backends.cuda.runtime.compiler import helper
-from gpukmeans.backends.cuda.runtime.launch import Launch, kernel, pieces
-from gpukmeans.backends.cuda.runtime.ptx import (
-    WARP,
-    Pointer,
-    add_square,
-    float_of,
-    greater,
-    lane,
-    lesser,
-    like,
-    my_problem,
-    my_tasks,
-    present,
-    quick_root,
-    raise_to,
-    registers,
-    shifted,
-    thread,
-    write_halves,
-)
-from gpukmeans.backends.cuda.runtime.source import THREADS, Framing, Source, coordinate_as, lane_sum
+from gpukmeans.backends.cuda.runtime.launch import THREADS, Launch, kernel
+from gpukmeans.backends.cuda.runtime.pointers import Pointer, present, registers, shifted
+from gpukmeans.backends.cuda.runtime.source import Framing, Source, coordinate_as
+from gpukmeans.backends.cuda.runtime.threads import WARP, lane, my_problem, my_tasks, thread
 from gpukmeans.backends.datatypes import Array
 
-MOST_COLUMNS = 1 << 14  # keeps γ far below the tenth that `tensor_error` has to spare
-NEVER = np.float32(-(2.0**120))  # the score of a centre that is not there
-LOSS_PER_COLUMN = 1.5 * 2.0**-23  # six truncations for four products; `accumulator` tests it
+MAX_COLUMNS = 1 << 14  # keeps γ far below the tenth that `tensor_error` has to spare
+NO_SCORE = np.float32(-(2.0**120))  # the score of padding and of excluded centres
+LOSS_PER_COLUMN = 1.5 * 2.0**-23  # six truncations for four products; see checks/accumulator.py
 
-_ROW_LANES = 8
-# A row's facts may be summed in float32, with d / 8 + 7 roundings. That is less than this share of
-# γ. Squares are rounded down by it, so the true ones are less than three times that higher.
+_ROW_LANES = 8  # that share a row while it is encoded; an estimate
+# A row's statistics may be summed in float32, with d / 8 + 7 roundings. Their relative error is
+# less than this share of γ. Squares are rounded down by that much, so the true ones are higher by
+# less than three times as much.
 _SUM_ERROR = np.float32(1 / 8)
-_LARGEST_HALF, LEAST_NORMAL_HALF = 65504.0, 2.0**-14
+_FLOAT16_MAX, FLOAT16_MIN_NORMAL = 65504.0, 2.0**-14
 _RATIO = 2.0**-12  # t, a little above the usual e(c) / ‖c‖
-_MARGIN = np.float32(1 + 2.0**-18)  # more than the bounds are rounded outward by
-_HALF_ERROR, _SUBNORMAL_ERROR = np.float32(1.001 * 2.0**-11), np.float32(2.0**-18)
+_MARGIN = np.float32(1 + 2.0**-18)  # exceeds the outward rounding of the bounds
+_FLOAT16_ERROR, _SUBNORMAL_ERROR = np.float32(1.001 * 2.0**-11), np.float32(2.0**-18)
 
-# The facts of a row are ‖x‖², ‖x'‖², e(x) and X. The centres of a problem have three planes of two
-# facts each: −(1 − γ) h and B for each of the bounds, and then e(c).
-ROW_FACTS, PLANES = 4, 3
-DIFFUSE, TIGHT, _RESIDUES = range(PLANES)
+# The statistics of a row are ‖x‖², ‖x'‖², the residual e(x), and X. Those of the centres lie in
+# three planes of pairs: −(1 − γ) h and B for the diffuse bound, the same for the tight, and e(c).
+ROW_STATS, PLANES = 4, 3
+DIFFUSE, TIGHT, _RESIDUALS = range(PLANES)
 
 
-class RowHalves(NamedTuple):
-    """Each row in the frame of its home."""
+class Float16Rows(NamedTuple):
+    """Each row in the frame of its nearest anchor."""
 
     codes: Pointer  # (tables × n, stride) float16, padded with zeros
-    facts: Pointer  # (tables × n, ROW_FACTS) float32
+    stats: Pointer  # (tables × n, ROW_FACTS) float32
     size: int  # n
     stride: int
     tables: int
@@ -100,18 +86,18 @@ class RowHalves(NamedTuple):
 
 
 class Slab(NamedTuple):
-    """The codes that the screen fetches at once, and that lie together. Both are powers of two."""
+    """The shape of the codes that the screen fetches at once. Both sizes are powers of two."""
 
     vectors: int
     columns: int
 
 
-class CenterHalves(NamedTuple):
+class Float16Centers(NamedTuple):
     """The centres, in the order of their places, in the frame of each anchor."""
 
-    codes: Pointer  # (b, anchors, size, stride) float16, padded with zeros, a slab after another
-    facts: Pointer  # (b, anchors, PLANES, size, 2) float32
-    largest_residue: Pointer  # (b, anchors) the bits of the largest e(c); zero before encoding
+    codes: Pointer  # (b, anchors, size, stride) float16, padded with zeros, stored slab by slab
+    stats: Pointer  # (b, anchors, PLANES, size, 2) float32
+    max_residual: Pointer  # (b, anchors) the bits of the largest e(c); zero before encoding
     size: int  # k, padded to whole tiles
     stride: int
     slab: Slab
@@ -119,44 +105,44 @@ class CenterHalves(NamedTuple):
     anchors: Anchors
 
 
-class Gauge(NamedTuple):
-    """What turns a row's scores into distances, under one of the two bounds."""
+class ErrorTerms(NamedTuple):
+    """What is needed to turn a row's scores into bounds on distances."""
 
-    bound: int
-    square: Any  # ‖x‖² or ‖x'‖²
-    residue: Any
-    size: Any
-    doubt: Any  # a
-    largest_residue: Any
+    kind: int  # DIFFUSE or TIGHT
+    square: Any  # ‖x‖² or ‖x'‖², respectively
+    residual: Any  # e(x)
+    size: Any  # X
+    factor: Any  # a
+    max_residual: Any  # of e(c)
 
 
 def tensor_error(stride: int) -> np.float32:
-    """γ: the truncations, and the rounding of the start."""
+    """γ, which covers the truncations and the rounding of the start, with a tenth to spare."""
     return np.float32(1.1 * (LOSS_PER_COLUMN * stride + 8 * 2.0**-23))
 
 
-def room_for_rows(source: Source, anchors: Anchors, stride: int, xp: Any) -> RowHalves:
+def allocate_rows(source: Source, anchors: Anchors, stride: int, xp: Any) -> Float16Rows:
     count = source.tables * source.size
     codes = xp.empty((count, stride), dtype=xp.float16)
-    facts = xp.empty((count, ROW_FACTS), dtype=xp.float32)
-    return RowHalves(codes, facts, source.size, stride, source.tables, anchors)
+    stats = xp.empty((count, ROW_STATS), dtype=xp.float32)
+    return Float16Rows(codes, stats, source.size, stride, source.tables, anchors)
 
 
-def encoding(source: Source, framing: Framing, rows: RowHalves) -> Launch:
-    work = 1, pieces(source.tables * source.size * _ROW_LANES, THREADS)
+def bind_encoding(source: Source, framing: Framing, rows: Float16Rows) -> Launch:
+    work = 1, ceil_div(source.tables * source.size * _ROW_LANES, THREADS)
     return encode_rows.bind(work, source, framing, rows, tensor_error(rows.stride) * _SUM_ERROR)
 
 
-def room_for_centers(
-    rows: RowHalves, k: int, slab: Slab, largest_residue: Array, xp: Any
-) -> CenterHalves:
-    """For as many problems and anchors as `largest_residue` has."""
-    size = pieces(k, slab.vectors) * slab.vectors
-    facts = xp.zeros((*largest_residue.shape, PLANES, size, 2), dtype=xp.float32)
-    facts[..., 0] = NEVER
-    codes = xp.zeros((*largest_residue.shape, size, rows.stride), dtype=xp.float16)
+def allocate_centers(
+    rows: Float16Rows, k: int, slab: Slab, max_residual: Array, xp: Any
+) -> Float16Centers:
+    """`largest_residual` has the shape (b, anchors), which the other arrays follow."""
+    size = ceil_div(k, slab.vectors) * slab.vectors
+    stats = xp.zeros((*max_residual.shape, PLANES, size, 2), dtype=xp.float32)
+    stats[..., 0] = NO_SCORE
+    codes = xp.zeros((*max_residual.shape, size, rows.stride), dtype=xp.float16)
     error = tensor_error(rows.stride)
-    return CenterHalves(codes, facts, largest_residue, size, rows.stride, slab, error, rows.anchors)
+    return Float16Centers(codes, stats, max_residual, size, rows.stride, slab, error, rows.anchors)
 
 
 @helper
@@ -173,154 +159,159 @@ def _encode(
     source: Source,
     row: int,
     framing: Framing,
-    halves: Any,
+    out: Any,
     slab: Slab | None,
     slot: int,
     lanes: int,
-    model: Any,
+    example: Any,
 ) -> tuple[Any, Any, Any]:
-    """Write a point's codes, four columns to each of a few `lanes`. Returns ‖x‖², ‖x'‖² and e(x),
-    in the precision of the `model`.
+    """Write a point's float16 codes to `out`. Its `lanes` take four columns at a time each.
+
+    Returns ‖x‖², ‖x'‖² and e(x), in the type of the `example`.
     """
-    exact, singles, zero = registers(model, 4), registers(halves.facts, 4), like(model, 0)
-    square = coded_square = residue = zero
-    for start in range((thread() & (lanes - 1)) * 4, halves.stride, lanes * 4):
+    exact, clamped, zero = registers(example, 4), registers(out.stats, 4), ptx.cast_like(example, 0)
+    square = coded_square = residual = zero
+    for start in range((thread() & (lanes - 1)) * 4, out.stride, lanes * 4):
         for i in range(4):
-            value = coordinate_as(model, source, framing, row, min(start + i, source.width - 1))
+            value = coordinate_as(example, source, framing, row, min(start + i, source.width - 1))
             exact[i] = value if start + i < source.width else zero
-            singles[i] = lesser(greater(np.float32(exact[i]), -_LARGEST_HALF), _LARGEST_HALF)
-        rounded = write_halves(halves.codes, _position(halves.stride, slab, slot, start), singles)
+            clamped[i] = ptx.fmin(ptx.fmax(np.float32(exact[i]), -_FLOAT16_MAX), _FLOAT16_MAX)
+        rounded = ptx.write_float16(out.codes, _position(out.stride, slab, slot, start), clamped)
         for i in range(4):
-            square = add_square(square, exact[i])
-            residue = add_square(residue, exact[i] - rounded[i])
-            coded_square = add_square(coded_square, rounded[i])
-    return (
-        lane_sum(square, lanes),
-        lane_sum(coded_square, lanes),
-        math.sqrt(lane_sum(residue, lanes)),
-    )
+            square = ptx.add_square(square, exact[i])
+            residual = ptx.add_square(residual, exact[i] - rounded[i])
+            coded_square = ptx.add_square(coded_square, rounded[i])
+    square, coded_square = ptx.lane_sum(square, lanes), ptx.lane_sum(coded_square, lanes)
+    return square, coded_square, math.sqrt(ptx.lane_sum(residual, lanes))
 
 
 @helper
-def _size(square: Any, residue: Any) -> Any:
-    return math.sqrt(square) + residue + like(square, LEAST_NORMAL_HALF)
+def _size(square: Any, residual: Any) -> Any:
+    return math.sqrt(square) + residual + ptx.cast_like(square, FLOAT16_MIN_NORMAL)
 
 
-@kernel(THREADS, resident=3)
-def encode_rows(source: Source, framing: Framing, rows: RowHalves, error: Any) -> None:
-    """The facts are rounded outward by the relative `error` of their sums."""
+@kernel(THREADS, blocks_per_sm=3)
+def encode_rows(source: Source, framing: Framing, rows: Float16Rows, error: Any) -> None:
+    """Encode all rows. Their statistics are rounded outward by the relative `error` of the sums."""
     down, up = np.float32(1) - error, np.float32(1) + error
     count, anchors = source.tables * source.size, rows.anchors
-    for task in my_tasks(pieces(count * _ROW_LANES, THREADS)):
+    for task in my_tasks(ceil_div(count * _ROW_LANES, THREADS)):
         # Lanes past the last row write it again, with the same bits.
         row = min((task * THREADS + thread()) // _ROW_LANES, count - 1)
-        home = np.int64(anchors.homes[row]) if present(anchors.homes) else 0
-        frame = frame_at(anchors, home, framing, source.width)
+        anchor = np.int64(anchors.of_row[row]) if present(anchors.of_row) else 0
+        frame = frame_at(anchors, anchor, framing, source.width)
         found = _encode(source, row, frame, rows, None, row, _ROW_LANES, framing.scale)
         square, coded_square = np.float32(found[0]), np.float32(found[1])
         if thread() & (_ROW_LANES - 1) == 0:
-            # The coordinates that the residue was measured from may have been rounded themselves.
-            residue = np.float32(found[2]) + math.sqrt(square) * np.float32(2 * ROUNDOFF)
-            facts = shifted(rows.facts, ROW_FACTS * row)
-            facts[0], facts[1] = square * down, coded_square * down
-            facts[2], facts[3] = residue * up, _size(square, residue) * up
+            # The residual was measured from coordinates that may have been rounded themselves.
+            residual = np.float32(found[2]) + math.sqrt(square) * np.float32(2 * ROUNDOFF)
+            stats = shifted(rows.stats, ROW_STATS * row)
+            stats[0], stats[1] = square * down, coded_square * down
+            stats[2], stats[3] = residual * up, _size(square, residual) * up
 
 
 @helper
-def frame_number(centers: CenterHalves, anchor: int) -> int:
+def frame_number(centers: Float16Centers, anchor: int) -> int:
     return my_problem() * centers.anchors.number + anchor
 
 
 @helper
-def in_frame(centers: CenterHalves, frame: int) -> CenterHalves:
+def in_frame(centers: Float16Centers, frame: int) -> Float16Centers:
     """The centres of one problem in one anchor's frame."""
-    codes, facts, largest_residue, size, stride, slab, error, anchors = centers
-    codes, facts = shifted(codes, frame * size * stride), shifted(facts, frame * PLANES * size * 2)
-    largest_residue = shifted(largest_residue, frame)
-    return CenterHalves(codes, facts, largest_residue, size, stride, slab, error, anchors)
+    codes, stats, max_residual, size, stride, slab, error, anchors = centers
+    codes, stats = shifted(codes, frame * size * stride), shifted(stats, frame * PLANES * size * 2)
+    max_residual = shifted(max_residual, frame)
+    return Float16Centers(codes, stats, max_residual, size, stride, slab, error, anchors)
 
 
 @helper
-def plane_of(centers: CenterHalves, plane: int) -> Pointer:
-    return shifted(centers.facts, plane * centers.size * 2)
+def plane_of(centers: Float16Centers, plane: int) -> Pointer:
+    return shifted(centers.stats, plane * centers.size * 2)
 
 
 @helper
 def encode_center(
-    source: Source, row: int, framing: Framing, halves: CenterHalves | None, anchor: int, place: int
+    source: Source,
+    row: int,
+    framing: Framing,
+    centers16: Float16Centers | None,
+    anchor: int,
+    place: int,
 ) -> None:
-    """By a whole warp."""
-    if halves is None:
+    """Write one centre's codes and statistics, in one anchor's frame. A whole warp calls this."""
+    if centers16 is None:
         return
-    centers = in_frame(halves, frame_number(halves, anchor))
+    centers = in_frame(centers16, frame_number(centers16, anchor))
     frame = frame_at(centers.anchors, anchor, framing, source.width)
-    square, coded_square, residue = _encode(
+    square, coded_square, residual = _encode(
         source, row, frame, centers, centers.slab, place, WARP, 0.0
     )
     if lane() == 0:
         diffuse, tight = plane_of(centers, DIFFUSE), plane_of(centers, TIGHT)
-        shrink, reach = (centers.error - 1.0) / 2, greater(_size(square, residue), residue / _RATIO)
+        shrink = (centers.error - 1.0) / 2
+        reach = ptx.fmax(_size(square, residual), residual / _RATIO)
         diffuse[2 * place], diffuse[2 * place + 1] = shrink * square, reach * UP
         tight[2 * place] = shrink * coded_square
         tight[2 * place + 1] = _size(coded_square, 0.0) * UP
-        raised_residue = np.float32(residue) * UP
-        plane_of(centers, _RESIDUES)[2 * place] = raised_residue
-        raise_to(centers.largest_residue, 0, raised_residue)
+        rounded_up = np.float32(residual) * UP
+        plane_of(centers, _RESIDUALS)[2 * place] = rounded_up
+        ptx.atomic_max_float(centers.max_residual, 0, rounded_up)
 
 
 @helper
-def suits_diffuse_bound(facts: Any, label: Any, upper: Any, some_start: Any) -> bool:
-    """Whether a row's centre is short beside it. If the row had one within `upper`, ‖c‖² is about
-    ‖x‖² − upper². If not, some other centre stands in.
+def suits_diffuse_bound(stats: Any, label: Any, upper: Any, some_start: Any) -> bool:
+    """Whether the row's centre is short compared with the row.
+
+    If the row has a centre, within `upper`, then ‖c‖² is about ‖x‖² − upper². Otherwise the start
+    of some other centre's score, which is about −‖c‖² / 2, gives the estimate.
     """
-    square = facts[0] - upper * upper if label >= 0 else -(some_start + some_start)
-    return bool(square + square < facts[0])
+    square = stats[0] - upper * upper if label >= 0 else -(some_start + some_start)
+    return bool(square + square < stats[0])
 
 
 @helper
-def gauge_of(facts: Any, gamma: Any, largest_residue: Any, bound: int) -> Gauge:
-    square, coded_square, residue, size = facts
-    doubt = gamma * size
-    if bound == DIFFUSE:
-        doubt += residue + np.float32(_RATIO) * size
+def error_terms(stats: Any, gamma: Any, max_residual: Any, kind: int) -> ErrorTerms:
+    square, coded_square, residual, size = stats
+    factor = gamma * size
+    if kind == DIFFUSE:
+        factor += residual + np.float32(_RATIO) * size
     # Twice γ more than covers the division by 1 − γ, and the rounding here.
-    doubt *= np.float32(1) + gamma + gamma
-    scored = square if bound == DIFFUSE else coded_square
-    return Gauge(bound, scored, residue, size, doubt, float_of(largest_residue))
+    factor *= np.float32(1) + gamma + gamma
+    scored = square if kind == DIFFUSE else coded_square
+    return ErrorTerms(kind, scored, residual, size, factor, ptx.float_of(max_residual))
 
 
 @helper
-def _residues(gauge: Gauge, distance: Any) -> Any:
+def _residuals(terms: ErrorTerms, distance: Any) -> Any:
     """e(x) + e(c), for a centre whose copy is at this distance from the row's."""
-    theirs = (gauge.size + distance) * _HALF_ERROR + _SUBNORMAL_ERROR
-    return loosen_upper(gauge.residue, lesser(theirs, gauge.largest_residue))
+    theirs = (terms.size + distance) * _FLOAT16_ERROR + _SUBNORMAL_ERROR
+    return loosen_upper(terms.residual, ptx.fmin(theirs, terms.max_residual))
 
 
 @helper
-def distance_above(gauge: Gauge, score: Any) -> Any:
+def lower_bound(terms: ErrorTerms, score: Any) -> Any:
     """A lower bound on the distance to every centre whose score is no higher."""
-    lower = lesser(quick_root(greater(gauge.square * DOWN - (score + score), 0)), FAR)
-    return lower if gauge.bound == DIFFUSE else loosen_lower(lower, _residues(gauge, lower))
+    lower = ptx.fmin(ptx.sqrt_approx(ptx.fmax(terms.square * DOWN - (score + score), 0)), FAR)
+    return lower if terms.kind == DIFFUSE else loosen_lower(lower, _residuals(terms, lower))
 
 
 @helper
-def score_beyond(gauge: Gauge, distance: Any) -> Any:
-    """About the score whose `distance_above` is a little more than this. No proof rests on it."""
-    if gauge.bound == TIGHT:
-        distance += _residues(gauge, distance)
-    return (gauge.square * DOWN - distance * distance * _MARGIN) * np.float32(0.5)
+def score_threshold(terms: ErrorTerms, distance: Any) -> Any:
+    """A score whose `lower_bound` is just above this distance. No proof relies on its accuracy."""
+    if terms.kind == TIGHT:
+        distance += _residuals(terms, distance)
+    return (terms.square * DOWN - distance * distance * _MARGIN) * np.float32(0.5)
 
 
 @helper
-def distance_below(gauge: Gauge, centers: CenterHalves, score: Any, place: int) -> Any:
+def upper_bound(terms: ErrorTerms, centers: Float16Centers, score: Any, place: int) -> Any:
     """An upper bound on the distance to a centre that has this score."""
-    facts, gamma = plane_of(centers, gauge.bound), centers.error
-    start, reach = facts[2 * place], facts[2 * place + 1]
-    margin = gauge.doubt * reach - start * gamma * (np.float32(1) + gamma + gamma)
-    square = gauge.square * (UP + np.float32(3) * _SUM_ERROR * gamma)
-    upper = quick_root(square - (score + score) + np.float32(4) * margin * UP * UP) * UP
-    if gauge.bound == TIGHT:
-        upper = loosen_upper(
-            upper, loosen_upper(gauge.residue, plane_of(centers, _RESIDUES)[2 * place])
-        )
-    return upper if gauge.size < REACH else np.float32(np.inf)
+    stats, gamma = plane_of(centers, terms.kind), centers.error
+    start, reach = stats[2 * place], stats[2 * place + 1]
+    margin = terms.factor * reach - start * gamma * (np.float32(1) + gamma + gamma)
+    square = terms.square * (UP + np.float32(3) * _SUM_ERROR * gamma)
+    upper = ptx.sqrt_approx(square - (score + score) + np.float32(4) * margin * UP * UP) * UP
+    if terms.kind == TIGHT:
+        of_center = plane_of(centers, _RESIDUALS)[2 * place]
+        upper = loosen_upper(upper, loosen_upper(terms.residual, of_center))
+    return upper if terms.size < REACH else np.float32(np.inf)

@@ -1,9 +1,9 @@
-"""The tensor-core screen: scores of float16 rows and centres, reduced as they leave the registers.
+"""The tensor-core screen: a float16 matrix product whose scores never leave the registers.
 
-A block takes a tile of queued rows on a *tour* of the tiles of centres in the groups that it needs.
-Each row belongs to one lane, which loads its facts, renews its bounds and draws the conclusion: the
-row is settled, or it has a few candidates. `halves` has the proof, `slabs` the products, and
-`maxima` what is kept of the scores.
+A block takes a tile of queued rows, and multiplies it with the tiles of centres in the groups that
+it needs (Yinyang: Ding et al. 2015). Each row has one lane that loads its statistics, renews its
+bounds, and in the end either settles it or lists its candidates. `quantize_float16` proves the
+error bound, `gemm` makes the products, and `maxima` reduces the scores.
 """
 
 from functools import cache
@@ -14,147 +14,128 @@ import numpy as np
 from gpukmeans.backends.common.bounds import is_pruned, loosen_lower, loosen_upper
 from gpukmeans.backends.cuda.assign.candidates import WORDS, Candidates
 from gpukmeans.backends.cuda.assign.gemm import CHUNK, Tiling, slab_operations
-from gpukmeans.backends.cuda.assign.groups import looked_up
-from gpukmeans.backends.cuda.assign.maxima import HOLDERS, KEPT_TILES, Maxima, maxima_operations
+from gpukmeans.backends.cuda.assign.groups import look_up
+from gpukmeans.backends.cuda.assign.maxima import KEPT_TILES, QUAD, Maxima, maxima_operations
 from gpukmeans.backends.cuda.assign.quantize_float16 import (
     DIFFUSE,
-    NEVER,
+    NO_SCORE,
     PLANES,
-    ROW_FACTS,
+    ROW_STATS,
     TIGHT,
-    CenterHalves,
-    Gauge,
-    RowHalves,
-    distance_above,
-    distance_below,
+    ErrorTerms,
+    Float16Centers,
+    Float16Rows,
+    error_terms,
     frame_number,
-    gauge_of,
     in_frame,
+    lower_bound,
     plane_of,
-    score_beyond,
+    score_threshold,
     suits_diffuse_bound,
+    upper_bound,
 )
 from gpukmeans.backends.cuda.assign.state import (
-    Job,
+    PassState,
     Queue,
     enqueue_together,
-    exclusion,
+    excluded_id,
     group_bound,
     is_excluded,
-    queued,
-    record,
+    queued_row,
     slot_of,
+    store_label,
 )
 from gpukmeans.backends.cuda.assign.tiles import Tile, Tiles, tile_at, tile_count
+from gpukmeans.backends.cuda.runtime import ptx
 from gpukmeans.backends.cuda.runtime.compiler import helper
 from gpukmeans.backends.cuda.runtime.launch import Generation, Kernel, kernel
-from gpukmeans.backends.cuda.runtime.ptx import (
-    WARP,
-    Pointer,
-    ballot,
-    barrier,
-    bit_count,
-    blocks,
-    from_lane,
-    greater,
-    lane,
-    lowest_bit,
-    multiply_add,
-    my_block,
-    my_table,
-    read_four,
-    registers,
-    shared,
-    shifted,
-    stepped,
-    thread,
-)
+from gpukmeans.backends.cuda.runtime.pointers import Pointer, registers, shared, shifted, stepped
+from gpukmeans.backends.cuda.runtime.threads import WARP, blocks, lane, my_block, my_table, thread
 
-_END = np.int32(1 << 30)  # of a tour: past every centre
+_END = np.int32(1 << 30)  # a place past every centre, which ends a schedule
 
 
-class Tour(NamedTuple):
-    """The tiles of centres that a tile of rows meets, each known by its first place."""
+class Schedule(NamedTuple):
+    """The tile schedule: which tiles of centres a tile of rows is multiplied with."""
 
-    opening: Any
+    first_place: Any  # of the first tile
     groups: Any  # a bit for each
-    shift: int  # as in `Groups`
-    frame: Any  # among those of all problems
-    row: Any  # this lane's, among those of all tables
+    shift: int  # as in `CenterGroups`
+    frame: Any  # its number among the frames of all problems
+    row: Any  # this lane's own, numbered through all tables
 
 
-class Arrival(NamedTuple):
-    """What a lane has asked memory for, ahead of a tour."""
+class Prefetched(NamedTuple):
+    """The values that a lane starts to load before it needs them for a tile of rows."""
 
-    tour: Tour
-    ahead: Any  # the next slab to fetch
-    is_mine: bool  # other lanes repeat a row
-    facts: Any
+    schedule: Schedule
+    ahead: Any  # the place, column and stage of the next slab to fetch
+    is_mine: bool  # False if this lane only repeats another lane's row
+    stats: Any
     label: Any
     upper: Any
-    some_start: Any  # of some centre's score
-    largest_residue: Any
+    some_start: Any  # the start of some centre's score, for `suits_diffuse_bound`
+    max_residual: Any
 
 
 @helper
-def _own_row(rows: RowHalves, tour: Tour) -> Any:
-    """Among those of its table."""
-    return np.int64(np.uint32(tour.row - np.uint32(my_table(rows.tables) * rows.size)))
+def _own_row(rows: Float16Rows, schedule: Schedule) -> Any:
+    """This lane's own row, numbered within its table."""
+    return np.int64(np.uint32(schedule.row - np.uint32(my_table(rows.tables) * rows.size)))
 
 
 @helper
-def _lower(job: Job, gauge: Gauge, score: Any) -> Any:
-    return loosen_lower(distance_above(gauge, score), job.floor)
+def _lower(state: PassState, terms: ErrorTerms, score: Any) -> Any:
+    return loosen_lower(lower_bound(terms, score), state.floor)
 
 
 @cache
 def tensor_screen(tiling: Tiling, generation: Generation) -> Kernel:
-    tile_rows, tile_centers, warp_rows, depth, stages, row_stages, resident = tiling
+    tile_rows, tile_centers, warp_rows, depth, stages, row_stages, blocks_per_sm = tiling
     if generation is not Generation.HOPPER:
-        resident = min(resident, 2)  # the operands pass through registers
-    lead, swizzled, slab_row, copy, commit, await_slab, add_slab, await_sums = slab_operations(
-        tiling, generation
-    )
+        blocks_per_sm = min(blocks_per_sm, 2)  # the operands pass through registers
+    operations = slab_operations(tiling, generation)
+    lead, swizzled, slab_row, copy, commit, await_slab, add_slab, await_sums = operations
     held_rows, across, chunks = warp_rows // 8, tile_centers // 8, depth // CHUNK
-    kept, clear, enter, own_top, own_standing, list_candidates = maxima_operations(
-        tile_centers, held_rows
-    )
-    held_sums, held_scores, held_tiles = (
-        held_rows * each for each in (2 * across, kept, KEPT_TILES)
-    )
+    reduction = maxima_operations(tile_centers, held_rows)
+    kept, clear, enter, own_top, own_top2, list_candidates = reduction
+    held_sums = held_rows * 2 * across
+    held_scores, held_tiles = held_rows * kept, held_rows * KEPT_TILES
     row_slab, center_slab = tile_rows * depth, tile_centers * depth
-    centers_at, facts_at = row_stages * row_slab, tiling.slab_bytes
+    centers_at, stats_at = row_stages * row_slab, tiling.slab_bytes
     centers_at_once, rows_at_once = tiling.threads // chunks, WARP // chunks
     tile_bits, depth_bits = tile_centers.bit_length() - 1, depth.bit_length() - 1
     assert tiling.threads >= tile_centers
 
     @helper
     def owner(held: int) -> int:
-        """The lane whose own row is one that this lane holds."""
+        """The lane that owns one of the rows whose scores this lane holds."""
         return (lane() & ~3) + held
 
     @helper
-    def rows_stay(rows: RowHalves) -> bool:
+    def rows_stay(rows: Float16Rows) -> bool:
+        """Whether whole rows fit in shared memory, so that they are fetched only once."""
         return row_stages != stages or rows.stride <= stages * depth
 
     @helper
-    def following(centers: CenterHalves, tour: Tour, first: Any) -> Any:
+    def next_tile(centers: Float16Centers, schedule: Schedule, first: Any) -> Any:
+        """The first place of the next tile in the schedule, or `_END`."""
         first += tile_centers
-        group = first >> tour.shift
-        ahead = np.int64(tour.groups) >> group
+        group = first >> schedule.shift
+        ahead = np.int64(schedule.groups) >> group
         if not ahead & 1:
-            first = (group + lowest_bit(ahead)) << tour.shift
+            first = (group + ptx.lowest_bit(ahead)) << schedule.shift
         return np.int32(first) if ahead and first < centers.size else _END
 
     @helper
-    def fetch_rows(rows: RowHalves, tour: Tour, column: Any, stage: Any) -> None:
-        """Each warp fetches its own. Constants are added last, so that they take no registers."""
-        slabs, own = shared(rows.codes, 0), registers(tour.row, 8)
+    def fetch_rows(rows: Float16Rows, schedule: Schedule, column: Any, stage: Any) -> None:
+        """Each warp fetches its own rows. Constants are added last, so as to take no registers."""
+        slabs, own = shared(rows.codes, 0), registers(schedule.row, 8)
         vector, chunk = lane() // chunks, lane() % chunks
         codes = stepped(rows.codes, column + chunk * CHUNK, 2)
-        for i in range(warp_rows // rows_at_once):  # no shuffle moves past a copy by itself
+        for i in range(warp_rows // rows_at_once):  # the compiler moves no shuffle past a copy
             row = i * rows_at_once
-            own[i] = from_lane(tour.row, vector * HOLDERS + ((row & 7) * HOLDERS + (row >> 3)))
+            own[i] = ptx.shuffle(schedule.row, vector * QUAD + ((row & 7) * QUAD + (row >> 3)))
         for i in range(warp_rows // rows_at_once):
             row = i * rows_at_once  # the swizzle repeats every eight rows
             at = stage * row_slab + swizzled(slab_row(vector + (row & 7)), chunk)
@@ -162,9 +143,10 @@ def tensor_screen(tiling: Tiling, generation: Generation) -> Kernel:
             copy(slabs, at + later, stepped(codes, own[i], 2 * rows.stride))
 
     @helper
-    def fetch_centers(centers: CenterHalves, tour: Tour, ahead: Any) -> None:
+    def fetch_centers(centers: Float16Centers, schedule: Schedule, ahead: Any) -> None:
         first, column, stage = ahead
-        tile = np.uint32(tour.frame * np.uint32(centers.size >> tile_bits) + (first >> tile_bits))
+        tiles = np.uint32(centers.size >> tile_bits)
+        tile = np.uint32(schedule.frame * tiles + (first >> tile_bits))
         slab = tile * np.uint32(centers.stride >> depth_bits) + (column >> depth_bits)
         codes = stepped(stepped(centers.codes, thread(), 2 * CHUNK), slab, 2 * center_slab)
         at = centers_at + stage * center_slab + swizzled(thread() // chunks, thread() % chunks)
@@ -172,184 +154,193 @@ def tensor_screen(tiling: Tiling, generation: Generation) -> Kernel:
             offset = i * centers_at_once * depth
             copy(shared(centers.codes, 0), at + offset, shifted(codes, offset))
         if column == 0 and thread() < tile_centers:  # two centres each, under one of the bounds
-            plane = np.uint32(tour.frame * PLANES + (2 * thread() >> tile_bits))
+            plane = np.uint32(schedule.frame * PLANES + (2 * thread() >> tile_bits))
             pair = plane * np.uint32(centers.size) + first + (2 * thread() & (tile_centers - 1))
-            facts = shared(centers.facts, facts_at + stage * tile_centers * 16)
-            copy(facts, 4 * thread(), stepped(centers.facts, pair, 8))
+            stats = shared(centers.stats, stats_at + stage * tile_centers * 16)
+            copy(stats, 4 * thread(), stepped(centers.stats, pair, 8))
 
     @helper
-    def fetch(rows: RowHalves, centers: CenterHalves, tour: Tour, ahead: Any) -> Any:
-        """Start to copy the slab at a place, a column and a stage. Returns those of the next."""
+    def fetch(rows: Float16Rows, centers: Float16Centers, schedule: Schedule, ahead: Any) -> Any:
+        """Start to copy the slab at the place, column and stage `ahead`. Returns the next ones."""
         first, column, stage = ahead
         if first != _END:
             if not rows_stay(rows):
-                fetch_rows(rows, tour, column, stage)
-            elif first == tour.opening:
-                fetch_rows(rows, tour, column, column >> depth_bits)
-            fetch_centers(centers, tour, ahead)
+                fetch_rows(rows, schedule, column, stage)
+            elif first == schedule.first_place:
+                fetch_rows(rows, schedule, column, column >> depth_bits)
+            fetch_centers(centers, schedule, ahead)
             column = np.int32(column + depth)
             if column == rows.stride:
-                first, column = following(centers, tour, first), np.int32(0)
+                first, column = next_tile(centers, schedule, first), np.int32(0)
         commit()
         return first, column, np.int32(0 if stage == stages - 1 else stage + 1)
 
     @helper
-    def my_turn() -> int:
-        """Where this lane's row stands in the tile's part of the queue."""
+    def my_index() -> int:
+        """The index of this lane's own row in the tile."""
         return (thread() >> 2) * held_rows + (lane() & (held_rows - 1))
 
     @helper
-    def my_row(job: Job, queue: Queue, tile: Tile) -> Any:
-        return np.uint32(queued(job, queue, tile.start + my_turn(), tile.start + tile.size))
+    def my_row(state: PassState, queue: Queue, tile: Tile) -> Any:
+        return np.uint32(queued_row(state, queue, tile.start + my_index(), tile.start + tile.size))
 
     @helper
-    def arrive(
-        job: Job, rows: RowHalves, centers: CenterHalves, tile: Tile, row: Any, is_real: bool
-    ) -> Arrival:
-        """Start every read that a tour begins with, and wait for none."""
-        tour = Tour(
-            np.int32(lowest_bit(tile.groups) << job.groups.shift) if is_real else _END,
+    def prefetch(
+        state: PassState,
+        rows: Float16Rows,
+        centers: Float16Centers,
+        tile: Tile,
+        row: Any,
+        is_real: bool,
+    ) -> Prefetched:
+        """Start all the first reads for a tile of rows, and wait for none of them."""
+        schedule = Schedule(
+            np.int32(ptx.lowest_bit(tile.groups) << state.groups.shift) if is_real else _END,
             np.uint32(tile.groups),
-            job.groups.shift,
+            state.groups.shift,
             np.uint32(frame_number(centers, tile.anchor)),
             np.uint32(my_table(rows.tables) * rows.size + row),
         )
-        seen, slot = in_frame(centers, np.int64(tour.frame)), slot_of(job, np.int64(row))
-        facts = read_four(rows.facts, ROW_FACTS * np.int64(tour.row))
-        label, upper = job.labels[slot], job.upper[slot]
-        some_start = plane_of(seen, TIGHT)[2 * (lane() * job.k // WARP)]
-        largest_residue = seen.largest_residue[0]
-        ahead = tour.opening, np.int32(0), np.int32(0)
+        seen, slot = in_frame(centers, np.int64(schedule.frame)), slot_of(state, np.int64(row))
+        stats = ptx.read_four(rows.stats, ROW_STATS * np.int64(schedule.row))
+        label, upper = state.labels[slot], state.upper[slot]
+        some_start = plane_of(seen, TIGHT)[2 * (lane() * state.k // WARP)]
+        max_residual = seen.max_residual[0]
+        ahead = schedule.first_place, np.int32(0), np.int32(0)
         for _ in range(lead):
-            ahead = fetch(rows, centers, tour, ahead)
-        is_mine = my_turn() < tile.size and lane() & 3 < held_rows
-        return Arrival(tour, ahead, is_mine, facts, label, upper, some_start, largest_residue)
+            ahead = fetch(rows, centers, schedule, ahead)
+        is_mine = my_index() < tile.size and lane() & 3 < held_rows
+        return Prefetched(schedule, ahead, is_mine, stats, label, upper, some_start, max_residual)
 
     @helper
     def start_sums(
-        sums: Pointer, facts: Pointer, doubts: Pointer, excluded: Pointer, passed_over: Pointer
+        sums: Pointer, stats: Pointer, factors: Pointer, excluded: Pointer, excluded_ids: Pointer
     ) -> None:
-        """`passed_over` counts from this lane's first place in the tile."""
+        """Set each sum to aB − (1 − γ) h. `excluded_ids` count from this lane's first place."""
         for n in range(across):
-            pair = read_four(facts, 4 * (lane() & 3) + 16 * n)
+            pair = ptx.read_four(stats, 4 * (lane() & 3) + 16 * n)
             for r in range(held_rows):
                 for e in range(2):
-                    start = multiply_add(doubts[r], pair[2 * e + 1], pair[2 * e])
-                    if is_excluded(excluded, passed_over[r], 8 * n + e):
-                        start = NEVER
+                    start = ptx.fma(factors[r], pair[2 * e + 1], pair[2 * e])
+                    if is_excluded(excluded, excluded_ids[r], 8 * n + e):
+                        start = NO_SCORE
                     sums[((r >> 1) * across + n) * 4 + (r & 1) * 2 + e] = start
 
     @helper
-    def take_tour(
-        job: Job,
-        rows: RowHalves,
-        centers: CenterHalves,
-        arrival: Arrival,
-        gauge: Gauge,
+    def score_tiles(
+        state: PassState,
+        rows: Float16Rows,
+        centers: Float16Centers,
+        loaded: Prefetched,
+        terms: ErrorTerms,
         maxima: Maxima,
     ) -> None:
-        """Fill the maxima, and renew the own row's bounds for the groups that it meets."""
-        tour, ahead, zero = arrival.tour, arrival.ahead, np.int32(0)
-        sums, tops = registers(NEVER, held_sums), registers(NEVER, held_rows)
-        doubts, passed_over = registers(NEVER, held_rows), registers(zero, held_rows)
-        excluded = exclusion(job.excluded, slot_of(job, _own_row(rows, tour)))
+        """Run a schedule: fill the maxima, and renew the own row's bounds for those groups."""
+        schedule, ahead, zero = loaded.schedule, loaded.ahead, np.int32(0)
+        sums, tops = registers(NO_SCORE, held_sums), registers(NO_SCORE, held_rows)
+        factors, excluded_ids = registers(NO_SCORE, held_rows), registers(zero, held_rows)
+        excluded = excluded_id(state.excluded, slot_of(state, _own_row(rows, schedule)))
         for r in range(held_rows):
-            doubts[r] = from_lane(gauge.doubt, owner(r))
-        own_facts = np.int32(facts_at + gauge.bound * tile_centers * 8)
-        stage, first, top = zero, tour.opening, NEVER
+            factors[r] = ptx.shuffle(terms.factor, owner(r))
+        own_stats = np.int32(stats_at + terms.kind * tile_centers * 8)
+        stage, first, top = zero, schedule.first_place, NO_SCORE
         clear(maxima)
         await_slab()
         while first != _END:
             for r in range(held_rows):
-                passed_over[r] = held_exclusion(job.excluded, excluded, r) - first
-            facts = shared(sums, own_facts + stage * tile_centers * 16)
-            start_sums(sums, facts, doubts, job.excluded, passed_over)
+                excluded_ids[r] = held_exclusion(state.excluded, excluded, r) - first
+            stats = shared(sums, own_stats + stage * tile_centers * 16)
+            start_sums(sums, stats, factors, state.excluded, excluded_ids)
             slab = zero
             while True:
                 row_stage = slab if rows_stay(rows) else stage
                 add_slab(sums, row_stage * row_slab, centers_at + stage * center_slab)
                 stage, slab = np.int32(0 if stage == stages - 1 else stage + 1), np.int32(slab + 1)
                 await_slab()
-                ahead = fetch(rows, centers, tour, ahead)
+                ahead = fetch(rows, centers, schedule, ahead)
                 if slab * depth == rows.stride:
                     break
-            group, later = first >> tour.shift, following(centers, tour, first)
+            group, later = first >> schedule.shift, next_tile(centers, schedule, first)
             await_sums(sums)
             enter(maxima, sums, first, tops)
-            if job.groups.number > 1:
-                top = greater(top, own_top(tops))
-                if later >> tour.shift != group:
-                    if arrival.is_mine:
-                        bounds = stepped(group_bound(job, 0, 0), 4 * group, job.size)
-                        stepped(bounds, _own_row(rows, tour), 4)[0] = _lower(job, gauge, top)
-                    top = NEVER
+            if state.groups.number > 1:
+                top = ptx.fmax(top, own_top(tops))
+                if later >> schedule.shift != group:
+                    if loaded.is_mine:
+                        bounds = stepped(group_bound(state, 0, 0), 4 * group, state.size)
+                        stepped(bounds, _own_row(rows, schedule), 4)[0] = _lower(state, terms, top)
+                    top = NO_SCORE
             first = later
 
     @helper
     def held_exclusion(excluded: Pointer, own: Any, held: int) -> Any:
         if excluded is None:
             return own
-        return np.int32(from_lane(own, owner(held)) - 2 * (lane() & 3))
+        return np.int32(ptx.shuffle(own, owner(held)) - 2 * (lane() & 3))
 
     @helper
-    def conclude(
-        job: Job,
-        rows: RowHalves,
-        centers: CenterHalves,
-        done: Arrival,
-        gauge: Gauge,
+    def finish_row(
+        state: PassState,
+        rows: Float16Rows,
+        centers: Float16Centers,
+        done: Prefetched,
+        terms: ErrorTerms,
         maxima: Maxima,
         candidates: Candidates,
     ) -> None:
-        """Until a row is settled, its best centre counts in its group's bound."""
-        place, best, second = own_standing(maxima)
-        row, seen = _own_row(rows, done.tour), in_frame(centers, np.int64(done.tour.frame))
-        label = looked_up(job.groups.members, job.k, np.int64(place))
-        upper = loosen_upper(distance_below(gauge, seen, best, np.int64(place)), job.floor)
-        lower, threshold = _lower(job, gauge, second), score_beyond(gauge, upper)
+        """Settle the own row, or list its candidates.
+
+        A group's bound leaves out the row's best centre only once the row is settled.
+        """
+        place, best, second = own_top2(maxima)
+        row, seen = _own_row(rows, done.schedule), in_frame(centers, np.int64(done.schedule.frame))
+        label = look_up(state.groups.members, state.k, np.int64(place))
+        upper = loosen_upper(upper_bound(terms, seen, best, np.int64(place)), state.floor)
+        lower, threshold = _lower(state, terms, second), score_threshold(terms, upper)
         is_open = not is_pruned(lower, upper)
         if done.is_mine:
-            record(job, row, label, upper, _lower(job, gauge, threshold) if is_open else lower)
-            if job.groups.number > 1 and not is_open:
-                group_bound(job, row, np.int64(place) >> job.groups.shift)[0] = lower
-        votes = ballot(done.is_mine and is_open)
+            others = _lower(state, terms, threshold) if is_open else lower
+            store_label(state, row, label, upper, others)
+            if state.groups.number > 1 and not is_open:
+                group_bound(state, row, np.int64(place) >> state.groups.shift)[0] = lower
+        votes = ptx.ballot(done.is_mine and is_open)
         if votes:
             for r in range(held_rows):
-                its_row = np.int64(from_lane(np.uint32(row), owner(r)))
-                its_threshold = from_lane(threshold, owner(r))
+                its_row = np.int64(ptx.shuffle(np.uint32(row), owner(r)))
+                its_threshold = ptx.shuffle(threshold, owner(r))
                 if votes >> owner(r) & 1:
-                    at = slot_of(job, its_row) * WORDS + (lane() & 3) * KEPT_TILES
+                    at = slot_of(state, its_row) * WORDS + (lane() & 3) * KEPT_TILES
                     list_candidates(maxima, r, its_threshold, shifted(candidates.words, at))
-            enqueue_together(job, candidates.queue, row, votes)
+            enqueue_together(state, candidates.queue, row, votes)
 
-    @kernel(tiling.threads, tiling.shared_bytes, resident, f"{tiling},{generation.name}")
+    @kernel(tiling.threads, tiling.shared_bytes, blocks_per_sm, f"{tiling},{generation.name}")
     def screen_tensor(
-        rows: RowHalves,
-        centers: CenterHalves,
-        job: Job,
+        rows: Float16Rows,
+        centers: Float16Centers,
+        state: PassState,
         queue: Queue,
         tiles: Tiles,
         candidates: Candidates,
     ) -> None:
-        """The reads that lead to a tour depend on each other, so they start two tours before."""
-        maxima = Maxima(registers(NEVER, held_scores), registers(_END, held_tiles))
-        count, index = tile_count(job, queue, tiles, tile_rows), my_block()
+        """A tile's first reads depend on each other, so they start up to two tiles ahead."""
+        maxima = Maxima(registers(NO_SCORE, held_scores), registers(_END, held_tiles))
+        count, index = tile_count(state, queue, tiles, tile_rows), my_block()
         if index >= count:
             return
-        tile = tile_at(job, queue, tiles, tile_rows, index)
-        arrival = arrive(job, rows, centers, tile, my_row(job, queue, tile), True)
-        tile = tile_at(job, queue, tiles, tile_rows, min(index + blocks(), count - 1))
+        tile = tile_at(state, queue, tiles, tile_rows, index)
+        loaded = prefetch(state, rows, centers, tile, my_row(state, queue, tile), True)
+        tile = tile_at(state, queue, tiles, tile_rows, min(index + blocks(), count - 1))
         while index < count:
-            done, row = arrival, my_row(job, queue, tile)
-            votes = ballot(suits_diffuse_bound(done.facts, done.label, done.upper, done.some_start))
-            bound = DIFFUSE if 2 * bit_count(votes) > WARP else TIGHT
-            gauge = gauge_of(done.facts, centers.error, done.largest_residue, bound)
-            take_tour(job, rows, centers, done, gauge, maxima)
+            done, row = loaded, my_row(state, queue, tile)
+            suits = suits_diffuse_bound(done.stats, done.label, done.upper, done.some_start)
+            kind = DIFFUSE if 2 * ptx.bit_count(ptx.ballot(suits)) > WARP else TIGHT
+            terms = error_terms(done.stats, centers.error, done.max_residual, kind)
+            score_tiles(state, rows, centers, done, terms, maxima)
             index += blocks()
-            tile = tile_at(job, queue, tiles, tile_rows, min(index, count - 1))
-            barrier()  # the last slab is done with
-            arrival = arrive(job, rows, centers, tile, row, index < count)
-            tile = tile_at(job, queue, tiles, tile_rows, min(index + blocks(), count - 1))
-            conclude(job, rows, centers, done, gauge, maxima, candidates)
+            tile = tile_at(state, queue, tiles, tile_rows, min(index, count - 1))
+            ptx.barrier()  # before the last slab is overwritten
+            loaded = prefetch(state, rows, centers, tile, row, index < count)
+            tile = tile_at(state, queue, tiles, tile_rows, min(index + blocks(), count - 1))
+            finish_row(state, rows, centers, done, terms, maxima, candidates)
 
     return screen_tensor

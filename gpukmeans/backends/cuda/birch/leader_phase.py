@@ -1,123 +1,119 @@
-"""BIRCH's leader phase, a batch of rows at a time.
+"""BIRCH's leader phase (Zhang, Ramakrishnan and Livny 1997), a batch of rows at a time.
 
-The whole GPU commits a batch by guessing. That gets only a short way where each row depends on the
-ones just before it, as in sorted data, and there one block commits the rows in turn for a while.
+Normally the whole GPU commits a batch speculatively. That commits few rows if each depends on the
+ones just before it, as in sorted data. Then one block commits rows sequentially for a while, with
+an exponential backoff. Both ways give the bits of the row-by-row definition.
 """
-
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gpukmeans.backends.cuda.birch import speculative as guesses
-from gpukmeans.backends.cuda.birch.batches import Batch, measure_batch, rank_batch
-from gpukmeans.backends.cuda.birch.sequential import TURNS, commit_in_turn
+from gpukmeans.backends.common.integers import ceil_div
+from gpukmeans.backends.cuda.base import CudaRowsBase
+from gpukmeans.backends.cuda.birch import speculative
+from gpukmeans.backends.cuda.birch.batches import LeaderBatch, measure_batch, rank_batch
+from gpukmeans.backends.cuda.birch.sequential import SEQUENTIAL_ROWS, commit_sequentially
+from gpukmeans.backends.cuda.birch.speculative import Chains
 from gpukmeans.backends.cuda.pairwise.distances import TILE
-from gpukmeans.backends.cuda.runtime.launch import Launch, pieces
-from gpukmeans.backends.cuda.runtime.source import WARPS
+from gpukmeans.backends.cuda.runtime.launch import WARPS, Launch
 from gpukmeans.backends.datatypes import Array, BirchLimits, Subclusters
 
-if TYPE_CHECKING:
-    from gpukmeans.backends.cuda.rows import CudaRows
-
-_BATCHES_PER_WAIT = 16  # then the host looks how far they got, and makes room
-_TABLE_BYTES = 1 << 29
-_LEAST_SHARE = 0.25  # of the rows that guessing must commit, to be quicker than taking turns
-_LONGEST_PAUSE = 16  # waits, before guessing is tried again
+# All four are estimates, and were not tuned by timing.
+_BATCHES_PER_WAIT = 16  # then the host reads the progress, and grows the arrays
+_MAX_DISTANCE_BYTES = 1 << 29  # the most for the distances of a speculative batch
+_MIN_SHARE = 0.25  # of its rows that speculation must commit, to beat the sequential kernel
+_LONGEST_PAUSE = 16  # the most waits before speculation is tried again
 
 
 class _Phase:
-    """The launches for one batch of either kind, with room for all of `leaders`."""
+    """The launches for one batch of either kind, with capacity for all of `subclusters`."""
 
     def __init__(
         self,
-        rows: CudaRows,
-        leaders: Subclusters,
+        rows: CudaRowsBase,
+        subclusters: Subclusters,
         limits: BirchLimits,
         most: int,
         progress: Array,
         labels: Array,
     ) -> None:
         """A batch has `most` rows at most."""
-        xp, width, room = rows.xp, rows.shape[1], len(leaders.mass)
-        table, findings = (xp.empty((most, each), dtype=xp.float64) for each in (room, 3))
-        batch = Batch(most, progress, table, room, findings, xp.empty(most, dtype=xp.int32))
-        replay = guesses.Replay(
+        xp, width, capacity = rows.xp, rows.shape[1], len(subclusters.mass)
+        distances, top2s = (xp.empty((most, each), dtype=xp.float64) for each in (capacity, 3))
+        guesses = xp.empty(most, dtype=xp.int32)
+        batch = LeaderBatch(most, progress, distances, capacity, top2s, guesses)
+        chains = Chains(
             versions=Subclusters.zeros(xp, most, width),
             guesses=xp.zeros(most, dtype=xp.int32),
             next_rows=xp.zeros(most, dtype=xp.int32),
-            first_rows=xp.zeros(room, dtype=xp.int32),
+            first_rows=xp.zeros(capacity, dtype=xp.int32),
             distances=xp.empty((most, most), dtype=xp.float64),
-            doubtful=xp.zeros(guesses.ROUNDS, dtype=xp.uint32),
+            unconfirmed=xp.zeros(speculative.ROUNDS, dtype=xp.uint32),
         )
         self.batch_rows = most
-        source, ruled = rows.source, (rows.source, leaders, limits)
+        source, inputs = rows.source, (rows.source, subclusters, limits)
 
-        def ranking(batch: Batch) -> list[Launch]:
-            tiles = pieces(batch.most_rows, TILE) * pieces(room, TILE)
+        def ranking(batch: LeaderBatch) -> list[Launch]:
+            tiles = ceil_div(batch.max_rows, TILE) * ceil_div(capacity, TILE)
             return [
-                measure_batch.bind((1, tiles), source, leaders, batch),
-                rank_batch.bind((1, batch.most_rows), *ruled, batch),
+                measure_batch.bind((1, tiles), source, subclusters, batch),
+                rank_batch.bind((1, batch.max_rows), *inputs, batch),
             ]
 
-        self.guessing = ranking(batch)
-        for round_ in range(guesses.ROUNDS):
-            state = batch, replay, round_
-            self.guessing += [
-                guesses.play_chains.bind((1, pieces(most, WARPS)), source, leaders, *state),
-                guesses.measure_versions.bind((1, pieces(most, TILE) ** 2), source, *state),
-                guesses.choose_again.bind((1, most), *ruled, *state),
+        self.speculative = ranking(batch)
+        for round_ in range(speculative.ROUNDS):
+            state, by_warp = (batch, chains, round_), (1, ceil_div(most, WARPS))
+            self.speculative += [
+                speculative.apply_chains.bind(by_warp, source, subclusters, *state),
+                speculative.measure_versions.bind((1, ceil_div(most, TILE) ** 2), source, *state),
+                speculative.choose_again.bind((1, most), *inputs, *state),
             ]
-        self.guessing.append(guesses.commit_guesses.bind((1, 1), *ruled, batch, replay, labels))
-        batch = batch._replace(most_rows=min(TURNS, most))
-        columns = xp.empty((width, TURNS), dtype=xp.float64)
-        self.in_turn = [
-            *ranking(batch),
-            commit_in_turn.bind((1, 1), *ruled, batch, columns, labels),
-        ]
+        commit = speculative.commit_guesses.bind((1, 1), *inputs, batch, chains, labels)
+        self.speculative.append(commit)
+        batch = batch._replace(max_rows=min(SEQUENTIAL_ROWS, most))
+        columns = xp.empty((width, SEQUENTIAL_ROWS), dtype=xp.float64)
+        commit = commit_sequentially.bind((1, 1), *inputs, batch, columns, labels)
+        self.sequential = [*ranking(batch), commit]
 
 
-def _batch_rows(rows: CudaRows, count: int) -> int:
-    """As many as can guess together, if their table of distances to `count` subclusters fits."""
-    table_bytes = 12 * guesses.MOST_GUESSES * (count + _BATCHES_PER_WAIT * guesses.MOST_GUESSES)
+def _batch_rows(rows: CudaRowsBase, count: int) -> int:
+    """The size of a speculative batch if its distances fit in memory, or else the smaller size."""
+    most = speculative.MAX_GUESSES
+    # 8 bytes a distance, and the capacity is up to 1.5 times what the next batches could need.
+    needed = 12 * most * (count + _BATCHES_PER_WAIT * most)
     limit = rows.setting.memory_limit
-    fits = table_bytes <= _TABLE_BYTES and (limit is None or 2 * table_bytes <= limit)
-    return guesses.MOST_GUESSES if fits else TURNS
+    fits = needed <= _MAX_DISTANCE_BYTES and (limit is None or 2 * needed <= limit)
+    return most if fits else SEQUENTIAL_ROWS
 
 
 def leader_phase(
-    rows: CudaRows, before: Subclusters, limits: BirchLimits
+    rows: CudaRowsBase, before: Subclusters, limits: BirchLimits
 ) -> tuple[Subclusters, Array]:
     xp, (size, width), count = rows.xp, rows.shape, len(before.mass)
-    limits = BirchLimits(
-        float(limits.squared_radius),
-        float(limits.max_mass),
-        bool(limits.nearest_only),
-        int(limits.most),
-    )
+    # Plain Python types, so that one compiled kernel serves all callers.
+    squared_radius, max_mass = float(limits.squared_radius), float(limits.max_mass)
+    limits = BirchLimits(squared_radius, max_mass, bool(limits.nearest_only), int(limits.most))
     labels, progress = xp.empty(size, dtype=xp.int32), xp.asarray(np.array([count, 0, 0], np.int64))
-    leaders, phase, labelled, is_full, pause, next_pause = before, None, 0, False, 0, 1
+    subclusters, phase, labelled, is_full, pause, next_pause = before, None, 0, False, 0, 1
     while labelled < size and not is_full:
         left, each = size - labelled, min(_batch_rows(rows, count), size)
         most = max(count, min(count + min(left, _BATCHES_PER_WAIT * each), limits.most))
-        if phase is None or most > len(leaders.mass) or each != phase.batch_rows:
-            smaller, phase = leaders, None  # so that the pool can reuse its memory
-            leaders = Subclusters.zeros(xp, min(most + most // 2, count + left), width)
-            for field, old in zip(leaders, smaller, strict=True):
+        if phase is None or most > len(subclusters.mass) or each != phase.batch_rows:
+            smaller, phase = subclusters, None  # so that the pool can reuse its memory
+            subclusters = Subclusters.zeros(xp, min(most + most // 2, count + left), width)
+            for field, old in zip(subclusters, smaller, strict=True):
                 field[:count] = old[:count]
-            phase = _Phase(rows, leaders, limits, each, progress, labels)
-        each, launches = (min(TURNS, each), phase.in_turn) if pause else (each, phase.guessing)
-        batches = min(_BATCHES_PER_WAIT, pieces(left, each))
+            phase = _Phase(rows, subclusters, limits, each, progress, labels)
+        each = min(SEQUENTIAL_ROWS, each) if pause else each
+        launches = phase.sequential if pause else phase.speculative
+        batches = min(_BATCHES_PER_WAIT, ceil_div(left, each))
         for launch in launches * batches:
             launch()
         count, labelled, is_full = rows.to_host(progress).tolist()
         if pause:
             pause -= 1
-        elif labelled - (size - left) < _LEAST_SHARE * batches * each:
+        elif labelled - (size - left) < _MIN_SHARE * batches * each:
             pause, next_pause = next_pause, min(2 * next_pause, _LONGEST_PAUSE)
         else:
             next_pause = 1
-    return Subclusters(*(xp.asarray(field[:count], copy=True) for field in leaders)), labels[
-        :labelled
-    ]
+    trimmed = Subclusters(*(xp.asarray(field[:count], copy=True) for field in subclusters))
+    return trimmed, labels[:labelled]

@@ -1,12 +1,12 @@
-"""Commit a batch of the leader phase all at once, by guessing what each row does and checking it.
+"""Commit a batch of the leader phase in parallel, by guessing each row's label and checking it.
 
-Rows with the same guess form a *chain*. Playing the chains out gives each row a *version*: its
-subcluster just after it has joined. Each row then chooses again, among the versions and the
-untouched subclusters that it would have met. If all rows before it chose as they had guessed, its
-choice is the true one. So the rows up to the first change of mind are right, and the new choices
-are better guesses for another round.
+Rows with the same guess form a *chain*. Adding them to their subcluster in order gives each row a
+*version*: the subcluster just after that row has joined. Each row then chooses again, among the
+versions and the untouched subclusters that it would have seen. If all rows before it chose as they
+had guessed, its choice is the true one. So the rows before the first changed choice are right, and
+the new choices are better guesses for another round.
 
-A subcluster that the row at some place opens is known, until the commit, as count + that place.
+Until the commit, a subcluster that a row opens has the number count + the row's place in the batch.
 That keeps the order of the subclusters, which breaks ties.
 """
 
@@ -15,60 +15,52 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpukmeans.backends.common.birch import UNLABELLED, accepts, center_with, mass_and_scatter_with
-from gpukmeans.backends.cuda.assign.direct import merged
+from gpukmeans.backends.common.integers import ceil_div
+from gpukmeans.backends.cuda.assign import top2
+from gpukmeans.backends.cuda.assign.top2 import Top2
 from gpukmeans.backends.cuda.birch.batches import (
     COUNT,
-    FINDINGS_BYTES,
     IS_FULL,
     LABELLED,
+    TOP2_BYTES,
     UNKNOWN,
-    Batch,
+    LeaderBatch,
     extent,
-    finding,
-    merged_over_block,
+    merge_block,
+    read_top2,
 )
 from gpukmeans.backends.cuda.pairwise.distances import TILE_BYTES, fill_distances
+from gpukmeans.backends.cuda.runtime import ptx
 from gpukmeans.backends.cuda.runtime.compiler import helper
-from gpukmeans.backends.cuda.runtime.launch import kernel, pieces
-from gpukmeans.backends.cuda.runtime.ptx import (
-    WARP,
-    Pointer,
-    add_square,
-    atomic_max,
-    ballot,
-    barrier,
-    bit_count,
-    lane,
-    lowest_bit,
-    my_tasks,
-    shared,
-    shifted,
-    thread,
-    warp_barrier,
-)
-from gpukmeans.backends.cuda.runtime.source import THREADS, WARPS, Source, point, weight_of
+from gpukmeans.backends.cuda.runtime.launch import THREADS, WARPS, kernel
+from gpukmeans.backends.cuda.runtime.pointers import Pointer, shared, shifted
+from gpukmeans.backends.cuda.runtime.source import Source, point, weight_of
+from gpukmeans.backends.cuda.runtime.threads import WARP, lane, my_tasks, my_warp, thread
 from gpukmeans.backends.datatypes import BirchLimits, Subclusters
 
 _THREADS = 1024
-MOST_GUESSES = _THREADS
+MAX_GUESSES = _THREADS  # the commit has one block, with a thread for each row
+# These two are estimates, and were not tuned by timing.
 ROUNDS = 3
-_LONGEST_CHAIN = 16  # a warp plays a chain out row by row; the batch is cut where one is longer
+_LONGEST_CHAIN = 16  # a warp applies a chain row by row, so the batch is cut where one is longer
 
 
-class Replay(NamedTuple):
+class Chains(NamedTuple):
     versions: Subclusters  # one for each row of the batch
-    guesses: Pointer  # (rows,) int32: those that were played out
-    next_rows: Pointer  # (rows,) int32: each one's next in its chain, the last to meet its version
-    first_rows: Pointer  # (room,) int32: each subcluster's, if that row's guess bears it out
+    guesses: Pointer  # (rows,) int32: those that the versions were made from
+    next_rows: Pointer  # (rows,) int32: the next row in the chain, the last that sees this version
+    first_rows: Pointer  # (capacity,) int32: each chain's first row; stale unless its guess agrees
     distances: Pointer  # (rows, rows) to the versions
-    doubtful: Pointer  # (ROUNDS,) uint32: how many rows at the end each round left in doubt
+    unconfirmed: Pointer  # (ROUNDS,) uint32: how many rows at the end each round could not confirm
 
 
 @helper
-def _extent(source: Source, batch: Batch, replay: Replay, round_: int) -> tuple[int, int, int]:
-    """Empty once a round has left no doubt."""
+def _extent(
+    source: Source, batch: LeaderBatch, chains: Chains, round_: int
+) -> tuple[int, int, int]:
+    """`extent`, but with a size of 0 once a round has confirmed all rows."""
     start, size, count = extent(source, batch)
-    is_done = round_ > 0 and replay.doubtful[round_ - 1] == 0
+    is_done = round_ > 0 and chains.unconfirmed[round_ - 1] == 0
     return start, 0 if is_done else size, count
 
 
@@ -76,13 +68,13 @@ def _extent(source: Source, batch: Batch, replay: Replay, round_: int) -> tuple[
 def _write_version(
     source: Source, row: int, old: Subclusters, at: int, new: Subclusters, place: int
 ) -> None:
-    """The subcluster `at` with a row added, or the row alone if `at` is negative. By a warp."""
+    """A warp writes the subcluster `at` with a row added, or the row alone if `at` is negative."""
     width, weight = source.width, weight_of(source, row)
     mass, scatter, center = weight, 0.0, shifted(old.centers, max(at, 0) * width)
     if at >= 0:
         distance = 0.0
         for column in range(width):
-            distance = add_square(distance, point(source, row, column) - center[column])
+            distance = ptx.add_square(distance, point(source, row, column) - center[column])
         mass, scatter = mass_and_scatter_with(old.mass[at], old.scatter[at], weight, distance)
     for column in range(lane(), width, WARP):
         value = point(source, row, column)
@@ -91,172 +83,174 @@ def _write_version(
         new.centers[place * width + column] = value
     if lane() == 0:
         new.mass[place], new.scatter[place] = mass, scatter
-    warp_barrier()
+    ptx.warp_barrier()
 
 
 @helper
 def _next_with(guesses: Pointer, guess: Any, first: int, size: int) -> int:
-    """The first row from `first` on with this guess, or `size`. By a warp."""
+    """A warp finds the first row from `first` on that has this guess. Returns `size` if none."""
     for start in range(first, size, WARP):
         place = min(start + lane(), size - 1)
-        votes = ballot(guesses[place] == guess)
+        votes = ptx.ballot(guesses[place] == guess)
         if votes:
-            return start + lowest_bit(votes)
+            return start + ptx.lowest_bit(votes)
     return size
 
 
-@kernel(THREADS, resident=2)
-def play_chains(
-    source: Source, leaders: Subclusters, batch: Batch, replay: Replay, round_: int
+@kernel(THREADS, blocks_per_sm=2)
+def apply_chains(
+    source: Source, subclusters: Subclusters, batch: LeaderBatch, chains: Chains, round_: int
 ) -> None:
-    """A warp to a row. That of a chain's first row plays all of it."""
-    start, size, count = _extent(source, batch, replay, round_)
-    for task in my_tasks(pieces(size, WARPS)):
-        place = task * WARPS + (thread() >> 5)
+    """Each warp takes a row. If that is the first of its chain, it writes the chain's versions."""
+    start, size, count = _extent(source, batch, chains, round_)
+    for task in my_tasks(ceil_div(size, WARPS)):
+        place = task * WARPS + my_warp()
         if place >= size:
             break
         guess = np.int64(batch.guesses[place])
         if lane() == 0:
-            replay.guesses[place] = guess
+            chains.guesses[place] = guess
         if guess == UNLABELLED or _next_with(batch.guesses, guess, 0, size) < place:
             continue
         if guess < count and lane() == 0:
-            replay.first_rows[guess] = place
-        versions, at = replay.versions, guess if guess < count else -1
-        _write_version(source, start + place, leaders, at, versions, place)
+            chains.first_rows[guess] = place
+        versions, at = chains.versions, guess if guess < count else -1
+        _write_version(source, start + place, subclusters, at, versions, place)
         for length in range(1, _LONGEST_CHAIN + 1):
             at, place = place, _next_with(batch.guesses, guess, place + 1, size)
             if lane() == 0:
-                replay.next_rows[at] = place
+                chains.next_rows[at] = place
             if place == size or length == _LONGEST_CHAIN:
                 break
             _write_version(source, start + place, versions, at, versions, place)
         if place < size and lane() == 0:
-            atomic_max(replay.doubtful, round_, size - place)
+            ptx.atomic_max(chains.unconfirmed, round_, size - place)
 
 
-@kernel(THREADS, TILE_BYTES, resident=2)
-def measure_versions(source: Source, batch: Batch, replay: Replay, round_: int) -> None:
-    start, size, _ = _extent(source, batch, replay, round_)
-    centers = replay.versions.centers
-    fill_distances(source, start, start + size, centers, size, replay.distances, batch.most_rows)
+@kernel(THREADS, TILE_BYTES, blocks_per_sm=2)
+def measure_versions(source: Source, batch: LeaderBatch, chains: Chains, round_: int) -> None:
+    start, size, _ = _extent(source, batch, chains, round_)
+    centers = chains.versions.centers
+    fill_distances(source, start, start + size, centers, size, chains.distances, batch.max_rows)
 
 
 @helper
-def _offered(
+def _consider(
     found: Any,
-    name: int,
+    number: int,
     held: Subclusters,
     at: int,
     weight: float,
     distance: float,
     limits: BirchLimits,
-) -> tuple[Any, float, float]:
-    """A finding after one more subcluster. Its label is twice the name, and odd if that refuses."""
+) -> Top2:
+    """Merge one more subcluster into `found`.
+
+    The label is twice the subcluster's number, plus 1 if it refuses the row.
+    """
     if not distance <= found[1]:
-        return found  # type: ignore[no-any-return]
+        return found
     refuses = not accepts(held.mass[at], held.scatter[at], weight, distance, limits)
     if refuses and not limits.nearest_only:
-        return found  # type: ignore[no-any-return]
-    return merged(found, (np.int32(2 * name + refuses), distance, np.inf))
+        return found
+    return top2.merge(found, (np.int32(2 * number + refuses), distance, np.inf))
 
 
 @helper
-def _is_touched(replay: Replay, subcluster: int, place: int) -> bool:
-    first = replay.first_rows[subcluster]
-    return bool(first < place and replay.guesses[first] == subcluster)
+def _is_touched(chains: Chains, subcluster: int, place: int) -> bool:
+    """Whether a row before `place` in the batch has joined the subcluster."""
+    first = chains.first_rows[subcluster]
+    return bool(first < place and chains.guesses[first] == subcluster)
 
 
-@kernel(THREADS, FINDINGS_BYTES, resident=2)
+@kernel(THREADS, TOP2_BYTES, blocks_per_sm=2)
 def choose_again(
     source: Source,
-    leaders: Subclusters,
+    subclusters: Subclusters,
     limits: BirchLimits,
-    batch: Batch,
-    replay: Replay,
+    batch: LeaderBatch,
+    chains: Chains,
     round_: int,
 ) -> None:
-    """A block to a row."""
-    start, size, count = _extent(source, batch, replay, round_)
+    """Each block takes a row, and replaces its guess if it now chooses differently."""
+    start, size, count = _extent(source, batch, chains, round_)
     for place in my_tasks(size):
         weight, found = weight_of(source, start + place), (UNKNOWN, np.inf, np.inf)
         if weight == 0:
             continue
         for earlier in range(thread(), place, THREADS):
-            name, distance = (
-                replay.guesses[earlier],
-                replay.distances[place * batch.most_rows + earlier],
-            )
-            if name != UNLABELLED and replay.next_rows[earlier] >= place:
-                found = _offered(found, name, replay.versions, earlier, weight, distance, limits)
-        found = merged_over_block(found)
-        favourite, least, second = finding(batch.findings, place)
-        if least < np.inf and not _is_touched(replay, favourite, place):
-            found = _offered(found, favourite, leaders, favourite, weight, least, limits)
+            number = chains.guesses[earlier]
+            distance = chains.distances[place * batch.max_rows + earlier]
+            if number != UNLABELLED and chains.next_rows[earlier] >= place:
+                found = _consider(found, number, chains.versions, earlier, weight, distance, limits)
+        found = merge_block(found)
+        nearest, least, second = read_top2(batch.top2s, place)
+        if least < np.inf and not _is_touched(chains, nearest, place):
+            found = _consider(found, nearest, subclusters, nearest, weight, least, limits)
         elif second <= found[1] and second < np.inf:
             for j in range(thread(), count, THREADS):
-                distance = batch.table[place * batch.room + j]
-                if distance <= found[1] and distance < np.inf and not _is_touched(replay, j, place):
-                    found = _offered(found, j, leaders, j, weight, distance, limits)
-            found = merged_over_block(found)
+                distance = batch.distances[place * batch.capacity + j]
+                if distance <= found[1] and distance < np.inf and not _is_touched(chains, j, place):
+                    found = _consider(found, j, subclusters, j, weight, distance, limits)
+            found = merge_block(found)
         choice = count + place if found[0] & 1 else found[0] >> 1  # UNKNOWN is odd too
-        if thread() == 0 and choice != replay.guesses[place]:
+        if thread() == 0 and choice != chains.guesses[place]:
             batch.guesses[place] = choice
-            atomic_max(replay.doubtful, round_, size - place)
+            ptx.atomic_max(chains.unconfirmed, round_, size - place)
 
 
 @helper
 def _opened_before(openings: Pointer, place: int) -> int:
-    count = bit_count(openings[place >> 5] & ((1 << (place & (WARP - 1))) - 1))
+    count = ptx.bit_count(openings[place >> 5] & ((1 << (place & (WARP - 1))) - 1))
     for warp in range(place >> 5):
-        count += bit_count(openings[warp])
+        count += ptx.bit_count(openings[warp])
     return count
 
 
-@kernel(_THREADS, 4 * (_THREADS + WARP + 1), resident=1)
+@kernel(_THREADS, 4 * (_THREADS + WARP + 1), blocks_per_sm=1)
 def commit_guesses(
     source: Source,
-    leaders: Subclusters,
+    subclusters: Subclusters,
     limits: BirchLimits,
-    batch: Batch,
-    replay: Replay,
+    batch: LeaderBatch,
+    chains: Chains,
     labels: Pointer,
 ) -> None:
-    """One block, a thread to a row, commits those that are beyond doubt."""
+    """Commit the confirmed rows. There is one block, with a thread for each row."""
     start, size, count = extent(source, batch)
-    place, right = thread(), size - np.int64(replay.doubtful[ROUNDS - 1])
+    place, right = thread(), size - np.int64(chains.unconfirmed[ROUNDS - 1])
     targets, openings = shared(UNKNOWN, 0), shared(np.uint32(0), 4 * _THREADS)
     stop = shifted(targets, _THREADS + WARP)
-    label = np.int64(replay.guesses[place]) if place < right else UNLABELLED
+    label = np.int64(chains.guesses[place]) if place < right else UNLABELLED
     opens = label == count + place
-    votes = ballot(opens)
+    votes = ptx.ballot(opens)
     if lane() == 0:
         openings[place >> 5] = votes
     if place == 0:
         stop[0] = right
-    barrier()
+    ptx.barrier()
     if label >= count:
         label = count + _opened_before(openings, label - count)
     if opens and label == max(count, limits.most):
         stop[0] = place
-    barrier()
+    ptx.barrier()
     committed = np.int64(stop[0])
-    is_last = place < committed and label != UNLABELLED and replay.next_rows[place] >= committed
+    is_last = place < committed and label != UNLABELLED and chains.next_rows[place] >= committed
     targets[place] = label if is_last else UNKNOWN
     if place < committed:
         labels[start + place] = label
     if is_last:
-        leaders.mass[label] = replay.versions.mass[place]
-        leaders.scatter[label] = replay.versions.scatter[place]
+        subclusters.mass[label] = chains.versions.mass[place]
+        subclusters.scatter[label] = chains.versions.scatter[place]
     if place < ROUNDS:
-        replay.doubtful[place] = 0
+        chains.unconfirmed[place] = 0
     if place == committed - 1:
         batch.progress[COUNT] = count + _opened_before(openings, place) + opens
         batch.progress[LABELLED] = start + committed
     if place == 0 and committed < right:
         batch.progress[IS_FULL] = 1
-    barrier()
+    ptx.barrier()
     for version in range(place >> 5, committed, WARP):
         for column in range(lane(), source.width if targets[version] != UNKNOWN else 0, WARP):
-            value = replay.versions.centers[version * source.width + column]
-            leaders.centers[targets[version] * source.width + column] = value
+            value = chains.versions.centers[version * source.width + column]
+            subclusters.centers[targets[version] * source.width + column] = value

@@ -7,26 +7,28 @@ import numpy as np
 from gpukmeans.backends import cuda
 from gpukmeans.backends.datatypes import Setting
 
-_MOST_BYTES = 1 << 27  # enough rows to be routed as a large job is
+_MAX_BYTES = 1 << 27  # enough rows to be routed as a large job is
 _BYTES_PER_ROW = 256  # besides its values: labels, bounds and the float16 copy's padding
-_USUAL_CENTERS = 64
+_USUAL_CENTERS = 64  # if the job has no k
 
 
 def failure(values: Any, setting: Setting, k: int, passes: int, summarizes: bool) -> str | None:
     """Why the current GPU cannot compile these kernels or pass their self-check; or None."""
     count, width = values.shape
-    room = min(_MOST_BYTES, setting.memory_limit or _MOST_BYTES)
-    count = max(1, min(count, room // (width * values.dtype.itemsize + _BYTES_PER_ROW)))
+    budget = min(_MAX_BYTES, setting.memory_limit or _MAX_BYTES)
+    count = max(1, min(count, budget // (width * values.dtype.itemsize + _BYTES_PER_ROW)))
     try:
         import cupy
 
+        from gpukmeans.backends.cuda.assign.planning import new_search
         from gpukmeans.backends.cuda.checks import self_check
+        from gpukmeans.backends.cuda.rows import CudaRows
 
         with cuda.using(cuda.current_gpu()):
             stand_in = cupy.ones((count, width), np.dtype(values.dtype).newbyteorder("="))
-            rows = cuda.CudaRows(stand_in, None, setting)
+            rows = CudaRows(stand_in, None, setting)
             rows.check()
-            rows.search(1, k or _USUAL_CENTERS, repeated=passes > 2 * k)
+            new_search(rows, 1, k or _USUAL_CENTERS, repeated=passes > 2 * k)
             if summarizes:
                 self_check.verify_leader_phase(rows)
     except Exception as error:  # the caller's data takes no part, so the GPU is at fault

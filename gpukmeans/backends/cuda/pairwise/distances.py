@@ -1,40 +1,26 @@
-"""Sums of squared differences, each in column order: for a tile of pairs, and for one pair a lane.
+"""Squared distances between rows and centres: for a tile of all pairs, or for one pair in a lane.
 
-In float64 they are the exact distance. In a frame, the same tile is the float32 screen.
+Every sum runs in column order, so in float64 it is the exact distance. On float32 coordinates in a
+frame, the same tile code is the float32 screen.
 """
 
 from typing import Any
 
 import numpy as np
 
+from gpukmeans.backends.common.integers import ceil_div
+from gpukmeans.backends.cuda.runtime import ptx
 from gpukmeans.backends.cuda.runtime.compiler import helper
-from gpukmeans.backends.cuda.runtime.launch import kernel, pieces
-from gpukmeans.backends.cuda.runtime.ptx import (
+from gpukmeans.backends.cuda.runtime.launch import THREADS, kernel
+from gpukmeans.backends.cuda.runtime.pointers import Pointer, registers, shared, shifted
+from gpukmeans.backends.cuda.runtime.source import Framing, Source, coordinate, own_rows, point
+from gpukmeans.backends.cuda.runtime.threads import (
     WARP,
-    Pointer,
-    add_square,
-    barrier,
-    from_lane,
     lane,
-    like,
     my_problem,
     my_tasks,
-    read_as,
-    read_four,
-    registers,
-    shared,
-    shifted,
+    my_warp,
     thread,
-    warp_barrier,
-)
-from gpukmeans.backends.cuda.runtime.source import (
-    THREADS,
-    Framing,
-    Source,
-    coordinate,
-    own_rows,
-    point,
-    sum_in_order,
 )
 
 # A block takes TILE rows and TILE centres. A *team* of neighbouring lanes shares four of the rows,
@@ -43,9 +29,10 @@ TILE, TEAM = 64, 16
 _PITCH = TILE + 4  # the padding spreads a team's stores over the banks
 TILE_BYTES = 2 * TEAM * _PITCH * 8
 
-_STRIP = 16  # columns that a warp reads side by side for one pair
-_READS_IN_FLIGHT = 8
-_FEW_COLUMNS = 8
+# These three are estimates, and were not tuned by timing.
+_STRIP = 16  # neighbouring columns of one pair that a warp reads in one coalesced load
+_READS_IN_FLIGHT = 8  # loads that a lane starts together, to hide their latency
+_FEW_COLUMNS = 8  # up to here each lane reads its own pair
 PAIR_BYTES = THREADS * (_STRIP + 1) * 8
 
 
@@ -62,16 +49,16 @@ def member() -> int:
 
 @helper
 def consecutive_rows(first: int, stop: int, rows: Pointer) -> None:
-    """This thread's rows in the tile that starts at `first`. Those past `stop` repeat."""
+    """Fill in this thread's rows of the tile that starts at `first`, clamped to before `stop`."""
     for i in range(4):
         rows[i] = min(first + team_rows() + i, stop - 1)
 
 
 @helper
-def _fetched(source: Source, framing: Framing | None, row: int, column: int) -> Any:
-    """Without a frame it is not yet normalised: dividing here would take too many registers."""
+def _fetch(source: Source, framing: Framing | None, row: int, column: int) -> Any:
+    """Without a frame the value is not normalised yet: dividing here takes too many registers."""
     if framing is None:
-        return read_as(0.0, source.values, row * source.width + column)
+        return ptx.read_as(0.0, source.values, row * source.width + column)
     return coordinate(source, framing, row, column)
 
 
@@ -80,7 +67,7 @@ def _normalize(lengths: Pointer, rows: Pointer, values: Pointer) -> None:
     if lengths is None:
         return
     for i in range(4):
-        warp_barrier()  # one division at a time
+        ptx.warp_barrier()  # one division at a time
         values[i] /= lengths[np.int64(np.uint32(rows[i]))]
 
 
@@ -102,25 +89,25 @@ def tile_distances(
     row_columns, center_columns = shared(sums, 0), shared(sums, TILE_BYTES // 2)
     xs, cs = registers(sums, 4), registers(sums, 4)
     for pair in range(16):
-        sums[pair] = like(sums, 0)
+        sums[pair] = ptx.cast_like(sums, 0)
     for start in range(0, source.width, TEAM):
         column = min(start + member(), source.width - 1)
         for i in range(4):
-            xs[i] = _fetched(source, framing, rows[i], column)
+            xs[i] = _fetch(source, framing, rows[i], column)
             cs[i] = centers[min(first + team_rows() + i, stop - 1) * stride + column]
-        barrier()
+        ptx.barrier()
         for i in range(4):
             row_columns[member() * _PITCH + team_rows() + i] = xs[i]
             center_columns[member() * _PITCH + team_rows() + i] = cs[i]
         if framing is None:
             _normalize(source.lengths, rows, shifted(row_columns, member() * _PITCH + team_rows()))
-        barrier()
+        ptx.barrier()
         for staged in range(min(TEAM, source.width - start)):
-            x = read_four(row_columns, staged * _PITCH + team_rows())
-            c = read_four(center_columns, staged * _PITCH + 4 * member())
+            x = ptx.read_four(row_columns, staged * _PITCH + team_rows())
+            c = ptx.read_four(center_columns, staged * _PITCH + 4 * member())
             for i in range(4):
                 for j in range(4):
-                    sums[4 * i + j] = add_square(sums[4 * i + j], x[i] - c[j])
+                    sums[4 * i + j] = ptx.add_square(sums[4 * i + j], x[i] - c[j])
 
 
 @helper
@@ -128,8 +115,8 @@ def fill_distances(
     source: Source, start: int, stop: int, centers: Pointer, m: int, out: Pointer, pitch: int
 ) -> None:
     """out[(row − start) × pitch + centre] = the distance, for a range of rows and m centres."""
-    rows, sums, across = registers(0, 4), registers(0.0, 16), pieces(m, TILE)
-    for task in my_tasks(pieces(stop - start, TILE) * across):
+    rows, sums, across = registers(0, 4), registers(0.0, 16), ceil_div(m, TILE)
+    for task in my_tasks(ceil_div(stop - start, TILE) * across):
         first_row, first = task // across * TILE, task % across * TILE
         consecutive_rows(start + first_row, stop, rows)
         tile_distances(source, None, rows, centers, source.width, first, m, sums)
@@ -140,7 +127,7 @@ def fill_distances(
                     out[row * pitch + center] = sums[4 * i + j]
 
 
-@kernel(THREADS, TILE_BYTES, resident=2)
+@kernel(THREADS, TILE_BYTES, blocks_per_sm=2)
 def all_distances(source: Source, centers: Pointer, m: int, out: Pointer) -> None:
     """Fill (n, m) `out`."""
     fill_distances(source, 0, source.size, centers, m, out, m)
@@ -148,58 +135,58 @@ def all_distances(source: Source, centers: Pointer, m: int, out: Pointer) -> Non
 
 @helper
 def lone_distance(source: Source, row: int, center: Pointer) -> float:
-    """By one lane."""
+    """The exact distance, computed by one lane."""
     total = 0.0
     for column in range(source.width):
-        total = add_square(total, point(source, row, column) - center[column])
+        total = ptx.add_square(total, point(source, row, column) - center[column])
     return total
 
 
 @helper
 def warp_distance(source: Source, row: int, center: Pointer) -> float:
-    """By a whole warp, which takes less long than one lane."""
+    """The exact distance, computed by a whole warp, which is quicker than one lane."""
     total = 0.0
     for start in range(0, source.width, WARP):
         column = min(start + lane(), source.width - 1)
         step = point(source, row, column) - center[column]
-        total = sum_in_order(total, step * step, source.width - start)
+        total = ptx.sum_in_order(total, step * step, source.width - start)
     return total
 
 
 @helper
 def pair_distance(source: Source, row: int, centers: Pointer, center: Any) -> float:
-    """From this lane's row to this lane's centre. The whole warp calls this.
+    """The exact distance from this lane's row to this lane's centre. The whole warp calls this.
 
     The warp reads and squares each pair's columns side by side, and each lane then adds up its own.
     """
     width, total = source.width, 0.0
     if width <= _FEW_COLUMNS:
         return lone_distance(source, row, shifted(centers, center * width))
-    squares = shared(0.0, (thread() >> 5) * WARP * (_STRIP + 1) * 8)
-    steps, half, offset = registers(0.0, _READS_IN_FLIGHT), lane() >> 4, lane() & (_STRIP - 1)
+    squares = shared(0.0, my_warp() * WARP * (_STRIP + 1) * 8)
+    steps, parity, offset = registers(0.0, _READS_IN_FLIGHT), lane() >> 4, lane() & (_STRIP - 1)
     for start in range(0, width, _STRIP):
         column = min(start + offset, width - 1)
         for batch in range(_STRIP // _READS_IN_FLIGHT):
-            first = 2 * _READS_IN_FLIGHT * batch + half
+            first = 2 * _READS_IN_FLIGHT * batch + parity
             for i in range(_READS_IN_FLIGHT):
-                its_row = np.int64(from_lane(np.uint32(row), first + 2 * i))
-                its_center = np.int64(from_lane(np.int32(center), first + 2 * i))
+                its_row = np.int64(ptx.shuffle(np.uint32(row), first + 2 * i))
+                its_center = np.int64(ptx.shuffle(np.int32(center), first + 2 * i))
                 steps[i] = point(source, its_row, column) - centers[its_center * width + column]
-            warp_barrier()
+            ptx.warp_barrier()
             for i in range(_READS_IN_FLIGHT):
                 squares[(first + 2 * i) * (_STRIP + 1) + offset] = steps[i] * steps[i]
-        warp_barrier()
+        ptx.warp_barrier()
         for staged in range(min(_STRIP, width - start)):
             total += squares[lane() * (_STRIP + 1) + staged]
     return total
 
 
-@kernel(THREADS, PAIR_BYTES, resident=2)
+@kernel(THREADS, PAIR_BYTES, blocks_per_sm=2)
 def own_distances(stack: Source, centers: Pointer, k: int, labels: Pointer, out: Pointer) -> None:
     """Fill (b, n) `out` for (b, k, d) centres and (b, n) labels."""
     source = own_rows(stack)
     base, centers = my_problem() * source.size, shifted(centers, my_problem() * k * source.width)
-    for task in my_tasks(pieces(source.size, THREADS)):
+    for task in my_tasks(ceil_div(source.size, THREADS)):
         wanted = task * THREADS + thread()
         row = min(wanted, source.size - 1)
         distance = pair_distance(source, row, centers, labels[base + row])

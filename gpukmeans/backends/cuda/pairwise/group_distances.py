@@ -1,7 +1,12 @@
-"""The kernel behind `ResidentRows.group_distances`: a block takes a tile of rows past one group."""
+"""The kernel behind `ResidentRows.group_distances`, which the cluster metrics use.
+
+A block computes the distances from a tile of rows to all rows of one group, and reduces them in
+registers, so the matrix of distances is never stored.
+"""
 
 import math
 
+from gpukmeans.backends.common.integers import ceil_div
 from gpukmeans.backends.common.pairwise import LEAST, OF_NO_POINTS, ROOT_SUM
 from gpukmeans.backends.cuda.pairwise.distances import (
     TILE,
@@ -11,31 +16,22 @@ from gpukmeans.backends.cuda.pairwise.distances import (
     team_rows,
     tile_distances,
 )
+from gpukmeans.backends.cuda.runtime import ptx
 from gpukmeans.backends.cuda.runtime.compiler import helper
-from gpukmeans.backends.cuda.runtime.launch import kernel, pieces
-from gpukmeans.backends.cuda.runtime.ptx import (
-    WARP,
-    Pointer,
-    ballot,
-    from_partner,
-    greater,
-    lane,
-    lesser,
-    my_tasks,
-    present,
-    registers,
-)
-from gpukmeans.backends.cuda.runtime.source import THREADS, Source
+from gpukmeans.backends.cuda.runtime.launch import THREADS, kernel
+from gpukmeans.backends.cuda.runtime.pointers import Pointer, present, registers
+from gpukmeans.backends.cuda.runtime.source import Source
+from gpukmeans.backends.cuda.runtime.threads import WARP, lane, my_tasks
 
 
 @helper
 def _combined(reduction: int, a: float, b: float) -> float:
     if reduction == ROOT_SUM:
         return a + b
-    return lesser(a, b) if reduction == LEAST else greater(a, b)
+    return ptx.fmin(a, b) if reduction == LEAST else ptx.fmax(a, b)
 
 
-@kernel(THREADS, TILE_BYTES, resident=2)
+@kernel(THREADS, TILE_BYTES, blocks_per_sm=2)
 def reduce_groups(
     source: Source,
     points: Pointer,
@@ -46,16 +42,16 @@ def reduce_groups(
     reduction: int,
     out: Pointer,
 ) -> None:
-    """Fill the wanted entries of (n, g) `out`. Sums go in a fixed order, so they repeat."""
+    """Fill the wanted entries of (n, g) `out`. Sums have a fixed order, so they are repeatable."""
     rows, sums, found = registers(0, 4), registers(0.0, 16), registers(0.0, 4)
-    tiles = pieces(source.size, TILE)
+    tiles = ceil_div(source.size, TILE)
     for task in my_tasks(tiles * groups):
         group, tile = divmod(task, tiles)
         asked = False
-        for half in range(TILE // WARP):
-            row = min(tile * TILE + half * WARP + lane(), source.size - 1)
+        for i in range(TILE // WARP):
+            row = min(tile * TILE + i * WARP + lane(), source.size - 1)
             asked |= wanted[row * groups + group] != 0
-        if not ballot(asked):  # every warp of the block finds the same
+        if not ptx.ballot(asked):  # every warp of the block finds the same
             continue
         consecutive_rows(tile * TILE, source.size, rows)
         for i in range(4):
@@ -72,7 +68,7 @@ def reduce_groups(
                         found[i] = _combined(reduction, found[i], term)
         for i in range(4):
             for step in range(4):
-                found[i] = _combined(reduction, found[i], from_partner(found[i], 1 << step))
+                found[i] = _combined(reduction, found[i], ptx.shuffle_xor(found[i], 1 << step))
             row = tile * TILE + team_rows() + i
             if member() == i and row < source.size and wanted[row * groups + group]:
                 out[row * groups + group] = found[i]

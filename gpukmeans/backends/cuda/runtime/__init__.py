@@ -1,1 +1,1 @@
-"""Compiling and launching kernels, their intrinsics, and their access to memory."""
+"""Compiling and launching kernels, their intrinsics, and the GPU's memory."""

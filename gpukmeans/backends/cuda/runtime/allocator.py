@@ -2,7 +2,7 @@
 
 CuPy's pool keeps its peak for good, where PyTorch and JAX cannot use it. It also splits blocks, so
 one small result can hold gigabytes. Here a large block is never split, and so can always be freed.
-A call's last arrays die after the call has ended, so each of them applies the limit as it dies.
+A call's last arrays are freed after the call has ended, so each applies the limit as it is freed.
 """
 
 import gc
@@ -13,13 +13,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-# Of a GPU's memory. Freeing and allocating gigabytes can take as long as a fit. Not yet measured.
+# The three sizes are estimates, and have not been measured.
+# The share of a GPU's memory that stays cached: allocating gigabytes can take as long as a fit.
 KEPT_SHARE = 1 / 16
-
-_SMALL_BYTES = 1 << 16  # below this a private CuPy pool serves, which costs less for each array
+_SMALL_BYTES = 1 << 16  # smaller arrays come from a private CuPy pool, which has less overhead
 _SLACK_BYTES, _SLACK_SHARE = 1 << 20, 1 / 8  # how much larger than a request its block may be
-_PER_THREAD_STREAM = 2  # one handle, for another stream in each thread
-# As CuPy's pool, the runtime, the driver, Thrust, cuBLAS, PyTorch and JAX put it.
+
+_PER_THREAD_STREAM = 2  # CUDA's handle that means a different stream in each thread
+# The wordings of CuPy's pool, the runtime, the driver, Thrust, cuBLAS, PyTorch and JAX.
 _OUT_OF_MEMORY = re.compile("out of memory|cudaErrorMemoryAllocation|ALLOC_FAILED", re.IGNORECASE)
 
 _allocators: dict[int, "Allocator"] = {}
@@ -35,7 +36,7 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 def current_allocator() -> "Allocator":
-    """That of the current GPU."""
+    """The allocator of the current GPU."""
     import cupy
 
     gpu = cupy.cuda.runtime.getDevice()
@@ -43,7 +44,7 @@ def current_allocator() -> "Allocator":
 
 
 class _Lease:
-    """The owner of an array's memory."""
+    """Owns an array's block, and returns it to the allocator when the array is freed."""
 
     __slots__ = "block", "give_back", "stream"
 
@@ -65,7 +66,7 @@ class Allocator:
         self._unused: dict[tuple[int, int], list[Any]] = {}
         self.held_bytes = 0  # in large blocks, used or not
         self._unused_bytes = self._calls = 0
-        # An array can die in any thread at any time, also while that thread holds the lock.
+        # An array can be freed in any thread at any time, even while that thread holds the lock.
         self._returned: deque[tuple[Any, int]] = deque()
         self._lock = threading.Lock()
 
@@ -87,7 +88,7 @@ class Allocator:
                 self._trim_if_idle()
 
     def free_bytes(self) -> int:
-        """What is sure to be had, within the limit of CuPy's pool.
+        """How much can certainly be allocated, within the limit of CuPy's pool.
 
         That pool's unused memory counts only if it has no arrays, since any block may be split.
         """
@@ -155,7 +156,7 @@ class Allocator:
             self._unused_bytes += block.size
 
     def _take(self, stream: int, size: int) -> Any:
-        """The smallest unused block that suits, or None."""
+        """Remove and return the smallest unused block that fits, or None."""
         if (stream, size) not in self._unused:
             most = size + max(_SLACK_BYTES, size * _SLACK_SHARE)
             sizes = [each for own, each in self._unused if own == stream and size < each <= most]

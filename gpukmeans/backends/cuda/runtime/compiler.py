@@ -40,8 +40,8 @@ _DIGEST = source_digest("cpu", "host", "partitioned", "sparse")
 _ENTRY_NAME = re.compile(r"\w+-sm\d+-([0-9a-f]{24})\.zip")
 # Installations share the cache folder, so a recent entry of another digest may still be in use.
 _SECONDS_TO_KEEP_OTHERS = 7 * 24 * 3600
-_INLINES_SHUFFLES = 90  # the first capability on which relocatable code does
-_NEWEST_PTX = 90  # libnvvm's code for later cards spills registers, where this code does not
+_INLINES_SHUFFLES = 90  # the first capability whose relocatable code has its shuffles inlined
+_NEWEST_PTX = 90  # libnvvm's PTX for later GPUs spills registers, so they get this PTX too
 
 # An argument's *kind* is None, the character of a scalar's dtype, that character and "*" for a
 # pointer, or for a named tuple its class followed by the kinds of its fields.
@@ -68,20 +68,23 @@ for _rules in (exact, bounds, birch, integers):
 def build(
     function: Callable[..., Any], name: str, kinds: Kind, limits: tuple[int, int], capability: int
 ) -> Binary:
-    """`name` tells the function from others of its source. `limits` are its launch bounds:
-    its threads, and how many blocks should share a processor. Fewer do if it would spill.
+    """Compile a kernel for these kinds of arguments, or read it from the disk cache.
+
+    `name` tells apart the closures of one function. `limits` are the launch bounds: the threads of
+    a block, and the blocks for each SM. The latter is lowered until no register is spilled.
     """
     identity = repr((name, kinds, limits, capability, _toolchain()))
     digest = _DIGEST + hashlib.sha256(identity.encode()).hexdigest()[:16]
     path = cache_folder() / f"{function.__name__}-sm{capability}-{digest}.zip"
     with suppress(OSError, zipfile.BadZipFile, zlib.error), zipfile.ZipFile(path) as archive:
         return Binary(*json.loads(archive.read("text.json")), archive.read("kernel.cubin"))  # type: ignore[call-arg]
-    # Numba leaves its stack in reference cycles. Ours would keep the call's GPU arrays alive there.
+    # Numba keeps its stack frames in reference cycles. On this thread they would include the
+    # caller's frames, and keep its GPU arrays alive.
     with ThreadPoolExecutor(1, "gpukmeans-compile") as thread:
         ptx = thread.submit(_translate, function, kinds, limits, capability).result()
-    # Some cards and dtypes need more registers than the limits leave.
-    for resident in range(limits[1], 0, -1):
-        ptx = re.sub(r"\.minnctapersm \d+", f".minnctapersm {resident}", ptx)
+    # Some GPUs and dtypes need more registers than the limits leave.
+    for blocks_per_sm in range(limits[1], 0, -1):
+        ptx = re.sub(r"\.minnctapersm \d+", f".minnctapersm {blocks_per_sm}", ptx)
         binary = Binary(re.findall(r"\.entry (\w+)", ptx)[0], ptx, *assemble(ptx, capability))
         if not re.search(r"[1-9]\d* bytes spill", binary.report):
             break
@@ -100,13 +103,8 @@ def cache_folder() -> Path:
 @cache
 def _toolchain() -> list[str]:
     """The versions of the compilers, as far as they are Python packages."""
-    names = (
-        "numba-cuda",
-        "nvidia-nvvm",
-        "nvidia-nvjitlink",
-        "nvidia-cuda-nvcc-cu12",
-        "nvidia-nvjitlink-cu12",
-    )
+    names = ["numba-cuda", "nvidia-nvvm", "nvidia-nvjitlink"]
+    names += ["nvidia-cuda-nvcc-cu12", "nvidia-nvjitlink-cu12"]
     found = (each for name in names for each in metadata.distributions(name=name))
     return [str(CUDA_VERSION), *(each.version for each in found)]
 
@@ -147,17 +145,14 @@ def _translate(
             'run pip install "numba-cuda[cu13]", or [cu12] under CUDA 12'
         )
     target = divmod(min(capability, _NEWEST_PTX), 10)
-    # Numba asks the driver which card to compile a helper for, whatever the kernel's target.
-    card = SimpleNamespace(compute_capability=target)
-    with global_compiler_lock, mock.patch.object(dispatcher, "get_current_device", lambda: card):
+    # Numba asks the driver which GPU to compile a helper for, whatever the kernel's target.
+    device = SimpleNamespace(compute_capability=target)
+    with global_compiler_lock, mock.patch.object(dispatcher, "get_current_device", lambda: device):
         # Numba's public functions cannot turn `fma` off. Without it each operation gets an explicit
         # rounding mode, which also stops the assembler from fusing.
+        signature, options = tuple(map(_numba_type, kinds)), {"opt": 3, "fma": False}
         result = compiler.compile_cuda(
-            function,
-            types.void,
-            tuple(map(_numba_type, kinds)),
-            nvvm_options={"opt": 3, "fma": False},
-            cc=target,
+            function, types.void, signature, nvvm_options=options, cc=target
         )
         entry = result.library.get_function(result.fndesc.llvm_func_name)
         compiler.kernel_fixup(entry, debug=False)

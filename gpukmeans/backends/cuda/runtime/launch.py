@@ -1,7 +1,7 @@
 """Kernels as the host sees them: compiled for the arguments they get, and launched through CuPy.
 
 A launch is `kernel[problems, tasks](*arguments)`. It goes to the current stream of the current GPU
-and does not wait. Each problem gets some blocks, which share out its tasks by `ptx.my_tasks`.
+and does not wait. Each problem gets some blocks, which share out its tasks by `threads.my_tasks`.
 Arrays arrive as bare pointers, and a dtype stands for a null pointer to such numbers.
 """
 
@@ -14,20 +14,27 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpukmeans.backends.common.integers import ceil_div
 from gpukmeans.backends.cuda.runtime import compiler
+from gpukmeans.backends.cuda.runtime.threads import WARP
 
-_WAVES = 4  # of blocks, when there are several problems, since some of them may have no work
+THREADS = 256  # in a block of most kernels; the customary size, not tuned by timing
+WARPS = THREADS // WARP
+
+# With several problems, some may have no work. So the grid has this many times the blocks that the
+# GPU runs at once. It is an estimate.
+_WAVES = 4
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # the driver's number for this attribute of a function
 _SCALARS = {int: "q", bool: "q", float: "d", np.float64: "d", np.int64: "q", np.float32: "f"}
 
-NO_DOUBLES, NO_SINGLES, NO_IDS = np.dtype(np.float64), np.dtype(np.float32), np.dtype(np.uint32)
-NO_BYTES, NO_LABELS = np.dtype(np.uint8), np.dtype(np.int32)
+NULL_FLOAT64, NULL_FLOAT32 = np.dtype(np.float64), np.dtype(np.float32)
+NULL_UINT32, NULL_INT32, NULL_UINT8 = np.dtype(np.uint32), np.dtype(np.int32), np.dtype(np.uint8)
 
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0  # the driver's keys for parameters in one buffer
 
 
 class Generation(Enum):
-    """Of tensor cores, as far as the kernels tell them apart."""
+    """The generations of tensor cores that need different kernels."""
 
     TURING = "mma.sync"
     AMPERE = "mma.sync with asynchronous copies"
@@ -37,13 +44,13 @@ class Generation(Enum):
 class DeviceProperties(NamedTuple):
     gpu: int
     capability: int  # 90 for 9.0
-    processors: int
+    sm_count: int  # streaming multiprocessors (SMs)
     shared_bytes: int  # the most that one block can have
-    double_cost: int  # the time of a float64 operation, in float32 ones
+    float64_cost: int  # how many float32 operations take as long as one in float64
 
     @property
     def generation(self) -> Generation:
-        if self.capability == 90:  # later cards have dropped wgmma
+        if self.capability == 90:  # later GPUs have dropped wgmma
             return Generation.HOPPER
         return Generation.AMPERE if self.capability >= 80 else Generation.TURING
 
@@ -57,29 +64,20 @@ def current_properties() -> DeviceProperties:
 @cache
 def _describe(cupy: Any, gpu: int) -> DeviceProperties:
     device = cupy.cuda.Device(gpu)
-    names = (
-        "MultiProcessorCount",
-        "MaxSharedMemoryPerBlockOptin",
-        "SingleToDoublePrecisionPerfRatio",
-    )
     return DeviceProperties(
-        gpu, int(device.compute_capability), *(device.attributes[name] for name in names)
+        gpu,
+        int(device.compute_capability),
+        device.attributes["MultiProcessorCount"],
+        device.attributes["MaxSharedMemoryPerBlockOptin"],
+        device.attributes["SingleToDoublePrecisionPerfRatio"],
     )
-
-
-def pieces(count: int, each: int) -> int:
-    """How many pieces of `each` hold `count` things."""
-    return (count + each - 1) // each
-
-
-compiler.helper(pieces)
 
 
 class Launch:
     """A kernel with its parameters packed, to be started any number of times.
 
-    It calls the driver itself: CuPy makes an object for each parameter, of which a screen has a
-    hundred, and takes longer over that than many a kernel runs.
+    It calls the driver itself. CuPy would make an object for each parameter, and with the hundred
+    parameters of a screen that would take longer than many kernels run.
     """
 
     def __init__(self, configuration: tuple[int, ...] | None, arguments: "_Arguments") -> None:
@@ -97,7 +95,7 @@ class Launch:
         self.replacements: list[Any] = []
 
     def __call__(self, *leading: Any) -> None:
-        """`leading` replace the first arguments, and are of the same kinds."""
+        """Start the kernel. `leading` replace its first arguments, and must have their kinds."""
         if self._configuration is None:
             return
         if leading:
@@ -115,55 +113,60 @@ class Kernel:
         function: Callable[..., Any],
         threads: int,
         shared_bytes: int,
-        resident: int,
+        blocks_per_sm: int,
         variant: Any,
     ) -> None:
         self.function, self.threads, self.shared_bytes = function, threads, shared_bytes
         self.name = function.__name__ + ("" if variant is None else f"[{variant}]")
-        self.resident = resident
+        self.blocks_per_sm = blocks_per_sm
         self._loaded: dict[Any, tuple[Any, int]] = {}
 
     def build(self, kinds: compiler.Kind, capability: int) -> compiler.Binary:
-        limits = self.threads, self.resident
+        limits = self.threads, self.blocks_per_sm
         return compiler.build(self.function, self.name, kinds, limits, capability)
 
     def __getitem__(self, work: tuple[int, int]) -> Callable[..., None]:
         return lambda *arguments: self.bind(work, *arguments)()
 
     def bind(self, work: tuple[int, int], *arguments: Any) -> Launch:
-        """A launch to repeat. It spares the host the work on the arguments."""
+        """Pack the arguments once, for a launch that can be repeated. `work` is problems, tasks."""
         (problems, tasks), flat = work, _Arguments(arguments)
         if problems == 0 or tasks == 0:
             return Launch(None, flat)
         function, at_once = self._loaded_for(current_properties(), flat.kinds)
         # A queue may be empty, and blocks that start only to find that out still take their time.
-        blocks = at_once if problems == 1 else pieces(_WAVES * at_once, problems)
+        blocks = at_once if problems == 1 else ceil_div(_WAVES * at_once, problems)
         # Only the first axis of a grid goes past 65,535.
         grid, block = (problems, min(tasks, blocks), 1), (self.threads, 1, 1)
         return Launch((function.ptr, *grid, *block, self.shared_bytes), flat)
 
-    def _loaded_for(self, card: DeviceProperties, kinds: compiler.Kind) -> tuple[Any, int]:
-        """The function on this card, and how many of its blocks the card runs at once."""
-        if (loaded := self._loaded.get((card, kinds))) is None:
+    def _loaded_for(self, properties: DeviceProperties, kinds: compiler.Kind) -> tuple[Any, int]:
+        """The function loaded on this GPU, and how many of its blocks the GPU runs at once."""
+        if (loaded := self._loaded.get((properties, kinds))) is None:
             import cupy
 
-            binary = self.build(kinds, card.capability)
+            binary = self.build(kinds, properties.capability)
             module, driver = cupy.cuda.Module(), cupy.cuda.driver
             module.load(binary.cubin)
             function = module.get_function(binary.entry)
             driver.funcSetAttribute(function.ptr, _MAX_DYNAMIC_SHARED_SIZE_BYTES, self.shared_bytes)
-            resident = driver.occupancyMaxActiveBlocksPerMultiprocessor(
+            blocks_per_sm = driver.occupancyMaxActiveBlocksPerMultiprocessor(
                 function.ptr, self.threads, self.shared_bytes
             )
-            loaded = self._loaded[card, kinds] = function, max(resident, 1) * card.processors
+            at_once = max(blocks_per_sm, 1) * properties.sm_count
+            loaded = self._loaded[properties, kinds] = function, at_once
         return loaded
 
 
 def kernel(
-    threads: int, shared_bytes: int = 0, resident: int = 4, variant: Any = None
+    threads: int, shared_bytes: int = 0, blocks_per_sm: int = 4, variant: Any = None
 ) -> Callable[[Callable[..., Any]], Kernel]:
-    """`resident` blocks should share a processor. `variant` is what a closure holds."""
-    return lambda function: Kernel(function, threads, shared_bytes, resident, variant)
+    """Make a function a kernel. `variant` tells apart the closures of one function in the cache.
+
+    `blocks_per_sm` is the launch bound that limits the registers of a thread. The tests check that
+    each kernel meets its own on Hopper without spilling. None was tuned by timing.
+    """
+    return lambda function: Kernel(function, threads, shared_bytes, blocks_per_sm, variant)
 
 
 class _Arguments:

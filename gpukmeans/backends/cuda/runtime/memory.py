@@ -10,8 +10,9 @@ import numpy as np
 
 from gpukmeans.backends.cuda.runtime.allocator import current_allocator, is_out_of_memory
 
-CHUNK_BYTES = 1 << 23
-_MOST_SENDERS = 8  # one thread copies into pinned memory at a fraction of what the bus carries
+# Both are estimates, and have not been measured.
+CHUNK_BYTES = 1 << 23  # of a pinned buffer
+_MAX_SENDERS = 8  # one thread copies into pinned memory at a fraction of the bus's bandwidth
 
 
 def free_bytes() -> int:
@@ -58,7 +59,7 @@ def send(values: Any, gpu: int, threads: int | None = None) -> Any:
         target = cupy.empty(values.shape, dtype)
         # Work that is still queued may be reading the block that the pool has just handed out.
         cupy.cuda.get_current_stream().synchronize()
-        _send_chunks(values, target, min(threads or os.cpu_count() or 1, _MOST_SENDERS))
+        _send_chunks(values, target, min(threads or os.cpu_count() or 1, _MAX_SENDERS))
         return target
 
 
@@ -79,11 +80,11 @@ def _send_chunks(values: np.ndarray, target: Any, senders: int) -> None:
         with target.device:
             stream, buffers = cupy.cuda.Stream(non_blocking=True), (pinned(), pinned())
             try:
-                for turn, start in enumerate(starts[sender::senders]):
+                for index, start in enumerate(starts[sender::senders]):
                     if stopped:
                         break
                     chunk = values[start : start + step]
-                    buffer = buffers[turn % 2][: len(chunk)]
+                    buffer = buffers[index % 2][: len(chunk)]
                     np.copyto(buffer, chunk)
                     stream.synchronize()
                     target[start : start + step].set(buffer, stream)

@@ -1,7 +1,7 @@
 """The array API over CuPy, with one repair.
 
-CuPy compiles its kernels to flush float32's subnormals to zero. The algorithms compute in float64,
-so only conversions meet that, and a kernel of ours takes them over.
+CuPy compiles its kernels to flush float32 subnormals to zero. The algorithms compute in float64, so
+this affects only conversions between the two types, and a kernel here replaces those.
 """
 
 from functools import cache
@@ -9,9 +9,11 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from gpukmeans.backends.cuda.runtime.launch import kernel, pieces
-from gpukmeans.backends.cuda.runtime.ptx import Pointer, my_tasks, read_as, thread
-from gpukmeans.backends.cuda.runtime.source import THREADS
+from gpukmeans.backends.common.integers import ceil_div
+from gpukmeans.backends.cuda.runtime import ptx
+from gpukmeans.backends.cuda.runtime.launch import THREADS, kernel
+from gpukmeans.backends.cuda.runtime.pointers import Pointer
+from gpukmeans.backends.cuda.runtime.threads import my_tasks, thread
 from gpukmeans.backends.datatypes import Array
 
 
@@ -26,11 +28,11 @@ def _repaired(xp: Any) -> ModuleType:
         if ends not in ((xp.float32, xp.float64), (xp.float64, xp.float32)):
             return xp.astype(array, dtype, copy=copy)
         out = xp.empty(array.shape, dtype=dtype)
-        convert[1, pieces(out.size, THREADS)](xp.ascontiguousarray(array), out.size, out)
+        convert[1, ceil_div(out.size, THREADS)](xp.ascontiguousarray(array), out.size, out)
         return out
 
     repaired = ModuleType(xp.__name__)
-    # The wrappers that let these take a device cost more than an allocation does.
+    # Bypass array-api-compat's wrappers, whose `device` argument costs more than an allocation.
     cupy = import_module("cupy")
     direct = {name: getattr(cupy, name) for name in ("empty", "full", "ones", "zeros")}
     vars(repaired).update(vars(xp), astype=astype, **direct)
@@ -39,7 +41,7 @@ def _repaired(xp: Any) -> ModuleType:
 
 @kernel(THREADS)
 def convert(values: Pointer, size: int, out: Pointer) -> None:
-    for task in my_tasks(pieces(size, THREADS)):
+    for task in my_tasks(ceil_div(size, THREADS)):
         at = task * THREADS + thread()
         if at < size:
-            out[at] = read_as(out, values, at)
+            out[at] = ptx.read_as(out, values, at)

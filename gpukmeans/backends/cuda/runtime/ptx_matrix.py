@@ -1,4 +1,4 @@
-"""The intrinsics that feed and drive the tensor cores.
+"""The intrinsics that copy to shared memory and multiply on tensor cores.
 
 Fragments are laid out as the PTX ISA says for mma.m16n8k16 with float16 operands. One wgmma gives
 each of four warps 16 rows of sums, laid out like a run of those fragments.
@@ -11,14 +11,14 @@ from llvmlite import ir
 from numba.cuda import cgutils, types
 from numba.cuda.extending import intrinsic
 
-from gpukmeans.backends.cuda.runtime.ptx import (
-    _LONG,
-    _SHARED,
-    _SINGLE,
-    _WORD,
-    _address,
-    _assembly,
-    _instruction,
+from gpukmeans.backends.cuda.runtime.intrinsics import (
+    F32,
+    I32,
+    I64,
+    SHARED,
+    address_of,
+    inline_ptx,
+    statement,
 )
 
 _FRAGMENT = types.UniTuple(types.uint32, 4)
@@ -26,7 +26,7 @@ _SWIZZLE_MODES = {128: 1, 64: 2}  # a descriptor's number for vectors of so many
 
 
 def copy_operations(asynchronous: bool, pending: int) -> tuple[Callable[..., Any], ...]:
-    """`copy`, `commit`, and a `wait` for all of this thread's groups but the latest `pending`."""
+    """`copy`, `commit`, and a `wait` for this thread's committed groups but the last `pending`."""
 
     @intrinsic
     def copy(_: Any, target: Any, at: Any, source: Any) -> Any:
@@ -34,41 +34,40 @@ def copy_operations(asynchronous: bool, pending: int) -> tuple[Callable[..., Any
 
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             if asynchronous:
-                to = _address(builder, *args[:2], space=_SHARED)
+                to = address_of(builder, *args[:2], space=SHARED)
                 text = "cp.async.cg.shared.global [$0], [$1], 16;"
-                _assembly(builder, text, [], to, _address(builder, args[2], _LONG(0)))
+                inline_ptx(builder, text, [], to, address_of(builder, args[2], I64(0)))
             else:
-                vector = ir.VectorType(_WORD, 4).as_pointer()
+                vector = ir.VectorType(I32, 4).as_pointer()
                 to = builder.bitcast(builder.gep(args[0], [args[1]], inbounds=True), vector)
-                builder.store(
-                    builder.load(builder.bitcast(args[2], vector), align=16), to, align=16
-                )
+                loaded = builder.load(builder.bitcast(args[2], vector), align=16)
+                builder.store(loaded, to, align=16)
             return context.get_dummy_value()
 
         return types.void(target, types.int64, source), generate
 
     texts = "cp.async.commit_group;", f"cp.async.wait_group {pending};"
-    return copy, *(_instruction(text if asynchronous else None) for text in texts)
+    return copy, *(statement(text if asynchronous else None) for text in texts)
 
 
 def _update(builder: Any, sums: Any, count: int, text: str, *operands: Any) -> None:
-    """An instruction that changes `count` float32 in place. In `text`, {sums} stands for them, and
-    {0} onward for the operands.
+    """Emit an instruction that changes `count` float32 sums in place.
+
+    In `text`, {sums} stands for them, and {0} onward for the operands.
     """
-    slots = [builder.gep(sums, [_WORD(i)]) for i in range(count)]
+    slots = [builder.gep(sums, [I32(i)]) for i in range(count)]
     text = text.format(
         *(f"${2 * count + i}" for i in range(len(operands))),
         sums="{" + ",".join(f"${i}" for i in range(count)) + "}",
     )
-    held = _assembly(
-        builder, text, [_SINGLE] * count, *map(builder.load, slots), *operands, tied=count
-    )
+    before = map(builder.load, slots)
+    held = inline_ptx(builder, text, [F32] * count, *before, *operands, tied=count)
     for slot, value in zip(slots, held, strict=True):
         builder.store(value, slot)
 
 
 def warp_multiply(whole: bool) -> Any:
-    """Turing does not multiply a `whole` fragment at once, but its two halves."""
+    """`mma.sync` for 16 columns: in one instruction if `whole`, and else in two, as on Turing."""
 
     @intrinsic
     def multiply(_: Any, sums: Any, a: Any, b_low: Any, b_high: Any) -> Any:
@@ -99,20 +98,20 @@ def read_fragment(_: Any, pointer: Any, index: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         text = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0,$1,$2,$3}, [$4];"
-        words = _assembly(builder, text, [_WORD] * 4, _address(builder, *args, space=_SHARED))
+        words = inline_ptx(builder, text, [I32] * 4, address_of(builder, *args, space=SHARED))
         return context.make_tuple(builder, _FRAGMENT, words)
 
     return _FRAGMENT(pointer, types.int64), generate
 
 
 def warpgroup_multiply(centers: int, vector_bytes: int) -> Any:
-    """For slabs in shared memory whose vectors have so many bytes, and are swizzled."""
+    """`wgmma` for swizzled slabs in shared memory, whose vectors have `vector_bytes` each."""
     high_word = _SWIZZLE_MODES[vector_bytes] << 30 | 8 * vector_bytes >> 4
 
     def descriptor(builder: Any, slabs: Any, at: Any, offset: Any) -> Any:
-        start = builder.lshr(_address(builder, slabs, at, space=_SHARED), _WORD(4))
-        low_word = builder.add(start, builder.trunc(builder.lshr(offset, _LONG(3)), _WORD))
-        return builder.or_(builder.zext(low_word, _LONG), _LONG(high_word << 32))
+        start = builder.lshr(address_of(builder, slabs, at, space=SHARED), I32(4))
+        low_word = builder.add(start, builder.trunc(builder.lshr(offset, I64(3)), I32))
+        return builder.or_(builder.zext(low_word, I64), I64(high_word << 32))
 
     @intrinsic
     def multiply(
@@ -135,7 +134,7 @@ def warpgroup_multiply(centers: int, vector_bytes: int) -> Any:
 
 
 def on_sums(text: str, count: int) -> Any:
-    """An instruction that the compiler must take to read and write `count` sums."""
+    """An instruction that the compiler must assume reads and writes `count` sums."""
 
     @intrinsic
     def instruction(_: Any, sums: Any) -> Any:
@@ -149,13 +148,14 @@ def on_sums(text: str, count: int) -> Any:
 
 
 def warpgroup_operations(count: int, pending: int) -> tuple[Callable[..., Any], ...]:
-    """`begin`, `commit`, a `wait` for all groups but the latest `pending`, and one for all."""
+    """A fence, `commit`, a `wait` for all groups but the last `pending`, and a `wait` for all."""
     return (
         on_sums("wgmma.fence.sync.aligned;", count),
-        _instruction("wgmma.commit_group.sync.aligned;"),
-        _instruction(f"wgmma.wait_group.sync.aligned {pending};"),
+        statement("wgmma.commit_group.sync.aligned;"),
+        statement(f"wgmma.wait_group.sync.aligned {pending};"),
         on_sums("wgmma.wait_group.sync.aligned 0;", count),
     )
 
 
-show_to_warpgroups = _instruction("fence.proxy.async.shared::cta;")  # this thread's writes
+# Makes this thread's writes to shared memory visible to wgmma.
+fence_async_proxy = statement("fence.proxy.async.shared::cta;")

@@ -5,34 +5,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpukmeans.backends.common.bounds import CLAMP, Frame
+from gpukmeans.backends.common.integers import ceil_div
+from gpukmeans.backends.cuda.runtime import ptx
 from gpukmeans.backends.cuda.runtime.compiler import helper
-from gpukmeans.backends.cuda.runtime.launch import kernel, pieces
-from gpukmeans.backends.cuda.runtime.ptx import (
-    WARP,
-    Pointer,
-    atomic_max,
-    bits_of,
-    from_lane,
-    from_partner,
-    greater,
-    lane,
-    lesser,
-    my_table,
-    my_tasks,
-    present,
-    read_as,
-    shifted,
-    thread,
-)
+from gpukmeans.backends.cuda.runtime.launch import THREADS, kernel
+from gpukmeans.backends.cuda.runtime.pointers import Pointer, present, shifted
+from gpukmeans.backends.cuda.runtime.threads import lane, my_table, my_tasks, thread
 
-THREADS = 256  # in a block of the plain kernels
-WARPS = THREADS // WARP
-_READS_IN_FLIGHT = 8
+_READS_IN_FLIGHT = 8  # loads that a lane starts together, to hide their latency; an estimate
 VALUES_PER_SCAN = THREADS * _READS_IN_FLIGHT
-_SINGLE_RANGE = 2.0**100
+_FLOAT32_RANGE = 2.0**100  # keeps a float32 scale and shift well away from overflow
 
 
 class Source(NamedTuple):
+    """The rows as a kernel gets them."""
+
     values: Pointer  # (n, d)
     lengths: Pointer  # (n,) under the cosine metric, else None
     weights: Pointer  # (n,), or null
@@ -45,7 +32,7 @@ class Framing(NamedTuple):
     """A `Frame` in which a point p has the coordinates p × scale − shift.
 
     The product is exact, so a coordinate is rounded once. Where float32 holds the points, `shift`
-    and `scale` are float32 too, and a screen needs no float64, which most cards are slow at.
+    and `scale` are float32 too. A screen then needs no float64, which is slow on most GPUs.
     """
 
     shift: Pointer  # (d,)
@@ -53,12 +40,12 @@ class Framing(NamedTuple):
     floor: np.float32
 
     @classmethod
-    def of(cls, frame: Frame, single: bool, xp: Any) -> "Framing":
+    def of(cls, frame: Frame, is_float32: bool, xp: Any) -> "Framing":
         real, scale = np.float64, frame.scale
         shift = frame.origin * scale
-        if single:
-            real, scale = np.float32, min(scale, _SINGLE_RANGE)  # type: ignore[assignment]
-            shift = np.clip(frame.origin * scale, -_SINGLE_RANGE, _SINGLE_RANGE)
+        if is_float32:
+            real, scale = np.float32, min(scale, _FLOAT32_RANGE)  # type: ignore[assignment]
+            shift = np.clip(frame.origin * scale, -_FLOAT32_RANGE, _FLOAT32_RANGE)
         return cls(xp.asarray(shift.astype(real)), real(scale), np.float32(frame.floor))
 
 
@@ -92,7 +79,7 @@ def _normalized(value: Any, lengths: Pointer, row: int) -> Any:
 
 @helper
 def _roughly_normalized(value: Any, lengths: Pointer, row: int) -> Any:
-    """One division serves the row's columns. The frame's floor allows for the difference."""
+    """Multiply by the reciprocal, so a row needs one division. The frame's floor covers that."""
     if lengths is None:
         return value
     return value * (1.0 / lengths[row])
@@ -100,61 +87,45 @@ def _roughly_normalized(value: Any, lengths: Pointer, row: int) -> Any:
 
 @helper
 def point(source: Source, row: int, column: int) -> float:
-    stored = read_as(0.0, source.values, row * source.width + column)
+    stored = ptx.read_as(0.0, source.values, row * source.width + column)
     return _normalized(stored, source.lengths, row)
 
 
 @helper
-def framed(value: Any, framing: Framing, column: int) -> Any:
+def to_frame(value: Any, framing: Framing, column: int) -> Any:
     """A coordinate in the frame, clamped but still in the type of `value`."""
-    return lesser(greater(value * framing.scale - framing.shift[column], -CLAMP), CLAMP)
+    return ptx.fmin(ptx.fmax(value * framing.scale - framing.shift[column], -CLAMP), CLAMP)
 
 
 @helper
-def coordinate_as(model: Any, source: Source, framing: Framing, row: int, column: int) -> Any:
-    """In the frame."""
-    stored = read_as(model, source.values, row * source.width + column)
-    return framed(_roughly_normalized(stored, source.lengths, row), framing, column)
+def coordinate_as(example: Any, source: Source, framing: Framing, row: int, column: int) -> Any:
+    """A point's coordinate in the frame, in the type of the `example`."""
+    stored = ptx.read_as(example, source.values, row * source.width + column)
+    return to_frame(_roughly_normalized(stored, source.lengths, row), framing, column)
 
 
 @helper
 def coordinate(source: Source, framing: Framing, row: int, column: int) -> Any:
-    """In the frame, as a float32."""
+    """A point's coordinate in the frame, as a float32."""
     return np.float32(coordinate_as(framing.scale, source, framing, row, column))
-
-
-@helper
-def lane_sum(value: Any, lanes: int) -> Any:
-    """The sum over a constant power of two of neighbouring lanes, in each of them."""
-    for step in range(5):
-        if 1 << step < lanes:
-            value += from_partner(value, 1 << step)
-    return value
-
-
-@helper
-def sum_in_order(total: float, term: float, count: int) -> float:
-    """Add the terms of the first `count` lanes, or of all, one after another, in each lane."""
-    for turn in range(min(count, WARP)):
-        total += from_lane(term, turn)
-    return total
 
 
 @kernel(THREADS)
 def scan(values: Pointer, size: int, found: Pointer) -> None:
-    """Raise found[0] to the negated bits of each nonzero |value|, and found[1] to its bits.
+    """Find the smallest nonzero |value|, as negated bits in found[0], and the largest in found[1].
 
-    As whole numbers the bits have the order of the magnitudes, with NaN above them all.
+    As integers the bits have the order of the magnitudes, with NaN above them all. Negating them
+    reverses the order but leaves 0 the lowest, so both are maxima.
     """
     smallest = largest = np.uint64(0)
-    for task in my_tasks(pieces(size, VALUES_PER_SCAN)):
+    for task in my_tasks(ceil_div(size, VALUES_PER_SCAN)):
         for i in range(_READS_IN_FLIGHT):
             at = min(task * VALUES_PER_SCAN + i * THREADS + thread(), size - 1)
-            bits = bits_of(abs(read_as(0.0, values, at)))
+            bits = ptx.bits_of(abs(ptx.read_as(0.0, values, at)))
             smallest, largest = max(smallest, np.uint64(0) - bits), max(largest, bits)
     for step in range(5):
-        smallest = max(smallest, from_partner(smallest, 1 << step))
-        largest = max(largest, from_partner(largest, 1 << step))
+        smallest = max(smallest, ptx.shuffle_xor(smallest, 1 << step))
+        largest = max(largest, ptx.shuffle_xor(largest, 1 << step))
     if lane() == 0:
-        atomic_max(found, 0, smallest)
-        atomic_max(found, 1, largest)
+        ptx.atomic_max(found, 0, smallest)
+        ptx.atomic_max(found, 1, largest)

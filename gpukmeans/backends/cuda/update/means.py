@@ -1,4 +1,4 @@
-"""What a Lloyd iteration makes of the totals: the new centres, and the test of whether to stop."""
+"""The kernels that turn totals into new centres, and into the churn that decides when to stop."""
 
 import math
 from typing import NamedTuple
@@ -7,24 +7,19 @@ import numpy as np
 
 from gpukmeans.backends.common.churn import cluster_churn
 from gpukmeans.backends.common.exact import add_limb, divide
+from gpukmeans.backends.common.integers import ceil_div
+from gpukmeans.backends.cuda.runtime import ptx
 from gpukmeans.backends.cuda.runtime.compiler import helper
-from gpukmeans.backends.cuda.runtime.launch import kernel, pieces
-from gpukmeans.backends.cuda.runtime.ptx import (
+from gpukmeans.backends.cuda.runtime.launch import THREADS, WARPS, kernel
+from gpukmeans.backends.cuda.runtime.pointers import Pointer, shared, shifted
+from gpukmeans.backends.cuda.runtime.threads import (
     WARP,
-    Pointer,
-    add_square,
-    barrier,
-    from_partner,
-    greater,
     lane,
     my_problem,
     my_tasks,
-    shared,
-    shifted,
+    my_warp,
     thread,
-    warp_barrier,
 )
-from gpukmeans.backends.cuda.runtime.source import THREADS, WARPS
 from gpukmeans.backends.cuda.update.sums import double_length_at
 from gpukmeans.backends.datatypes import GAINED, LOST, MASS, Churn, Totals
 
@@ -40,19 +35,18 @@ class MeansShape(NamedTuple):
     float32_centers: bool
 
 
-@kernel(THREADS, resident=2)
-def means(
+@kernel(THREADS, blocks_per_sm=2)
+def compute_means(
     totals: Totals, centers: Pointer, stale: Pointer, shape: MeansShape, out: Pointer
 ) -> None:
-    """Fill (b, k, d) `out` as `Rows.means` says, a warp to a cluster."""
+    """Fill (b, k, d) `out` as `Rows.means` specifies. Each warp takes a cluster."""
     clusters, width, sum_limbs, mass_limbs, cosine, float32_centers = shape
-    for task in my_tasks(pieces(clusters, WARPS)):
-        cluster = task * WARPS + (thread() >> 5)
+    for task in my_tasks(ceil_div(clusters, WARPS)):
+        cluster = task * WARPS + my_warp()
         if cluster >= clusters:
             break
-        mass, mass_low = double_length_at(
-            totals.flow, (3 * cluster + MASS) * mass_limbs, 1, mass_limbs
-        )
+        mass_at = (3 * cluster + MASS) * mass_limbs
+        mass, mass_low = double_length_at(totals.flow, mass_at, 1, mass_limbs)
         renewed, length = stale[cluster] != 0 and mass > 0, 1.0
         mean = shifted(out, cluster * width)
         if renewed:
@@ -60,13 +54,13 @@ def means(
                 at = cluster * sum_limbs * width + column
                 high, low = double_length_at(totals.sums, at, width, sum_limbs)
                 mean[column] = divide(high, low, mass, mass_low)
-        warp_barrier()
+        ptx.warp_barrier()
         if renewed and cosine:
             length = 0.0
             for column in range(width):
-                length = add_square(length, mean[column])
+                length = ptx.add_square(length, mean[column])
             renewed, length = length > 0, math.sqrt(length)
-        warp_barrier()
+        ptx.warp_barrier()
         for column in range(lane(), width, WARP):
             center = mean[column] / length if renewed else centers[cluster * width + column]
             mean[column] = np.float64(np.float32(center)) if float32_centers else center
@@ -74,18 +68,18 @@ def means(
 
 @helper
 def _over_block(value: float, adds: bool) -> float:
-    """The sum, or else the largest, of all threads' values."""
+    """The sum of all threads' values if `adds`, and otherwise the largest."""
     by_warp = shared(0.0, 0)
     for step in range(5):
-        theirs = from_partner(value, 1 << step)
-        value = value + theirs if adds else greater(value, theirs)
-    barrier()
+        theirs = ptx.shuffle_xor(value, 1 << step)
+        value = value + theirs if adds else ptx.fmax(value, theirs)
+    ptx.barrier()
     if lane() == 0:
-        by_warp[thread() >> 5] = value
-    barrier()
+        by_warp[my_warp()] = value
+    ptx.barrier()
     value = by_warp[0]
     for warp in range(1, WARPS):
-        value = value + by_warp[warp] if adds else greater(value, by_warp[warp])
+        value = value + by_warp[warp] if adds else ptx.fmax(value, by_warp[warp])
     return value
 
 
@@ -96,17 +90,17 @@ def _flow(flows: Pointer, cluster: int, kind: int, limbs: int) -> float:
 
 @helper
 def _exchanged(flows: Pointer, cluster: int, limbs: int) -> float:
-    return greater(_flow(flows, cluster, GAINED, limbs), _flow(flows, cluster, LOST, limbs))
+    return ptx.fmax(_flow(flows, cluster, GAINED, limbs), _flow(flows, cluster, LOST, limbs))
 
 
 @kernel(THREADS, 8 * WARPS)
 def measure_churn(all_flows: Pointer, k: int, limbs: int, tol: float, out: Churn) -> None:
-    """Fill `out` as `Rows.churn` says, a block to a problem."""
+    """Fill `out` as `Rows.churn` specifies. Each block takes a problem."""
     problem, largest, high, low = my_problem(), 0.0, 0.0, 0.0
     flows = shifted(all_flows, problem * k * 3 * limbs)
     for cluster in range(thread(), k, THREADS):
         share = cluster_churn(_exchanged(flows, cluster, limbs), _flow(flows, cluster, MASS, limbs))
-        largest = greater(largest, share)
+        largest = ptx.fmax(largest, share)
     largest = _over_block(largest, False)
     for cluster in range(thread(), k, THREADS):
         out.stale[problem * k + cluster] = largest > tol and _exchanged(flows, cluster, limbs) > 0

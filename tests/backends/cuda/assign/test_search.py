@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from gpukmeans.backends.cuda.assign import routing
+from gpukmeans.backends.cuda.assign.planning import new_search
 from gpukmeans.backends.cuda.assign.routing import Route, Screen
 from gpukmeans.backends.cuda.checks import self_check
 from tests.support import oracle
@@ -26,25 +27,24 @@ ROUTES = pytest.mark.parametrize("route", [EXACT, NARROW, TILES, TENSOR, GROUPED
 
 
 def queue_sizes(search):
-    """How many rows were unsure, had candidates, and were left for float32 and for float64."""
+    """How many rows were unsettled, had candidates, and were left for float32 and for float64."""
     listed = search.candidates.queue if search.route.tiling else None
-    unsure, *left = (getattr(search, name, None) for name in ("unsure", "undecided", "for_float64"))
-    queues = unsure, listed, *left
+    names = "unsettled", "for_float32", "for_float64"
+    unsettled, *left = (getattr(search, name, None) for name in names)
+    queues = unsettled, listed, *left
     return [queue.sizes.get().sum() if queue else 0 for queue in queues]
 
 
 def check_lloyd(route, values, k, *, problems=1, passes=3, diffuse=False, **options):
     """Returns each pass's `queue_sizes`."""
-    rows, definition = both(values, **options)
-    if Route(*route[:2]) not in routing.possible(rows.card, values.shape[1]):
-        pytest.skip("this card cannot take the route")
+    rows, reference = both(values, **options)
+    if Route(*route[:2]) not in routing.possible(rows.properties, values.shape[1]):
+        pytest.skip("this GPU cannot take the route")
     rng = np.random.default_rng(1)
-    centers = definition.as_centers()[rng.integers(len(values), size=(problems, k))]
+    centers = reference.as_centers()[rng.integers(len(values), size=(problems, k))]
     with routing.forced(route):
-        assignment, expected = (
-            rows.new_assignment(problems, k),
-            definition.new_assignment(problems, k),
-        )
+        assignment = rows.new_assignment(problems, k)
+    expected = reference.new_assignment(problems, k)
     search, queues, stale = assignment.search, [], np.ones((problems, k), bool)
     assert search.route == route.with_groups(route.groups, k)
     for number in range(passes):
@@ -54,10 +54,10 @@ def check_lloyd(route, values, k, *, problems=1, passes=3, diffuse=False, **opti
         assert_same(assignment.labels, expected.labels)
         assert_same(totals, expected_totals)
         for problem in np.flatnonzero(active):
-            distances = definition.table_of(problem, problems).distances(centers[problem])
+            distances = reference.table_of(problem, problems).distances(centers[problem])
             assert self_check.bounds_hold(search, problem, distances)
         queues.append(queue_sizes(search))
-        means = definition.means(expected_totals, centers, stale)
+        means = reference.means(expected_totals, centers, stale)
         assert_same(rows.means(totals, send(centers), send(stale)), means)
         centers = means
         if diffuse:  # rows that seem far from their centres get that bound; the first pass is tight
@@ -128,7 +128,7 @@ def test_tilings(cupy, tiling, beyond):
     [(75, routing.LIGHT), (75, routing.SMALL), (80, routing.LIGHT), (80, routing.EIGHT_WARPS)],
     ids=str,
 )
-def test_cards_without_wgmma(machine, monkeypatch, capability, tiling):
+def test_gpus_without_wgmma(machine, monkeypatch, capability, tiling):
     emulate(monkeypatch, capability=capability)
     values = np.random.default_rng(0).normal(size=(150, 150)).astype(np.float32)
     check_lloyd(Route(Screen.TENSOR, tiling, 2, anchored=True), values, 140, passes=2)
@@ -192,25 +192,25 @@ def test_bounds_save_work(cupy, route):
 @pytest.mark.parametrize("kind", ["noise", "ties"])
 def test_rows_are_screened_again_only_for_ties_if_no_centre_moves(cupy, route, kind):
     values = HARD[kind](np.random.default_rng(0), 600, 40).astype(np.float32)
-    (rows, definition), centers = both(values), values[None, :200] / np.float64(4)
+    (rows, reference), centers = both(values), values[None, :200] / np.float64(4)
     with routing.forced(route):
         assignment = rows.new_assignment(1, 200)
     queues = []
     for _ in range(2):
         assignment.assign(send(centers), send([True]))
         queues.append(queue_sizes(assignment.search))
-    nearest, second = np.sort(definition.distances(centers[0]))[:, :2].T
+    nearest, second = np.sort(reference.distances(centers[0]))[:, :2].T
     assert queues[0][1] > 0 and queues[1][0] == np.count_nonzero(nearest == second)
 
 
-def test_wide_rows_among_the_centres_of_their_blob_do_not_meet_all_centres(cupy):
+def test_wide_rows_among_the_centres_of_their_blob_skip_the_float32_screen(cupy):
     rng = np.random.default_rng(0)
     blob = 4 * rng.normal(size=(20, 768))
     values = (blob[rng.integers(20, size=256)] + rng.normal(size=(256, 768))).astype(np.float32)
     # Each is the mean of some hundred rows.
     centers = np.repeat(blob, 4, axis=0) + rng.normal(size=(80, 768)) / 16
     with routing.forced(TENSOR):
-        search = both(values)[0].search(1, 80, repeated=False)
+        search = new_search(both(values)[0], 1, 80, repeated=False)
     search.relabel(send(centers[None]), send([True]))
     np.testing.assert_array_equal(search.labels.get()[0], oracle.labels(values, centers))
     _, listed, for_float32, _ = queue_sizes(search)
@@ -223,7 +223,7 @@ def test_tight_clusters_far_from_their_mean_stay_on_tensor_cores(cupy):
     assert check_lloyd(TENSOR, values.astype(np.float32), 60)[:, 2].max() < 0.3 * len(values)
 
 
-def test_one_far_centre_does_not_blur_the_others(cupy):
+def test_one_far_centre_does_not_loosen_the_other_bounds(cupy):
     values = HARD["far rows"](np.random.default_rng(0), 500, 24).astype(np.float32)
     rows, centers = both(values)[0], values[None, :100].astype(np.float64)
     with routing.forced(TENSOR):
@@ -236,14 +236,12 @@ def test_one_far_centre_does_not_blur_the_others(cupy):
 @pytest.mark.parametrize("k", [2, 70])
 def test_excluded_centres(cupy, route, k):
     rng = np.random.default_rng(0)
-    rows, definition = both(rng.integers(5, size=(200, 7)).astype(np.float32))
+    rows, reference = both(rng.integers(5, size=(200, 7)).astype(np.float32))
     centers = rng.integers(5, size=(2, k, 7)) * 1.0
-    nearest = definition.nearest(centers)
+    nearest = reference.nearest(centers)
     with routing.forced(route):
         assert_same(rows.nearest(send(centers)), nearest)
-        assert_same(
-            rows.nearest(send(centers), send(nearest)), definition.nearest(centers, nearest)
-        )
+        assert_same(rows.nearest(send(centers), send(nearest)), reference.nearest(centers, nearest))
 
 
 @ROUTES

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from gpukmeans import DeviceError
+from gpukmeans.backends.cuda import assign
 from gpukmeans.backends.cuda.assign import routing, search
 from gpukmeans.backends.cuda.checks import self_check
 from gpukmeans.backends.cuda.runtime import launch
@@ -20,10 +21,10 @@ WRONG_LABELS, WRONG_BOUND = "labels differ", "exceeds its bound"
 
 # The module, the text in it, what replaces it, and the complaint.
 BUGS = {
-    "no barrier": ("yinyang_gemm", "barrier()  # the last slab is done with", "pass", RACE),
+    "no barrier": ("yinyang_gemm", "ptx.barrier()  # before the last slab", "pass  #", RACE),
     "slab replaced early": ("gemm", "tiling.stages - overlap", "tiling.stages", UNDEFINED),
     "no wait": ("gemm", "lead - 2", "lead - 1", UNDEFINED),
-    "no proxy fence": ("gemm", "    show_to_warpgroups()", "    pass", "no proxy fence"),
+    "no proxy fence": ("gemm", "    fence_async_proxy()", "    pass", "no proxy fence"),
     "misaligned": ("yinyang_gemm", "tiling.slab_bytes", "tiling.slab_bytes - 8", "misaligned"),
     "past the centres": (
         "yinyang_gemm",
@@ -33,22 +34,22 @@ BUGS = {
     ),
     "a tile's top is lost": (
         "maxima",
-        "greater(kept, from_partner(given, mask))",
+        "ptx.fmax(kept, ptx.shuffle_xor(given, mask))",
         "kept",
         WRONG_BOUND,
     ),
-    "bounds not aged": (
+    "bounds not loosened": (
         "tiles",
         "= lower = loosen_lower(lowers[i], by)",
         "= lower = lowers[i]",
         f"{WRONG_LABELS}|{WRONG_BOUND}",
     ),
-    "read among atomics": ("tiles", "needs[i])\n        barrier()", "needs[i])", RACE),
+    "read among atomics": ("tiles", "needs[i])\n        ptx.barrier()", "needs[i])", RACE),
     "wrong swizzle": ("gemm", "chunks >> 3", "chunks >> 2", f"{WRONG_LABELS}|add more coarsely"),
     "error the wrong way": (
         "yinyang_gemm",
-        "from_lane(gauge.doubt, owner(r))",
-        "-9 * from_lane(gauge.doubt, owner(r))",
+        "ptx.shuffle(terms.factor, owner(r))",
+        "-9 * ptx.shuffle(terms.factor, owner(r))",
         WRONG_BOUND,
     ),
     "a candidate is missed": (
@@ -58,7 +59,7 @@ BUGS = {
         WRONG_LABELS,
     ),
     "rows never leave": ("incremental_sums", "(sign < 0)", "(sign < -1)", "means or counts differ"),
-    "last on a tie": ("direct", "and rival < label", "and rival > label", WRONG_LABELS),
+    "last on a tie": ("top2", "and other < label", "and other > label", WRONG_LABELS),
     "divergent shuffle": (
         "candidates",
         "    estimate = _estimate(",
@@ -66,8 +67,8 @@ BUGS = {
         "diverge",
     ),
 }
-# Where these bugs reach the GPU.
-COMPILED_INTO = {"gemm": "yinyang_gemm", "maxima": "yinyang_gemm", "direct": "candidates"}
+# A module of helpers reaches the GPU through the kernels of another.
+COMPILED_INTO = {"gemm": "yinyang_gemm", "maxima": "yinyang_gemm", "top2": "candidates"}
 
 
 def copy_of(name, right=None, wrong=None):
@@ -89,6 +90,7 @@ def test_it_is_caught(machine, monkeypatch, bug):
     planted = copy_of(name, right, wrong)
     if name in COMPILED_INTO:
         monkeypatch.setitem(sys.modules, planted.__name__, planted)
+        monkeypatch.setattr(assign, name, planted)  # for `from ...assign import name`
         name, planted = COMPILED_INTO[name], copy_of(COMPILED_INTO[name])
     build = launch.Kernel.build
 
@@ -118,7 +120,7 @@ def test_the_self_check_reaches_every_part(machine, monkeypatch):
     self_check.verify(rows, GROUPED)
     self_check.verify_leader_phase(rows)
     launched = {name for name, *_ in machine.launches}
-    assert launched >= {"find_homes", "form_tiles", "commit_guesses", "commit_in_turn"}
+    assert launched >= {"find_anchors", "form_tiles", "commit_guesses", "commit_sequentially"}
 
 
 def test_arrays_do_not_cross_to_the_host_unseen(machine):

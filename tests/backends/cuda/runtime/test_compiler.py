@@ -49,7 +49,7 @@ def binaries(capability, kind):
     """(kernel, kinds, binary) for all that the backend launches on one kind of `ROWS`."""
     found, (dtype, cosine) = {}, ROWS[kind]
 
-    def load(kernel, card, kinds):
+    def load(kernel, properties, kinds):
         found[kernel, kinds] = kernel.build(kinds, capability)
         return SimpleNamespace(ptr=None), 1
 
@@ -59,21 +59,21 @@ def binaries(capability, kind):
         monkeypatch.setattr(launch.Launch, "__call__", lambda *_: None)
         monkeypatch.setattr(self_check, "verify", lambda *_: None)
         # No kernel runs, so the host gets the answers that it needs from the reference.
-        rows, definition = both(np.repeat(np.eye(2, 16, dtype=dtype), 8, axis=0), cosine=cosine)
-        rows._profile = definition.profile
-        rows.sample = send(definition.points()), definition.points()
+        rows, reference = both(np.repeat(np.eye(2, 16, dtype=dtype), 8, axis=0), cosine=cosine)
+        rows._profile = reference.profile
+        rows.sample = reference.points(), send(reference.points())
         centers, yes = send(np.ones((1, 2, 16))), send(np.ones((16, 2), bool))
         rows._anchors = anchors.Anchors.single(rows.framing)._replace(number=2)
-        anchors.find_homes[1, 1](rows.source, rows.framing, rows._anchors)
+        anchors.find_anchors[1, 1](rows.source, rows.framing, rows._anchors)
         center_order.put_in_order(rows, centers[0], 1, *send(np.zeros((2, 2), np.uint32)))
-        for route in [*routing.possible(rows.card, 16), GROUPED]:
+        for route in [*routing.possible(rows.properties, 16), GROUPED]:
             with routing.forced(route):
                 assignment = rows.new_assignment(1, 2)
                 totals = [assignment.assign(centers, yes[0]) for _ in range(2)][-1]
                 if route in (TILES, TENSOR):
                     rows.nearest(centers, assignment.labels)
                     rows.gains(centers, centers[0], centers[0, 0])
-        accumulator.is_fine_enough(rows.xp, rows.card.generation)
+        accumulator.is_fine_enough(rows.xp, rows.properties.generation)
         rows.new_averages(centers[0], 1.0).totals(Batch(0, 2, 0))
         rows.magnitudes()
         rows.points()
@@ -123,9 +123,9 @@ def test_everything_stays_in_registers(capability, kind):
 
 
 def test_hopper_runs_as_many_blocks_at_once_as_were_asked_for():
-    """On other cards and dtypes, a kernel may take the registers of a block to avoid a spill."""
+    """On other GPUs and dtypes, a kernel may run fewer blocks at once to avoid a spill."""
     for kernel, _, binary in binaries(90, "float32"):
-        assert f".minnctapersm {kernel.resident}" in binary.ptx, kernel.name
+        assert f".minnctapersm {kernel.blocks_per_sm}" in binary.ptx, kernel.name
 
 
 @TARGETS
@@ -156,12 +156,12 @@ def test_screens_do_no_float64_arithmetic(capability):
     screens = [
         (kernel.name, binary)
         for kernel, kinds, binary in binaries(capability, "float32")
-        if kernel.name.startswith(("screen", "age", "form"))
-        or (kernel.name == "sweep_tiles" and kinds[1])
+        if kernel.name.startswith(("screen", "loosen", "form"))
+        or (kernel.name == "search_direct" and kinds[1])
     ]
     assert len(screens) >= 7
     for name, binary in screens:
-        # The relay holds its few numbers a row as float64, whatever the screen.
+        # The split-k reduction stores its results as float64, so conversions are allowed.
         assert not re.search(r"(add|sub|mul|div|sqrt|min|max|selp)[.\w]*\.f64", binary.ptx), name
 
 

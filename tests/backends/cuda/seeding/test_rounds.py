@@ -6,8 +6,8 @@ from numpy.testing import assert_array_equal
 
 import gpukmeans
 from gpukmeans.algorithms.seeding import d2
-from gpukmeans.backends.cuda import CudaRows
 from gpukmeans.backends.cuda.assign import routing
+from gpukmeans.backends.cuda.rows import CudaRows
 from gpukmeans.backends.reference import ReferenceRows
 from tests.backends.test_stacks import seeding_round
 from tests.support.cuda.cases import NARROW, send
