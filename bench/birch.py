@@ -35,7 +35,7 @@ def _unseeded(function: Callable[..., Any], *arguments: Any) -> Callable[[int], 
     return lambda _: function(*arguments)
 
 
-def _radius_for(X: np.ndarray, count: int, rule: str = "nearest") -> float:
+def _radius_for(X: np.ndarray, count: int, rule: Any = "nearest") -> float:
     """The radius that gives about `count` subclusters."""
     high = float(np.sqrt(X.var(axis=0).sum()))
     low = high / 1000

@@ -17,6 +17,7 @@ import numpy as np
 import gpukmeans
 from bench import workloads
 from bench.timing import geometric_mean, inertia_of, print_header, print_row, race
+from gpukmeans.typing import InitName
 
 SPARSE_K, SPARSE_ITERATIONS = 100, 10
 
@@ -136,7 +137,7 @@ def batch() -> None:
             model.assign(problem)
         return [model.centroids for model in models]
 
-    def fit_batch(X: np.ndarray, init: str, seed: int) -> list[np.ndarray]:
+    def fit_batch(X: np.ndarray, init: InitName, seed: int) -> list[np.ndarray]:
         results = gpukmeans.fit_batch(X, 256, init=init, max_iter=25, tol=0, refine=0, seed=seed)
         return [result.centers for result in results]
 

@@ -15,6 +15,7 @@ from bench import peers
 from bench.contests import Row
 from bench.timing import print_table, race
 from bench.workloads import WORKLOADS
+from gpukmeans.typing import Refine
 
 _SMALL_FIT = (
     "import gpukmeans, numpy; gpukmeans.fit(numpy.random.default_rng(0).random((1000, 4)), 5)"
@@ -68,6 +69,7 @@ def memory() -> Iterator[Row]:
             "0.75 X + 40 n, MB": (0.75 * X.nbytes + 40 * len(X)) / 1e6,
             "8 k d, MB": 8 * workload.k * X.shape[1] / 1e6,
         }
+        refine: Refine
         for name, values, refine in (
             ("refine=0", X, 0),
             ("default", X, "auto"),

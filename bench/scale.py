@@ -23,7 +23,7 @@ from bench.workloads import patches
 from gpukmeans.algorithms.lloyd import Lloyd
 from gpukmeans.backends.datatypes import Setting
 from gpukmeans.backends.partitioned.streamed import StreamedRows
-from gpukmeans.memory.budget import Keep, Share
+from gpukmeans.memory.budget import Keep, PartPlan
 from gpukmeans.placement.devices import Cpu
 
 FILE_SHAPE = 15_625_000, 128  # 8 GB of float32
@@ -110,7 +110,7 @@ def model() -> None:
         count = (1 << 26) // width
         values, cells = blobs(count, width, 1000), []
         for keep, passes in (Keep.LABELS, 2), (Keep.ROWS, 10):
-            rows = StreamedRows(values, None, Setting(), Cpu(), [Share(0, count, keep)])
+            rows = StreamedRows(values, None, Setting(), Cpu(), [PartPlan(0, count, keep)])
             lloyd = Lloyd(rows, values[None, :k].astype(np.float64))
             lloyd.descend(passes - 1, 0.0)
             start = time.process_time()

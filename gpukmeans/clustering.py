@@ -11,13 +11,16 @@ from typing import Any, Literal, TypedDict, Unpack, overload
 import numpy as np
 from array_api_compat import is_dask_array
 
-from gpukmeans import inputs, storage
+from gpukmeans import storage
 from gpukmeans.algorithms import minibatch
 from gpukmeans.algorithms.lloyd import Iteration, Solution
 from gpukmeans.backends.protocol import Rows
-from gpukmeans.inputs import NUMPY, Origin, Table, options
+from gpukmeans.inputs import options
+from gpukmeans.inputs.arguments import as_centers, as_nonnegative, as_scaling, as_weights
+from gpukmeans.inputs.origins import NUMPY, Origin, to_numpy, view_array
+from gpukmeans.inputs.tables import Table, as_table, unscale
 from gpukmeans.placement.selection import place
-from gpukmeans.prediction.description import Description, Labelled, describe
+from gpukmeans.prediction.description import Description, LabelledRows, describe
 from gpukmeans.prediction.predict import Centers, Request
 from gpukmeans.storage import Model
 from gpukmeans.typing import Device, Metric, Seed
@@ -100,10 +103,10 @@ class Clustering:
         array([0, 1], dtype=int32)
         """
         cosine = options.setting(metric, 1, None).cosine
-        table = inputs.as_table(centers, "centers")
-        centers = inputs.as_centers(table.values, "centers", cosine)
+        table = as_table(centers, "centers")
+        centers = as_centers(table.values, "centers", cosine)
         k = len(centers)
-        mass = np.zeros(k) if mass is None else inputs.as_amounts(mass, "mass", k).copy()
+        mass = np.zeros(k) if mass is None else as_nonnegative(mass, "mass", k).copy()
         model = Model(centers, metric, np.zeros(k, np.int64), mass, columns=table.columns)
         return cls(model, table.origin)
 
@@ -140,7 +143,7 @@ class Clustering:
 
         They are float32 if the input is unscaled and float32 holds its dtype, and else float64.
         """
-        return self._origin.restore(inputs.unscaled(self._model.centers, self._model.scaling))
+        return self._origin.restore(unscale(self._model.centers, self._model.scaling))
 
     @property
     def labels(self) -> Any:
@@ -251,7 +254,7 @@ class Clustering:
         described = replace(
             model,
             columns=None if names is None else tuple(map(str, names)),
-            scaling=model.scaling if scaling is None else inputs.as_scaling(scaling, width),
+            scaling=model.scaling if scaling is None else as_scaling(scaling, width),
             missing=model.missing if missing is None else tuple(map(str, missing)),
         )
         return replace(self, _model=described)
@@ -461,7 +464,7 @@ class Clustering:
         ([[2.0], [8.0]], [2, 1])
         """
         model, table = self._model, self._matching_table(batch, "batch")
-        weights = inputs.as_weights(sample_weight, table.values.shape[0])
+        weights = as_weights(sample_weight, table.values.shape[0])
         setting = options.setting(model.metric, threads, memory_limit)
         reassign, seed = options.share(reassign, "reassign"), options.seed_number(seed)
         k, float32_centers = len(model.centers), model.centers.dtype == np.float32
@@ -471,7 +474,7 @@ class Clustering:
             if downcasts and rows.profile.points.high >= _FLOAT32_MAX_EXPONENT:
                 raise ValueError("batch holds values too large for the model's float32 centres")
             state = self._centers.values, model.mass, model.counts
-            means = minibatch.Means(*map(rows.xp.asarray, state))
+            means = minibatch.RunningMeans(*map(rows.xp.asarray, state))
             solution = minibatch.update(
                 rows, means, float32_centers, reassign, seed, compute_labels
             )
@@ -522,10 +525,10 @@ class Clustering:
             warnings.warn(description.warning, stacklevel=2)
         return description
 
-    def _label_rows(self, X: Any, device: str, threads: Any, memory_limit: Any) -> Labelled:
+    def _label_rows(self, X: Any, device: str, threads: Any, memory_limit: Any) -> LabelledRows:
         request = self._request(X, device, threads, memory_limit)
-        labels = inputs.to_numpy(inputs.viewed(request.labels(), "labels")[0])
-        return Labelled(self._model, request.table, labels)
+        labels = to_numpy(view_array(request.labels(), "labels")[0])
+        return LabelledRows(self._model, request.table, labels)
 
     def to_numpy(self) -> Clustering:
         """Make the model give NumPy arrays, whatever it was fitted on.
@@ -545,7 +548,7 @@ class Clustering:
         labels = self._model.labels
         if self._origin is NUMPY and isinstance(labels, np.ndarray | None):
             return self
-        labels = None if labels is None else inputs.to_numpy(labels)
+        labels = None if labels is None else to_numpy(labels)
         return Clustering(replace(self._model, labels=labels))
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -588,7 +591,7 @@ class Clustering:
 
     def _matching_table(self, X: Any, name: str = "X") -> Table:
         """New rows, with their columns in the order and the scale of the model."""
-        table, model = inputs.as_table(X, name, self.columns), self._model
+        table, model = as_table(X, name, self.columns), self._model
         given, width = table.values.shape[1], model.centers.shape[1]
         if given != width:
             raise ValueError(f"{name} has {given} columns, but the model has {width}")

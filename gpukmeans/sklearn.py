@@ -11,7 +11,14 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 import gpukmeans
-from gpukmeans import inputs
+from gpukmeans.inputs.dataframes import (
+    column_names,
+    is_a,
+    is_dataframe,
+    read_dataframe,
+    refuse_lazy_dataframe,
+)
+from gpukmeans.inputs.lists import list_column, read_lists
 from gpukmeans.inputs.options import seed_number
 from gpukmeans.typing import Device, Init, InitName, Metric, Refine
 
@@ -44,7 +51,7 @@ _MODELS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 def _skips_check_array(X: Any) -> bool:
     """Whether `X` is a frame or another library's array, which `check_array` would copy."""
     is_array = hasattr(X, "__dlpack__") or hasattr(X, "__dask_graph__")
-    return not isinstance(X, np.ndarray) and (is_array or inputs.is_frame(X))
+    return not isinstance(X, np.ndarray) and (is_array or is_dataframe(X))
 
 
 def _is_on_gpu_or_dask(X: Any) -> bool:
@@ -221,15 +228,15 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
     def _check_rows(self, X: Any, reset: bool) -> Any:
         if not reset and self._is_matching_array(X):
             return X  # scikit-learn's check takes longer than labelling a thousand rows
-        if (lists := inputs.list_column(X)) is not None:
-            X = inputs.read_lists(lists, "X")
-        inputs.refuse_lazy_frame(X, "X")
+        if (lists := list_column(X)) is not None:
+            X = read_lists(lists, "X")
+        refuse_lazy_dataframe(X, "X")
         if reset:
-            self._columns = inputs.names_of(X) if inputs.is_frame(X) else ()
+            self._columns = column_names(X) if is_dataframe(X) else ()
         if _skips_check_array(X):
             X = _with_known_shape(X) if hasattr(X, "__dask_graph__") else X
             X = validate_data(self, X, reset=reset, skip_check_array=True)
-            return self._frame_values(X, "X") if inputs.is_frame(X) else X
+            return self._frame_values(X, "X") if is_dataframe(X) else X
         return validate_data(self, X, reset=reset, accept_sparse="csr", ensure_all_finite=False)
 
     def _frame_values(self, frame: Any, name: str) -> Any:
@@ -239,9 +246,9 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
         """
         wanted = tuple(map(str, getattr(self, "_columns", ())))
         # scikit-learn does not see the names of a record batch at all.
-        is_unchecked = inputs.is_a(frame, "pyarrow", "RecordBatch")
-        by_name = wanted and (is_unchecked or sorted(inputs.names_of(frame)) == sorted(wanted))
-        return inputs.read_frame(frame, name, wanted if by_name else None, categories=True)[0]
+        is_unchecked = is_a(frame, "pyarrow", "RecordBatch")
+        by_name = wanted and (is_unchecked or sorted(column_names(frame)) == sorted(wanted))
+        return read_dataframe(frame, name, wanted if by_name else None, categories=True)[0]
 
     def _is_matching_array(self, X: Any) -> bool:
         is_plain = type(X) is np.ndarray and X.dtype.kind == "f" and X.size > 0
@@ -325,8 +332,8 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
     def _check_init(self, init: Any) -> Any:
         if isinstance(init, str | gpukmeans.Birch):
             return init
-        if inputs.is_frame(init):
-            init = inputs.read_frame(init, "init", self._columns or None, categories=True)[0]
+        if is_dataframe(init):
+            init = read_dataframe(init, "init", self._columns or None, categories=True)[0]
         elif not _skips_check_array(init):
             init = check_array(init, accept_sparse=True, input_name="init")
         shape, k, width = tuple(init.shape), self.n_clusters, self.n_features_in_

@@ -15,9 +15,11 @@ import numpy as np
 from numpy.lib import format as npy
 
 from gpukmeans.algorithms.lloyd import Iteration
-from gpukmeans.inputs import as_amounts, as_centers, as_scaling, options, to_numpy
+from gpukmeans.inputs import options
+from gpukmeans.inputs.arguments import as_centers, as_nonnegative, as_scaling
+from gpukmeans.inputs.origins import to_numpy
 from gpukmeans.typing import Metric
-from gpukmeans.utils.files import replacing
+from gpukmeans.utils.files import atomic_write
 
 FORMAT_VERSION = 1
 _VERSION_ENTRY = "gpukmeans_format"
@@ -68,7 +70,7 @@ def write(model: Model, path: str | os.PathLike[str]) -> None:
     arrays = {name: to_numpy(a) for name in _ARRAYS if (a := entries.pop(name)) is not None}
     details = json.dumps(entries | {"arrays": list(arrays)})
     stored: dict[str, Any] = {_VERSION_ENTRY: FORMAT_VERSION, "details": details, **arrays}
-    with replacing(path) as draft, draft.open("wb") as file:
+    with atomic_write(path) as draft, draft.open("wb") as file:
         np.savez(file, **stored)
 
 
@@ -131,7 +133,7 @@ def _parse(stored: Any) -> Model:
     entries["columns"] = None if entries["columns"] is None else tuple(entries["columns"])
     entries["missing"] = tuple(entries["missing"])
     entries["centers"] = as_centers(entries["centers"], "centers", cosine=False)
-    entries["mass"] = as_amounts(entries["mass"], "mass", len(entries["centers"]), _MAX_MASS)
+    entries["mass"] = as_nonnegative(entries["mass"], "mass", len(entries["centers"]), _MAX_MASS)
     if "scaling" in entries:
         entries["scaling"] = as_scaling(entries["scaling"], entries["centers"].shape[1])
     return Model(**entries)

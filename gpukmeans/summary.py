@@ -6,12 +6,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gpukmeans.algorithms.birch.radius import LeaderPhaseResult
-from gpukmeans.algorithms.birch.seeding import birch_needs, birch_seeding, subclusters
+from gpukmeans.algorithms.birch.leader_phase import LeaderPhaseResult
+from gpukmeans.algorithms.birch.seeding import birch_needs, birch_seeding, find_subclusters
 from gpukmeans.algorithms.seeding.methods import Seeding
 from gpukmeans.backends.common.birch import UNLABELLED
 from gpukmeans.backends.protocol import Rows
-from gpukmeans.inputs import as_table, as_weights, options
+from gpukmeans.inputs import options
+from gpukmeans.inputs.arguments import as_weights
+from gpukmeans.inputs.tables import as_table
 from gpukmeans.placement.selection import place
 from gpukmeans.prediction.predict import label_rows
 from gpukmeans.typing import Device, Metric
@@ -146,9 +148,9 @@ def summarize(
     setting = options.setting(metric, threads, memory_limit)
     needs = birch_needs(table.values.shape, 0) if birch.radius is None else ()
     with place(table, weights, setting, device, _TYPICAL_SUBCLUSTERS, needs=needs) as rows:
-        found = subclusters(rows, birch.radius, birch.max_size, birch.rule)
+        found = find_subclusters(rows, birch.radius, birch.max_size, birch.rule)
         labels = _labels(rows, found)
-        arrays = np.bincount(labels), *map(rows.to_host, found.leaders), labels
+        arrays = np.bincount(labels), *map(rows.to_host, found.subclusters), labels
     counts, mass, scatter, centers, labels = map(table.origin.restore, arrays)
     return Summary(counts, mass, scatter, centers, labels, found.radius)
 
@@ -157,6 +159,6 @@ def _labels(rows: Rows, found: LeaderPhaseResult) -> np.ndarray:
     """The labels on the host. Rows of weight zero joined no subcluster, and get the nearest."""
     labels = rows.to_host(found.labels)
     if rows.weights is not None and (labels == UNLABELLED).any():
-        nearest = label_rows(rows, found.leaders.centers)
+        nearest = label_rows(rows, found.subclusters.centers)
         labels = np.where(labels == UNLABELLED, rows.to_host(nearest), labels)
     return labels

@@ -11,6 +11,7 @@ import gpukmeans
 from bench import peers
 from bench.contests import random_rows
 from bench.features.cases import Contenders, Feature
+from gpukmeans.typing import InitName, Metric
 
 _ITERATIONS = 20
 _PROBLEMS = 16
@@ -44,7 +45,7 @@ def _from_start(X: np.ndarray, k: int, weighted: bool = False, cosine: bool = Fa
     weights = np.random.default_rng(0).uniform(0.5, 2, len(X)) if weighted else None
     start = random_rows(normalize(X) if cosine else X, k)
     same: dict[str, Any] = {"init": start, "max_iter": _ITERATIONS, "tol": 0}
-    metric = "cosine" if cosine else "euclidean"
+    metric: Metric = "cosine" if cosine else "euclidean"
     whole = {"niter": _ITERATIONS, "max_points_per_centroid": peers.ALL_ROWS, "spherical": cosine}
 
     def rows() -> np.ndarray:
@@ -58,7 +59,7 @@ def _from_start(X: np.ndarray, k: int, weighted: bool = False, cosine: bool = Fa
 
 
 def _seeded(
-    init: str, theirs: str | Callable[..., np.ndarray], X: np.ndarray, k: int
+    init: InitName, theirs: str | Callable[..., np.ndarray], X: np.ndarray, k: int
 ) -> Contenders:
     def peer(seed: int) -> Any:
         start = theirs if isinstance(theirs, str) else theirs(X, k, seed)
@@ -70,7 +71,9 @@ def _seeded(
     }
 
 
-def _seeding(init: str, name: str, peer: Callable[..., Any], X: np.ndarray, k: int) -> Contenders:
+def _seeding(
+    init: InitName, name: str, peer: Callable[..., Any], X: np.ndarray, k: int
+) -> Contenders:
     return {
         "ours": lambda seed: gpukmeans.seed_centers(X, k, init=init, seed=seed),
         name: partial(peer, X, k),

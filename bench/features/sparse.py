@@ -12,6 +12,7 @@ import gpukmeans
 from bench import peers
 from bench.features import measures
 from bench.features.cases import Contenders, Feature
+from gpukmeans.typing import Refine
 
 _WORDS_PER_COLUMN = 100
 _MOST_DOCUMENTS = 100_000
@@ -29,7 +30,7 @@ def documents(X: np.ndarray, topics: int) -> Any:
     return TfidfTransformer().fit_transform(counts)
 
 
-def _fits(refine: int | str, starts: int, X: Any, k: int) -> Contenders:
+def _fits(refine: Refine, starts: int, X: Any, k: int) -> Contenders:
     return {
         "ours": lambda seed: gpukmeans.fit(X, k, refine=refine, seed=seed),
         "scikit-learn": lambda seed: peers.sklearn_model(X, k, n_init=starts, random_state=seed),

@@ -16,11 +16,11 @@ import numpy as np
 from gpukmeans.algorithms.annealing import anneal, regions
 from gpukmeans.algorithms.lloyd import Iteration, Lloyd, Solution, Watcher
 from gpukmeans.algorithms.local_search.refine import has_small_clusters, refine, refine_needs
-from gpukmeans.algorithms.one_column import is_solvable, one_column_needs, optimum
+from gpukmeans.algorithms.one_column import is_solvable, one_column_needs, optimal_centers
 from gpukmeans.algorithms.refits import duplicates, imbalance
 from gpukmeans.algorithms.sampling import Generators, tables_of, uniform_ids
 from gpukmeans.algorithms.seeding import methods
-from gpukmeans.algorithms.seeding.d2 import growth_needs
+from gpukmeans.algorithms.seeding.d2 import d2_needs
 from gpukmeans.backends.datatypes import Array
 from gpukmeans.backends.protocol import Rows
 from gpukmeans.memory.stages import Needs, Stage
@@ -46,8 +46,8 @@ class Plan:
     tol: float = DEFAULT_TOL
     sample: int | None = None  # train on so many random rows, and only label the others
     annealing_start: methods.Seeding | None = None  # used on large data; None forbids annealing
-    seeding_needs: methods.SeedingNeeds = growth_needs
-    has_free_start: bool = False  # whether the caller passed `init="auto"`
+    seeding_needs: methods.SeedingNeeds = d2_needs
+    has_auto_init: bool = False  # whether the caller passed `init="auto"`
 
     @property
     def has_given_centers(self) -> bool:
@@ -58,7 +58,7 @@ class Plan:
         return self.refine != 0 and self.max_iter > 0
 
     def solves_exactly(self, shape: tuple[int, int]) -> bool:
-        return self.has_free_start and self.refines and is_solvable(shape)
+        return self.has_auto_init and self.refines and is_solvable(shape)
 
     def anneals(self, shape: tuple[int, int], k: int) -> bool:
         return not self.has_given_centers and self.refines and anneal.suits_annealing(shape, k)
@@ -72,7 +72,7 @@ class Plan:
             return one_column_needs(shape, k)
         if self.anneals(shape, k):
             seeding = () if self.annealing_start is methods.random else self.seeding_needs(shape, k)
-            is_huge, anneals_twice = k >= regions.LEAST_CENTERS, self.refine is not None
+            is_huge, anneals_twice = k >= regions.MIN_CENTERS, self.refine is not None
             polishes = (is_huge or anneals_twice) and has_small_clusters(count, k)
             polishes = polishes or anneal.default_polishing_rounds(count, k) > 0
             steps = anneal.annealing_needs(k, self.n_init > 1 or anneals_twice, polishes)
@@ -85,12 +85,12 @@ class Plan:
     def sample_needs(self, shape: tuple[int, int], k: int) -> Needs:
         """The memory that a fit on a sample of this shape needs, with the sample itself."""
         return tuple(
-            stage._replace(sample=stage.sample + shape[0], labels=0, gathers=False)
+            stage._replace(sample=stage.sample + shape[0], labels=0, resident_only=False)
             for stage in replace(self, sample=None).needs(shape, k)
         )
 
 
-class _StickyWatcher:
+class StickyWatcher:
     """Remembers that a watcher has asked to stop, so that all later stages of the fit stop too."""
 
     def __init__(self, watch: Watcher) -> None:
@@ -114,9 +114,9 @@ def cluster_each(
     """Fit each table of a stack with its own generator. It gets the result that it would alone."""
     if plan.sample is not None and plan.sample < rows.shape[0]:
         return _cluster_samples(rows, k, plan, plan.sample, rngs, watch)
-    watch = _StickyWatcher(watch) if watch else None
+    watch = StickyWatcher(watch) if watch else None
     if plan.solves_exactly(rows.shape):
-        lloyd = Lloyd(rows, methods.one_by_one(optimum)(rows, k, rngs))
+        lloyd = Lloyd(rows, methods.one_by_one(optimal_centers)(rows, k, rngs))
         lloyd.descend(plan.max_iter, plan.tol, watch)
         return _finish(lloyd, plan)
     tables = list(zip(tables_of(rows), rngs, strict=True))
@@ -124,22 +124,22 @@ def cluster_each(
         solutions = [_best_annealing(table, k, plan, rng, watch) for table, rng in tables]
     else:
         solutions = _best_descents(rows, k, plan, rngs, watch)
-        if plan.refines and not _is_stopped(watch):
+        if plan.refines and not is_stopped(watch):
             solutions = refine(rows, solutions, plan.refine, plan.max_iter, plan.tol, rngs, watch)
     if not plan.refines or k == 1:
         return solutions
     return [
-        first if _is_stopped(watch) else _refit(table, first, plan, rng, watch)
+        first if is_stopped(watch) else _refit(table, first, plan, rng, watch)
         for (table, rng), first in zip(tables, solutions, strict=True)
     ]
 
 
-def _is_stopped(watch: _StickyWatcher | None) -> bool:
+def is_stopped(watch: StickyWatcher | None) -> bool:
     return watch is not None and watch.is_stopped
 
 
 def _best_descents(
-    rows: Rows, k: int, plan: Plan, rngs: Generators, watch: _StickyWatcher | None
+    rows: Rows, k: int, plan: Plan, rngs: Generators, watch: StickyWatcher | None
 ) -> list[Solution]:
     """For each table, the best of `n_init` runs of seeding and Lloyd."""
     best: list[Solution] = []
@@ -152,13 +152,13 @@ def _best_descents(
         latest = _finish(lloyd, plan)
         del lloyd  # frees its bounds
         best = [better(*pair) for pair in zip(best or latest, latest, strict=True)]
-        if _is_stopped(watch):
+        if is_stopped(watch):
             break
     return best
 
 
 def _best_annealing(
-    rows: Rows, k: int, plan: Plan, rng: np.random.Generator, watch: _StickyWatcher | None
+    rows: Rows, k: int, plan: Plan, rng: np.random.Generator, watch: StickyWatcher | None
 ) -> Solution:
     """For one table, the best of `n_init` annealing runs. `refine=N` then anneals that again."""
     assert plan.annealing_start is not None
@@ -167,14 +167,14 @@ def _best_annealing(
     count, best = rows.shape[0], None
     for child in _restart_rngs(rng, plan.n_init, includes_first=True):
         latest = None
-        if k >= (regions.LEAST_CENTERS if rows.device == "cpu" else regions.LEAST_CENTERS_ON_GPU):
+        if k >= (regions.MIN_CENTERS if rows.device == "cpu" else regions.MIN_CENTERS_ON_GPU):
             latest = regions.anneal_by_regions(rows, k, plan.annealing_start, child, stop)
         if latest is None:
             start = plan.annealing_start(rows, k, [child])[0, ...]
             rounds = anneal.default_polishing_rounds(count, k)
             latest = anneal.anneal(rows, start, child, 1, rounds, stop)
         best = better(best, latest)
-        if _is_stopped(watch):
+        if is_stopped(watch):
             return replace(best, converged=False)
     assert best is not None
     if plan.refine is None or best.inertia == 0:
@@ -236,4 +236,4 @@ def _cluster_samples(
 
 def _finish(lloyd: Lloyd, plan: Plan) -> list[Solution]:
     """With `max_iter=0` the centres must stay as they are, so they are not repaired."""
-    return lloyd.finish() if plan.max_iter else lloyd.bests(lloyd.scatter())
+    return lloyd.finish() if plan.max_iter else lloyd.best_solutions(lloyd.scatter())

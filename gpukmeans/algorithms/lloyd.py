@@ -158,7 +158,7 @@ class Lloyd(Generic[RowsT]):
         stale, active, report = self.rows.churn(self.totals, tol)
         return _QueuedIteration(self.centers, stale, active, self.rows.to_host_later(report))
 
-    def glide(self, over_relaxed: int, plain: int, active: Array) -> None:
+    def take_steps(self, over_relaxed: int, plain: int, active: Array) -> None:
         """Take so many over-relaxed and then plain steps in the (b,) active problems.
 
         Nothing is tested, recorded or refilled, so the host does not wait for the device.
@@ -197,9 +197,9 @@ class Lloyd(Generic[RowsT]):
 
     def finish(self) -> list[Solution]:
         """Repair the centres, and return each table's best solution."""
-        return self.bests(self.repair())
+        return self.best_solutions(self.repair())
 
-    def bests(self, scatter: Array) -> list[Solution]:
+    def best_solutions(self, scatter: Array) -> list[Solution]:
         """Each table's first problem of least inertia. Labels are valid until the centres move."""
         xp, scatter = self.rows.xp, self.rows.to_host(scatter)
         inertias = inertias_on_host(scatter)

@@ -76,7 +76,7 @@ class Schedule:
         return *start, Stage(averages=k * self.anneals(plan, k)), steps
 
 
-class Means(NamedTuple):
+class RunningMeans(NamedTuple):
     """Running means, with the weight and the number of the rows that are in them."""
 
     centers: Array  # (k, d)
@@ -89,7 +89,7 @@ def update_needs(k: int) -> Needs:
 
 
 def update(
-    rows: Rows, means: Means, float32_centers: bool, reassign: float, seed: int, label: bool
+    rows: Rows, means: RunningMeans, float32_centers: bool, reassign: float, seed: int, label: bool
 ) -> Solution:
     """One step with all the rows as its batch. With `label`, they are then labelled again."""
     lloyd = Lloyd(rows, means.centers[None, ...], once=not label)
@@ -117,12 +117,12 @@ def cluster_in_batches(
     Without `label` there is no pass over all rows, and the inertia is an estimate.
     """
     xp, count, size = rows.xp, rows.shape[0], schedule.batch_size
-    sampler, anneals = _Drawer(rows, rng), schedule.anneals(plan, k)
+    sampler, anneals = _BatchSampler(rows, rng), schedule.anneals(plan, k)
     if anneals and plan.annealing_start:
         plan = replace(plan, seeding=plan.annealing_start)
     sample = rows.take(uniform_ids(rows, schedule.init_size, rng))
     start = cluster(sample, k, plan, rng)
-    means = Means(start.centers, start.mass / sampler.mean_weight, start.counts)
+    means = RunningMeans(start.centers, start.mass / sampler.mean_weight, start.counts)
     min_shift = schedule.tol and schedule.tol * _mean_variance(sample)
     # `tol` limits the shift in one step of the paper's method, so it rules out rounds and decay.
     max_steps = 1 if schedule.tol else _max_round_rows(sample) // size
@@ -163,12 +163,12 @@ def cluster_in_batches(
 
 def _anneal(
     rows: Rows,
-    start: Means,
+    start: RunningMeans,
     schedule: Schedule,
-    sampler: "_Drawer",
+    sampler: "_BatchSampler",
     rng: np.random.Generator,
     watch: Watcher | None,
-) -> tuple[Means, list[Iteration], bool]:
+) -> tuple[RunningMeans, list[Iteration], bool]:
     """Take the annealed steps. Returns the means, the history, and whether `watch` stopped them.
 
     A step takes the rows of a whole number of batches, and the history has an entry for each.
@@ -194,7 +194,7 @@ def _anneal(
     mass = (splits.lower_mass + splits.upper_mass) / sampler.mean_weight
     mass *= batches * size * period / count  # as if the rows had been drawn by weight
     counts = np.rint(mass / mass.sum() * len(history) * size).astype(np.int64)
-    means = Means(averages.centers, rows.xp.asarray(mass), rows.xp.asarray(counts))
+    means = RunningMeans(averages.centers, rows.xp.asarray(mass), rows.xp.asarray(counts))
     return means, history, is_stopped
 
 
@@ -208,15 +208,15 @@ def _design_effect(weights: np.ndarray) -> float:
 
 
 def _reassign(
-    rows: Rows, means: Means, float32_centers: bool, ratio: float, rng: np.random.Generator
-) -> Means:
+    rows: Rows, means: RunningMeans, float32_centers: bool, ratio: float, rng: np.random.Generator
+) -> RunningMeans:
     centers, mass = reassign_centers(rows, means.centers, means.mass, float32_centers, ratio, rng)
-    return Means(centers, mass, means.counts)
+    return RunningMeans(centers, mass, means.counts)
 
 
 def _add_batch(
-    rows: Rows, totals: Totals, means: Means, float32_centers: bool
-) -> tuple[Means, Iteration]:
+    rows: Rows, totals: Totals, means: RunningMeans, float32_centers: bool
+) -> tuple[RunningMeans, Iteration]:
     """Add a batch's totals to the running means. The record gives the batch's share of them."""
     xp, gained = rows.xp, mass_of(totals)[0, :]
     mass = means.mass + gained
@@ -231,11 +231,11 @@ def _add_batch(
     shares = xp.stack([xp.max(gained / (mass + TINIEST)), xp.sum(gained) / xp.sum(mass)])
     centers = round_centers(xp, centers, float32_centers)
     counts = means.counts + totals.counts[0, :]
-    return Means(centers, mass, counts), Iteration(*rows.to_host(shares).tolist())
+    return RunningMeans(centers, mass, counts), Iteration(*rows.to_host(shares).tolist())
 
 
 def _without_labels(
-    means: Means, inertia: Any, history: list[Iteration], converged: bool
+    means: RunningMeans, inertia: Any, history: list[Iteration], converged: bool
 ) -> Solution:
     return Solution(means.centers, None, means.counts, means.mass, inertia, history, converged)
 
@@ -245,12 +245,12 @@ def _max_round_rows(sample: ResidentRows) -> int:
     return min(_MAX_ROUND_ROWS, int(_MAX_ROUND_VALUES / max(stored_per_row, 1)))
 
 
-def _label(rows: Rows, means: Means) -> Solution:
+def _label(rows: Rows, means: RunningMeans) -> Solution:
     """The labels, counts and inertia of all rows."""
     xp, centers, k = rows.xp, means.centers[None, ...], means.centers.shape[0]
     if rows.resident is None:
         lloyd = Lloyd(rows, centers, once=True)
-        return lloyd.bests(lloyd.scatter())[0]
+        return lloyd.best_solutions(lloyd.scatter())[0]
     # This gives the same answer, without the bounds and sums that only a next iteration would use.
     rows = rows.resident
     labels, term_grid = rows.nearest(centers), cost_grid(rows, centers)
@@ -270,7 +270,7 @@ def _mean_variance(rows: ResidentRows) -> float:
     return float(xp.mean(rows.own_distances(xp.sum(sums, axis=2) / count, labels))) / width
 
 
-class _Drawer:
+class _BatchSampler:
     """Draws rows in proportion to their weight. A drawn row has weight 1.
 
     Without weights it walks through the rows with a fixed stride, so that each comes once a pass.

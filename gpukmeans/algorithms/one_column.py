@@ -5,7 +5,7 @@ They serve as a seeding, so that Lloyd's loop still gives the labels and the exa
 
 import numpy as np
 
-from gpukmeans.algorithms.sampling import resident
+from gpukmeans.algorithms.sampling import gather
 from gpukmeans.backends.common.exact import round_centers
 from gpukmeans.backends.datatypes import Array
 from gpukmeans.backends.host.intervals import interval_means, optimal_edges
@@ -24,7 +24,7 @@ def one_column_needs(shape: tuple[int, int], k: int) -> Needs:
     return Stage(sample=shape[0], centers=2 * shape[0], refines=True), Stage(clusters=k)
 
 
-def optimum(rows: Rows, k: int, rng: np.random.Generator) -> Array:
+def optimal_centers(rows: Rows, k: int, rng: np.random.Generator) -> Array:
     """(k, 1) increasing centres for one table. With too few distinct values, the last one repeats.
 
     `rng` is unused, and is there because seedings take one.
@@ -39,7 +39,7 @@ def optimum(rows: Rows, k: int, rng: np.random.Generator) -> Array:
 
 def _distinct_values(rows: Rows) -> tuple[np.ndarray, np.ndarray]:
     """The distinct values of positive weight in increasing order, and the total weight of each."""
-    points = rows.to_host(resident(rows).points())[:, 0]
+    points = rows.to_host(gather(rows).points())[:, 0]
     if rows.weights is None:
         values, counts = np.unique(points, return_counts=True)
         return values, counts.astype(np.float64)

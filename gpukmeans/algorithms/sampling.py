@@ -28,7 +28,7 @@ def independent_shares(rngs: Generators, counts: Sequence[int]) -> np.ndarray:
     return shares
 
 
-def spread_shares(rngs: Generators, counts: Sequence[int]) -> np.ndarray:
+def stratified_shares(rngs: Generators, counts: Sequence[int]) -> np.ndarray:
     """Likewise, but with one share in each of counts[i] equal strata, so few rows come twice."""
     shares = independent_shares(rngs, counts)
     shares += np.arange(shares.shape[1])
@@ -50,7 +50,7 @@ def importance_sample(
 ) -> Sample:
     """Draw rows in proportion to their cost, and weight them by the inverse of that probability."""
     xp = rows.xp
-    ids, distances, costs = min_distances.draw(xp.asarray(spread_shares(rngs, counts)))
+    ids, distances, costs = min_distances.draw(xp.asarray(stratified_shares(rngs, counts)))
     drawn = rows.take(ids)
     weights = costs[:, None] / max(counts) / xp.where(distances > 0, distances, xp.inf)
     # A row on the border of two strata can be drawn in both, and then has the weight of both
@@ -63,7 +63,7 @@ def importance_sample(
     return Sample(rows.like(drawn.values, weights, drawn.tables), distances, extra, costs)
 
 
-def resident(rows: Rows) -> ResidentRows:
+def gather(rows: Rows) -> ResidentRows:
     """All rows in one device's memory. Rows in parts are copied, so they must be few."""
     return rows.resident or rows.take(rows.xp.arange(rows.shape[0]))
 
@@ -133,7 +133,7 @@ def centers_on(drawn: ResidentRows) -> Array:
     return drawn.xp.reshape(drawn.as_centers(), (drawn.tables, *drawn.shape))
 
 
-def padded(rows: Rows, centers: Array, k: int) -> Array:
+def pad_centers(rows: Rows, centers: Array, k: int) -> Array:
     """(b, k, d) centres from k or fewer, filled up with copies of each problem's first."""
     problems, count, width = centers.shape
     full = rows.xp.empty((problems, k, width), dtype=centers.dtype)

@@ -16,7 +16,7 @@ from numpy.random import Generator
 from gpukmeans.algorithms.inertia import inertias
 from gpukmeans.algorithms.kmeans import DEFAULT_TOL, Plan, better, cluster
 from gpukmeans.algorithms.lloyd import Lloyd, Solution, Watcher
-from gpukmeans.algorithms.sampling import centers_on, spread_shares, uniform_ids
+from gpukmeans.algorithms.sampling import centers_on, stratified_shares, uniform_ids
 from gpukmeans.backends.datatypes import Array
 from gpukmeans.backends.host.limited_assignment import (
     EXACT,
@@ -54,7 +54,7 @@ _MIN_REDUCTION = 2  # a sample or summary repays its making if it is this many t
 
 # By default the search may take as long as this many passes over all rows, or this many nanoseconds
 # by `_pass_time` if that is longer. The last iterations may take those nanoseconds again.
-_BUDGET_PASSES, _LEAST_BUDGET = 8, 8e7
+_BUDGET_PASSES, _MIN_BUDGET = 8, 8e7
 
 
 class _Start(NamedTuple):
@@ -78,20 +78,15 @@ def cluster_within(
     watch: Watcher | None = None,
 ) -> Solution:
     """A solution whose labels have the least cost for its centres, of all that keep the limits."""
-    count, is_stopped = rows.shape[0], False
+    count = rows.shape[0]
     if plan.sample is not None and plan.sample < count:
         sample = rows.take(uniform_ids(rows, plan.sample, rng))
         sample_limits = limits.scaled(sample.shape[0], count)
         trained = cluster_within(sample, k, replace(plan, sample=None), sample_limits, rng, watch)
         labelled = _finish(rows, limits, _Start(trained.centers), replace(plan, max_iter=0), None)
-        return replace(labelled, history=trained.history, converged=trained.converged)
+        return labelled.with_history_of(trained)
 
-    def watch_for_stop(*seen: Array) -> bool:
-        nonlocal is_stopped
-        is_stopped = is_stopped or (watch is not None and watch(*seen))
-        return is_stopped
-
-    best, watcher = None, watch and watch_for_stop
+    best, watcher = None, StickyWatcher(watch) if watch else None
     for own_rng in [rng, *rng.spawn(plan.n_init - 1)]:
         if plan.has_given_centers or plan.max_iter == 0:
             start = _Start(plan.seeding(rows, k, [own_rng])[0, ...])
@@ -102,11 +97,11 @@ def cluster_within(
                 continue
             start = _Start(_adapt_centers(rows, free, limits, own_rng))
             del free  # releases its labels
-        if plan.refines and k > 1 and not is_stopped:
+        if plan.refines and k > 1 and not is_stopped(watcher):
             start = _local_search(rows, limits, start, plan.refine, own_rng)
-        final_plan = replace(plan, max_iter=0) if is_stopped else plan
+        final_plan = replace(plan, max_iter=0) if is_stopped(watcher) else plan
         best = better(best, _finish(rows, limits, start, final_plan, watcher))
-        if is_stopped:
+        if is_stopped(watcher):
             break
     assert best is not None
     return best
@@ -157,8 +152,8 @@ def _lloyd(
 def _take_steps(lloyd: Lloyd, plain: int, over_relaxed: int = 0) -> None:
     """Iterate with no test of convergence: first plain steps, and then over-relaxed ones."""
     active = lloyd.rows.xp.ones(1, dtype=lloyd.rows.xp.bool)
-    lloyd.glide(0, plain, active)
-    lloyd.glide(over_relaxed, 0, active)
+    lloyd.take_steps(0, plain, active)
+    lloyd.take_steps(over_relaxed, 0, active)
 
 
 def _local_search(
@@ -166,7 +161,7 @@ def _local_search(
 ) -> _Start:
     """Perturb the best centres and descend, `trials` times or as often as the budget allows."""
     (count, width), k = rows.shape, start.centers.shape[0]
-    budget = max(_BUDGET_PASSES * _pass_time(count, width, k), _LEAST_BUDGET)
+    budget = max(_BUDGET_PASSES * _pass_time(count, width, k), _MIN_BUDGET)
     cells = max(_MIN_CELLS, _CELLS_PER_CENTER * k)
     size = _ROWS_PER_CELL * cells
     # Means of sparse rows are dense, so their summary can be larger than all the rows.
@@ -210,7 +205,7 @@ def _summary(rows: ResidentRows, centers: Array, cells: int, rng: Generator) -> 
     Limits count rows and not weight, so each row of the summary must stand for equally many.
     """
     xp, count, k = rows.xp, rows.shape[0], centers.shape[0]
-    ids = (spread_shares([rng], [cells - k])[0] * count).astype(np.int64)
+    ids = (stratified_shares([rng], [cells - k])[0] * count).astype(np.int64)
     seeds = xp.concat([centers[None, ...], centers_on(rows.take(xp.asarray(ids)))], axis=1)
     lloyd = Lloyd(rows, seeds, once=True)
     means = rows.means(lloyd.totals, seeds, lloyd.totals.counts > 0)[0, ...]
@@ -247,11 +242,11 @@ def _finish(
     """Lloyd's loop on all rows. Only its last assignment has to be exact."""
     if plan.max_iter == 0:
         lloyd = _lloyd(rows, limits, start, EXACT)[0]
-        return lloyd.bests(lloyd.scatter())[0]
+        return lloyd.best_solutions(lloyd.scatter())[0]
     k, max_iter, tol, is_budgeted = start.centers.shape[0], plan.max_iter - 1, plan.tol, False
     lloyd, assignment = _lloyd(rows, limits, start, LOOSE if plan.refines else ROUGH)
     if plan.refines:
-        passes = int(max(_LEAST_BUDGET / _pass_time(*rows.shape, k), _MIN_FINAL_STEPS))
+        passes = int(max(_MIN_BUDGET / _pass_time(*rows.shape, k), _MIN_FINAL_STEPS))
         steps = min(max(passes // 2, _MIN_FINAL_STEPS), _MAX_FINAL_STEPS)
         _take_steps(lloyd, _WARM_UP_STEPS, steps - _WARM_UP_STEPS)
         assignment.tolerance = ROUGH
@@ -262,11 +257,11 @@ def _finish(
     history, has_converged = lloyd.history[0], lloyd.converged[0]
     is_stopped = len(history) < max_iter and not has_converged
     assignment.tolerance = EXACT
-    if is_stopped:
+    if is_stopped(watcher):
         lloyd.move_to(lloyd.centers)  # only makes the assignment exact
     else:
         lloyd.descend(plan.max_iter - len(history) if tol == 0 else 1, tol, watch)
         history, has_converged = history + lloyd.history[0], lloyd.converged[0] or has_converged
-    solution = lloyd.bests(lloyd.repair())[0]
+    solution = lloyd.best_solutions(lloyd.repair())[0]
     has_converged = has_converged or (is_budgeted and not is_stopped)
     return replace(solution, history=history, converged=has_converged)

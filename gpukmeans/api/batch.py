@@ -26,9 +26,11 @@ from gpukmeans.backends.common.integers import ceil_div
 from gpukmeans.backends.datatypes import Array, Setting
 from gpukmeans.backends.protocol import Rows
 from gpukmeans.clustering import Clustering, warn_of_empty_clusters
-from gpukmeans.inputs import Table, as_table, as_weights, in_column_order, options
+from gpukmeans.inputs import options
+from gpukmeans.inputs.arguments import as_weights, in_column_order
+from gpukmeans.inputs.tables import Table, as_table
 from gpukmeans.memory.stages import Needs
-from gpukmeans.placement.selection import goes_to_gpu, least_host_bytes, place
+from gpukmeans.placement.selection import goes_to_gpu, min_host_bytes, place
 from gpukmeans.summary import Birch
 from gpukmeans.typing import Device, Init, Metric, ProgressOption, Refine, Seed
 
@@ -63,7 +65,7 @@ class _Problem(NamedTuple):
 
     def least_bytes(self, k: int, setting: Setting) -> int:
         is_weighted = self.weights is not None
-        return least_host_bytes(self.table, k, is_weighted, setting, self.needs(k))
+        return min_host_bytes(self.table, k, is_weighted, setting, self.needs(k))
 
     def working_bytes(self, k: int) -> int:
         """Estimate the memory of a fit, to size the stacks. `place` enforces the real budget."""

@@ -8,8 +8,8 @@ import numpy as np
 
 from gpukmeans.algorithms.birch.seeding import birch_needs
 from gpukmeans.algorithms.kmeans import DEFAULT_TOL, Plan, cluster
-from gpukmeans.algorithms.sampling import Generators, resident
-from gpukmeans.algorithms.seeding.d2 import growth_needs
+from gpukmeans.algorithms.sampling import Generators, gather
+from gpukmeans.algorithms.seeding.d2 import d2_needs
 from gpukmeans.algorithms.seeding.methods import SEEDINGS, Seeding, SeedingNeeds
 from gpukmeans.algorithms.size_limits import cluster_within, size_needs
 from gpukmeans.api.preparation import prepare
@@ -17,7 +17,9 @@ from gpukmeans.api.progress import Progress, progress_watcher
 from gpukmeans.backends.datatypes import Array
 from gpukmeans.backends.protocol import Rows
 from gpukmeans.clustering import Clustering, warn_of_empty_clusters
-from gpukmeans.inputs import as_centers, as_table, as_weights, in_column_order, options
+from gpukmeans.inputs import options
+from gpukmeans.inputs.arguments import as_centers, as_weights, in_column_order
+from gpukmeans.inputs.tables import as_table
 from gpukmeans.placement.selection import place
 from gpukmeans.summary import Birch
 from gpukmeans.typing import Device, Init, Metric, ProgressOption, Refine, Scale, Seed
@@ -154,7 +156,7 @@ def fit(
     ):
         rng = np.random.default_rng(seed)
         if limits:
-            solution = cluster_within(resident(rows), k, plan, limits, rng, watch)
+            solution = cluster_within(gather(rows), k, plan, limits, rng, watch)
         else:
             solution = cluster(rows, k, plan, rng, watch)
         return Clustering._from_solution(solution, rows, table, seed)
@@ -212,7 +214,7 @@ def seed_centers(
 
 def _seeding_needs(init: Any) -> SeedingNeeds:
     if isinstance(init, str):
-        return birch_needs if init == "birch" else growth_needs
+        return birch_needs if init == "birch" else d2_needs
     return birch_needs if isinstance(init, Birch) else lambda shape, k: ()
 
 
@@ -231,7 +233,7 @@ def make_plan(
         seeding=seeding,
         seeding_needs=_seeding_needs(init),
         annealing_start=None if is_given else SEEDINGS["random"] if is_auto else seeding,
-        has_free_start=is_auto,
+        has_auto_init=is_auto,
         n_init=1 if is_given else n_init,
         refine=rounds,
         max_iter=max_iter,

@@ -8,7 +8,9 @@ from gpukmeans.algorithms.minibatch import Schedule, cluster_in_batches
 from gpukmeans.api.fit import make_plan
 from gpukmeans.api.progress import Progress, progress_watcher
 from gpukmeans.clustering import Clustering
-from gpukmeans.inputs import as_table, as_weights, in_column_order, options
+from gpukmeans.inputs import options
+from gpukmeans.inputs.arguments import as_weights, in_column_order
+from gpukmeans.inputs.tables import as_table
 from gpukmeans.placement.selection import place
 from gpukmeans.summary import Birch
 from gpukmeans.typing import Device, Init, Metric, ProgressOption, Seed

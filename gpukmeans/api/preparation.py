@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukmeans import inputs
 from gpukmeans.clustering import Clustering
-from gpukmeans.inputs import Table, options
+from gpukmeans.inputs import options
+from gpukmeans.inputs.arguments import as_centers, as_weights, in_column_order
+from gpukmeans.inputs.scaling import standard_scaling
+from gpukmeans.inputs.tables import Table, as_table
 from gpukmeans.summary import Birch
 from gpukmeans.typing import Metric
 
@@ -24,14 +26,14 @@ def prepare(X: Any, k: Any, init: Any, metric: Any, scale: Any, sample_weight: A
         options.one_of(scale, "scale", ("standard",))
     if isinstance(init, Clustering):
         return _from_model(X, k, init, metric, scale, sample_weight)
-    table = inputs.as_table(X)
-    weights = inputs.as_weights(sample_weight, table.values.shape[0])
-    init = inputs.in_column_order(init, table)
+    table = as_table(X)
+    weights = as_weights(sample_weight, table.values.shape[0])
+    init = in_column_order(init, table)
     if scale is not None:
-        offsets, scales = scaling = inputs.standard_scaling(table, weights)
+        offsets, scales = scaling = standard_scaling(table, weights)
         table = table.scaled(scaling)
         if not (init is None or callable(init) or isinstance(init, str | Birch)):
-            init = inputs.as_centers(init, "init", cosine=False, float32_centers=False)
+            init = as_centers(init, "init", cosine=False, float32_centers=False)
             if init.shape[1] == len(scales):  # otherwise the seeding raises an error later
                 init = (init - offsets) / scales
     return FitInput(table, weights, init, "euclidean" if metric is None else metric)
@@ -49,6 +51,6 @@ def _from_model(
     if scale is not None and model.scaling is None:
         raise ValueError(f"scale is {scale!r}, but the model given as init is not scaled")
     table = model._matching_table(X)
-    weights = inputs.as_weights(sample_weight, table.values.shape[0])
+    weights = as_weights(sample_weight, table.values.shape[0])
     table = replace(table, columns=model.columns or table.columns)
     return FitInput(table, weights, centers, model.metric)

@@ -13,7 +13,7 @@ from gpukmeans.algorithms.kmeans import Plan
 from gpukmeans.algorithms.lloyd import Iteration, Watcher
 from gpukmeans.backends.datatypes import Array
 from gpukmeans.backends.protocol import Rows
-from gpukmeans.inputs import unscaled
+from gpukmeans.inputs.tables import unscale
 
 _SECONDS_BEFORE_BAR = 2.0  # a matter of taste: a shorter fit needs no bar
 
@@ -131,7 +131,7 @@ def _callback_watcher(
         if not stopped:
             calls += 1
             copy = rows.to_host(centers).astype(np.float32 if rows.float32_centers else np.float64)
-            copy, seconds = unscaled(copy, scaling), time.monotonic() - start
+            copy, seconds = unscale(copy, scaling), time.monotonic() - start
             stopped = asks_to_stop(callback(Progress(calls, step.churn, step.moved, seconds, copy)))
         return stopped
 

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from gpukmeans.backends.datatypes import LARGEST_VALUE, LARGEST_WEIGHT
-from gpukmeans.inputs.dataframes import is_frame
+from gpukmeans.inputs.dataframes import is_dataframe
 from gpukmeans.inputs.options import MOST_CLUSTERS
-from gpukmeans.inputs.origins import NUMPY, to_numpy, viewed
+from gpukmeans.inputs.origins import NUMPY, to_numpy, view_array
 from gpukmeans.inputs.tables import Table, as_host_array, as_table, check_values
 
 _UNIT_LENGTH_ULPS = 4  # a margin for the rounding of a centre that is already normalised
@@ -21,7 +21,7 @@ def as_weights(data: Any, count: int) -> np.ndarray | None:
     """Sample weights as (count,) float64 on the host, or None if all are 1."""
     if data is None:
         return None
-    weights = as_amounts(data, "sample_weight", count)
+    weights = as_nonnegative(data, "sample_weight", count)
     smallest, largest = weights.min(), weights.max()
     if largest == 0:
         raise ValueError("sample_weight is zero for every row")
@@ -35,9 +35,9 @@ def as_weights(data: Any, count: int) -> np.ndarray | None:
     return None if smallest == largest == 1 else weights
 
 
-def as_amounts(data: Any, name: str, count: int, most: float = LARGEST_WEIGHT) -> np.ndarray:
+def as_nonnegative(data: Any, name: str, count: int, most: float = LARGEST_WEIGHT) -> np.ndarray:
     """One number from 0 to `most` for each row, as (count,) float64 on the host."""
-    values, origin = viewed(data, name)
+    values, origin = view_array(data, name)
     amounts = as_host_array(values if origin is NUMPY else to_numpy(values), name)
     if amounts.shape != (count,):
         raise ValueError(f"{name} must have shape ({count},), one a row, not {amounts.shape}")
@@ -51,7 +51,7 @@ def as_amounts(data: Any, name: str, count: int, most: float = LARGEST_WEIGHT) -
 
 def in_column_order(centers: Any, table: Table, name: str = "init") -> Any:
     """If the centres are a data frame, put its columns in the table's order."""
-    return as_table(centers, name, table.columns).values if is_frame(centers) else centers
+    return as_table(centers, name, table.columns).values if is_dataframe(centers) else centers
 
 
 def as_centers(

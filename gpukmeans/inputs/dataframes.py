@@ -28,16 +28,16 @@ def is_a(data: Any, library: str, kind: str) -> bool:
     return isinstance(data, getattr(sys.modules.get(library), kind, ()))
 
 
-def is_frame(data: Any) -> bool:
+def is_dataframe(data: Any) -> bool:
     return hasattr(type(data), "columns")
 
 
-def names_of(df: Any) -> tuple[str, ...]:
+def column_names(df: Any) -> tuple[str, ...]:
     is_arrow = hasattr(type(df), "column_names")  # Arrow's `columns` are the data, not the names
     return tuple(map(str, df.column_names if is_arrow else df.columns))
 
 
-def read_frame(
+def read_dataframe(
     df: Any, name: str, wanted: tuple[str, ...] | None, categories: bool = False
 ) -> tuple[Any, tuple[str, ...]]:
     """A data frame's values and column names, in the order of `wanted` if that is given.
@@ -46,7 +46,7 @@ def read_frame(
     """
     if is_a(df, "dask.dataframe", "DataFrame"):
         return _read_dask(df, name, wanted)
-    wrapped, columns = _wrap(df, name), names_of(df)
+    wrapped, columns = _wrap(df, name), column_names(df)
     if wanted is not None and columns != wanted:
         wrapped, columns = wrapped[:, _positions(columns, wanted, name)], wanted
     if not columns:
@@ -64,9 +64,9 @@ def read_frame(
     return values, columns
 
 
-def refuse_lazy_frame(data: Any, name: str) -> None:
+def refuse_lazy_dataframe(data: Any, name: str) -> None:
     """Raise for a lazy data frame such as Polars', whose shape is unknown. Dask's is allowed."""
-    if is_frame(data) and not hasattr(data, "__dask_graph__"):
+    if is_dataframe(data) and not hasattr(data, "__dask_graph__"):
         _wrap(data, name)
 
 
@@ -163,7 +163,7 @@ def _sparse_values(wrapped: Any, columns: Sequence[str], name: str, categories: 
 
 
 def _read_dask(df: Any, name: str, wanted: tuple[str, ...] | None) -> tuple[Any, tuple[str, ...]]:
-    empty, columns = read_frame(df._meta, name, wanted)
+    empty, columns = read_dataframe(df._meta, name, wanted)
     # Dask's dtypes are only a guess. If float32 cannot hold the guess, the fit is in float64
     # anyway, so ask for float64, which also holds the values if the guess is wrong.
     empty = np.empty(empty.shape, empty.dtype if np.can_cast(empty.dtype, np.float32) else float)
@@ -173,7 +173,7 @@ def _read_dask(df: Any, name: str, wanted: tuple[str, ...] | None) -> tuple[Any,
 def _partition_values(
     partition: Any, name: str, columns: tuple[str, ...], dtype: np.dtype
 ) -> np.ndarray:
-    values = read_frame(partition, f"a partition of {name}", columns)[0]
+    values = read_dataframe(partition, f"a partition of {name}", columns)[0]
     values = values if isinstance(values, np.ndarray) else values.toarray()
     if np.can_cast(values.dtype, dtype):
         return values.astype(dtype, copy=False)

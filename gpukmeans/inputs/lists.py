@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukmeans.inputs.dataframes import is_a, names_of
+from gpukmeans.inputs.dataframes import column_names, is_a
 from gpukmeans.inputs.shards import join_shards
 
 _MISSING = -1
@@ -34,7 +34,7 @@ def list_column(data: Any) -> Any:
     if is_a(data, "pandas", "DataFrame") or is_a(data, "dask.dataframe", "DataFrame"):
         return list_column(data.iloc[:, 0]) if len(data.columns) == 1 else None
     if any(is_a(data, *kind) for kind in _OTHER_DATAFRAMES):
-        return list_column(data[names[0]]) if len(names := names_of(data)) == 1 else None
+        return list_column(data[names[0]]) if len(names := column_names(data)) == 1 else None
     if is_a(data, "pandas", "Series"):
         if is_a(data.dtype, "pandas", "ArrowDtype"):
             return list_column(import_module("pyarrow").array(data))

@@ -64,7 +64,7 @@ def allocating_beside(array: Any) -> AbstractContextManager[None]:
     return cuda.allocating_on(array.device.id) if is_cupy_array(array) else nullcontext()
 
 
-def viewed(data: Any, name: str) -> tuple[Any, Origin]:
+def view_array(data: Any, name: str) -> tuple[Any, Origin]:
     """View an array as NumPy, CuPy or Dask, and give its origin. Other data is left unchanged."""
     if is_cupy_array(data):
         return data, _cupy_origin(data.device)

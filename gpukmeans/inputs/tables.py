@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from gpukmeans.inputs import origins
-from gpukmeans.inputs.dataframes import is_a, is_frame, read_frame
+from gpukmeans.inputs.dataframes import is_a, is_dataframe, read_dataframe
 from gpukmeans.inputs.derived import Derived
 from gpukmeans.inputs.lists import list_column, read_lists
-from gpukmeans.inputs.origins import NUMPY, Origin, viewed
+from gpukmeans.inputs.origins import NUMPY, Origin, view_array
 from gpukmeans.inputs.shards import Shards, join_shards
 
 MOST_COLUMNS = 1 << 20
@@ -48,7 +48,7 @@ class Table:
         return replace(self, values=values, scaling=scaling)
 
 
-def unscaled(rows: np.ndarray, scaling: np.ndarray | None) -> np.ndarray:
+def unscale(rows: np.ndarray, scaling: np.ndarray | None) -> np.ndarray:
     """The inverse of `Table.scaled`, for a few rows on the host."""
     return rows if scaling is None else rows * scaling[1] + scaling[0]
 
@@ -58,8 +58,8 @@ def as_table(data: Any, name: str = "X", wanted: tuple[str, ...] | None = None) 
     columns = None
     if (lists := list_column(data)) is not None:
         data = read_lists(lists, name)
-    elif is_frame(data):
-        data, columns = read_frame(data, name, wanted)
+    elif is_dataframe(data):
+        data, columns = read_dataframe(data, name, wanted)
     elif isinstance(data, list | tuple) and data and getattr(data[0], "ndim", 0) == 2:
         data = _as_shards(data, [f"{name}[{at}]" for at in range(len(data))])
     if isinstance(data, Shards):
@@ -68,7 +68,7 @@ def as_table(data: Any, name: str = "X", wanted: tuple[str, ...] | None = None) 
     if _is_sparse(data):
         _check_shape(data.shape, name)
         return Table(_canonical(data, name), columns=columns)
-    values, origin = viewed(data, name)
+    values, origin = view_array(data, name)
     values = as_host_array(values, name) if origin is NUMPY else _real(values, name)
     _check_shape(values.shape, name)
     return Table(values, origin, columns)

@@ -13,7 +13,6 @@ from gpukmeans.backends.common.integers import ceil_div
 from gpukmeans.backends.device import Device
 from gpukmeans.memory import free
 from gpukmeans.memory.estimate import LABEL_BYTES, WORK_BYTES, MemoryEstimate
-from gpukmeans.memory.free import require_free
 
 
 class Keep(IntEnum):
@@ -42,7 +41,7 @@ _PART_ROWS_PER_CENTER = 64  # so that the work on the centres, which each part r
 _ACTIVE_PART_DIVISOR = 4  # the active part gets a quarter of the budget, and caches get the rest
 
 
-class Share(NamedTuple):
+class PartPlan(NamedTuple):
     """The rows of one part, and the memory that it may use."""
 
     start: int
@@ -101,7 +100,7 @@ def split_evenly(start: int, stop: int, max_rows: int) -> list[tuple[int, int]]:
 
 def plan_parts(
     estimate: MemoryEstimate, ranges: list[tuple[int, int]], budget: int, share: float = 1.0
-) -> list[Share]:
+) -> list[PartPlan]:
     """Plan a part for each range of rows. Their caches get a `share` of the spare budget.
 
     All parts move up one level of `Keep` at a time, for as long as the budget lasts. Those that
@@ -124,6 +123,6 @@ def plan_parts(
     kept = _KEPT_BYTES[Keep.ROWS] + max(spare, 0) // sum(sizes)
     streamed = WORK_BYTES + estimate.screen_bytes
     return [
-        Share(*rows, keep, size * (kept if keep is Keep.ROWS else streamed), estimate.k)
+        PartPlan(*rows, keep, size * (kept if keep is Keep.ROWS else streamed), estimate.k)
         for rows, size, keep in zip(ranges, sizes, keeps, strict=True)
     ]

@@ -144,7 +144,7 @@ class MemoryEstimate(NamedTuple):
     def must_be_resident(self) -> bool:
         """Whether streaming is impossible, or saves nothing because a stage would copy all rows."""
         is_large = self.rows * self.row_bytes > _UNCOUNTED_SAMPLE_BYTES
-        return self.limits_sizes or (is_large and any(stage.gathers for stage in self.needs))
+        return self.limits_sizes or (is_large and any(stage.resident_only for stage in self.needs))
 
     @property
     def is_small(self) -> bool:

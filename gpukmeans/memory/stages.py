@@ -13,9 +13,9 @@ class Stage(NamedTuple):
     cells: int = 0  # weighted means that summarise the rows, each with its exact sums
     labels: int = 0  # further arrays of n labels, or their equivalent at 4 bytes a row
     trials: int = 0  # trials of local search that run at once, each with `clusters` centres
-    gathers: bool = False  # whether the stage needs all rows resident, and so cannot stream
+    resident_only: bool = False  # whether the stage needs all rows resident, and so cannot stream
     sums_halves: bool = False  # whether the `averages` get totals of all rows, not of one batch
-    leads: bool = False  # whether it is BIRCH's leader phase, which the GPU's trial covers
+    runs_birch: bool = False  # whether it is BIRCH's leader phase, which the GPU's trial covers
     limits_sizes: bool = False  # whether sizes are limited, so that each row has a shortlist
     refines: bool = False  # whether `refine=0` omits it, which a refusal then suggests
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from gpukmeans.algorithms.kmeans import Plan, cluster
 from gpukmeans.algorithms.lloyd import Solution
-from gpukmeans.algorithms.sampling import resident
+from gpukmeans.algorithms.sampling import gather
 from gpukmeans.algorithms.seeding.methods import greedy_d2
 from gpukmeans.backends.protocol import Rows
 from gpukmeans.memory.stages import Needs, Stage
@@ -43,7 +43,7 @@ class KSweep:
 
     def __init__(self, rows: Rows, plan: Plan, seed: int) -> None:
         self._warm_starts = _allows_warm_starts(rows.shape, plan)
-        self._rows = resident(rows) if self._warm_starts else rows
+        self._rows = gather(rows) if self._warm_starts else rows
         self._plan, self._seed = plan, seed
         self._solutions: dict[int, Solution] = {}  # without their labels
         self._unconverged: set[int] = set()
@@ -53,7 +53,7 @@ class KSweep:
         rows, below = self._rows, self._solutions.get(k - 1)
         if self._warm_starts and not is_last and below and _suits_warm_start(rows, below):
             rng = np.random.default_rng([self._seed, k])
-            self._keep(k, add_center(resident(rows), below, rng))
+            self._keep(k, add_center(gather(rows), below, rng))
             self._unconverged.add(k)
         else:
             self._fit(k, self._plan)
@@ -63,7 +63,7 @@ class KSweep:
         for k, own in reversed(self._solutions.items()) if self._warm_starts else ():
             above = self._solutions.get(k + 1)
             if k > 1 and above and above.inertia:
-                merged = merge_centers(resident(self._rows), above, own)
+                merged = merge_centers(gather(self._rows), above, own)
                 if k in self._unconverged or merged.inertia < own.inertia:
                     self._keep(k, merged)
             elif k in self._unconverged:
@@ -88,7 +88,7 @@ def sweep_needs(shape: tuple[int, int], ks: Sequence[int], plan: Plan) -> Needs:
     """The memory stages of every k's fit, each with room for the centres kept for all of them."""
     stages = [stage for k in ks for stage in plan.needs(shape, k)]
     if _allows_warm_starts(shape, plan):
-        stages.append(Stage(clusters=ks[-1], trials=ADDITION_TRIALS, gathers=True))
+        stages.append(Stage(clusters=ks[-1], trials=ADDITION_TRIALS, resident_only=True))
     return tuple(stage._replace(centers=stage.centers + sum(ks)) for stage in stages)
 
 

@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from gpukmeans.inputs import to_numpy, viewed
+from gpukmeans.inputs.origins import to_numpy, view_array
 
 
 def as_labels(labels: Any, count: int) -> np.ndarray:
     """(n,) int32 cluster numbers on the host, which use every value from 0 to the largest."""
     if isinstance(labels, list | tuple) and any(isinstance(label, tuple) for label in labels):
         labels = np.fromiter(labels, object)  # NumPy would make each tuple a row
-    given = to_numpy(viewed(labels, "labels")[0])
+    given = to_numpy(view_array(labels, "labels")[0])
     if given.shape != (count,):
         raise ValueError(f"labels must have shape ({count},), one a row, not {given.shape}")
     if isinstance(labels, list | tuple) and given.dtype.kind in "SU":

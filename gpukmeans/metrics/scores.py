@@ -12,7 +12,9 @@ from gpukmeans.algorithms.inertia import cost_grid, inertias
 from gpukmeans.algorithms.sampling import uniform_ids
 from gpukmeans.backends.datatypes import Array
 from gpukmeans.backends.protocol import ResidentRows, Rows
-from gpukmeans.inputs import as_centers, as_table, as_weights, in_column_order, options
+from gpukmeans.inputs import options
+from gpukmeans.inputs.arguments import as_centers, as_weights, in_column_order
+from gpukmeans.inputs.tables import as_table
 from gpukmeans.metrics import pairwise
 from gpukmeans.metrics.labels import as_labels, renumbered
 from gpukmeans.metrics.partition import Partition

@@ -8,8 +8,8 @@ a sweep down reach about the inertia of `fit`'s local search at every k, in less
 import numpy as np
 
 from gpukmeans.algorithms.lloyd import Lloyd, Solution
-from gpukmeans.algorithms.local_search.hartigan import settle_rows
-from gpukmeans.algorithms.sampling import centers_on, spread_shares
+from gpukmeans.algorithms.local_search.hartigan import run_hartigan
+from gpukmeans.algorithms.sampling import centers_on, stratified_shares
 from gpukmeans.backends.protocol import ResidentRows
 
 # `python -m bench.birch tables` checks these numbers together, by the inertia against that of
@@ -30,7 +30,7 @@ def add_center(rows: ResidentRows, below: Solution, rng: np.random.Generator) ->
     """
     min_distances = rows.new_min_distances()
     min_distances.extend(below.centers[None, ...])
-    ids = min_distances.draw(rows.xp.asarray(spread_shares([rng], [ADDITION_TRIALS]))).ids
+    ids = min_distances.draw(rows.xp.asarray(stratified_shares([rng], [ADDITION_TRIALS]))).ids
     drawn, old = rows.take(ids), rows.to_host(below.centers)
     new = rows.to_host(centers_on(drawn))[0]
     if rows.shape[1] > _MANY_COLUMNS:
@@ -56,13 +56,13 @@ def merge_centers(rows: ResidentRows, above: Solution, own: Solution) -> Solutio
         starts.append(np.delete(merged, second[pair], axis=0))
     lloyd = Lloyd(rows, _best_trial(rows, starts).centers[None, ...])
     lloyd.descend(_FINAL_ITERATIONS, _FINAL_TOL)
-    settle_rows(lloyd, _HARTIGAN_ROUNDS)
+    run_hartigan(lloyd, _HARTIGAN_ROUNDS)
     lloyd.descend(_FINAL_ITERATIONS, _FINAL_TOL)
-    return lloyd.bests(lloyd.repair())[0]
+    return lloyd.best_solutions(lloyd.repair())[0]
 
 
 def _best_trial(rows: ResidentRows, starts: list[np.ndarray]) -> Solution:
     lloyd = Lloyd(rows, rows.xp.asarray(np.stack(starts)))
     active = rows.xp.ones(len(starts), dtype=rows.xp.bool)
-    lloyd.glide(_OVER_RELAXED_ITERATIONS, _PLAIN_ITERATIONS, active)
-    return lloyd.bests(lloyd.scatter())[0]
+    lloyd.take_steps(_OVER_RELAXED_ITERATIONS, _PLAIN_ITERATIONS, active)
+    return lloyd.best_solutions(lloyd.scatter())[0]

@@ -10,7 +10,7 @@ from gpukmeans.placement.selection import parse_device
 _INT8_INSTRUCTIONS = {"vnni": "VNNI", "pairs": "AVX2", "dotprod": "dotprod"}
 
 
-class Device(NamedTuple):
+class DeviceInfo(NamedTuple):
     name: str  # a value for `device=`
     description: str
     usable: bool = True
@@ -25,24 +25,24 @@ def free_bytes() -> int:
     return Cpu().free_bytes()
 
 
-def devices() -> list[Device]:
+def devices() -> list[DeviceInfo]:
     """The CPU, then each GPU. The description of an unusable one says what to do about it."""
     return [_cpu(), *_gpus()]
 
 
-def _cpu() -> Device:
+def _cpu() -> DeviceInfo:
     from gpukmeans.backends.cpu.runtime import features
 
     threads = options.setting("euclidean", None, None).threads
     instructions = _INT8_INSTRUCTIONS.get(features.BYTE_PRODUCTS or "")
     int8 = f"int8 screen through {instructions}" if instructions else "no int8 instructions"
     vectors = f"{32 * features.F32_LANES}-bit vectors"
-    return Device("cpu", f"{features.NAME or 'generic'}, {vectors}, {int8}, threads: {threads}")
+    return DeviceInfo("cpu", f"{features.NAME or 'generic'}, {vectors}, {int8}, threads: {threads}")
 
 
-def _gpus() -> list[Device]:
+def _gpus() -> list[DeviceInfo]:
     if reason := cuda.unavailable_reason():
-        return [Device("cuda", reason, usable=False)]
+        return [DeviceInfo("cuda", reason, usable=False)]
     from cupy.cuda import runtime
 
     major, minor = divmod(runtime.driverGetVersion() // 10, 100)
@@ -54,5 +54,5 @@ def _gpus() -> list[Device]:
             f"{info['totalGlobalMem'] / 2**30:.0f} GiB, driver for CUDA {major}.{minor}"
         )
         reason = cuda.unavailable_reason(gpu)
-        found.append(Device(f"cuda:{gpu}", reason or description, usable=reason is None))
+        found.append(DeviceInfo(f"cuda:{gpu}", reason or description, usable=reason is None))
     return found

@@ -18,7 +18,7 @@ from gpukmeans.backends.device import Device
 from gpukmeans.backends.partitioned.memory_maps import mapping_of
 from gpukmeans.backends.protocol import Rows
 from gpukmeans.errors import DeviceError
-from gpukmeans.inputs import Table
+from gpukmeans.inputs.tables import Table
 from gpukmeans.memory import budget
 from gpukmeans.memory.estimate import MemoryEstimate, SparseMemoryEstimate
 from gpukmeans.memory.stages import Needs, Stage
@@ -26,7 +26,7 @@ from gpukmeans.placement.devices import Cpu, Gpu
 
 # With `device="auto"`, a job of fewer multiply-adds stays on the CPU, which finishes it in about
 # the time that a GPU takes to start. This is an estimate that was not measured.
-_WORK_THAT_REPAYS_A_GPU = 2e11
+_MIN_GPU_MULTIPLY_ADDS = 2e11
 
 _CPU = Cpu()
 _DEFAULT_SETTING = Setting()
@@ -79,7 +79,7 @@ def place(
         yield DaskClusterRows(client, values, weights, setting, worker_device, on_workers)
         return
 
-    chosen = _choose(values, requested, distances_per_row, setting, k, needs)
+    chosen = _choose_device(values, requested, distances_per_row, setting, k, needs)
     with chosen.activate() as chosen:
         rows: Rows
         if table.is_sparse:
@@ -100,10 +100,10 @@ def goes_to_gpu(table: Table, device: Any, distances_per_row: int) -> bool:
     requested = parse_device(device)
     if table.is_sparse:
         return False
-    return not _choose(table.values, requested, distances_per_row).is_host
+    return not _choose_device(table.values, requested, distances_per_row).is_host
 
 
-def least_host_bytes(table: Table, k: int, weighted: bool, setting: Setting, needs: Needs) -> int:
+def min_host_bytes(table: Table, k: int, weighted: bool, setting: Setting, needs: Needs) -> int:
     """The smallest `memory_limit` that a fit on the CPU accepts."""
     return _estimate(table, k, 0, weighted, setting, needs).on_device(_CPU, table.values).min_bytes
 
@@ -180,7 +180,7 @@ def parse_device(device: Any) -> Device | None:
     raise ValueError(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', not {device!r}")
 
 
-def _choose(
+def _choose_device(
     values: Any,
     requested: Device | None,
     distances_per_row: int,
@@ -195,14 +195,14 @@ def _choose(
         return Gpu(int(values.device.id))
     if requested or (is_dask_array(values) and is_cupy_array(values._meta)):
         return Gpu()
-    if values.size * distances_per_row < _WORK_THAT_REPAYS_A_GPU:
+    if values.size * distances_per_row < _MIN_GPU_MULTIPLY_ADDS:
         return _CPU
     from gpukmeans.backends.cuda import unavailable_reason
     from gpukmeans.backends.cuda.checks import trial
 
     if unavailable_reason():
         return _CPU
-    uses_birch = any(stage.leads for stage in needs)
+    uses_birch = any(stage.runs_birch for stage in needs)
     if failure := trial.failure(values, setting, k, distances_per_row, uses_birch):
         message = f"running on the CPU, because the GPU failed: {failure}"
         warnings.warn(message, RuntimeWarning, stacklevel=1)

@@ -5,7 +5,7 @@ from typing import Any
 
 from gpukmeans.plot.profiles import draw_profiles
 from gpukmeans.plot.scatter import draw_scatter
-from gpukmeans.prediction.description import Description, Labelled
+from gpukmeans.prediction.description import Description, LabelledRows
 
 PANEL_INCHES = 7, 6
 
@@ -14,7 +14,7 @@ def panel_count(description: Description) -> int:
     return 1 if description.is_embedding else 2
 
 
-def draw_panels(axes: Sequence[Any], rows: Labelled, description: Description) -> None:
+def draw_panels(axes: Sequence[Any], rows: LabelledRows, description: Description) -> None:
     draw_scatter(axes[0], rows, description)
     if len(axes) > 1:
         draw_profiles(axes[1], description)

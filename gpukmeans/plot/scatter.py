@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from gpukmeans.inputs import unscaled
+from gpukmeans.inputs.tables import unscale
 from gpukmeans.plot.style import AS_TEXT, cluster_colors
 from gpukmeans.prediction.description import (
     Description,
-    Labelled,
+    LabelledRows,
     comparable_centers,
     sample_size,
     sampled_points,
@@ -24,7 +24,7 @@ _TICKS = 7
 _NUMBER_GAP = 0.06  # between the numbers of two centres, as a share of the axes
 
 
-def draw_scatter(ax: Any, rows: Labelled, description: Description) -> None:
+def draw_scatter(ax: Any, rows: LabelledRows, description: Description) -> None:
     model, table, labels = rows
     (k, width), rng = model.centers.shape, np.random.default_rng(0)
     ids, points = sampled_points(model, table, min(_MAX_POINTS, sample_size(width)))
@@ -33,7 +33,7 @@ def draw_scatter(ax: Any, rows: Labelled, description: Description) -> None:
     if width > 2:
         points, centers, names = _project_on_principal_plane(points, centers, rng)
     else:
-        points, centers = unscaled(points, model.scaling), unscaled(centers, model.scaling)
+        points, centers = unscale(points, model.scaling), unscale(centers, model.scaling)
         names = [printable(name) for name in description.columns]
     if width == 1:
         points = np.column_stack([points, shown + rng.uniform(-0.3, 0.3, len(ids))])

@@ -7,12 +7,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukmeans.inputs import Table, to_numpy, unscaled
+from gpukmeans.inputs.origins import to_numpy
+from gpukmeans.inputs.tables import Table, unscale
 from gpukmeans.storage import Model
-from gpukmeans.utils.text import aligned_columns, formatted, generated_name, printable, width_of
+from gpukmeans.utils.text import (
+    aligned_columns,
+    display_width,
+    format_numbers,
+    generated_name,
+    printable,
+)
 
 # The limits below are judgements of what a reader can use, not measurements.
-MOST_CLUSTERS, MOST_COLUMNS = 50, 40  # that are printed
+MAX_PRINTED_CLUSTERS, MAX_PRINTED_COLUMNS = 50, 40  # that are printed
 _MAX_TRAITS = 3
 _MIN_DEVIATION = 0.3  # standard deviations; less is hard to see in the rows
 _DOMINANT_SHARE = 0.9  # of the variance; one column with more draws a warning
@@ -21,7 +28,7 @@ _SAMPLE_VALUES, _MIN_SAMPLE_ROWS = 1 << 21, 16
 _SPARSE_SAMPLE_ROWS = 20_000
 
 
-class Labelled(NamedTuple):
+class LabelledRows(NamedTuple):
     """A model, some rows, and their labels under it: what descriptions and plots start from."""
 
     model: Model
@@ -66,23 +73,23 @@ class Description:
     def is_embedding(self) -> bool:
         """Whether the columns are many and unnamed, so that no single one is worth showing."""
         width = len(self.columns)
-        return width > MOST_COLUMNS and self.columns[-1] == generated_name(width - 1)
+        return width > MAX_PRINTED_COLUMNS and self.columns[-1] == generated_name(width - 1)
 
     def __repr__(self) -> str:
         return "\n".join([*self._lines(), *([f"\nNote: {self.warning}"] if self.warning else [])])
 
     def _lines(self) -> Iterator[str]:
-        counts, centers = self.counts[:MOST_CLUSTERS], self.centers[:MOST_CLUSTERS]
-        names = () if self.is_embedding else self.columns[:MOST_COLUMNS]
+        counts, centers = self.counts[:MAX_PRINTED_CLUSTERS], self.centers[:MAX_PRINTED_CLUSTERS]
+        names = () if self.is_embedding else self.columns[:MAX_PRINTED_COLUMNS]
         columns = [
             ["cluster", *map(str, range(len(counts)))],
             ["rows", *(f"{count:,}" for count in counts)],
-            *([name, *formatted(centers[:, at].tolist())] for at, name in enumerate(names)),
+            *([name, *format_numbers(centers[:, at].tolist())] for at, name in enumerate(names)),
         ]
         lines = aligned_columns(columns)
-        if width_of(lines[0]) > shutil.get_terminal_size((100, 0)).columns:
+        if display_width(lines[0]) > shutil.get_terminal_size((100, 0)).columns:
             transposed = aligned_columns(list(zip(*columns, strict=True)))
-            lines = min(lines, transposed, key=lambda table: width_of(table[0]))
+            lines = min(lines, transposed, key=lambda table: display_width(table[0]))
         yield from lines
         k, width = self.centers.shape
         if len(counts) < k:
@@ -91,7 +98,7 @@ class Description:
             yield f"(the first {len(names)} of {width:,} columns)"
         if names and len(counts) > 1:
             yield from ("", "What sets each cluster apart, in standard deviations from the mean:")
-            for cluster, traits in enumerate(self.traits[:MOST_CLUSTERS]):
+            for cluster, traits in enumerate(self.traits[:MAX_PRINTED_CLUSTERS]):
                 words = [
                     f"{'high' if value > 0 else 'low'} {printable(name)} ({value:+.1f})"
                     for name, value in traits.items()
@@ -99,7 +106,7 @@ class Description:
                 yield f"{cluster:>7}  {', '.join(words) or 'near the mean in every column'}"
 
 
-def describe(rows: Labelled) -> Description:
+def describe(rows: LabelledRows) -> Description:
     model, table, labels = rows
     k, width = model.centers.shape
     max_rows = _SPARSE_SAMPLE_ROWS if table.is_sparse else sample_size(width)
@@ -120,7 +127,7 @@ def describe(rows: Labelled) -> Description:
         )
     counts = np.bincount(labels, minlength=k)
     deviations = (comparable_centers(model, points, labels[ids]) - means) / spreads
-    centers = np.array(unscaled(model.centers, model.scaling))
+    centers = np.array(unscale(model.centers, model.scaling))
     return Description(columns, counts, centers, deviations, warning)
 
 

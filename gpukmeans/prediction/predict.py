@@ -13,8 +13,9 @@ import numpy as np
 from gpukmeans.backends.datatypes import Array, Setting
 from gpukmeans.backends.host.limited_assignment import EXACT, LimitedAssignment, SizeLimits
 from gpukmeans.backends.protocol import ResidentRows, Rows
-from gpukmeans.inputs import NUMPY, Table
-from gpukmeans.memory import budget
+from gpukmeans.inputs.origins import NUMPY
+from gpukmeans.inputs.tables import Table
+from gpukmeans.memory.free import require_free
 from gpukmeans.memory.stages import Stage
 from gpukmeans.placement.selection import place
 from gpukmeans.prediction import neighbours
@@ -27,7 +28,7 @@ _BYTES_PER_PAIR = 48  # a label, a distance and its root, and their joined and s
 class Centers(NamedTuple):
     values: np.ndarray  # (k, d) float64
     float32_centers: bool = False  # whether the model keeps them in float32
-    kept: dict[Any, Any] | None = None  # the `cache` of `ResidentRows.checked_labels`
+    cache: dict[Any, Any] | None = None  # the `cache` of `ResidentRows.checked_labels`
 
 
 class Request(NamedTuple):
@@ -59,8 +60,8 @@ class Request(NamedTuple):
 
     def nearest_rows(self, m: int) -> tuple[Any, ...]:
         table, centers, setting, device, _ = self
-        k, centers = len(centers.values), centers._replace(kept=None)
-        budget.require_free(_BYTES_PER_PAIR * k * m)
+        k, centers = len(centers.values), centers._replace(cache=None)
+        require_free(_BYTES_PER_PAIR * k * m)
         with place(
             table, None, setting, device, k, answer_bytes=_BYTES_PER_PAIR, checks=False
         ) as rows:
@@ -87,7 +88,7 @@ class Request(NamedTuple):
             table, None, setting, device, k, answer_bytes=row_bytes, needs=needs, checks=False
         ) as rows:
             if rows.resident is None:  # the cache must not be sent to Dask workers
-                centers = centers._replace(kept=None)
+                centers = centers._replace(cache=None)
             answer = rows.map_rows(partial(function, centers=centers))
             pieces = split(rows.to_host(answer) if origin.on_host else answer)
         return pieces if origin is NUMPY else tuple(map(origin.restore_rows, pieces))
@@ -99,7 +100,7 @@ def label_rows(rows: Rows, centers: Array) -> Array:
 
 
 def _nearest_labels(part: ResidentRows, centers: Centers) -> Array:
-    return part.checked_labels(part.xp.asarray(centers.values), centers.kept)
+    return part.checked_labels(part.xp.asarray(centers.values), centers.cache)
 
 
 def _labels(part: ResidentRows, centers: Centers, limits: SizeLimits | None) -> Array:

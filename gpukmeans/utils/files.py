@@ -20,7 +20,7 @@ def naming_file(name: str | os.PathLike[str], draft: Path | None = None) -> Iter
 
 
 @contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+def atomic_write(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Give an empty temporary file, the *draft*, which replaces `path` if the block succeeds.
 
     Errors name `path`, and not the draft.

@@ -37,7 +37,7 @@ def generated_name(position: int) -> str:
     return f"column{position + 1}"
 
 
-def formatted(values: Sequence[float]) -> list[str]:
+def format_numbers(values: Sequence[float]) -> list[str]:
     """Format all values with the same number of decimals, enough to tell them apart."""
     largest = max(map(abs, values))
     if largest and not 1e-4 <= largest < 1e15:
@@ -52,12 +52,12 @@ def aligned_columns(columns: Sequence[Sequence[str]]) -> list[str]:
     padded = []
     for column in columns:
         cells = [printable(cell) for cell in column]
-        width = max(map(width_of, cells))
-        padded.append([" " * (width - width_of(cell)) + cell for cell in cells])
+        width = max(map(display_width, cells))
+        padded.append([" " * (width - display_width(cell)) + cell for cell in cells])
     return ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
 
 
-def width_of(text: str) -> int:
+def display_width(text: str) -> int:
     """The width in a terminal, where East Asian characters count 2 and combining marks 0."""
     wide = sum(unicodedata.east_asian_width(char) in "WF" for char in text)
     return len(text) + wide - sum(unicodedata.combining(char) > 0 for char in text)

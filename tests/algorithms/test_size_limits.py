@@ -255,9 +255,9 @@ def test_local_search_lowers_the_inertia():
     assert searched < 0.998 * plain
 
 
-@pytest.mark.parametrize("budget", [size_limits._LEAST_BUDGET, 1], ids=["summary", "sample"])
+@pytest.mark.parametrize("budget", [size_limits._MIN_BUDGET, 1], ids=["summary", "sample"])
 def test_many_rows_give_the_same_bits_on_any_threads(budget, monkeypatch):
-    monkeypatch.setattr(size_limits, "_LEAST_BUDGET", budget)
+    monkeypatch.setattr(size_limits, "_MIN_BUDGET", budget)
     X = blobs(6000, 4, 5)[0]
     one, two = (gpukmeans.fit(X, 8, balanced=True, seed=0, threads=n) for n in (1, 2))
     assert_array_equal(one.labels, two.labels)

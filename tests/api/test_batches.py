@@ -212,6 +212,6 @@ def test_a_far_centre_waits_for_its_first_row():
 @pytest.mark.parametrize("count", [1, 2, 1000, 1024])
 def test_a_pass_of_batches_holds_each_row_once(count):
     rows = CpuRows(np.arange(count * 1.0)[:, None], None, Setting())
-    drawer = minibatch._Drawer(rows, np.random.default_rng(0))
-    drawn = np.concatenate([drawer.batch(size).values[:, 0] for size in (count + 1, count - 1)])
+    sampler = minibatch._BatchSampler(rows, np.random.default_rng(0))
+    drawn = np.concatenate([sampler.batch(size).values[:, 0] for size in (count + 1, count - 1)])
     assert np.bincount(drawn.astype(int)).tolist() == [2] * count

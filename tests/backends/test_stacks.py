@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import gpukmeans
-from gpukmeans.algorithms.sampling import centers_on, padded
+from gpukmeans.algorithms.sampling import centers_on, pad_centers
 from gpukmeans.api import batch
 from gpukmeans.backends.common.exact import limb_total
 from gpukmeans.backends.cpu.assign import routing
@@ -62,7 +62,7 @@ def seeding_round(make_rows, send, cosine, kind="noise", count=300, tries=150):
     rows = make_rows(send(values), send(np.arange(2 * count) % 4 * 0.3), Setting(cosine), tables=2)
     starts = centers_on(rows.take(send(np.array([[1], [2], [count + 1], [count + 2]]))))
     seeds, distances = (
-        Seeds(padded(rows, starts, 20), send([1] * 4)),
+        Seeds(pad_centers(rows, starts, 20), send([1] * 4)),
         rows.update_min_distances(None, starts),
     )
     draws = rows.draw(distances, send(1.1 * rng.random((4, tries))))
@@ -102,7 +102,7 @@ def test_tables_that_go_different_ways_share_a_stack(count, options, monkeypatch
     X, stacks = np.stack([hard(kind, count, 3) for kind in HARD_KINDS]), []
     options = {"sample_weight": np.arange(X[..., 0].size).reshape(-1, count) % 7 * 0.3} | options
     weights, together = options.pop("sample_weight"), batch.cluster_each
-    monkeypatch.setattr(batch, "_STACK_BYTES", (1 << 30, 0))
+    monkeypatch.setattr(batch, "_CPU_STACK_BYTES", 1 << 30)
     monkeypatch.setattr(
         batch,
         "cluster_each",

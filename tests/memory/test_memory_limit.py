@@ -49,7 +49,7 @@ def test_the_least_limit_is_kept(rows, name, count, k, options, monkeypatch):
 )
 def test_huge_k_keeps_its_least_limit(count, width, metric, monkeypatch):
     k = 1100
-    monkeypatch.setattr(regions, "LEAST_CENTERS", k)
+    monkeypatch.setattr(regions, "MIN_CENTERS", k)
     monkeypatch.setattr(regions, "_REGION_CENTERS", 100)
     monkeypatch.setattr(anneal, "STEPS", 12)
     fit = partial(gpukmeans.fit, noise(count, width), k, metric=metric, seed=0, threads=1)

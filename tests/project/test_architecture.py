@@ -12,7 +12,7 @@ PACKAGE = Path(gpukmeans.__file__).parent
 FRONT_ENDS = ["cli", "__main__", "sklearn"]
 SEAM = ["backends.common", "backends.datatypes", "backends.device", "backends.protocol"]
 LAYERS = [  # from the bottom
-    ["errors", "utils"],
+    ["errors", "typing", "utils"],
     SEAM,
     ["memory"],
     ["backends"],

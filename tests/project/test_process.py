@@ -184,7 +184,8 @@ def test_a_narrower_cpu_passes_the_screen_tests(name):
     if not set(X86_HOSTS[name].replace("+", "").split(",")) <= FEATURES:
         pytest.skip(f"this CPU cannot run {name} code")
     chosen = "test_hard_data or test_rounding_errors or test_gains"
-    code = f"import pytest; exit(pytest.main(['tests/backends/cpu/assign/test_search.py', '-qk', '{chosen}']))"
+    file = "tests/backends/cpu/assign/test_search.py"
+    code = f"import pytest; exit(pytest.main(['{file}', '-qk', '{chosen}']))"
     assert " passed" in python(code, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=X86_HOSTS[name])
 
 

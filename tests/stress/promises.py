@@ -15,7 +15,7 @@ from scipy.sparse import issparse
 
 import gpukmeans
 from gpukmeans.backends.cpu.assign import routing
-from gpukmeans.inputs import to_numpy
+from gpukmeans.inputs.origins import to_numpy
 from gpukmeans.placement import selection
 from tests.stress import cases
 from tests.support import backends, oracle

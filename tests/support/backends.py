@@ -11,7 +11,7 @@ import numpy as np
 
 from gpukmeans.backends.partitioned.streamed import StreamedRows
 from gpukmeans.backends.reference import ReferenceRows
-from gpukmeans.memory.budget import Keep, Share
+from gpukmeans.memory.budget import Keep, PartPlan
 from gpukmeans.placement import selection
 from gpukmeans.placement.devices import Cpu
 from tests.support import cuda
@@ -30,7 +30,7 @@ def three_parts(values, weights, setting):
     """Parts that keep only their labels, everything, and nothing."""
     edges = sorted({0, len(values) // 7, len(values) * 2 // 3, len(values)})
     keeps = Keep.LABELS, Keep.ROWS, Keep.NOTHING
-    shares = [Share(*rows, keep) for rows, keep in zip(pairwise(edges), keeps, strict=False)]
+    shares = [PartPlan(*rows, keep) for rows, keep in zip(pairwise(edges), keeps, strict=False)]
     return StreamedRows(values, weights, setting, Cpu(), shares)
 
 

@@ -62,7 +62,7 @@ def farthest(X, first, k):
 
 
 def least_inertia(x, k, weights=None):
-    """The optimum of one column, by trying every last segment for every number of clusters."""
+    """The optimum of one column, by trying every last interval for every number of clusters."""
     weights = np.ones(len(x)) if weights is None else np.asarray(weights, float)
     order = np.argsort(x)[weights[np.argsort(x)] > 0]
     x, weights = x[order].astype(np.float64), weights[order]

@@ -23,9 +23,9 @@ from gpukmeans.memory.stages import Needs, Stage
 
 # These are estimates, for which no measurement is recorded. The table for huge k of
 # `python -m bench.large` shows their joint effect on the CPU.
-LEAST_CENTERS = 10_000
+MIN_CENTERS = 10_000
 # Calculated, not timed: with fewer, a region's launches take longer than its share of a pass.
-LEAST_CENTERS_ON_GPU = 200_000
+MIN_CENTERS_ON_GPU = 200_000
 _REGION_CENTERS = 1024  # on average
 _MAX_OVER_MEAN = 4  # a region's centres, and the rows it trains on, over those of an average one
 _MAX_REGION_ROWS = 1 << 19

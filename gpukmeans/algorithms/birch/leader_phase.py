@@ -13,13 +13,13 @@ _NO_LIMIT = 2**31 - 1  # labels are int32
 
 
 class LeaderPhaseResult(NamedTuple):
-    leaders: Subclusters
+    subclusters: Subclusters
     labels: Array  # of the rows that the phase has seen
     radius: float
 
     @property
     def size(self) -> int:
-        return int(self.leaders.mass.shape[0])
+        return int(self.subclusters.mass.shape[0])
 
     @property
     def rows_seen(self) -> int:

@@ -43,7 +43,7 @@ def automatic_radius(rows: Rows, target: int, nearest_only: bool) -> LeaderPhase
             return distinct
     spacing, exponent = _spacing(rows.take(uniform_ids(rows, target + _PROBE_ROWS, rng)), rng)
     if spacing == 0 and distinct:  # the sample held nothing but duplicates
-        spacing, exponent = _spacing(rows.like(distinct.leaders.centers, None), rng)
+        spacing, exponent = _spacing(rows.like(distinct.subclusters.centers, None), rng)
     radius = spacing * (_RADIUS_PER_SPACING + _RADIUS_PER_SPACING_IN_1D * exponent)
     if rows.shape[0] > _MIN_PILOT_REDUCTION * _PILOT_ROWS_PER_SUBCLUSTER * target:
         pilot = rows.take(uniform_ids(rows, _PILOT_ROWS_PER_SUBCLUSTER * target, rng))

@@ -27,7 +27,7 @@ _MIN_SUBCLUSTERS_PER_CENTER = 10  # this overrides both limits
 _PHASE_TWO = Plan(n_init=3)  # the subclusters are few, so restarts are cheap
 
 
-def subclusters(
+def find_subclusters(
     rows: Rows, radius: float | None, max_size: float | None, rule: str, k: int = 1
 ) -> LeaderPhaseResult:
     """Phase 1. Without a `radius`, it finds one that leaves enough subclusters for k clusters."""
@@ -43,7 +43,7 @@ def subclusters(
 def birch_needs(shape: tuple[int, int], k: int) -> Needs:
     """The memory with an automatic radius. A given radius can leave any number of subclusters."""
     max_count = min(TOLERANCE * _target_count(shape, k), shape[0])
-    return (Stage(clusters=k, cells=max_count, labels=2, leads=True),)
+    return (Stage(clusters=k, cells=max_count, labels=2, runs_birch=True),)
 
 
 def _target_count(shape: tuple[int, int], k: int) -> int:
@@ -60,7 +60,7 @@ def birch_seeding(radius: float | None, max_size: float | None, rule: str) -> Se
         nonlocal cache
         cached = cache  # read once, since another thread may replace it
         if cached is None or cached[0] is not rows or cached[1] != k:
-            found = subclusters(rows, radius, max_size, rule, k).leaders
+            found = find_subclusters(rows, radius, max_size, rule, k).subclusters
             cached = cache = rows, k, as_rows(rows, found)
         return _phase_two(rows, cached[2], k, rng)
 

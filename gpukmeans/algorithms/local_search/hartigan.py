@@ -24,7 +24,7 @@ from gpukmeans.backends.protocol import ResidentRows
 _MOVED_SHARE = 0.85
 
 
-def settle_rows(lloyd: Lloyd[ResidentRows], rounds: int) -> None:
+def run_hartigan(lloyd: Lloyd[ResidentRows], rounds: int) -> None:
     """Up to so many rounds of moves. Each problem stops once none of its moves pays."""
     xp = lloyd.rows.xp
     active = xp.ones(lloyd.centers.shape[0], dtype=xp.bool)

@@ -9,7 +9,7 @@ from typing import Any
 from gpukmeans.algorithms import sampling
 from gpukmeans.algorithms.lloyd import Lloyd, Solution, Watcher, mass_of
 from gpukmeans.algorithms.local_search.budget import Budget, trial_count
-from gpukmeans.algorithms.local_search.hartigan import settle_rows
+from gpukmeans.algorithms.local_search.hartigan import run_hartigan
 from gpukmeans.algorithms.local_search.swap_search import search_swaps
 from gpukmeans.algorithms.sampling import Generators
 from gpukmeans.backends.datatypes import Array
@@ -62,7 +62,7 @@ def refine(
         return starts
     centers = rows.xp.stack([start.centers for start in starts])
     has_few_rows = _has_few_rows(rows.shape, k)
-    rows = sampling.resident(rows) if has_few_rows else rows
+    rows = sampling.gather(rows) if has_few_rows else rows
     searched = _rows_to_search(rows, centers, rounds is None, rngs)
 
     def is_stopped(centers: Array) -> bool:
@@ -79,7 +79,7 @@ def refine(
     lloyd: Lloyd[Any] = Lloyd(rows, centers)  # the rows are resident if they are few
     lloyd.descend(limits, final_tol, watch)
     if has_few_rows and not is_stopped(lloyd.centers):
-        settle_rows(lloyd, _HARTIGAN_ROUNDS if searched is rows else _HARTIGAN_ROUNDS_IF_SUMMARY)
+        run_hartigan(lloyd, _HARTIGAN_ROUNDS if searched is rows else _HARTIGAN_ROUNDS_IF_SUMMARY)
         lloyd.descend(limits, final_tol, watch)
     return [
         result.with_history_of(start) if result.inertia < start.inertia else start
@@ -91,7 +91,7 @@ def refine_needs(shape: tuple[int, int], k: int, rounds: int | None) -> Needs:
     """The memory that `refine` needs, with the start that it keeps throughout."""
     (count, width), size = shape, _summary_size(shape, k, rounds is None)
     gathers = _has_few_rows(shape, k)
-    base = Stage(clusters=k, centers=k, labels=1, trials=1, gathers=gathers, refines=True)
+    base = Stage(clusters=k, centers=k, labels=1, trials=1, resident_only=gathers, refines=True)
     if size == 0:
         return (base,)
     search = base._replace(trials=1 + trial_count((size or count, width), k, count, rounds))
@@ -129,7 +129,7 @@ def _rows_to_search(
     """What the swaps are tried on: all rows, a summary, or nothing."""
     size = _summary_size(rows.shape, centers.shape[1], is_automatic)
     if size is None:
-        return sampling.resident(rows)
+        return sampling.gather(rows)
     return _summarize(rows, centers, size, rngs) if size else None
 
 
@@ -144,7 +144,7 @@ def _summarize(rows: Rows, centers: Array, size: int, rngs: Generators) -> Resid
         # Means are dense, and would hold over a quarter as many values as all the rows.
         counts = [_SAMPLED_ROWS_PER_SUBCLUSTER * size]
         return sampling.importance_sample(rows, min_distances, rngs, counts).rows
-    ids = min_distances.draw(xp.asarray(sampling.spread_shares(rngs, [size - k] * tables))).ids
+    ids = min_distances.draw(xp.asarray(sampling.stratified_shares(rngs, [size - k] * tables))).ids
     del min_distances
     seeds = xp.concat([centers, sampling.centers_on(rows.take(ids))], axis=1)
     totals = Lloyd(rows, seeds, once=True).totals

@@ -66,7 +66,7 @@ def search_swaps(
             lloyd = Lloyd(rows, starts)
         else:
             lloyd.move_to(starts, active)  # its bounds and sums skip the rows that no swap affects
-        lloyd.glide(*budget.steps, active)
+        lloyd.take_steps(*budget.steps, active)
         if budget.moves_rows:
             hartigan_round(lloyd, done, active)
 

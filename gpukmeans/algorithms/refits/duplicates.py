@@ -42,7 +42,7 @@ def _fit_distinct(
     # At radius 0, the subclusters of BIRCH's leader phase are the distinct rows.
     if most <= k or (phase := leader_phase(rows, 0.0, True, most=most)).rows_seen < rows.shape[0]:
         return None
-    distinct = as_rows(rows, phase.leaders)
+    distinct = as_rows(rows, phase.subclusters)
     del phase
     if distinct.shape[0] <= k:
         return None

@@ -56,7 +56,7 @@ class _SeedSets:
     def __init__(self, rows: Rows, starts: Array, k: int) -> None:
         self.rows, self.k, self.counts = rows, k, [starts.shape[1]] * starts.shape[0]
         counts = rows.xp.asarray(self.counts, dtype=rows.xp.int64)
-        self.seeds = Seeds(sampling.padded(rows, starts, k), counts)
+        self.seeds = Seeds(sampling.pad_centers(rows, starts, k), counts)
 
     def sync(self) -> list[bool]:
         """Wait for the device. Returns whether each set has grown and still has room."""
@@ -109,7 +109,7 @@ def extend_greedily(rows: Rows, starts: Array, k: int, rngs: Generators) -> Arra
             sizes = [grows * sample_size for grows in growing]
             _greedy_rounds(importance_sample(rows, min_distances, rngs, sizes), sets, growing, rngs)
     elif starts.shape[1] < k:
-        rows = sampling.resident(rows)
+        rows = sampling.gather(rows)
         all_rows = Sample(rows, rows.update_min_distances(None, starts), None, None)
         _greedy_rounds(all_rows, sets, [True] * len(rngs), rngs)
     return sets.seeds.centers
@@ -141,7 +141,7 @@ def _sort_by_location(sample: Sample, centers: Array, regions: int) -> Sample:
     return Sample(rows.take(order), distances, xp.take(sample.extra_weights, order), sample.costs)
 
 
-def growth_needs(shape: tuple[int, int], k: int) -> Needs:
+def d2_needs(shape: tuple[int, int], k: int) -> Needs:
     """The memory of `extend_greedily`, which is above that of the other seedings that pick rows."""
     count, size = shape[0], _sample_size(shape[1], k)
     max_added = min(k // (_CENTERS_PER_NEW_CENTER + 1) + 1, MAX_CONSIDERED)
@@ -182,7 +182,7 @@ def _greedy_rounds(
 
             # Draw the candidates of each problem, or of each region.
             sizes = [ceil_div(per_center * count, regions) for count in quota] * regions
-            shares = sampling.spread_shares([*rngs] * regions, sizes)
+            shares = sampling.stratified_shares([*rngs] * regions, sizes)
             by_region = xp.reshape(distances, (len(sizes), -1))
             ids, gaps, costs = stack.draw(by_region, xp.asarray(shares))
             drawn = stack.take(ids)

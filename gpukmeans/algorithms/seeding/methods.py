@@ -52,7 +52,7 @@ def farthest(rows: Rows, k: int, rngs: Generators) -> Array:
     seeds = []
     for problem, start in enumerate(xp.unstack(starts)):
         others = farthest_centers(rows.table_of(problem, len(rngs)), start, k - 1)
-        seeds.append(sampling.padded(rows, xp.concat([start, others])[None, ...], k))
+        seeds.append(sampling.pad_centers(rows, xp.concat([start, others])[None, ...], k))
     return xp.concat(seeds)
 
 

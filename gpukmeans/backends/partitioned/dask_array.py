@@ -20,7 +20,7 @@ from gpukmeans.backends.partitioned.rows import PartitionedRows
 from gpukmeans.backends.partitioned.streamed import StreamedRows, slice_weights
 from gpukmeans.backends.protocol import ResidentRows
 from gpukmeans.memory import budget
-from gpukmeans.memory.budget import Keep, Share
+from gpukmeans.memory.budget import Keep, PartPlan
 from gpukmeans.memory.estimate import MemoryEstimate
 
 # Small chunks are merged up to this size, since each request has a fixed cost for each part. The
@@ -119,7 +119,7 @@ def _answer_chunk(
     if not chunk.shape[0]:
         return _as_array_like(empty_answer, chunk)
     with device.activate() as device:
-        plan = Share(first_row, first_row + chunk.shape[0], Keep.NOTHING, setting.memory_limit)
+        plan = PartPlan(first_row, first_row + chunk.shape[0], Keep.NOTHING, setting.memory_limit)
         part = Part(chunk, weights, plan, setting, device)
         answer = part.answer(request)
         return _as_array_like(answer, chunk) if is_cupy_array(chunk) else part.to_host(answer)

@@ -15,7 +15,7 @@ from gpukmeans.backends import resident
 from gpukmeans.backends.common.batches import Batch
 from gpukmeans.backends.datatypes import Array, Picks, Profile, Setting, Totals
 from gpukmeans.backends.device import Device
-from gpukmeans.memory.budget import Keep, Share
+from gpukmeans.memory.budget import Keep, PartPlan
 
 
 class Request(NamedTuple):
@@ -49,7 +49,7 @@ class Part:
     """Consecutive rows. `values` are as the caller stores them, and may be lazy."""
 
     def __init__(
-        self, values: Any, weights: Array | None, plan: Share, setting: Setting, device: Device
+        self, values: Any, weights: Array | None, plan: PartPlan, setting: Setting, device: Device
     ) -> None:
         self.first_row, self.count, self.keep = plan.start, plan.stop - plan.start, plan.keep
         self.values, self._weights, self._device = values, weights, device

@@ -17,7 +17,7 @@ from gpukmeans.backends.partitioned.memory_maps import mapping_of, read_ahead
 from gpukmeans.backends.partitioned.part import Part, Request
 from gpukmeans.backends.partitioned.rows import PartitionedRows
 from gpukmeans.backends.protocol import ResidentRows
-from gpukmeans.memory.budget import Share
+from gpukmeans.memory.budget import PartPlan
 from gpukmeans.memory.free import require_free
 
 # A smaller part of a mapped file is left to the system, which reads about this far ahead by itself.
@@ -27,7 +27,7 @@ _MIN_READ_AHEAD_BYTES = 1 << 22
 
 class StreamedRows(PartitionedRows):
     def __init__(
-        self, values: Any, weights: Any, setting: Setting, device: Device, plans: list[Share]
+        self, values: Any, weights: Any, setting: Setting, device: Device, plans: list[PartPlan]
     ) -> None:
         super().__init__(values, weights, setting, device)
         self._values, self._backward = values, False

@@ -15,7 +15,8 @@ from gpukmeans.backends.common.bounds import product_error
 from gpukmeans.backends.cpu.runtime import simd
 from gpukmeans.backends.cpu.runtime.compiler import helper, kernel, subroutine
 from gpukmeans.backends.cpu.runtime.features import F32_LANES
-from gpukmeans.backends.cpu.runtime.simd import claimed, load, read, splat, write
+from gpukmeans.backends.cpu.runtime.simd import load, read, splat, write
+from gpukmeans.backends.cpu.runtime.task_queue import claimed
 from gpukmeans.backends.sparse import distances
 from gpukmeans.backends.sparse.distances import MIN_LENGTH, Centers, Csr
 from gpukmeans.backends.sparse.products import Scratch, copy_scaled, multiply

@@ -11,7 +11,7 @@ import numpy as np
 
 from gpukmeans.backends.common.birch import UNLABELLED, accepts, center_with, mass_and_scatter_with
 from gpukmeans.backends.common.integers import ceil_div
-from gpukmeans.backends.cpu.birch.state import NOBODY, enlarged, require_room
+from gpukmeans.backends.cpu.birch.state import NO_INDEX, enlarge, require_capacity
 from gpukmeans.backends.cpu.runtime.compiler import helper, kernel, subroutine
 from gpukmeans.backends.cpu.runtime.features import F32_LANES
 from gpukmeans.backends.cpu.runtime.simd import lowest_bit, read, splat, write
@@ -74,9 +74,9 @@ def _initial_state(before: Subclusters, words: int) -> _State:
 
 
 def _with_capacity(state: _State, capacity: int) -> _State:
-    require_room(capacity, state.panels.shape[1])
-    fields = (enlarged(field, capacity) for field in state[:-1])
-    return _State._make([*fields, enlarged(state.panels, capacity // F32_LANES)])
+    require_capacity(capacity, state.panels.shape[1])
+    fields = (enlarge(field, capacity) for field in state[:-1])
+    return _State._make([*fields, enlarge(state.panels, capacity // F32_LANES)])
 
 
 @helper
@@ -143,18 +143,18 @@ def _accepts(
 
 @helper
 def _search(state: _State, row: _Row, count: int, weight: float, limits: BirchLimits) -> Any:
-    """The subcluster that the row joins, or `NOBODY`, and its distance.
+    """The subcluster that the row joins, or `NO_INDEX`, and its distance.
 
     The one with the lowest bound is measured first, since its distance rules out the most others.
     """
-    likeliest, lowest = NOBODY, np.inf
+    likeliest, lowest = NO_INDEX, np.inf
     for label in range(count):
         lower = read(row.lower, label)
         if lower < lowest and _accepts(state, label, weight, lower, limits):
             likeliest, lowest = label, lower
-    chosen, best, nearest_only = NOBODY, np.inf, limits.nearest_only
+    chosen, best, nearest_only = NO_INDEX, np.inf, limits.nearest_only
     # Step -1 measures the likeliest, and the other steps go through the rest in order.
-    for step in range(-1, count if likeliest != NOBODY else -1):
+    for step in range(-1, count if likeliest != NO_INDEX else -1):
         label = likeliest if step < 0 else step
         lower = read(row.lower, label)
         if step == likeliest or lower > best:
@@ -164,8 +164,8 @@ def _search(state: _State, row: _Row, count: int, weight: float, limits: BirchLi
             is_nearer = distance < best or (distance == best and label < chosen)
             if is_nearer and (nearest_only or _accepts(state, label, weight, distance, limits)):
                 chosen, best = label, distance
-    joins = chosen != NOBODY and _accepts(state, chosen, weight, best, limits)
-    return chosen if joins else NOBODY, best
+    joins = chosen != NO_INDEX and _accepts(state, chosen, weight, best, limits)
+    return chosen if joins else NO_INDEX, best
 
 
 @kernel
@@ -184,7 +184,7 @@ def _insert_rows(
             continue
         _load_row(rows, index, state, row, count)
         label, distance = _search(state, row, count, weight, limits)
-        if label == NOBODY:
+        if label == NO_INDEX:
             if count >= limits.most:
                 return index, count
             label, distance, count = count, 0.0, count + 1

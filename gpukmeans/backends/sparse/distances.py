@@ -17,7 +17,8 @@ from gpukmeans.backends.common.exact import two_sum
 from gpukmeans.backends.cpu.runtime import simd
 from gpukmeans.backends.cpu.runtime.compiler import helper, kernel, subroutine
 from gpukmeans.backends.cpu.runtime.features import F64_LANES
-from gpukmeans.backends.cpu.runtime.simd import claimed, read, write
+from gpukmeans.backends.cpu.runtime.simd import read, write
+from gpukmeans.backends.cpu.runtime.task_queue import claimed
 
 ROWS_PER_TASK = 128  # an estimate of what repays claiming a task; no measurement is recorded
 # Shorter vectors count as this long, so that error bounds also cover underflow in float64.

@@ -11,12 +11,13 @@ import numpy as np
 
 from gpukmeans.backends.common.integers import ceil_div
 from gpukmeans.backends.common.pairwise import LEAST, OF_NO_POINTS, ROOT_SUM
-from gpukmeans.backends.cpu.pairwise.reductions import across, combined
+from gpukmeans.backends.cpu.pairwise.reductions import combine_lanes, reduce_lanes
 from gpukmeans.backends.cpu.runtime import simd
 from gpukmeans.backends.cpu.runtime.compiler import helper, kernel, subroutine
 from gpukmeans.backends.cpu.runtime.features import F32_LANES
 from gpukmeans.backends.cpu.runtime.launch import run
-from gpukmeans.backends.cpu.runtime.simd import claimed, load, read, write
+from gpukmeans.backends.cpu.runtime.simd import load, read, write
+from gpukmeans.backends.cpu.runtime.task_queue import claimed
 from gpukmeans.backends.protocol import ResidentRows, RowGroups
 from gpukmeans.backends.sparse.products import CANCELLED, MIN_SQUARE
 
@@ -150,5 +151,5 @@ def _reduce_groups(
                         terms = load(lanes, 0, F32_LANES)
                     if reduction == ROOT_SUM:
                         terms = simd.sqrt(terms) * load(members.weights, first, F32_LANES)
-                    total = combined(total, simd.select(is_member, terms, identity), reduction)
-                out[row, group] = across(total, reduction)
+                    total = combine_lanes(total, simd.select(is_member, terms, identity), reduction)
+                out[row, group] = reduce_lanes(total, reduction)

@@ -15,7 +15,8 @@ from gpukmeans.backends.cpu.runtime import simd
 from gpukmeans.backends.cpu.runtime.compiler import helper, kernel
 from gpukmeans.backends.cpu.runtime.features import F32_LANES, F64_LANES
 from gpukmeans.backends.cpu.runtime.memory import aligned_zeros
-from gpukmeans.backends.cpu.runtime.simd import claimed, convert, load, read, splat, store, write
+from gpukmeans.backends.cpu.runtime.simd import convert, load, read, splat, store, write
+from gpukmeans.backends.cpu.runtime.task_queue import claimed
 from gpukmeans.backends.sparse.distances import MIN_LENGTH, Centers, Csr, distance_to, task_rows
 
 COLUMNS_PER_TASK = 32 * F64_LANES  # of `transpose`; an estimate, like `ROWS_PER_TASK`
@@ -46,7 +47,7 @@ def transpose(queue: Any, centers: Centers, ids: Any, out: Any, tile: Any) -> No
     for task in claimed(queue):
         first = task * COLUMNS_PER_TASK
         for slot in range(0, slots, F64_LANES):
-            scales = simd.spread(1 / load(centers.lengths, slot, F64_LANES))
+            scales = simd.repeat_lanes(1 / load(centers.lengths, slot, F64_LANES))
             for column in range(first, min(first + COLUMNS_PER_TASK, width), F64_LANES):
                 scaled = simd.load_square(centers.values, ids, slot, column) * scales
                 simd.store_columns(tile, 0, F64_LANES, scaled)

@@ -20,7 +20,7 @@ from gpukmeans.backends.cpu.rows import CpuRows
 from gpukmeans.backends.cpu.runtime.features import F32_LANES, F64_LANES
 from gpukmeans.backends.cpu.runtime.launch import Arguments, run
 from gpukmeans.backends.cpu.runtime.memory import CACHE_LINE, aligned_zeros, read_only
-from gpukmeans.backends.cpu.runtime.source import NOTHING
+from gpukmeans.backends.cpu.runtime.source import EMPTY
 from gpukmeans.backends.cpu.update.moving_averages import CpuAverages
 from gpukmeans.backends.datatypes import (
     LARGEST_VALUE,
@@ -89,7 +89,7 @@ class SparseRows(ResidentRowsBase):
     @cached_property
     def _csr(self) -> Csr:
         arrays = self.values.indptr, self.values.indices, self.values.data
-        extras = (NOTHING if a is None else read_only(a) for a in (self.lengths, self.weights))
+        extras = (EMPTY if a is None else read_only(a) for a in (self.lengths, self.weights))
         return Csr(*map(read_only, arrays), *extras)
 
     @cached_property

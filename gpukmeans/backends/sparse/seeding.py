@@ -11,7 +11,8 @@ from gpukmeans.backends.common.exact import split
 from gpukmeans.backends.cpu.runtime import simd
 from gpukmeans.backends.cpu.runtime.compiler import helper, kernel
 from gpukmeans.backends.cpu.runtime.features import F64_LANES
-from gpukmeans.backends.cpu.runtime.simd import claimed, lowest_bit, maximum, read, write
+from gpukmeans.backends.cpu.runtime.simd import lowest_bit, maximum, read, write
+from gpukmeans.backends.cpu.runtime.task_queue import claimed
 from gpukmeans.backends.sparse.distances import Centers, Csr, distance_to, task_rows
 from gpukmeans.backends.sparse.products import Scratch, center_bits, expansion, multiply_all
 

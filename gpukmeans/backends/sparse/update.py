@@ -7,7 +7,8 @@ from typing import Any
 
 from gpukmeans.backends.common.exact import split, two_product
 from gpukmeans.backends.cpu.runtime.compiler import helper, kernel
-from gpukmeans.backends.cpu.runtime.simd import claimed, read, write
+from gpukmeans.backends.cpu.runtime.simd import read, write
+from gpukmeans.backends.cpu.runtime.task_queue import claimed
 from gpukmeans.backends.sparse.distances import Csr, entries_of, point_at
 
 

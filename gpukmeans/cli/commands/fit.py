@@ -21,7 +21,7 @@ from gpukmeans.cli.reading.reader import Reader
 from gpukmeans.cli.selection.columns import ColumnSelection
 from gpukmeans.cli.selection.model_columns import match_columns
 from gpukmeans.cli.selection.rows import select_rows
-from gpukmeans.prediction.description import Labelled
+from gpukmeans.prediction.description import LabelledRows
 from gpukmeans.utils.files import naming_file
 from gpukmeans.utils.text import counted, install_command
 
@@ -109,7 +109,7 @@ def _cluster(values: np.ndarray, arguments: Namespace, init: Any) -> tuple[Any, 
     return gpukmeans.fit(values, k, **options), None
 
 
-def _dunn(rows: Labelled, device: str) -> float | None:
+def _dunn(rows: LabelledRows, device: str) -> float | None:
     model, table, labels = rows
     if len(labels) * table.values.size > _MOST_WORK_FOR_DUNN:
         return None

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 
-from gpukmeans.utils.files import replacing, sync
+from gpukmeans.utils.files import atomic_write, sync
 from gpukmeans.utils.interrupts import deferred_interrupt
 
 _SUFFIXES = {"--save": (".npz",), "--plot": (".png", ".svg", ".pdf", ".jpg", ".jpeg")}
@@ -27,7 +27,7 @@ def draft_files(
         for option, name in outputs.items():
             if name is not None and (option, name) != ("--out", "-"):
                 _check_name(option, name, inputs)
-                drafts[option] = stack.enter_context(replacing(name))
+                drafts[option] = stack.enter_context(atomic_write(name))
         yield drafts
         for draft in drafts.values():
             sync(draft)  # find a full disk before any old file is replaced

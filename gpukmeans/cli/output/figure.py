@@ -9,10 +9,10 @@ from matplotlib.figure import Figure
 
 from gpukmeans.plot import elbow
 from gpukmeans.plot.panels import PANEL_INCHES, draw_panels, panel_count
-from gpukmeans.prediction.description import Description, Labelled
+from gpukmeans.prediction.description import Description, LabelledRows
 
 
-def draw(draft: Path, name: str, rows: Labelled, description: Description, choice: Any) -> None:
+def draw(draft: Path, name: str, rows: LabelledRows, description: Description, choice: Any) -> None:
     """Plot the clusters into `draft`, and the elbow curve beside them if k was chosen."""
     cluster_panels = panel_count(description)
     panels = cluster_panels + (choice is not None)

@@ -11,13 +11,13 @@ import numpy as np
 from gpukmeans.cli.output.report_text import as_text
 from gpukmeans.cli.selection.columns import ColumnSelection
 from gpukmeans.cli.selection.rows import RowSelection
-from gpukmeans.prediction.description import Description, Labelled, describe
+from gpukmeans.prediction.description import Description, LabelledRows, describe
 from gpukmeans.utils.files import naming_file
 
 
 class Outcome(NamedTuple):
     report: dict[str, Any]  # what `--json` prints
-    rows: Labelled
+    rows: LabelledRows
     description: Description
 
 
@@ -26,7 +26,7 @@ def build_report(
 ) -> Outcome:
     """The entries that both commands have. Each command then adds its own."""
     reader = columns.reader
-    labelled = Labelled(model._model, model._matching_table(rows.values), labels)
+    labelled = LabelledRows(model._model, model._matching_table(rows.values), labels)
     description = describe(labelled)
     centers = description.centers
     report = {

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from gpukmeans.prediction.description import MOST_CLUSTERS, MOST_COLUMNS, Description
-from gpukmeans.utils.text import aligned_columns, counted, formatted, listed, printable
+from gpukmeans.prediction.description import MAX_PRINTED_CLUSTERS, MAX_PRINTED_COLUMNS, Description
+from gpukmeans.utils.text import aligned_columns, counted, format_numbers, listed, printable
 
 _LABELS_PER_CLUSTER = 4
 
@@ -24,12 +24,12 @@ def _inputs(report: Mapping[str, Any]) -> Iterator[str]:
     )
     scaled = ", standardised" if report["scale"] == "standard" else ""
     scaled += ", by cosine" if report["metric"] == "cosine" else ""
-    yield f"Columns used{scaled}: {listed(report['columns'], MOST_COLUMNS)}"
+    yield f"Columns used{scaled}: {listed(report['columns'], MAX_PRINTED_COLUMNS)}"
     by_reason: dict[str, list[str]] = {}
     for name, reason in report["columns_left"].items():
         by_reason.setdefault(reason, []).append(name)
     for reason, names in by_reason.items():
-        yield f"Columns left ({reason}): {listed(names, MOST_COLUMNS)}"
+        yield f"Columns left ({reason}): {listed(names, MAX_PRINTED_COLUMNS)}"
     for skipped in report["rows_left"]:
         where = skipped["first"] if skipped["rows"] == 1 else f"the first on {skipped['first']}"
         yield f"Rows left ({skipped['rows']:,}, {where}): {skipped['reason']}"
@@ -41,7 +41,7 @@ def _choice(report: Mapping[str, Any]) -> Iterator[str]:
         yield from aligned_columns(
             [
                 ["k", *map(str, choice["ks"])],
-                ["inertia", *formatted(choice["inertia"])],
+                ["inertia", *format_numbers(choice["inertia"])],
                 ["silhouette", *("" if s is None else f"{s:.3f}" for s in choice["silhouette"])],
                 ["", *(marks.get(k, "") for k in choice["ks"])],
             ]
@@ -57,7 +57,7 @@ def _clusters(report: Mapping[str, Any], description: Description) -> Iterator[s
 def _labels(report: Mapping[str, Any]) -> Iterator[str]:
     if label := report["label"]:
         yield f"{label['column']}: {label['purity']:.1%} of rows match their cluster's majority"
-        for cluster, counts in enumerate(label["counts"][:MOST_CLUSTERS]):
+        for cluster, counts in enumerate(label["counts"][:MAX_PRINTED_CLUSTERS]):
             items = [f"{text or 'empty'} ({count:,})" for text, count in counts.items()]
             yield f"{cluster:>7}  {listed(items, _LABELS_PER_CLUSTER)}"
 

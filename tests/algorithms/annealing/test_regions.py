@@ -18,8 +18,8 @@ pytestmark = pytest.mark.usefixtures("anneals_all")
 @pytest.fixture
 def small_regions(monkeypatch):
     """Makes every annealed fit go by regions, of about 10 centres each."""
-    monkeypatch.setattr(regions, "LEAST_CENTERS", 2)
-    monkeypatch.setattr(regions, "LEAST_CENTERS_ON_GPU", 2)
+    monkeypatch.setattr(regions, "MIN_CENTERS", 2)
+    monkeypatch.setattr(regions, "MIN_CENTERS_ON_GPU", 2)
     monkeypatch.setattr(regions, "_REGION_CENTERS", 10)
     monkeypatch.setattr(regions, "_PILOT_CENTERS", 4)
     monkeypatch.setattr(regions, "_MIN_ANNEALED_ROWS", 50)
@@ -93,7 +93,7 @@ def test_regions_compute_few_distances_and_end_nearly_as_low(monkeypatch):
         return nearest(rows, centers, excluded)
 
     monkeypatch.setattr(CpuRows, "nearest", counted)
-    monkeypatch.setattr(regions, "LEAST_CENTERS", k)
+    monkeypatch.setattr(regions, "MIN_CENTERS", k)
     monkeypatch.setattr(regions, "_REGION_CENTERS", 100)
     assert gpukmeans.fit(X, k, seed=0).inertia < 1.02 * whole.inertia
     assert sum(distances) < 5 * len(X) * k
@@ -101,7 +101,7 @@ def test_regions_compute_few_distances_and_end_nearly_as_low(monkeypatch):
 
 @pytest.mark.parametrize("rows_each", [20, 150])
 def test_every_blob_is_found_across_the_regions(rows_each, monkeypatch):
-    monkeypatch.setattr(regions, "LEAST_CENTERS", 400)
+    monkeypatch.setattr(regions, "MIN_CENTERS", 400)
     monkeypatch.setattr(regions, "_REGION_CENTERS", 50)
     X, true = blobs(400 * rows_each, 16, 400)
     assert len(set(oracle.labels(gpukmeans.fit(X, 400, seed=0).centers, true))) == 400

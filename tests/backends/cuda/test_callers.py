@@ -113,7 +113,7 @@ def test_a_mismatched_toolchain_is_named(newer_compiler):
 
 @pytest.fixture
 def large_job(monkeypatch):
-    monkeypatch.setattr(selection, "_WORK_THAT_REPAYS_A_GPU", 0)
+    monkeypatch.setattr(selection, "_MIN_GPU_MULTIPLY_ADDS", 0)
 
 
 def test_auto_takes_a_gpu_that_works(cupy, large_job, recwarn):

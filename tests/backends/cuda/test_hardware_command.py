@@ -171,7 +171,7 @@ def test_extras_and_variants(monkeypatch, task):
     pytest.importorskip("PIL")
     monkeypatch.setattr(extras, "PROBLEMS", 2)
     monkeypatch.setattr(variants, "ITERATIONS", 1)
-    monkeypatch.setattr(size_limits, "_LEAST_BUDGET", 0)
+    monkeypatch.setattr(size_limits, "_MIN_BUDGET", 0)
     monkeypatch.setattr(routing, "WGMMA_TILINGS", routing.WGMMA_TILINGS[:2])
     worker.run(Case("extras" if task in plan.EXTRAS else "variants", task, TINY))
     text = digest.digest(journal.read())

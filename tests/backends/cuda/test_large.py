@@ -12,7 +12,7 @@ import gpukmeans
 from gpukmeans.backends import cuda
 from gpukmeans.backends.cuda.assign import routing
 from gpukmeans.backends.cuda.runtime import launch
-from gpukmeans.inputs import to_numpy
+from gpukmeans.inputs.origins import to_numpy
 from tests.support import oracle
 from tests.support.cuda import ON_HARDWARE
 from tests.support.cuda.cases import EXACT, GROUPED, HARD, TENSOR, TILES, assert_same, blobs

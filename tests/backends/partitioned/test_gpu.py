@@ -61,8 +61,8 @@ def test_host_rows_stream_through_a_gpu_that_is_too_small(small_gpu, monkeypatch
 @pytest.mark.usefixtures("anneals_briefly")
 @pytest.mark.parametrize("least_for_regions", [2, 100])
 def test_annealing_streams_through_a_gpu(small_gpu, monkeypatch, least_for_regions):
-    monkeypatch.setattr(regions, "LEAST_CENTERS", least_for_regions)
-    monkeypatch.setattr(regions, "LEAST_CENTERS_ON_GPU", least_for_regions)
+    monkeypatch.setattr(regions, "MIN_CENTERS", least_for_regions)
+    monkeypatch.setattr(regions, "MIN_CENTERS_ON_GPU", least_for_regions)
     monkeypatch.setattr(regions, "_REGION_CENTERS", 6)
     monkeypatch.setattr(regions, "_PILOT_CENTERS", 4)
     monkeypatch.setattr(estimate.MemoryEstimate, "resident_bytes", 1 << 40)

@@ -12,7 +12,7 @@ from gpukmeans.backends.cpu.rows import CpuRows
 from gpukmeans.backends.datatypes import Setting
 from gpukmeans.backends.partitioned.part import Part
 from gpukmeans.backends.partitioned.streamed import StreamedRows
-from gpukmeans.memory.budget import Keep, Share
+from gpukmeans.memory.budget import Keep, PartPlan
 from gpukmeans.placement.devices import Cpu
 from tests.backends.partitioned.cases import blobs, weights
 
@@ -40,7 +40,7 @@ class UnreliableRows(StreamedRows):
 @st.composite
 def partitioned_rows(draw):
     edges = sorted({0, COUNT} | draw(st.sets(st.integers(1, COUNT - 1), max_size=5)))
-    plans = [Share(*rows, draw(st.sampled_from(Keep))) for rows in pairwise(edges)]
+    plans = [PartPlan(*rows, draw(st.sampled_from(Keep))) for rows in pairwise(edges)]
     return UnreliableRows(plans, draw(st.integers(0, 99)))
 
 
@@ -89,7 +89,7 @@ def test_no_row_beyond_the_threshold_is_left_out_of_the_far_rows(rows, about):
 
 @pytest.mark.parametrize("keep", Keep)
 def test_parts_drop_what_nobody_will_ask_for(keep):
-    rows = StreamedRows(X, None, Setting(), Cpu(), [Share(0, COUNT, keep)])
+    rows = StreamedRows(X, None, Setting(), Cpu(), [PartPlan(0, COUNT, keep)])
     for _ in range(3):
         rows.new_assignment(1, 2).assign(X[None, :2].astype(float), np.ones(1, bool))
     (part,) = rows._parts

@@ -3,7 +3,7 @@
 import numpy as np
 
 import gpukmeans
-from gpukmeans.placement.diagnosis import Device
+from gpukmeans.placement.diagnosis import DeviceInfo
 
 
 def test_doctor_checks_the_cpu_and_can_fail(shell, monkeypatch):
@@ -13,6 +13,6 @@ def test_doctor_checks_the_cpu_and_can_fail(shell, monkeypatch):
     monkeypatch.setattr(
         "gpukmeans.Clustering.labels", property(lambda self: labels.fget(self)[::-1])
     )
-    monkeypatch.setattr("gpukmeans.cli.commands.doctor.devices", lambda: [Device("cpu", "")])
+    monkeypatch.setattr("gpukmeans.cli.commands.doctor.devices", lambda: [DeviceInfo("cpu", "")])
     status, out, _ = shell.run("doctor")
     assert status == 1 and "did not get their nearest centre" in out

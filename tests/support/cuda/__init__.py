@@ -26,10 +26,10 @@ def emulate(monkeypatch, **properties):
 def route(monkeypatch):
     """Send every call of the public API to the CUDA backend. Returns the `Machine`, if emulated."""
     machine = None if ON_HARDWARE else emulate(monkeypatch)
-    choose = selection._choose
+    choose = selection._choose_device
 
     def choose_gpu(values, named, *job):
         return choose(values, named or selection.Gpu(), *job)
 
-    monkeypatch.setattr(selection, "_choose", choose_gpu)
+    monkeypatch.setattr(selection, "_choose_device", choose_gpu)
     return machine

@@ -10,7 +10,12 @@ import numpy as np
 from gpukmeans.backends.common.birch import UNLABELLED
 from gpukmeans.backends.cpu.base import CpuRowsBase
 from gpukmeans.backends.cpu.birch.screen import ScreenSearch
-from gpukmeans.backends.cpu.birch.state import PointBatch, SubclusterArrays, enlarged, require_room
+from gpukmeans.backends.cpu.birch.state import (
+    PointBatch,
+    SubclusterArrays,
+    enlarge,
+    require_capacity,
+)
 from gpukmeans.backends.cpu.birch.tree_search import TreeSearch
 from gpukmeans.backends.datatypes import BirchLimits, Subclusters
 
@@ -28,8 +33,8 @@ def leader_phase(
         needed = int(subclusters.count[0]) + stop - done
         if needed > len(subclusters.mass):  # true at first, so `before` is copied
             capacity = needed + min(needed, count - stop)
-            require_room(capacity, rows.shape[1])
-            fields = [enlarged(field, capacity) for field in subclusters[:3]]
+            require_capacity(capacity, rows.shape[1])
+            fields = [enlarge(field, capacity) for field in subclusters[:3]]
             subclusters = SubclusterArrays._make([*fields, subclusters.count])
             search.rebuild(subclusters)
         some = rows.take(np.arange(done, stop))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukmeans.backends.cpu.birch.state import NOBODY, enlarged
+from gpukmeans.backends.cpu.birch.state import NO_INDEX, enlarge
 from gpukmeans.backends.cpu.runtime import simd
 from gpukmeans.backends.cpu.runtime.compiler import helper, subroutine
 from gpukmeans.backends.cpu.runtime.features import F64_LANES
@@ -39,11 +39,11 @@ def bulk_load(centers: np.ndarray, labels: np.ndarray, capacity: int) -> Tree:
     nodes = 2 * len(members) + capacity // (FANOUT // 2 - 1) + _MAX_LEVELS
     no_boxes = np.empty((0, centers.shape[1], FANOUT))
     tree = Tree(
-        enlarged(no_boxes, nodes, np.inf),
-        enlarged(no_boxes, nodes, -np.inf),
+        enlarge(no_boxes, nodes, np.inf),
+        enlarge(no_boxes, nodes, -np.inf),
         np.empty((nodes, FANOUT), np.int32),
         np.zeros(nodes, np.int64),
-        np.full(nodes, NOBODY),
+        np.full(nodes, NO_INDEX),
         np.empty(capacity, np.int64),
         np.empty(2, np.int64),
         np.empty(_MAX_LEVELS, np.int64),
@@ -100,7 +100,7 @@ def set_point(tree: Tree, centers: Any, label: int) -> None:
         write(tree.lows, _offset(tree, slot, column), read(centers, label * width + column))
         write(tree.highs, _offset(tree, slot, column), read(centers, label * width + column))
     slot, has_grown = read(tree.node_slots, slot // FANOUT), True
-    while has_grown and slot != NOBODY:
+    while has_grown and slot != NO_INDEX:
         has_grown = False
         for column in range(width):
             x, at = read(centers, label * width + column), _offset(tree, slot, column)
@@ -178,7 +178,7 @@ def insert(tree: Tree, centers: Any, label: int, node: int) -> None:
     set_point(tree, centers, label)
     while _free_lanes(tree, node) == 0:
         sibling = _split_node(tree, node)
-        if read(tree.node_slots, node) == NOBODY:
+        if read(tree.node_slots, node) == NO_INDEX:
             write(tree.head, ROOT, _new_node(tree, read(tree.heights, node) + 1))
             _add_child(tree, read(tree.head, ROOT), node)
         _fit_box(tree, node)

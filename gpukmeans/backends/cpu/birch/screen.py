@@ -24,7 +24,7 @@ from gpukmeans.backends.common.bounds import (
 from gpukmeans.backends.common.integers import ceil_div
 from gpukmeans.backends.cpu.assign.direct import to_frame
 from gpukmeans.backends.cpu.birch import state
-from gpukmeans.backends.cpu.birch.state import NOBODY, PointBatch, SubclusterArrays
+from gpukmeans.backends.cpu.birch.state import NO_INDEX, PointBatch, SubclusterArrays
 from gpukmeans.backends.cpu.pairwise.distances import four_distances
 from gpukmeans.backends.cpu.runtime import simd
 from gpukmeans.backends.cpu.runtime.compiler import helper, kernel
@@ -208,7 +208,7 @@ def _search(
         lowest = simd.minimum(load(lower, at + first, F32_LANES), lowest)
 
     # Measure the centres with the lowest bound first, then those that the result does not rule out.
-    label, best = NOBODY, state.DISTANCE_CAP
+    label, best = NO_INDEX, state.DISTANCE_CAP
     floor = ceiling = simd.reduce_min(lowest)
     for is_rest in range(2):
         for first in range(0, count, F32_LANES):
@@ -245,7 +245,7 @@ def _commit_round(
             continue
         nearest, distance = _search(screen, rows.lower, subclusters, batch, row, limits)
         label = state.commit(subclusters, batch, row, nearest, distance, limits)
-        if label == NOBODY:
+        if label == NO_INDEX:
             return row
         _pack(screen, subclusters, label)
         _screen_again(screen, rows, label, row + 1)

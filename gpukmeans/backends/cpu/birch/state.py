@@ -14,10 +14,10 @@ from gpukmeans.backends.cpu.runtime.compiler import helper
 from gpukmeans.backends.cpu.runtime.memory import aligned_zeros
 from gpukmeans.backends.cpu.runtime.simd import read, write
 from gpukmeans.backends.datatypes import BirchLimits
-from gpukmeans.memory.budget import require_free
+from gpukmeans.memory.free import require_free
 
 _BYTES_PER_VALUE = 16  # a float64 in the working arrays, and one in the copy that is returned
-NOBODY = -1  # no subcluster, node or slot
+NO_INDEX = -1  # no subcluster, node or slot
 DISTANCE_CAP = float(np.finfo(np.float64).max)  # above every distance, and below an empty slot's
 
 for _rule in SCALAR_RULES:
@@ -39,13 +39,13 @@ class PointBatch(NamedTuple):
     labels: Any  # (m,) to be filled
 
 
-def require_room(capacity: int, width: int) -> None:
+def require_capacity(capacity: int, width: int) -> None:
     """Raise if the centres would not fit in memory. They are dense, even where the rows are not."""
     needed = capacity * width * _BYTES_PER_VALUE
     require_free(needed, f"that is for {capacity:,} subclusters, and a larger radius gives fewer")
 
 
-def enlarged(array: np.ndarray, length: int, filler: float = 0) -> np.ndarray:
+def enlarge(array: np.ndarray, length: int, filler: float = 0) -> np.ndarray:
     larger = aligned_zeros((length, *array.shape[1:]), array.dtype)
     larger[: len(array)], larger[len(array) :] = array, filler
     return larger
@@ -62,11 +62,11 @@ def commit(
 ) -> int:
     """Add a row to subcluster `label` if that accepts it, or else open a new one.
 
-    Returns the row's label. If no more subclusters are allowed, this returns `NOBODY` and changes
+    Returns the row's label. If no more subclusters are allowed, this returns `NO_INDEX` and changes
     nothing.
     """
     width, weight = batch.points.shape[1], read(batch.weights, row)
-    if label != NOBODY and accepts(
+    if label != NO_INDEX and accepts(
         read(subclusters.mass, label), read(subclusters.scatter, label), weight, distance, limits
     ):
         mass, scatter = mass_and_scatter_with(
@@ -83,7 +83,7 @@ def commit(
             point = read(batch.points, row * width + column)
             write(subclusters.centers, label * width + column, point)
     else:
-        return NOBODY
+        return NO_INDEX
     write(subclusters.mass, label, mass)
     write(subclusters.scatter, label, scatter)
     write(batch.labels, row, label)

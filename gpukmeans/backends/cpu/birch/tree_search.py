@@ -11,7 +11,7 @@ import numpy as np
 from gpukmeans.backends.common.birch import accepts
 from gpukmeans.backends.cpu.birch import state
 from gpukmeans.backends.cpu.birch.rtree import FANOUT, ROOT, Tree, bulk_load, insert, set_point
-from gpukmeans.backends.cpu.birch.state import NOBODY, PointBatch, SubclusterArrays
+from gpukmeans.backends.cpu.birch.state import NO_INDEX, PointBatch, SubclusterArrays
 from gpukmeans.backends.cpu.runtime import simd
 from gpukmeans.backends.cpu.runtime.compiler import helper, kernel
 from gpukmeans.backends.cpu.runtime.simd import load, read, store, write
@@ -91,13 +91,13 @@ def _search(
     Unless `nearest_only`, the subcluster must accept the row. The search is depth first, nearest
     box first, and skips the boxes that are farther than the best centre so far.
     """
-    label, best, leaf, leaf_distance = NOBODY, state.DISTANCE_CAP, NOBODY, np.inf
+    label, best, leaf, leaf_distance = NO_INDEX, state.DISTANCE_CAP, NO_INDEX, np.inf
     node, level, at = read(tree.head, ROOT), 0, row * points.shape[1]
     distances = _distances(tree, node, points, at)
     while True:
         closest = simd.reduce_min(distances)
         if read(tree.heights, node) == 0:
-            if leaf == NOBODY or closest < leaf_distance:
+            if leaf == NO_INDEX or closest < leaf_distance:
                 leaf, leaf_distance, best = node, closest, min(best, max_distance)
             lanes = simd.bitmask((min(closest, best) if limits.nearest_only else best) >= distances)
             if not limits.nearest_only:
@@ -111,7 +111,7 @@ def _search(
                     mass, scatter = read(subclusters.mass, other), read(subclusters.scatter, other)
                     if distance > best or not accepts(mass, scatter, weight, distance, limits):
                         continue
-                if distance < best or label == NOBODY or other < label:
+                if distance < best or label == NO_INDEX or other < label:
                     label, best = other, distance
         elif closest <= best:
             lane = simd.lowest_bit(simd.bitmask(distances == closest))
@@ -144,7 +144,7 @@ def _is_redundant(
     The new one then stays out of the tree. Otherwise equal rows that exceed `max_mass` would pile
     up subclusters at one point, and each search would check them all.
     """
-    if not limits.nearest_only or nearest == NOBODY:
+    if not limits.nearest_only or nearest == NO_INDEX:
         return False
     width = subclusters.centers.shape[1]
     redundant = read(subclusters.mass, nearest) + least_weight > limits.max_mass
@@ -196,7 +196,7 @@ def _advance(
             tree, subclusters, batch.points, row, weight, limits, max_distance
         )
         label = state.commit(subclusters, batch, row, nearest, distance, limits)
-        if label == NOBODY:
+        if label == NO_INDEX:
             return row
         if not limits.nearest_only:
             _note_extremes(extremes, subclusters, label, limits)

@@ -11,7 +11,7 @@ from gpukmeans.backends.common.integers import ceil_div
 from gpukmeans.backends.common.pairwise import LEAST, OF_NO_POINTS, ROOT_SUM
 from gpukmeans.backends.cpu.pairwise import distances
 from gpukmeans.backends.cpu.pairwise.distances import EXACT_TILE, four_distances, four_squares
-from gpukmeans.backends.cpu.pairwise.reductions import combined
+from gpukmeans.backends.cpu.pairwise.reductions import combine_lanes
 from gpukmeans.backends.cpu.pairwise.screen import screened_distances
 from gpukmeans.backends.cpu.runtime.compiler import helper, kernel
 from gpukmeans.backends.cpu.runtime.features import F32_LANES
@@ -72,8 +72,10 @@ def _reduce_group(columns: Any, members: Source, start: int, stop: int, reductio
             c, d = _term(c, members, first + 2, stop), _term(d, members, first + 3, stop)
         else:
             a, b, c, d = four_distances(columns, total, points, first, stop)
-        four = combined(combined(a, b, reduction), combined(c, d, reduction), reduction)
-        total = combined(total, four, reduction)
+        four = combine_lanes(
+            combine_lanes(a, b, reduction), combine_lanes(c, d, reduction), reduction
+        )
+        total = combine_lanes(total, four, reduction)
     return total
 
 
@@ -108,4 +110,6 @@ def _reduce_groups(
             for row in range(size):
                 cell = at + row * groups
                 if read(wanted, cell) != 0:
-                    store(out, cell, combined(load(out, cell, 1), load(lanes, row, 1), reduction))
+                    store(
+                        out, cell, combine_lanes(load(out, cell, 1), load(lanes, row, 1), reduction)
+                    )

@@ -8,7 +8,7 @@ from gpukmeans.backends.cpu.runtime.simd import maximum, minimum, reduce_max, re
 
 
 @helper
-def combined(total: Any, more: Any, reduction: int) -> Any:
+def combine_lanes(total: Any, more: Any, reduction: int) -> Any:
     """Combine two vectors of partial results, lane by lane."""
     if reduction == ROOT_SUM:
         return total + more
@@ -16,7 +16,7 @@ def combined(total: Any, more: Any, reduction: int) -> Any:
 
 
 @helper
-def across(lanes: Any, reduction: int) -> float:
+def reduce_lanes(lanes: Any, reduction: int) -> float:
     """Reduce the lanes of a vector to one number."""
     if reduction == ROOT_SUM:
         return reduce_sum(lanes)

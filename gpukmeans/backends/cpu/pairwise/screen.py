@@ -18,7 +18,7 @@ import numpy as np
 from gpukmeans.backends.common.bounds import LENGTH_ERROR, REACH, Frame, difference_error
 from gpukmeans.backends.common.pairwise import COMBINE, LEAST, OF_NO_POINTS, ROOT_SUM
 from gpukmeans.backends.cpu.pairwise.distances import four_squares
-from gpukmeans.backends.cpu.pairwise.reductions import across, combined
+from gpukmeans.backends.cpu.pairwise.reductions import combine_lanes, reduce_lanes
 from gpukmeans.backends.cpu.runtime.compiler import helper, kernel
 from gpukmeans.backends.cpu.runtime.features import F32_LANES, MANY_REGISTERS
 from gpukmeans.backends.cpu.runtime.launch import FLOAT32_NANOSECONDS, run
@@ -219,13 +219,13 @@ def _reduce_tiles(
                 for point in range(four, min(four + 4, stop)):
                     lengths = convert(found[point - four], np.float64)
                     weight = read(theirs.weights, point) if reduction == ROOT_SUM else 1.0
-                    total = combined(total, lengths * weight, reduction)
+                    total = combine_lanes(total, lengths * weight, reduction)
                     if tiles.both_ways and point >= end:
                         terms = lengths * weights if reduction == ROOT_SUM else lengths
                         at = tile * back.shape[1] + point - read(edges, 0)
-                        write(back, at, across(terms, reduction))
+                        write(back, at, reduce_lanes(terms, reduction))
             store(lanes, 0, total)
             for row in range(first, end):
                 cell = row * groups + group
                 lane = load(lanes, row - first, 1)
-                store(out, cell, combined(load(out, cell, 1), lane, reduction))
+                store(out, cell, combine_lanes(load(out, cell, 1), lane, reduction))

@@ -16,7 +16,7 @@ import numba
 from numba.core.caching import FunctionCache
 from numba.core.serialize import dumps
 
-from gpukmeans.utils.files import replacing
+from gpukmeans.utils.files import atomic_write
 
 _CHECKSUM_BYTES = 4
 
@@ -62,7 +62,7 @@ class _Entries:
 
     def save(self, key: Any, data: Any) -> None:
         pickled = dumps((key, data))
-        with replacing(self._path(key)) as draft:
+        with atomic_write(self._path(key)) as draft:
             draft.write_bytes(_checksum(pickled) + pickled)
 
 

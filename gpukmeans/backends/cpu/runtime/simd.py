@@ -359,7 +359,7 @@ def load_square(_: Any, matrix: Any, ids: Any, at: Any, column: Any) -> Any:
 
 
 @intrinsic
-def spread(_: Any, vector: Any) -> Any:
+def repeat_lanes(_: Any, vector: Any) -> Any:
     """A square whose row i is all vector[i]."""
     lanes = [lane // F64_LANES for lane in range(_SQUARE.lanes)]
     return typed(_SQUARE, (vector,), lambda e: e.shuffle(e.values[0], None, lanes))

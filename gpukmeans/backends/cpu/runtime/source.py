@@ -29,11 +29,11 @@ class Source(NamedTuple):
     weights: Any  # (n,), or empty
 
 
-NOTHING = read_only(np.empty(0))
+EMPTY = read_only(np.empty(0))
 
 
 def source_of(values: np.ndarray, lengths: Any = None, weights: Any = None) -> Source:
-    optional = (NOTHING if array is None else read_only(array) for array in (lengths, weights))
+    optional = (EMPTY if array is None else read_only(array) for array in (lengths, weights))
     return Source(read_only(values), *optional)
 
 
@@ -92,7 +92,7 @@ def point_square(source: Source, ids: Any, at: int, column: int) -> Any:
     square = simd.load_square(source.values, ids, at, column)
     if source.lengths.size:
         lengths = simd.gather(source.lengths, 0, load(ids, at, F64_LANES))
-        return square / simd.spread(lengths)
+        return square / simd.repeat_lanes(lengths)
     return square
 
 

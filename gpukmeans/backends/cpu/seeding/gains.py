@@ -39,7 +39,7 @@ from gpukmeans.backends.cpu.runtime.features import F32_LANES, F64_LANES
 from gpukmeans.backends.cpu.runtime.launch import FLOAT32_NANOSECONDS, FLOAT64_NANOSECONDS
 from gpukmeans.backends.cpu.runtime.memory import read_only
 from gpukmeans.backends.cpu.runtime.simd import load, load_part, read, store, store_part, write
-from gpukmeans.backends.cpu.runtime.source import NOTHING, Source, table_of, table_start, weight_of
+from gpukmeans.backends.cpu.runtime.source import EMPTY, Source, table_of, table_start, weight_of
 from gpukmeans.backends.cpu.runtime.task_queue import claimed
 
 # These are estimates, with no recorded measurement.
@@ -222,5 +222,5 @@ def update_min_distances(
             return None
     if distances is None:
         distances = np.full((problems, count), np.inf)
-    _compare(rows, screen, centers, distances, NOTHING, lambda: _NO_SUMS)
+    _compare(rows, screen, centers, distances, EMPTY, lambda: _NO_SUMS)
     return distances

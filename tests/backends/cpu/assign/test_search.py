@@ -144,7 +144,7 @@ def test_a_model_labels_different_batches_with_the_centres_that_it_keeps_encoded
     for kind in [*HARD_KINDS, "noise"]:
         for X in hard(kind, 150, 30), hard(kind, 7, 30, np.float64):
             assert_array_equal(model.predict(X), oracle.labels(X, model.centers))
-    assert (screen in model._centers.kept) == (screen is not Screen.NONE)
+    assert (screen in model._centers.cache) == (screen is not Screen.NONE)
 
 
 def test_transform_rounds_as_the_definition_beside_float32_ties():

@@ -42,7 +42,7 @@ def test_seeding_does_not_wait_for_each_seed(machine, init, most):
 
 
 def test_seeding_from_samples_waits_only_to_see_whether_they_are_spent(machine, monkeypatch):
-    monkeypatch.setattr(d2, "_POOL_ROWS", (64, 64))
+    monkeypatch.setattr(d2, "_SAMPLE_ROWS", 64)
     X = noise(1000, 8)
     centers, waits, _ = cost(machine, gpukmeans.seed_centers, X, 30)
     assert_array_equal(centers.get(), gpukmeans.seed_centers(X, 30, seed=0))
