@@ -14,7 +14,14 @@ import numpy as np
 from numpy.random import Generator
 
 from gpukmeans.algorithms.inertia import inertias
-from gpukmeans.algorithms.kmeans import DEFAULT_TOL, Plan, better, cluster
+from gpukmeans.algorithms.kmeans import (
+    DEFAULT_TOL,
+    Plan,
+    StickyWatcher,
+    better,
+    cluster,
+    is_stopped,
+)
 from gpukmeans.algorithms.lloyd import Lloyd, Solution, Watcher
 from gpukmeans.algorithms.sampling import centers_on, stratified_shares, uniform_ids
 from gpukmeans.backends.datatypes import Array
@@ -255,13 +262,13 @@ def _finish(
         max_iter, tol = passes - steps if is_budgeted else max_iter, tol * _FINAL_TOL_SHARE
     lloyd.descend(max_iter, tol, watch)
     history, has_converged = lloyd.history[0], lloyd.converged[0]
-    is_stopped = len(history) < max_iter and not has_converged
+    was_stopped = len(history) < max_iter and not has_converged
     assignment.tolerance = EXACT
-    if is_stopped(watcher):
+    if was_stopped:
         lloyd.move_to(lloyd.centers)  # only makes the assignment exact
     else:
         lloyd.descend(plan.max_iter - len(history) if tol == 0 else 1, tol, watch)
         history, has_converged = history + lloyd.history[0], lloyd.converged[0] or has_converged
     solution = lloyd.best_solutions(lloyd.repair())[0]
-    has_converged = has_converged or (is_budgeted and not is_stopped)
+    has_converged = has_converged or (is_budgeted and not was_stopped)
     return replace(solution, history=history, converged=has_converged)
