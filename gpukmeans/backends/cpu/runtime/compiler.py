@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any
 
 from numba import njit
@@ -12,6 +13,7 @@ from gpukmeans.backends.common import bounds, exact, integers
 from gpukmeans.backends.common.digest import source_digest
 from gpukmeans.backends.cpu.runtime.cache import KernelCache
 from gpukmeans.utils.interrupts import deferred_interrupt
+from gpukmeans.utils.terminal import CompileNotice
 
 # Numba's runtime (NRT) is off, so that threads do not contend for reference counts. As a result,
 # kernels cannot allocate, and their callers pass them workspaces.
@@ -20,6 +22,12 @@ _KERNEL_OPTIONS: dict[str, Any] = {**_OPTIONS, "nogil": True, "no_cfunc_wrapper"
 
 
 _DIGEST = source_digest("cuda", "partitioned")  # of all backends but these
+_notice = CompileNotice("kernels for this CPU")
+may_compile = ContextVar("may_compile", default=True)
+
+
+class NotCompiled(Exception):
+    """A kernel is neither loaded nor cached, and `may_compile` is false."""
 
 
 def kernel(function: Callable[..., Any]) -> Any:
@@ -29,8 +37,17 @@ def kernel(function: Callable[..., Any]) -> Any:
     compiled = njit(**_KERNEL_OPTIONS)(function)
     with suppress(RuntimeError):  # no folder can be written to
         compiled._cache = KernelCache(function, _DIGEST)
+    compiled._compiler.compile = _after_cache_miss()(compiled._compiler.compile)
     compiled.compile = _interrupted_between_passes()(compiled.compile)
     return compiled
+
+
+@contextmanager
+def _after_cache_miss() -> Iterator[None]:
+    if not may_compile.get():
+        raise NotCompiled
+    with _notice.compiling():
+        yield
 
 
 @contextmanager
@@ -41,7 +58,7 @@ def _interrupted_between_passes() -> Iterator[None]:
     """
     listener: Any = event.RecordingListener()
     with deferred_interrupt() as deliver, event.install_listener("numba:run_pass", listener):
-        listener.on_start = listener.on_end = lambda _: deliver()
+        listener.on_start, listener.on_end = lambda _: _notice.check(), lambda _: deliver()
         yield
 
 
