@@ -16,7 +16,7 @@ def check_steps(route, values, **options):
     start, halves = reference.as_centers()[:K], np.full(K, -1)
     halves[[2, 5, 8, 0]] = 4, 5, 16, 17
     with routing.forced(route):
-        pair = rows.new_averages(send(start), 0.01), reference.averages(start, 0.01)
+        pair = rows.new_averages(send(start), 0.01), reference.new_averages(start, 0.01)
         for step in range(6):
             for averages in pair:
                 averages.blend(averages.totals(Batch(step % 3, 3, 5)), 0.4 + step / 20, 4.0)
