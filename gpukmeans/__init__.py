@@ -51,9 +51,8 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from gpukmeans.utils.interrupts import deferred_interrupt
 
-    # NumPy and Numba cannot be imported again after Ctrl-C has cut their import short.
+    # NumPy cannot be imported again after Ctrl-C has cut its import short.
     with deferred_interrupt():
-        import_module("numba")
         module = import_module(f"{__name__}.{_MODULE_OF.get(name, name)}")
     globals()[name] = value = module if name in _SUBMODULES else getattr(module, name)
     return value

@@ -244,7 +244,8 @@ def make_plan(
 
 def distances_per_row(k: int, plan: Plan) -> int:
     """Estimate the work of a fit, as the number of centres that each row is compared with."""
-    return k * plan.n_init * (1 + min(plan.max_iter, TYPICAL_ITERATIONS))
+    iterations = plan.n_init * (1 + min(plan.max_iter, TYPICAL_ITERATIONS))
+    return k * (iterations + TYPICAL_ITERATIONS * (plan.refine or 0))  # a round is several trials
 
 
 def _make_seeding(init: Any) -> Seeding:

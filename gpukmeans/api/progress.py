@@ -1,6 +1,5 @@
 """Tell the caller how a fit is going: through a callback, or with a bar once the fit is long."""
 
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -14,8 +13,7 @@ from gpukmeans.algorithms.lloyd import Iteration, Watcher
 from gpukmeans.backends.datatypes import Array
 from gpukmeans.backends.protocol import Rows
 from gpukmeans.inputs.tables import unscale
-
-_SECONDS_BEFORE_BAR = 2.0  # a matter of taste: a shorter fit needs no bar
+from gpukmeans.utils.terminal import SECONDS_OF_SILENCE, is_watched
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +58,7 @@ class Bar:
         if isinstance(progress, bool | np.bool):
             self._delay = 0.0 if progress else np.inf
         elif isinstance(progress, str) and progress == "auto":
-            self._delay = _SECONDS_BEFORE_BAR if _is_interactive() else np.inf
+            self._delay = SECONDS_OF_SILENCE if is_watched() else np.inf
         else:
             choices = "'auto', True, False or a callback"
             raise ValueError(f"progress must be {choices}, not {progress!r}")
@@ -97,11 +95,6 @@ def asks_to_stop(answer: Any) -> bool:
     Other truthy values do not count, because a lambda may end in a call such as `file.write`.
     """
     return answer is True or answer is np.True_
-
-
-def _is_interactive() -> bool:
-    in_notebook = type(sys.stderr).__module__.startswith("ipykernel")
-    return in_notebook or (hasattr(sys.stderr, "isatty") and sys.stderr.isatty())
 
 
 @contextmanager

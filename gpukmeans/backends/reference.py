@@ -1,12 +1,17 @@
 """The kernels in plain array API: short and slow, they define what the fast ones must compute."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from gpukmeans.backends.common.exact import divide, double_length, round_centers, split, two_product
 from gpukmeans.backends.datatypes import MASS, Array, Totals
-from gpukmeans.backends.resident import ResidentRowsBase, UnboundedAssignment
+from gpukmeans.backends.resident import (
+    ResidentAssignmentBase,
+    ResidentRowsBase,
+    UnboundedAssignment,
+)
 
 
 class ReferenceRows(ResidentRowsBase):
@@ -24,15 +29,16 @@ class ReferenceRows(ResidentRowsBase):
         return float(xp.min(xp.where(sizes > 0, sizes, xp.inf))), float(xp.max(sizes))
 
     def distances(self, centers: Array) -> Array:
-        return self._all_distances(centers[None, ...])[0, ...]
+        return self.xp.concat([own[0, ...] for _, own in self._distance_blocks(centers[None, ...])])
 
     def nearest(self, centers: Array, excluded: Array | None = None) -> Array:
-        xp, distances = self.xp, self._all_distances(centers)
-        if excluded is not None:
-            distances = xp.where(
-                excluded[..., None] == xp.arange(centers.shape[1]), xp.inf, distances
-            )
-        return xp.astype(xp.argmin(distances, axis=-1), xp.int32)
+        xp, labels = self.xp, []
+        for block, distances in self._distance_blocks(centers):
+            if excluded is not None:
+                is_excluded = excluded[:, block, None] == xp.arange(centers.shape[1])
+                distances = xp.where(is_excluded, xp.inf, distances)
+            labels.append(xp.astype(xp.argmin(distances, axis=-1), xp.int32))
+        return xp.concat(labels, axis=1)
 
     def own_distances(self, centers: Array, labels: Array) -> Array:
         own = self.xp.take_along_axis(
@@ -41,20 +47,19 @@ class ReferenceRows(ResidentRowsBase):
         return _squared_length(self._points(own.shape[0]) - own)
 
     def gains(self, candidates: Array, distances: Array, constants: Array) -> Array:
-        xp, weights = self.xp, self._weights(candidates.shape[0])
-        saved = xp.maximum(distances[..., None] - self._all_distances(candidates), 0.0)
-        return xp.sum(split(weights[..., None] * saved, constants[:, None, None])[0], axis=1)
+        xp, weights, gains = self.xp, self._weights(candidates.shape[0]), 0.0
+        for block, new in self._distance_blocks(candidates):
+            saved = weights[:, block, None] * xp.maximum(distances[:, block, None] - new, 0.0)
+            gains = gains + xp.sum(split(saved, constants[:, None, None])[0], axis=1)
+        return gains
 
     def segment_sum(self, labels: Array, terms: Array, k: int, term_grid: list[float]) -> Array:
-        limbs = _limbs(self._weights(labels.shape[0]) * terms, term_grid)
+        limbs = split_into_limbs(self._weights(labels.shape[0]) * terms, term_grid)
         return self._members(labels, k) @ self.xp.stack(limbs, axis=-1)
 
     def totals(self, labels: Array, k: int) -> Totals:
-        xp, problems, members = self.xp, labels.shape[0], self._members(labels, k)
-        product, error = two_product(self._weights(problems)[..., None], self._points(problems))
-        sum_grid = self.profile.sum_grid()
-        pairs = zip(_limbs(product, sum_grid), _limbs(error, sum_grid), strict=True)
-        sums = xp.stack([members @ (high + low) for high, low in pairs], axis=2)
+        xp, members = self.xp, self._members(labels, k)
+        sums = xp.stack([members @ limb for limb in self._sum_limbs(labels.shape[0])], axis=2)
         counts = xp.astype(xp.sum(members, axis=-1), xp.int64)
         return Totals(sums, self.first_flow(labels, k), counts)
 
@@ -62,7 +67,7 @@ class ReferenceRows(ResidentRowsBase):
         xp = self.xp
         mass, mass_low = double_length(totals.flow[:, :, MASS : MASS + 1, :])
         is_updated = stale[..., None] & (mass > 0)
-        sums = double_length(xp.matrix_transpose(totals.sums))
+        sums = double_length(xp.matrix_transpose(totals.sums[..., : self.shape[1]]))
         means = divide(*sums, xp.where(is_updated, mass, 1.0), mass_low)
         if self.setting.cosine:
             length = xp.sqrt(_squared_length(means))[..., None]
@@ -70,7 +75,7 @@ class ReferenceRows(ResidentRowsBase):
             means = means / xp.where(is_updated, length, 1.0)
         return round_centers(xp, xp.where(is_updated, means, centers), self.float32_centers)
 
-    def bounded_assignment(self, problems: int, k: int) -> UnboundedAssignment:
+    def bounded_assignment(self, problems: int, k: int) -> ResidentAssignmentBase:
         return UnboundedAssignment(self)
 
     def _points(self, problems: int) -> Array:
@@ -80,11 +85,16 @@ class ReferenceRows(ResidentRowsBase):
         ones = self.xp.ones(self.values.shape[0], dtype=self.xp.float64)
         return self.by_problem(ones if self.weights is None else self.weights, problems)
 
-    def _all_distances(self, centers: Array) -> Array:
-        """(b, n, m)"""
-        return _squared_length(
-            self._points(centers.shape[0])[:, :, None, :] - centers[:, None, ...]
-        )
+    def _sum_limbs(self, problems: int) -> list[Array]:
+        """The (b, n, d) limbs of weight × point."""
+        terms = two_product(self._weights(problems)[..., None], self._points(problems))
+        products, errors = (split_into_limbs(term, self.profile.sum_grid()) for term in terms)
+        return [product + error for product, error in zip(products, errors, strict=True)]
+
+    def _distance_blocks(self, centers: Array) -> Iterator[tuple[slice, Array]]:
+        """Consecutive blocks of rows, each with its (b, rows, m) distances."""
+        points = self._points(centers.shape[0])
+        yield slice(None), _squared_length(points[:, :, None, :] - centers[:, None, ...])
 
     def _members(self, labels: Array, k: int) -> Array:
         """(b, k, n) ones and zeros. Their products with limbs are exact in any order."""
@@ -98,7 +108,7 @@ def _squared_length(vectors: Array) -> Array:
     return total
 
 
-def _limbs(values: Array, grid: list[float]) -> list[Array]:
+def split_into_limbs(values: Array, grid: list[float]) -> list[Array]:
     limbs = []
     for constant in grid:
         limb, values = split(values, constant)

@@ -12,6 +12,8 @@ from gpukmeans.utils.text import printable
 
 AUTO_KS = range(2, 21)
 INITS = "auto", "k-means++", "d2", "farthest", "random", "first", "birch"
+_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+_DTYPES = "float16", "float32", "float64", *_INTEGERS
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 _COLUMNS = (
     "A column is a name, a position from 1, a range such as 2-5, or 'last'. "
@@ -35,6 +37,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     _add_fit(command("fit", "cluster the rows of a table"))
     _add_predict(command("predict", "label the rows of a table with a saved model"))
     command("doctor", "show the devices and versions, and check each device")
+    _add_warmup(command("warmup", "compile the kernels now, so that later runs start fast"))
     arguments = parser.parse_args(argv)
     if arguments.command == "fit" and arguments.k is None and arguments.init in INITS:
         parser.error("the following arguments are required: -k")
@@ -150,6 +153,18 @@ def _init(text: str) -> str:
     if text in INITS or text.lower().endswith(".npz") or os.path.isfile(text):
         return text
     raise argparse.ArgumentTypeError(f"{text!r} is none of {', '.join(INITS)}, nor a model's file")
+
+
+def _add_warmup(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--dtype",
+        nargs="+",
+        choices=_DTYPES,
+        default=["float32", "float64"],
+        metavar="TYPE",
+        help="the dtypes of your data, such as uint8 or float16 (default: float32 float64)",
+    )
+    parser.add_argument("--device", type=_device, default="cpu", help="cpu, cuda or cuda:N")
 
 
 def _device(text: str) -> str:

@@ -15,6 +15,7 @@ from gpukmeans.backends.datatypes import Array
 from gpukmeans.backends.resident import ResidentRowsBase
 from gpukmeans.memory import free
 from gpukmeans.utils.caching import cached_property
+from gpukmeans.utils.interrupts import deferred_interrupt
 
 # What the GPU's screen holds for each row, besides 2 bytes a value: 128 bytes for the padding of
 # its float16 copy, 16 for its statistics, and 52 for its candidate centres.
@@ -79,7 +80,8 @@ class Gpu:
 
     @property
     def new_rows(self) -> type[ResidentRowsBase]:
-        from gpukmeans.backends.cuda.rows import CudaRows
+        with deferred_interrupt():  # Numba cannot be imported again after an interruption
+            from gpukmeans.backends.cuda.rows import CudaRows
 
         return CudaRows
 

@@ -4,6 +4,7 @@ Backends are imported on first use, since loading Numba, CuPy, SciPy or Dask is 
 """
 
 import re
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,12 +18,14 @@ from gpukmeans.backends.datatypes import Setting
 from gpukmeans.backends.device import Device
 from gpukmeans.backends.partitioned.memory_maps import mapping_of
 from gpukmeans.backends.protocol import Rows
+from gpukmeans.backends.uncompiled import UncompiledRows, numpy_time
 from gpukmeans.errors import DeviceError
 from gpukmeans.inputs.tables import Table
 from gpukmeans.memory import budget
 from gpukmeans.memory.estimate import MemoryEstimate, SparseMemoryEstimate
 from gpukmeans.memory.stages import Needs, Stage
 from gpukmeans.placement.devices import Cpu, Gpu
+from gpukmeans.placement.small_jobs import small_job_rows
 
 # With `device="auto"`, a job of fewer multiply-adds stays on the CPU, which finishes it in about
 # the time that a GPU takes to start. This is an estimate that was not measured.
@@ -48,7 +51,7 @@ def place(
     """Yield the table's rows on the right backend, with their device current.
 
     `distances_per_row` is about how many centres each row will be compared with in the whole job.
-    It decides whether a GPU is worth starting.
+    It decides whether a GPU is worth starting, and whether the CPU's kernels are worth compiling.
 
     The memory budget allows for the sums of `k` clusters, for what the algorithm `needs`, and for
     `answer_bytes` a row in a function that is given to `Rows.map_rows`.
@@ -88,11 +91,20 @@ def place(
             from gpukmeans.backends.partitioned.dask_array import LocalDaskRows
 
             rows = LocalDaskRows(values, weights, setting, chosen, estimate)
+        elif (
+            chosen.is_host
+            and setting.memory_limit is None
+            and (small_rows := small_job_rows(values.shape, distances_per_row, needs))
+        ):
+            rows = small_rows(chosen.send(values), weights, setting)
         else:
             rows = _dense_rows(values, weights, setting, chosen, estimate)
+        started = time.perf_counter()
         if checks and rows.resident is not None:
             rows.resident.check()
         yield rows
+        if isinstance(rows, UncompiledRows):
+            numpy_time.add_since(started)
 
 
 def goes_to_gpu(table: Table, device: Any, distances_per_row: int) -> bool:

@@ -67,7 +67,7 @@ def test_stopping_skips_local_search():
 )
 def test_when_the_bar_shows(monkeypatch, capsys, fit, data, setting, stream, delay, shows):
     monkeypatch.setattr(sys, "stderr", stream())
-    monkeypatch.setattr(progress, "_SECONDS_BEFORE_BAR", delay)
+    monkeypatch.setattr(progress, "SECONDS_OF_SILENCE", delay)
     getattr(gpukmeans, fit)(data, 8, progress=setting, **PLAIN)
     written = sys.stderr.getvalue()
     assert "k-means" in written if shows else not written

@@ -64,6 +64,7 @@ class Target(NamedTuple):
 
 TARGETS = {
     "cpu": Target("cpu", 3e8),
+    "numpy": Target("numpy", 3e6),
     "strict": Target("strict", 1e6),
     "parts": Target("parts", 3e7),
     "sparse": Target("cpu", 1e7, _sparse),

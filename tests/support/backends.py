@@ -11,6 +11,7 @@ import numpy as np
 
 from gpukmeans.backends.partitioned.streamed import StreamedRows
 from gpukmeans.backends.reference import ReferenceRows
+from gpukmeans.backends.uncompiled import UncompiledRows
 from gpukmeans.memory.budget import Keep, PartPlan
 from gpukmeans.placement import selection
 from gpukmeans.placement.devices import Cpu
@@ -59,6 +60,7 @@ def routed_through(make_rows):
 BACKENDS = {
     "cuda": cuda.route,
     "cpu": routed_through(host_rows),
+    "numpy": routed_through(UncompiledRows),
     "strict": routed_through(strict_rows),
     "parts": routed_through(three_parts),
 }

@@ -8,6 +8,7 @@ import numpy as np
 
 import gpukmeans
 from gpukmeans.placement.diagnosis import devices
+from gpukmeans.placement.small_jobs import always_compiling
 from gpukmeans.utils.text import install_command, printable
 
 _CORE = "numpy", "numba", "llvmlite", "duckdb", "chardet", "clevercsv", "pyarrow", "python-calamine"
@@ -50,6 +51,7 @@ def _print_line(subject: str, text: str) -> None:
     print(f"{subject:<14}{printable(text)}", flush=True)
 
 
+@always_compiling()
 def _self_check(device: str) -> str | None:
     """Compare small fits on this device with plain NumPy. Returns the first fault, if any."""
     rng = np.random.default_rng(0)

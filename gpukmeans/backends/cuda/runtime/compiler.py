@@ -23,6 +23,7 @@ import numpy as np
 from gpukmeans.backends.common import birch, bounds, exact, integers
 from gpukmeans.backends.common.digest import source_digest
 from gpukmeans.errors import DeviceError
+from gpukmeans.utils.terminal import CompileNotice
 
 if not hasattr(np, "row_stack"):  # NumPy 2.5 dropped it, and numba-cuda 0.30 still looks it up
     np.row_stack = np.vstack  # type: ignore[attr-defined]  # noqa: NPY201
@@ -37,6 +38,7 @@ from numba.cuda.np.numpy_support import from_dtype
 
 CACHE_VARIABLE = "GPUKMEANS_CUDA_CACHE"
 _DIGEST = source_digest("cpu", "host", "partitioned", "sparse")
+_notice = CompileNotice("kernels for this GPU")
 _ENTRY_NAME = re.compile(r"\w+-sm\d+-([0-9a-f]{24})\.zip")
 # Installations share the cache folder, so a recent entry of another digest may still be in use.
 _SECONDS_TO_KEEP_OTHERS = 7 * 24 * 3600
@@ -80,7 +82,7 @@ def build(
         return Binary(*json.loads(archive.read("text.json")), archive.read("kernel.cubin"))  # type: ignore[call-arg]
     # Numba keeps its stack frames in reference cycles. On this thread they would include the
     # caller's frames, and keep its GPU arrays alive.
-    with ThreadPoolExecutor(1, "gpukmeans-compile") as thread:
+    with _notice.compiling(), ThreadPoolExecutor(1, "gpukmeans-compile") as thread:
         ptx = thread.submit(_translate, function, kinds, limits, capability).result()
     # Some GPUs and dtypes need more registers than the limits leave.
     for blocks_per_sm in range(limits[1], 0, -1):

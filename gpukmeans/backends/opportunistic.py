@@ -1,0 +1,106 @@
+"""Rows that use the CPU's kernels where those are loaded or cached, and NumPy where they are not.
+
+Both give the same bits, so the choice can be made for each operation. Once NumPy has taken about as
+long in this process as compiling would, the missing kernels are compiled after all. That is the
+rule of the ski-rental problem: it loses at most twice as much time as the best choice in hindsight.
+"""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gpukmeans.backends.cpu.rows import CpuAssignment, CpuRows
+from gpukmeans.backends.cpu.runtime.compiler import NotCompiled, may_compile
+from gpukmeans.backends.datatypes import Totals
+from gpukmeans.backends.resident import ResidentAssignmentBase
+from gpukmeans.backends.uncompiled import UncompiledAssignment, UncompiledRows, numpy_time
+from gpukmeans.utils.caching import cached_property
+
+
+def _or_numpy(compiled: Callable[..., Any]) -> Any:
+    """Wrap a method of `CpuRows`, so that it falls back on that of `UncompiledRows`."""
+    name = compiled.__name__
+
+    def method(rows: "OpportunisticRows", *arguments: Any, **keywords: Any) -> Any:
+        if name not in rows.missing or numpy_time.repays_compiling:
+            token = may_compile.set(numpy_time.repays_compiling)
+            try:
+                return compiled(rows, *arguments, **keywords)
+            except NotCompiled:
+                rows.missing |= {name}
+            finally:
+                may_compile.reset(token)
+        started = time.perf_counter()
+        result = getattr(rows.uncompiled, name)(*arguments, **keywords)
+        numpy_time.add_since(started)
+        return result
+
+    return method
+
+
+class OpportunisticRows(CpuRows):
+    missing: frozenset[str] = frozenset()  # methods to skip, since each miss reads the disk
+
+    @cached_property
+    def uncompiled(self) -> UncompiledRows:
+        options: Any = {"tables": self.tables, "profile": self._profile}
+        return UncompiledRows(self.values, self.weights, self.setting, **options)
+
+    checked_labels = _or_numpy(CpuRows.checked_labels)
+    churn = _or_numpy(CpuRows.churn)
+    distances = _or_numpy(CpuRows.distances)
+    draw = _or_numpy(CpuRows.draw)
+    gains = _or_numpy(CpuRows.gains)
+    group_distances = _or_numpy(CpuRows.group_distances)
+    leader_phase = _or_numpy(CpuRows.leader_phase)
+    magnitudes = _or_numpy(CpuRows.magnitudes)
+    means = _or_numpy(CpuRows.means)
+    nearest = _or_numpy(CpuRows.nearest)
+    own_distances = _or_numpy(CpuRows.own_distances)
+    segment_sum = _or_numpy(CpuRows.segment_sum)
+    select_seeds = _or_numpy(CpuRows.select_seeds)
+    shortlists = _or_numpy(CpuRows.shortlists)
+    sides = _or_numpy(CpuRows.sides)
+    totals = _or_numpy(CpuRows.totals)
+    unsquared_distances = _or_numpy(CpuRows.unsquared_distances)
+    update_min_distances = _or_numpy(CpuRows.update_min_distances)
+
+    def bounded_assignment(self, problems: int, k: int) -> Any:
+        return OpportunisticAssignment(self, problems, k)
+
+
+class OpportunisticAssignment(ResidentAssignmentBase):
+    """A `CpuAssignment` until one of its kernels is missing, and then an `UncompiledAssignment`."""
+
+    rows: OpportunisticRows
+
+    def __init__(self, rows: OpportunisticRows, problems: int, k: int) -> None:
+        self.rows, self._shape = rows, (problems, k)
+        self._compiled: CpuAssignment | None = None
+        self._uncompiled: UncompiledAssignment | None = None
+
+    def assign(self, centers: np.ndarray, active: np.ndarray) -> Totals:
+        rows = self.rows
+        # A pass that fails may have changed some labels already.
+        before = None if self._compiled is None else self.labels.copy()
+        if self._uncompiled is None:
+            token = may_compile.set(numpy_time.repays_compiling)
+            try:
+                self._compiled = self._compiled or CpuAssignment(rows, *self._shape)
+                self.labels = self._compiled.labels
+                return self._compiled.assign(centers, active)
+            except NotCompiled:
+                self._compiled = None
+            finally:
+                may_compile.reset(token)
+        started = time.perf_counter()
+        if self._uncompiled is None:
+            self._uncompiled = UncompiledAssignment(rows.uncompiled, *self._shape)
+            if before is not None:
+                self._uncompiled.relabel(before)
+        totals = self._uncompiled.assign(centers, active)
+        self.labels = self._uncompiled.labels
+        numpy_time.add_since(started)
+        return totals
