@@ -1,10 +1,5 @@
-"""What the library costs apart from large fits: start-up, small calls and memory."""
+"""What the library costs apart from large fits: small calls and memory."""
 
-import os
-import subprocess
-import sys
-import tempfile
-import time
 import tracemalloc
 from collections.abc import Iterator
 
@@ -16,27 +11,6 @@ from bench.contests import Row
 from bench.timing import print_table, race
 from bench.workloads import WORKLOADS
 from gpukmeans.typing import Refine
-
-_SMALL_FIT = (
-    "import gpukmeans, numpy; gpukmeans.fit(numpy.random.default_rng(0).random((1000, 4)), 5)"
-)
-
-
-def start_up() -> Iterator[Row]:
-    with tempfile.TemporaryDirectory() as cache:
-        steps = {
-            "import gpukmeans": "import gpukmeans",
-            "first fit after installing": _SMALL_FIT,
-            "first fit afterwards": _SMALL_FIT,
-        }
-        for name, code in steps.items():
-            start = time.perf_counter()
-            subprocess.run(
-                [sys.executable, "-c", code],
-                check=True,
-                env=os.environ | {"NUMBA_CACHE_DIR": cache},
-            )
-            yield {"new process": name, "s": time.perf_counter() - start}
 
 
 def small_calls() -> Iterator[Row]:
@@ -84,6 +58,5 @@ def memory() -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    print_table("Start-up", start_up())
     print_table("Small calls", small_calls())
     print_table("Peak memory beyond the input", memory())

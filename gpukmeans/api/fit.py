@@ -148,10 +148,10 @@ def fit(
     plan = make_plan(k, init, n_init, refine, max_iter, tol, sample)
     seed = options.seed_number(seed)
     limits = options.size_limits(min_size, max_size, balanced, k, table.values.shape[0])
-    passes, needs = distances_per_row(k, plan), plan.needs(table.values.shape, k)
+    work, needs = distances_per_row(k, plan), plan.needs(table.values.shape, k)
     needs += size_needs(k) if limits else ()
     with (
-        place(table, weights, setting, device, passes, k=k, needs=needs) as rows,
+        place(table, weights, setting, device, work, k=k, needs=needs) as rows,
         progress_watcher(progress, rows, plan, table.scaling) as watch,
     ):
         rng = np.random.default_rng(seed)

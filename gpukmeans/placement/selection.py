@@ -210,12 +210,12 @@ def _choose_device(
     if values.size * distances_per_row < _MIN_GPU_MULTIPLY_ADDS:
         return _CPU
     from gpukmeans.backends.cuda import unavailable_reason
-    from gpukmeans.backends.cuda.checks import trial
+    from gpukmeans.backends.cuda.checks import dry_run
 
     if unavailable_reason():
         return _CPU
     uses_birch = any(stage.runs_birch for stage in needs)
-    if failure := trial.failure(values, setting, k, distances_per_row, uses_birch):
+    if failure := dry_run.failure(values, setting, k, distances_per_row, uses_birch):
         message = f"running on the CPU, because the GPU failed: {failure}"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
         return _CPU

@@ -1,6 +1,5 @@
 """A small job runs without the compiler, and gives the bits of the compiled kernels."""
 
-import itertools
 import sys
 
 import numpy as np
@@ -10,11 +9,11 @@ from numpy.testing import assert_array_equal
 import gpukmeans
 from gpukmeans.backends import uncompiled
 from gpukmeans.backends.cpu.rows import CpuRows
-from gpukmeans.backends.cpu.runtime import compiler, launch
 from gpukmeans.backends.opportunistic import OpportunisticRows
 from gpukmeans.backends.uncompiled import numpy_time
 from gpukmeans.memory.stages import Stage
 from gpukmeans.placement import small_jobs
+from tests.support.backends import with_missing_kernels
 from tests.support.data import blobs
 from tests.support.processes import python
 
@@ -54,31 +53,13 @@ def default_policy(monkeypatch):
     monkeypatch.setattr(numpy_time, "repays_compiling", False)
 
 
-@pytest.fixture
-def missing_kernels(default_policy, monkeypatch):
-    """Makes every so many launches fail as if their kernel were not compiled yet."""
-
-    def install(period):
-        calls, launched = itertools.count(1), launch.Launch.__call__
-
-        def sometimes_missing(*arguments):
-            if not compiler.may_compile.get() and next(calls) % period == 0:
-                raise compiler.NotCompiled
-            return launched(*arguments)
-
-        monkeypatch.setattr(launch.Launch, "__call__", sometimes_missing)
-
-    return install
-
-
 @pytest.mark.parametrize("period", [1, 2, 5, 12, 31])
 @pytest.mark.parametrize("width", [3, 40])
-def test_a_kernel_may_be_missing_at_any_point(missing_kernels, period, width):
+def test_a_kernel_may_be_missing_at_any_point(monkeypatch, period, width):
     X = blobs(600, width, 9, 3, np.float32, np.random.default_rng(period))[0]
     options = {"seed": 0, "n_init": 2, "sample_weight": np.arange(600) % 5 / 3}
-    with small_jobs.always_compiling():
-        expected = gpukmeans.fit(X, 12, **options)
-    missing_kernels(period)
+    expected = gpukmeans.fit(X, 12, **options)
+    with_missing_kernels(monkeypatch, period)
     result = gpukmeans.fit(X, 12, **options)
     assert numpy_time.seconds > 0
     for field in "centers", "labels", "mass", "inertia", "history":
@@ -93,8 +74,8 @@ def test_cached_kernels_are_used(default_policy):
     assert numpy_time.seconds == 0
 
 
-def test_kernels_compile_once_numpy_has_taken_as_long(missing_kernels, monkeypatch):
-    missing_kernels(1)
+def test_kernels_compile_once_numpy_has_taken_as_long(default_policy, monkeypatch):
+    with_missing_kernels(monkeypatch, 1)
     monkeypatch.setattr(uncompiled, "SECONDS_TO_COMPILE", 0.0)
     fallbacks, add = [], numpy_time.add_since
     monkeypatch.setattr(numpy_time, "add_since", lambda started: fallbacks.append(add(started)))

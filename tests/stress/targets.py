@@ -9,7 +9,7 @@ import pytest
 
 from gpukmeans.backends.cpu.assign import routing as cpu_routing
 from tests.stress.cases import pick
-from tests.support.backends import BACKENDS, local_cluster
+from tests.support.backends import BACKENDS, local_cluster, with_missing_kernels
 
 
 def _cpu_name(route, k):
@@ -65,6 +65,7 @@ class Target(NamedTuple):
 TARGETS = {
     "cpu": Target("cpu", 3e8),
     "numpy": Target("numpy", 3e6),
+    "mixed": Target("mixed", 3e6),
     "strict": Target("strict", 1e6),
     "parts": Target("parts", 3e7),
     "sparse": Target("cpu", 1e7, _sparse),
@@ -89,7 +90,7 @@ def _record(patch, module, name_of, reached):
 def entered(name):
     """Send the public API to a target."""
     with pytest.MonkeyPatch.context() as patch, ExitStack() as stack:
-        BACKENDS[TARGETS[name].backend](patch)
+        (BACKENDS | {"mixed": with_missing_kernels})[TARGETS[name].backend](patch)
         if name == "cluster":
             pytest.importorskip("distributed")
             stack.enter_context(local_cluster().get_client())

@@ -1,6 +1,8 @@
 """Every backend, as a way to route the public API through it."""
 
+import itertools
 import logging
+import math
 import os
 from functools import cache
 from itertools import pairwise
@@ -9,9 +11,11 @@ from unittest import mock
 import array_api_strict
 import numpy as np
 
+from gpukmeans.backends import uncompiled
+from gpukmeans.backends.cpu.runtime import compiler, launch
+from gpukmeans.backends.opportunistic import OpportunisticRows
 from gpukmeans.backends.partitioned.streamed import StreamedRows
 from gpukmeans.backends.reference import ReferenceRows
-from gpukmeans.backends.uncompiled import UncompiledRows
 from gpukmeans.memory.budget import Keep, PartPlan
 from gpukmeans.placement import selection
 from gpukmeans.placement.devices import Cpu
@@ -57,10 +61,26 @@ def routed_through(make_rows):
     return lambda monkeypatch: monkeypatch.setattr(selection, "host_rows", make_rows)
 
 
+def with_missing_kernels(monkeypatch, period=7):
+    """Rows that fall back on NumPy, as if the kernel of every so many launches were missing."""
+    calls, launched = itertools.count(1), launch.Launch.__call__
+
+    def sometimes_missing(*arguments):
+        if not compiler.may_compile.get() and next(calls) % period == 0:
+            raise compiler.NotCompiled
+        return launched(*arguments)
+
+    monkeypatch.setattr(launch.Launch, "__call__", sometimes_missing)
+    monkeypatch.setattr(selection, "host_rows", OpportunisticRows)
+    monkeypatch.setattr(uncompiled, "SECONDS_TO_COMPILE", math.inf)
+    monkeypatch.setattr(uncompiled.numpy_time, "seconds", 0.0)
+    monkeypatch.setattr(uncompiled.numpy_time, "repays_compiling", False)
+
+
 BACKENDS = {
     "cuda": cuda.route,
     "cpu": routed_through(host_rows),
-    "numpy": routed_through(UncompiledRows),
+    "numpy": routed_through(uncompiled.UncompiledRows),
     "strict": routed_through(strict_rows),
     "parts": routed_through(three_parts),
 }

@@ -25,7 +25,7 @@ from gpukmeans.backends.resident import UnboundedAssignment
 # Tolerances: the share by which an assignment's cost may exceed the least possible.
 EXACT = 1e-10  # a tenth of what docs/sizes.md promises
 ROUGH = 3e-3
-LOOSE = np.inf  # at this one, a few rows may even break the limits
+LOOSE = np.inf  # with this tolerance, a few rows may even break the limits
 
 _ROUNDING = 1e-13  # a saving below this share of the moved rows' costs may be only rounding
 # Rows of weight zero get this share of the largest weight, so that they still prefer near centres.
@@ -38,7 +38,7 @@ _BOX_GROWTH, _BOX_SHRINKAGE = 3.0, 2.0
 _FIRST_BOX = 1 / 8  # its radius, as a share of the largest change of a price in the last assignment
 _MARGIN_PER_RADIUS = 0.1  # the least margin after a null step
 _SERIOUS_SHARE = 0.1  # a serious step raises the bound by this share of what the lists predicted
-_NULL_STEPS_BEFORE_REPAIR = 2
+_NULL_STEPS_BEFORE_FORCED_MOVES = 2
 _PRICE_CAUTION = 0.5  # a predicted change of price is lowered by this share of its size
 _LOOSE_SHARE = 1 / 256  # of the rows may break the limits at the tolerance `LOOSE`
 # The margin is adapted so that the lists hold about this many moves for each row that last moved,
@@ -123,7 +123,7 @@ class LimitedAssignment(UnboundedAssignment):
         means = rows.like(xp.astype(means, rows.centers_dtype), None)
         own = xp.broadcast_to(xp.arange(means.shape[0], dtype=xp.int32), (2, means.shape[0]))
         old, new = rows.to_host(means.own_distances(xp.concat([before, centers]), own))
-        # Err low: too high a price can attract all rows, while too low a one loses only its own.
+        # Err low: a high price can attract all rows, while a low one only loses a cluster's own.
         changes = (new - old - _PRICE_CAUTION * np.abs(new - old)) * (self._sizes > 0)
         if rows.weights is not None:
             mass = rows.to_host(limb_total(totals.flow[0, :, MASS, :]))
@@ -208,7 +208,7 @@ class LimitedAssignment(UnboundedAssignment):
             is_reliable = is_feasible and saving <= cost  # else the gap may be only rounding
             if self._is_near_enough(self._sizes) or (is_reliable and gap <= self.tolerance * cost):
                 return cost
-            if not is_feasible and null_steps >= _NULL_STEPS_BEFORE_REPAIR:
+            if not is_feasible and null_steps >= _NULL_STEPS_BEFORE_FORCED_MOVES:
                 # Among tied centres, the lists would find those with room only a few at a time.
                 self._move(*_feasibility_moves(self._labels, self._sizes, self._limits))
                 radius *= _BOX_SHRINKAGE * _BOX_GROWTH

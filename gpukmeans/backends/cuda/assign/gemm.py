@@ -1,8 +1,10 @@
 """The matrix product of float16 rows and centres on tensor cores, pipelined through shared memory.
 
 A *vector* is a row or a centre, and a *slab* is a run of columns of a tile's vectors. Slabs pass
-through a ring buffer of *stages*, which are filled some steps before they are multiplied, so that
-copying overlaps arithmetic. Each warp multiplies its own rows with all of a tile's centres. The
+through a ring buffer of pipeline stages, which are filled some steps before they are multiplied, so
+that copying overlaps arithmetic.
+
+Each warp multiplies its own rows with all of a tile's centres. The
 layouts are those that the PTX ISA specifies for `mma.sync` and `wgmma`.
 """
 

@@ -24,7 +24,9 @@ from gpukmeans.backends.cuda.runtime.compiler import helper
 from gpukmeans.backends.cuda.runtime.pointers import Pointer, shifted
 from gpukmeans.backends.cuda.runtime.threads import lane
 
-QUAD, STRIP, OFFSETS = 4, 32, 8
+QUAD = 4  # lanes that share a row, as the layout of `mma` dictates
+STRIP = 32  # consecutive places
+OFFSETS = STRIP // QUAD  # the places of a strip that one lane holds
 KEPT_TILES = 3  # each costs two registers for each row; an estimate
 
 # A lane lists its candidates in one word for each kept tile. From the top, the word holds the
@@ -43,7 +45,7 @@ class Maxima(NamedTuple):
 class MaximaOperations(NamedTuple):
     size: int
     clear: Callable[..., Any]
-    enter: Callable[..., Any]
+    update_maxima: Callable[..., Any]
     own_top: Callable[..., Any]
     own_top2: Callable[..., Any]
     list_candidates: Callable[..., Any]
@@ -91,7 +93,7 @@ def maxima_operations(tile_centers: int, held_rows: int) -> MaximaOperations:
         return top
 
     @helper
-    def enter(maxima: Maxima, sums: Pointer, first: Any, tops: Pointer) -> None:
+    def update_maxima(maxima: Maxima, sums: Pointer, first: Any, tops: Pointer) -> None:
         """Add the scores of the tile that starts at `first`. `tops` gets each row's highest."""
         for row in range(held_rows):
             scores = shifted(maxima.scores, row * size)
@@ -153,4 +155,4 @@ def maxima_operations(tile_centers: int, held_rows: int) -> MaximaOperations:
             word = word if scores[i] > threshold else np.uint32(0)
             words[i] = word if i or scores[KEPT_TILES] <= threshold else np.uint32(TOO_MANY)
 
-    return MaximaOperations(size, clear, enter, own_top, own_top2, list_candidates)
+    return MaximaOperations(size, clear, update_maxima, own_top, own_top2, list_candidates)

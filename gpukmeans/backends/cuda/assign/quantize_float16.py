@@ -23,8 +23,8 @@ is within aB + γh of x·c − h + (aB + γh), that is
 
 The lower bound depends on the score alone, so one far centre does not loosen it for the others.
 
-That *diffuse* bound grows with ‖x‖ ‖c‖. It suits data whose centres are nearer to the origin than
-to their rows. For the rest there is a *tight* one. Put x' and c' in the place of x and c above,
+That bound grows with ‖x‖ ‖c‖. It suits *diffuse* clusters, whose centres are nearer to the origin
+than to their rows. *Tight* clusters have another. Put x' and c' in the place of x and c above,
 with e = t = 0. That bounds ‖x' − c'‖, and ‖x − c‖ is within e(x) + e(c) of it. A lower bound takes
 for e(c) the largest of them, or float16's own error, 2⁻¹¹ (X + ‖x' − c'‖) + 2⁻¹⁸, if that is less:
 clamping to float16's range only moves points closer. Each warp takes one of the two bounds.
@@ -78,7 +78,7 @@ class Float16Rows(NamedTuple):
     """Each row in the frame of its nearest anchor."""
 
     codes: Pointer  # (tables × n, stride) float16, padded with zeros
-    stats: Pointer  # (tables × n, ROW_FACTS) float32
+    stats: Pointer  # (tables × n, ROW_STATS) float32
     size: int  # n
     stride: int
     tables: int
@@ -111,7 +111,7 @@ class ErrorTerms(NamedTuple):
     kind: int  # DIFFUSE or TIGHT
     square: Any  # ‖x‖² or ‖x'‖², respectively
     residual: Any  # e(x)
-    size: Any  # X
+    norm_bound: Any  # X
     factor: Any  # a
     max_residual: Any  # of e(c)
 
@@ -136,7 +136,7 @@ def bind_encoding(source: Source, framing: Framing, rows: Float16Rows) -> Launch
 def allocate_centers(
     rows: Float16Rows, k: int, slab: Slab, max_residual: Array, xp: Any
 ) -> Float16Centers:
-    """`largest_residual` has the shape (b, anchors), which the other arrays follow."""
+    """`max_residual` has the shape (b, anchors), which the other arrays follow."""
     size = ceil_div(k, slab.vectors) * slab.vectors
     stats = xp.zeros((*max_residual.shape, PLANES, size, 2), dtype=xp.float32)
     stats[..., 0] = NO_SCORE
@@ -186,7 +186,7 @@ def _encode(
 
 
 @helper
-def _size(square: Any, residual: Any) -> Any:
+def _norm_bound(square: Any, residual: Any) -> Any:
     return math.sqrt(square) + residual + ptx.cast_like(square, FLOAT16_MIN_NORMAL)
 
 
@@ -207,7 +207,7 @@ def encode_rows(source: Source, framing: Framing, rows: Float16Rows, error: Any)
             residual = np.float32(found[2]) + math.sqrt(square) * np.float32(2 * ROUNDOFF)
             stats = shifted(rows.stats, ROW_STATS * row)
             stats[0], stats[1] = square * down, coded_square * down
-            stats[2], stats[3] = residual * up, _size(square, residual) * up
+            stats[2], stats[3] = residual * up, _norm_bound(square, residual) * up
 
 
 @helper
@@ -249,10 +249,10 @@ def encode_center(
     if lane() == 0:
         diffuse, tight = plane_of(centers, DIFFUSE), plane_of(centers, TIGHT)
         shrink = (centers.error - 1.0) / 2
-        reach = ptx.fmax(_size(square, residual), residual / _RATIO)
-        diffuse[2 * place], diffuse[2 * place + 1] = shrink * square, reach * UP
+        norm_bound = ptx.fmax(_norm_bound(square, residual), residual / _RATIO)
+        diffuse[2 * place], diffuse[2 * place + 1] = shrink * square, norm_bound * UP
         tight[2 * place] = shrink * coded_square
-        tight[2 * place + 1] = _size(coded_square, 0.0) * UP
+        tight[2 * place + 1] = _norm_bound(coded_square, 0.0) * UP
         rounded_up = np.float32(residual) * UP
         plane_of(centers, _RESIDUALS)[2 * place] = rounded_up
         ptx.atomic_max_float(centers.max_residual, 0, rounded_up)
@@ -271,20 +271,20 @@ def suits_diffuse_bound(stats: Any, label: Any, upper: Any, some_start: Any) -> 
 
 @helper
 def error_terms(stats: Any, gamma: Any, max_residual: Any, kind: int) -> ErrorTerms:
-    square, coded_square, residual, size = stats
-    factor = gamma * size
+    square, coded_square, residual, norm_bound = stats
+    factor = gamma * norm_bound
     if kind == DIFFUSE:
-        factor += residual + np.float32(_RATIO) * size
+        factor += residual + np.float32(_RATIO) * norm_bound
     # Twice γ more than covers the division by 1 − γ, and the rounding here.
     factor *= np.float32(1) + gamma + gamma
     scored = square if kind == DIFFUSE else coded_square
-    return ErrorTerms(kind, scored, residual, size, factor, ptx.float_of(max_residual))
+    return ErrorTerms(kind, scored, residual, norm_bound, factor, ptx.float_of(max_residual))
 
 
 @helper
 def _residuals(terms: ErrorTerms, distance: Any) -> Any:
     """e(x) + e(c), for a centre whose copy is at this distance from the row's."""
-    theirs = (terms.size + distance) * _FLOAT16_ERROR + _SUBNORMAL_ERROR
+    theirs = (terms.norm_bound + distance) * _FLOAT16_ERROR + _SUBNORMAL_ERROR
     return loosen_upper(terms.residual, ptx.fmin(theirs, terms.max_residual))
 
 
@@ -307,11 +307,11 @@ def score_threshold(terms: ErrorTerms, distance: Any) -> Any:
 def upper_bound(terms: ErrorTerms, centers: Float16Centers, score: Any, place: int) -> Any:
     """An upper bound on the distance to a centre that has this score."""
     stats, gamma = plane_of(centers, terms.kind), centers.error
-    start, reach = stats[2 * place], stats[2 * place + 1]
-    margin = terms.factor * reach - start * gamma * (np.float32(1) + gamma + gamma)
+    start, norm_bound = stats[2 * place], stats[2 * place + 1]
+    margin = terms.factor * norm_bound - start * gamma * (np.float32(1) + gamma + gamma)
     square = terms.square * (UP + np.float32(3) * _SUM_ERROR * gamma)
     upper = ptx.sqrt_approx(square - (score + score) + np.float32(4) * margin * UP * UP) * UP
     if terms.kind == TIGHT:
         of_center = plane_of(centers, _RESIDUALS)[2 * place]
         upper = loosen_upper(upper, loosen_upper(terms.residual, of_center))
-    return upper if terms.size < REACH else np.float32(np.inf)
+    return upper if terms.norm_bound < REACH else np.float32(np.inf)

@@ -89,9 +89,9 @@ def _reserve(queue: Queue, count: int) -> int:
 
 
 @helper
-def _fill(state: PassState, queue: Queue, place: int, row: int, votes: int) -> None:
+def _fill(state: PassState, queue: Queue, start: int, row: int, votes: int) -> None:
     if votes >> lane() & 1:
-        queue.rows[slot_of(state, place + ptx.bit_count(votes & ((1 << lane()) - 1)))] = row
+        queue.rows[slot_of(state, start + ptx.bit_count(votes & ((1 << lane()) - 1)))] = row
 
 
 @helper
@@ -109,11 +109,11 @@ def excluded_id(excluded: Pointer, slot: int) -> Any:
 
 
 @helper
-def is_excluded(excluded: Pointer, excluded_ids: Any, center: int) -> bool:
+def is_excluded(excluded: Pointer, excluded_center: Any, center: int) -> bool:
     """False at compile time if there are no exclusions."""
     if excluded is None:
         return False
-    return bool(excluded_ids == np.int32(center))
+    return bool(excluded_center == np.int32(center))
 
 
 @helper

@@ -96,10 +96,10 @@ def tensor_screen(tiling: Tiling, generation: Generation) -> Kernel:
         blocks_per_sm = min(blocks_per_sm, 2)  # the operands pass through registers
     operations = slab_operations(tiling, generation)
     lead, swizzled, slab_row, copy, commit, await_slab, add_slab, await_sums = operations
-    held_rows, across, chunks = warp_rows // 8, tile_centers // 8, depth // CHUNK
+    held_rows, fragments_per_tile, chunks = warp_rows // 8, tile_centers // 8, depth // CHUNK
     reduction = maxima_operations(tile_centers, held_rows)
-    kept, clear, enter, own_top, own_top2, list_candidates = reduction
-    held_sums = held_rows * 2 * across
+    kept, clear, update_maxima, own_top, own_top2, list_candidates = reduction
+    held_sums = held_rows * 2 * fragments_per_tile
     held_scores, held_tiles = held_rows * kept, held_rows * KEPT_TILES
     row_slab, center_slab = tile_rows * depth, tile_centers * depth
     centers_at, stats_at = row_stages * row_slab, tiling.slab_bytes
@@ -201,11 +201,14 @@ def tensor_screen(tiling: Tiling, generation: Generation) -> Kernel:
             np.uint32(frame_number(centers, tile.anchor)),
             np.uint32(my_table(rows.tables) * rows.size + row),
         )
-        seen, slot = in_frame(centers, np.int64(schedule.frame)), slot_of(state, np.int64(row))
+        framed_centers, slot = (
+            in_frame(centers, np.int64(schedule.frame)),
+            slot_of(state, np.int64(row)),
+        )
         stats = ptx.read_four(rows.stats, ROW_STATS * np.int64(schedule.row))
         label, upper = state.labels[slot], state.upper[slot]
-        some_start = plane_of(seen, TIGHT)[2 * (lane() * state.k // WARP)]
-        max_residual = seen.max_residual[0]
+        some_start = plane_of(framed_centers, TIGHT)[2 * (lane() * state.k // WARP)]
+        max_residual = framed_centers.max_residual[0]
         ahead = schedule.first_place, np.int32(0), np.int32(0)
         for _ in range(lead):
             ahead = fetch(rows, centers, schedule, ahead)
@@ -217,14 +220,14 @@ def tensor_screen(tiling: Tiling, generation: Generation) -> Kernel:
         sums: Pointer, stats: Pointer, factors: Pointer, excluded: Pointer, excluded_ids: Pointer
     ) -> None:
         """Set each sum to aB − (1 − γ) h. `excluded_ids` count from this lane's first place."""
-        for n in range(across):
+        for n in range(fragments_per_tile):
             pair = ptx.read_four(stats, 4 * (lane() & 3) + 16 * n)
             for r in range(held_rows):
                 for e in range(2):
                     start = ptx.fma(factors[r], pair[2 * e + 1], pair[2 * e])
                     if is_excluded(excluded, excluded_ids[r], 8 * n + e):
                         start = NO_SCORE
-                    sums[((r >> 1) * across + n) * 4 + (r & 1) * 2 + e] = start
+                    sums[((r >> 1) * fragments_per_tile + n) * 4 + (r & 1) * 2 + e] = start
 
     @helper
     def score_tiles(
@@ -262,7 +265,7 @@ def tensor_screen(tiling: Tiling, generation: Generation) -> Kernel:
                     break
             group, later = first >> schedule.shift, next_tile(centers, schedule, first)
             await_sums(sums)
-            enter(maxima, sums, first, tops)
+            update_maxima(maxima, sums, first, tops)
             if state.groups.number > 1:
                 top = ptx.fmax(top, own_top(tops))
                 if later >> schedule.shift != group:
@@ -283,7 +286,7 @@ def tensor_screen(tiling: Tiling, generation: Generation) -> Kernel:
         state: PassState,
         rows: Float16Rows,
         centers: Float16Centers,
-        done: Prefetched,
+        current: Prefetched,
         terms: ErrorTerms,
         maxima: Maxima,
         candidates: Candidates,
@@ -293,17 +296,20 @@ def tensor_screen(tiling: Tiling, generation: Generation) -> Kernel:
         A group's bound leaves out the row's best centre only once the row is settled.
         """
         place, best, second = own_top2(maxima)
-        row, seen = _own_row(rows, done.schedule), in_frame(centers, np.int64(done.schedule.frame))
+        row, framed_centers = (
+            _own_row(rows, current.schedule),
+            in_frame(centers, np.int64(current.schedule.frame)),
+        )
         label = look_up(state.groups.members, state.k, np.int64(place))
-        upper = loosen_upper(upper_bound(terms, seen, best, np.int64(place)), state.floor)
+        upper = loosen_upper(upper_bound(terms, framed_centers, best, np.int64(place)), state.floor)
         lower, threshold = _lower(state, terms, second), score_threshold(terms, upper)
         is_open = not is_pruned(lower, upper)
-        if done.is_mine:
+        if current.is_mine:
             others = _lower(state, terms, threshold) if is_open else lower
             store_label(state, row, label, upper, others)
             if state.groups.number > 1 and not is_open:
                 group_bound(state, row, np.int64(place) >> state.groups.shift)[0] = lower
-        votes = ptx.ballot(done.is_mine and is_open)
+        votes = ptx.ballot(current.is_mine and is_open)
         if votes:
             for r in range(held_rows):
                 its_row = np.int64(ptx.shuffle(np.uint32(row), owner(r)))
@@ -331,16 +337,18 @@ def tensor_screen(tiling: Tiling, generation: Generation) -> Kernel:
         loaded = prefetch(state, rows, centers, tile, my_row(state, queue, tile), True)
         tile = tile_at(state, queue, tiles, tile_rows, min(index + blocks(), count - 1))
         while index < count:
-            done, row = loaded, my_row(state, queue, tile)
-            suits = suits_diffuse_bound(done.stats, done.label, done.upper, done.some_start)
+            current, row = loaded, my_row(state, queue, tile)
+            suits = suits_diffuse_bound(
+                current.stats, current.label, current.upper, current.some_start
+            )
             kind = DIFFUSE if 2 * ptx.bit_count(ptx.ballot(suits)) > WARP else TIGHT
-            terms = error_terms(done.stats, centers.error, done.max_residual, kind)
-            score_tiles(state, rows, centers, done, terms, maxima)
+            terms = error_terms(current.stats, centers.error, current.max_residual, kind)
+            score_tiles(state, rows, centers, current, terms, maxima)
             index += blocks()
             tile = tile_at(state, queue, tiles, tile_rows, min(index, count - 1))
             ptx.barrier()  # before the last slab is overwritten
             loaded = prefetch(state, rows, centers, tile, row, index < count)
             tile = tile_at(state, queue, tiles, tile_rows, min(index + blocks(), count - 1))
-            finish_row(state, rows, centers, done, terms, maxima, candidates)
+            finish_row(state, rows, centers, current, terms, maxima, candidates)
 
     return screen_tensor

@@ -6,7 +6,7 @@ versions and the untouched subclusters that it would have seen. If all rows befo
 had guessed, its choice is the true one. So the rows before the first changed choice are right, and
 the new choices are better guesses for another round.
 
-Until the commit, a subcluster that a row opens has the number count + the row's place in the batch.
+Until the commit, a subcluster that a row opens has the number count + the row's index in the batch.
 That keeps the order of the subclusters, which breaks ties.
 """
 

@@ -1,4 +1,4 @@
-"""A trial of the kernels that a job would use, before `device="auto"` commits it to the GPU."""
+"""A dry run of the kernels that a job would use, before `device="auto"` commits it to the GPU."""
 
 from typing import Any
 
@@ -12,7 +12,9 @@ _BYTES_PER_ROW = 256  # besides its values: labels, bounds and the float16 copy'
 _USUAL_CENTERS = 64  # if the job has no k
 
 
-def failure(values: Any, setting: Setting, k: int, passes: int, summarizes: bool) -> str | None:
+def failure(
+    values: Any, setting: Setting, k: int, distances_per_row: int, uses_birch: bool
+) -> str | None:
     """Why the current GPU cannot compile these kernels or pass their self-check; or None."""
     count, width = values.shape
     budget = min(_MAX_BYTES, setting.memory_limit or _MAX_BYTES)
@@ -28,8 +30,8 @@ def failure(values: Any, setting: Setting, k: int, passes: int, summarizes: bool
             stand_in = cupy.ones((count, width), np.dtype(values.dtype).newbyteorder("="))
             rows = CudaRows(stand_in, None, setting)
             rows.check()
-            new_search(rows, 1, k or _USUAL_CENTERS, repeated=passes > 2 * k)
-            if summarizes:
+            new_search(rows, 1, k or _USUAL_CENTERS, repeated=distances_per_row > 2 * k)
+            if uses_birch:
                 self_check.verify_leader_phase(rows)
     except Exception as error:  # the caller's data takes no part, so the GPU is at fault
         return str(error) or type(error).__name__
