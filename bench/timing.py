@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpukmeans.placement.small_jobs import always_compiling
+
 _GLANCE_SECONDS = 0.01
 _SHORT_CALL_SECONDS = 0.02
 
@@ -35,8 +37,9 @@ def race(
     rest: float = 0.5,
 ) -> dict[str, Timed]:
     """Time each contender, which is called with the round's number to use as its seed."""
-    for contender in contenders.values() if warm_up else ():
-        contender(0)
+    with always_compiling():  # or a small job would be timed in NumPy, as with an empty cache
+        for contender in contenders.values() if warm_up else ():
+            contender(0)
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     results: dict[str, list[Any]] = {name: [] for name in contenders}
     for number in range(rounds):
