@@ -11,9 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from gpukmeans.backends.common.moving_averages import ArrayAverages
 from gpukmeans.backends.cpu.rows import CpuAssignment, CpuRows
 from gpukmeans.backends.cpu.runtime.compiler import NotCompiled, may_compile
 from gpukmeans.backends.datatypes import Totals
+from gpukmeans.backends.protocol import MovingAverages
 from gpukmeans.backends.resident import ResidentAssignmentBase
 from gpukmeans.backends.uncompiled import UncompiledAssignment, UncompiledRows, numpy_time
 from gpukmeans.utils.caching import cached_property
@@ -66,6 +68,12 @@ class OpportunisticRows(CpuRows):
     totals = _or_numpy(CpuRows.totals)
     unsquared_distances = _or_numpy(CpuRows.unsquared_distances)
     update_min_distances = _or_numpy(CpuRows.update_min_distances)
+
+    def new_averages(self, centers: np.ndarray, mass: float) -> MovingAverages:
+        """Their kernels keep state, so they cannot be replaced midway. Earlier misses decide."""
+        if self.missing:
+            return ArrayAverages(self, centers, mass)
+        return super().new_averages(centers, mass)
 
     def bounded_assignment(self, problems: int, k: int) -> Any:
         return OpportunisticAssignment(self, problems, k)

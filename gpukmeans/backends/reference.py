@@ -58,8 +58,10 @@ class ReferenceRows(ResidentRowsBase):
         return self._members(labels, k) @ self.xp.stack(limbs, axis=-1)
 
     def totals(self, labels: Array, k: int) -> Totals:
-        xp, members = self.xp, self._members(labels, k)
-        sums = xp.stack([members @ limb for limb in self._sum_limbs(labels.shape[0])], axis=2)
+        xp, problems, members = self.xp, labels.shape[0], self._members(labels, k)
+        weights, points = self._weights(problems)[..., None], self._points(problems)
+        limbs = product_limbs(weights, points, self.profile.sum_grid())
+        sums = xp.stack([members @ limb for limb in limbs], axis=2)
         counts = xp.astype(xp.sum(members, axis=-1), xp.int64)
         return Totals(sums, self.first_flow(labels, k), counts)
 
@@ -85,12 +87,6 @@ class ReferenceRows(ResidentRowsBase):
         ones = self.xp.ones(self.values.shape[0], dtype=self.xp.float64)
         return self.by_problem(ones if self.weights is None else self.weights, problems)
 
-    def _sum_limbs(self, problems: int) -> list[Array]:
-        """The (b, n, d) limbs of weight × point."""
-        terms = two_product(self._weights(problems)[..., None], self._points(problems))
-        products, errors = (split_into_limbs(term, self.profile.sum_grid()) for term in terms)
-        return [product + error for product, error in zip(products, errors, strict=True)]
-
     def _distance_blocks(self, centers: Array) -> Iterator[tuple[slice, Array]]:
         """Consecutive blocks of rows, each with its (b, rows, m) distances."""
         points = self._points(centers.shape[0])
@@ -106,6 +102,12 @@ def _squared_length(vectors: Array) -> Array:
     for column in range(1, vectors.shape[-1]):
         total = total + vectors[..., column] * vectors[..., column]
     return total
+
+
+def product_limbs(weights: Array, points: Array, grid: list[float]) -> list[Array]:
+    """The limbs of the exact products."""
+    products, errors = (split_into_limbs(term, grid) for term in two_product(weights, points))
+    return [product + error for product, error in zip(products, errors, strict=True)]
 
 
 def split_into_limbs(values: Array, grid: list[float]) -> list[Array]:

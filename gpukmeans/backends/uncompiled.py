@@ -9,12 +9,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from gpukmeans.backends.datatypes import Totals
-from gpukmeans.backends.reference import ReferenceRows, split_into_limbs
+from gpukmeans.backends.reference import ReferenceRows, product_limbs, split_into_limbs
 from gpukmeans.backends.resident import ResidentAssignmentBase
 from gpukmeans.utils.caching import cached_property
 
 _DISTANCES_PER_BLOCK = 1 << 20  # caps the memory of a search at a few tens of megabytes
 _DISTANCES_PER_STEP = 1 << 15  # two arrays of them fit in a core's second-level cache
+_TERMS_PER_STEP = 1 << 18
 SECONDS_TO_COMPILE = 5.0  # the kernels of a small fit, from `python -m bench.startup`
 
 
@@ -60,13 +61,19 @@ class UncompiledRows(ReferenceRows):
         limbs = split_into_limbs((self._weights(problems) * terms).ravel(), term_grid)
         return _sum_by(clusters, np.stack(limbs, axis=1), problems * k).reshape(problems, k, -1)
 
+    def terms(self, ids: np.ndarray) -> np.ndarray:
+        """(m, ...) what each of these rows adds to the sums, mass and count of its cluster."""
+        points, ones = self._columns.mT[np.divmod(ids, self.shape[0])], np.ones((len(ids), 1))
+        weights = ones if self.weights is None else self.weights[ids, None]
+        if self.weights is None:
+            sums = split_into_limbs(points, self.grids[0])
+        else:
+            sums = product_limbs(weights, points, self.grids[0])
+        return np.concatenate([*sums, *split_into_limbs(weights, self.grids[1]), ones], axis=1)
+
     @cached_property
-    def terms(self) -> np.ndarray:
-        """(t × n, ...) what each row adds to the sums, the mass and the count of its cluster."""
-        weights = self._weights(self.tables)
-        mass = split_into_limbs(weights[..., None], self.profile.mass_grid())
-        fields = *self._sum_limbs(self.tables), *mass, np.ones_like(mass[0])
-        return np.concatenate(fields, axis=-1).reshape(weights.size, -1)
+    def grids(self) -> tuple[list[float], list[float]]:
+        return self.profile.sum_grid(), self.profile.mass_grid()
 
     def totals(self, labels: np.ndarray, k: int) -> Totals:
         return UncompiledAssignment(self, len(labels), k).relabel(labels)
@@ -81,10 +88,11 @@ class UncompiledAssignment(ResidentAssignmentBase):
     rows: UncompiledRows
 
     def __init__(self, rows: UncompiledRows, problems: int, k: int) -> None:
-        self.rows = rows
+        self.rows, (limbs, mass_limbs) = rows, map(len, rows.grids)
         self.labels = np.full((problems, rows.shape[0]), -1, np.int32)
-        self._held = np.zeros((problems, k, rows.terms.shape[1]))
-        self._limbs = len(rows.profile.sum_grid())
+        self._mass_start = limbs * rows.shape[1]
+        # A spare cluster in front takes the label -1.
+        self._held = np.zeros((problems, 1 + k, self._mass_start + mass_limbs + 1))
 
     def assign(self, centers: np.ndarray, active: np.ndarray) -> Totals:
         labels = self.labels.copy()
@@ -96,22 +104,20 @@ class UncompiledAssignment(ResidentAssignmentBase):
 
     def relabel(self, labels: np.ndarray) -> Totals:
         """The totals of new (b, n) labels."""
-        rows, (problems, k, _) = self.rows, self._held.shape
-        moved = problem, row = np.nonzero(labels != self.labels)
-        terms = rows.terms[rows.first_id(problem, problems) + row]
-        slots = problem * (k + 1) + 1  # each problem has a spare one, for the label -1
-        gained, lost = (
-            _sum_by(slots + own[moved], terms, problems * (k + 1)).reshape(problems, k + 1, -1)
-            for own in (labels, self.labels)
-        )
-        changes = gained[:, 1:], lost[:, 1:]
-        self.labels, self._held = labels, self._held + (changes[0] - changes[1])
-        mass_start = self._limbs * rows.shape[1]
-        return Totals(
-            self._held[..., :mass_start].reshape(problems, k, self._limbs, -1).copy(),
-            np.stack([own[..., mass_start:-1] for own in (self._held, *changes)], axis=2),
-            self._held[..., -1].astype(np.int64),
-        )
+        rows, (problems, slots, size) = self.rows, self._held.shape
+        gained, lost = np.zeros((2, problems * slots, size))
+        all_moved, step = np.flatnonzero(labels != self.labels), max(1, _TERMS_PER_STEP // size)
+        for start in range(0, len(all_moved), step):
+            moved = problem, row = np.divmod(all_moved[start : start + step], rows.shape[0])
+            terms = rows.terms(rows.first_id(problem, problems) + row)
+            gained += _sum_by(problem * slots + 1 + labels[moved], terms, len(gained))
+            lost += _sum_by(problem * slots + 1 + self.labels[moved], terms, len(lost))
+        self._held += (gained - lost).reshape(problems, slots, size)
+        self.labels = labels
+        fields = [own.reshape(problems, slots, size)[:, 1:] for own in (self._held, gained, lost)]
+        sums = fields[0][..., : self._mass_start].reshape(problems, slots - 1, -1, rows.shape[1])
+        flow = np.stack([own[..., self._mass_start : -1] for own in fields], axis=2)
+        return Totals(sums.copy(), flow, fields[0][..., -1].astype(np.int64))
 
 
 def _distances(columns: np.ndarray, centers: np.ndarray) -> np.ndarray:
@@ -132,5 +138,4 @@ def _sum_by(slots: np.ndarray, terms: np.ndarray, count: int) -> np.ndarray:
     """(count, c) sums of the rows of (m, c) terms, by (m,) slot."""
     width = terms.shape[1]
     places = slots[:, None] * width + np.arange(width)
-    sums = np.bincount(places.ravel(), terms.ravel(), count * width)
-    return sums.astype(np.float64, copy=False).reshape(count, width)  # integers, if m is 0
+    return np.bincount(places.ravel(), terms.ravel(), count * width).reshape(count, width)

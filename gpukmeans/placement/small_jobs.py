@@ -15,14 +15,15 @@ from gpukmeans.memory.stages import Needs
 
 always_compiles = os.environ.get("GPUKMEANS_COMPILE") == "always"
 
-# These come from `python -m bench.startup`, on one x86 core.
+# These were fitted roughly to default fits of 150 to 50,000 rows on one x86 core.
 _SECONDS_TO_LOAD = 0.5  # Numba, and the kernels from a filled cache
 _SECONDS_PER_COLUMN = 2e-9  # of one distance in NumPy
 _OVERHEAD_COLUMNS = 4  # a distance's other costs, counted in columns
 _REFINING_DISTANCES = 1000  # for each row: local search first assigns it to a large summary
+_REFINING_SECONDS = 3e-4  # for each distance of a row: its trials grow with k, and not with n
 _BIRCH_SECONDS_PER_ROW = 3e-4  # its leader phase is a loop in Python
 
-_MAX_VALUES = 1 << 19  # NumPy takes about 100 bytes for each, which the memory budget leaves out
+_MAX_VALUES = 1 << 21  # NumPy takes about 32 bytes for each, so the job needs no memory budget
 
 
 def small_job_rows(
@@ -33,9 +34,11 @@ def small_job_rows(
     if always_compiles or numpy_time.repays_compiling or count * width > _MAX_VALUES:
         return None
     seconds = 0.0
-    if needs:
-        distances_per_row += _REFINING_DISTANCES * any(stage.refines for stage in needs)
-        seconds = _BIRCH_SECONDS_PER_ROW * count * any(stage.runs_birch for stage in needs)
+    if needs and any(stage.refines for stage in needs):
+        seconds += _REFINING_SECONDS * distances_per_row
+        distances_per_row += _REFINING_DISTANCES
+    if needs and any(stage.runs_birch for stage in needs):
+        seconds += _BIRCH_SECONDS_PER_ROW * count
     seconds += count * distances_per_row * (width + _OVERHEAD_COLUMNS) * _SECONDS_PER_COLUMN
     if seconds > SECONDS_TO_COMPILE:
         return None
