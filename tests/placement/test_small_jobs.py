@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 import gpukmeans
 from gpukmeans.backends import uncompiled
 from gpukmeans.backends.cpu.rows import CpuRows
+from gpukmeans.backends.datatypes import Setting
 from gpukmeans.backends.opportunistic import OpportunisticRows
 from gpukmeans.backends.uncompiled import numpy_time
 from gpukmeans.memory.stages import Stage
@@ -77,10 +78,14 @@ def test_cached_kernels_are_used(default_policy):
 def test_kernels_compile_once_numpy_has_taken_as_long(default_policy, monkeypatch):
     with_missing_kernels(monkeypatch, 1)
     monkeypatch.setattr(uncompiled, "SECONDS_TO_COMPILE", 0.0)
-    fallbacks, add = [], numpy_time.add_since
-    monkeypatch.setattr(numpy_time, "add_since", lambda started: fallbacks.append(add(started)))
-    gpukmeans.fit(np.random.default_rng(0).normal(size=(500, 3)), 5, seed=0)
-    assert len(fallbacks) == 1
+    rows = OpportunisticRows(np.array([[2.0, 3.0]]), None, Setting())
+    rows.check()
+    numpy_time.seconds, numpy_time.repays_compiling = 0.0, False
+    sums = rows.totals(np.zeros((1, 1), np.int32), 1).sums
+    spent = numpy_time.seconds
+    assert spent > 0
+    assert_array_equal(rows.totals(np.zeros((1, 1), np.int32), 1).sums[..., :2], sums)
+    assert numpy_time.seconds == spent
     assert small_jobs.small_job_rows((500, 3), 5, ()) is None
 
 

@@ -14,28 +14,37 @@ from gpukmeans.placement.small_jobs import always_compiling
 
 # (rows, columns, k). Between them they take every screen, the swap search and annealing.
 _SHAPES = (500, 3, 3), (30_000, 4, 16), (30_000, 40, 80), (15_000, 200, 300)
+_STREAMED_SHAPE = 400_000, 4, 256
+_STREAMED_LIMIT = 16_000_000  # too few bytes to hold the bounds of those rows
 _FEW_ROWS = 3000  # for the slower methods, whose kernels do not depend on the number of rows
 _THREADS = 2  # one thread would leave out the thread pool's kernels
 
 
 def run(arguments: Namespace) -> int:
-    rng = np.random.default_rng(0)
+    where = {"device": arguments.device, "threads": _THREADS}
     with always_compiling(), warnings.catch_warnings(action="ignore", category=UserWarning):
         for dtype in arguments.dtype:
             started = time.monotonic()
             for count, width, k in _SHAPES:
-                centers = rng.uniform(20, 100, (k, width))
-                X = (rng.choice(centers, count) + rng.uniform(-15, 15, (count, width))).astype(
-                    dtype
-                )
-                _use_everything(X, k, device=arguments.device, threads=_THREADS)
-            gpukmeans.fit(X[:, :1], 3, device=arguments.device, progress=False)
-            if arguments.device == "cpu" and dtype != "float16" and find_spec("scipy"):
-                from scipy.sparse import csr_array
+                _use_everything(_blobs(count, width, k, dtype), k, **where)
+            gpukmeans.fit(_blobs(_FEW_ROWS, 1, 3, dtype), 3, progress=False, **where)
+            if arguments.device == "cpu":
+                X = _blobs(*_STREAMED_SHAPE, dtype)
+                gpukmeans.fit(X, _STREAMED_SHAPE[2], memory_limit=_STREAMED_LIMIT, progress=False)
+                if dtype != "float16" and find_spec("scipy"):  # SciPy has no float16
+                    from scipy.sparse import csr_array
 
-                _use_everything(csr_array(X[:_FEW_ROWS] * (X[:_FEW_ROWS] > 90)), 20)
+                    X = _blobs(_FEW_ROWS, 200, 20, dtype)
+                    _use_everything(csr_array(X * (X > 90)), 20, **where)
             print(f"{dtype}: ready after {time.monotonic() - started:.0f} s", flush=True)
     return 0
+
+
+def _blobs(count: int, width: int, k: int, dtype: str) -> np.ndarray:
+    """Rows whose values fit every dtype."""
+    rng = np.random.default_rng(0)
+    centers = rng.choice(rng.uniform(20, 100, (k, width)), count)
+    return (centers + rng.uniform(-15, 15, (count, width))).astype(dtype)
 
 
 def _use_everything(X: Any, k: int, **where: Any) -> None:
