@@ -34,8 +34,13 @@ _SCRATCH_BYTES_PER_PART = 1 << 16
 
 MAX_PART_ROWS = 1 << 30  # kernels number resident rows in 32 bits
 
+# Kernels are loaded or compiled on first use, which is after the budget has been set. With an empty
+# cache, a streamed default fit grew the data segment by 326 MiB, of which 237 MiB were resident.
+_COMPILER_BYTES = 384 << 20
+
 # These follow from the reasons beside them, and were not tuned by measurement.
-_USABLE_SHARE = 0.75  # of free memory; the rest is for the compiler, stacks and the page cache
+_USABLE_SHARE = 0.75  # of free memory; the rest is for code, stacks and the page cache
+_MIN_SHARE = 0.125  # of free memory, even if that leaves less than `_COMPILER_BYTES`
 _PART_BYTES = 1 << 27  # small enough to stay in the page cache through the steps of one request
 _PART_ROWS_PER_CENTER = 64  # so that the work on the centres, which each part repeats, is minor
 _ACTIVE_PART_DIVISOR = 4  # the active part gets a quarter of the budget, and caches get the rest
@@ -59,8 +64,13 @@ def allowed_bytes(estimate: MemoryEstimate, device: Device, memory_limit: int | 
     free_bytes = device.free_bytes()
     labels = estimate.rows * LABEL_BYTES if device.is_host else 0  # those that are returned
     _require(estimate, free_bytes, f"the free memory of {device.name}", labels)
-    allowed = max(usable(free_bytes - labels), estimate.min_bytes)
-    return allowed if memory_limit is None else min(allowed, memory_limit)
+    left = free_bytes - labels
+    allowed = usable(left)
+    if memory_limit is not None:
+        allowed = min(allowed, memory_limit)
+    elif device.is_host:
+        allowed = min(allowed, max(left - _COMPILER_BYTES, int(_MIN_SHARE * left)))
+    return max(allowed, estimate.min_bytes)
 
 
 def usable(free_bytes: int) -> int:

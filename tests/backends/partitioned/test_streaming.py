@@ -13,6 +13,7 @@ from gpukmeans import metrics
 from gpukmeans.backends.partitioned.part import Part
 from gpukmeans.inputs.derived import Derived
 from gpukmeans.memory import budget, free
+from gpukmeans.memory.estimate import MemoryEstimate
 from gpukmeans.placement.devices import Cpu
 from tests.backends.partitioned.cases import OPTIONS, K, assert_same_fit, blobs
 from tests.support import oracle
@@ -184,6 +185,18 @@ def test_the_default_budget_respects_the_limit_of_the_process(tmp_path):
     command = [sys.executable, "-c", UNDER_A_LIMIT, file.filename]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.stdout == "a copy fails; True\n", done.stderr
+
+
+@pytest.mark.parametrize(
+    ("free_mib", "limit_mib", "expected_mib"),
+    [(8000, None, 6000), (1000, None, 616), (128, None, 16), (128, 80, 80), (128, 500, 96)],
+)
+def test_the_default_budget_leaves_room_to_compile(monkeypatch, free_mib, limit_mib, expected_mib):
+    estimate = MemoryEstimate(1 << 20, 64, 4, 8, 0, False)
+    monkeypatch.setattr(free, "free_bytes", lambda: (free_mib << 20) + 4 * estimate.rows)
+    assert (
+        budget.allowed_bytes(estimate, Cpu(), limit_mib and limit_mib << 20) == expected_mib << 20
+    )
 
 
 def test_no_part_has_more_rows_than_kernels_can_number(monkeypatch):
