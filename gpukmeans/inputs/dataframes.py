@@ -4,7 +4,7 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 from decimal import Decimal
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 from numbers import Real
@@ -163,11 +163,17 @@ def _sparse_values(wrapped: Any, columns: Sequence[str], name: str, categories: 
 
 
 def _read_dask(df: Any, name: str, wanted: tuple[str, ...] | None) -> tuple[Any, tuple[str, ...]]:
+    import dask
+
+    from gpukmeans.utils.dask_arrays import from_delayed
+
     empty, columns = read_dataframe(df._meta, name, wanted)
     # Dask's dtypes are only a guess. If float32 cannot hold the guess, the fit is in float64
     # anyway, so ask for float64, which also holds the values if the guess is wrong.
     empty = np.empty(empty.shape, empty.dtype if np.can_cast(empty.dtype, np.float32) else float)
-    return df.map_partitions(_partition_values, name, columns, empty.dtype, meta=empty), columns
+    read = dask.delayed(partial(_partition_values, name=name, columns=columns, dtype=empty.dtype))
+    chunks = [read(partition) for partition in df.to_delayed()]
+    return from_delayed(chunks, dask.compute(*map(dask.delayed(len), chunks)), empty), columns
 
 
 def _partition_values(

@@ -131,17 +131,17 @@ def _first_partition(series: Any) -> Any:
 
 def _read_dask(series: Any, name: str) -> Any:
     import dask
-    import dask.array
+
+    from gpukmeans.utils.dask_arrays import from_delayed
 
     first = read_lists(list_column(_first_partition(series)), name)
     # The first lists may hold Python integers and later ones fractions, so int64 becomes float64.
     width, dtype = first.shape[1], first.dtype if np.can_cast(first.dtype, np.float32) else float
     counts = series.map_partitions(len).compute().tolist()
     starts, blocks = np.cumsum([0, *counts]).tolist(), []
-    for partition, start, count in zip(series.to_delayed(), starts, counts, strict=False):
-        block = dask.delayed(_read_partition)(partition, name, start, width, dtype)
-        blocks.append(dask.array.from_delayed(block, (count, width), dtype))
-    return dask.array.concatenate(blocks)
+    for partition, start in zip(series.to_delayed(), starts, strict=False):
+        blocks.append(dask.delayed(_read_partition)(partition, name, start, width, dtype))
+    return from_delayed(blocks, counts, np.empty((0, width), dtype))
 
 
 def _read_partition(series: Any, name: str, first_row: int, width: int, dtype: Any) -> np.ndarray:

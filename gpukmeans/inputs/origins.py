@@ -3,6 +3,7 @@
 PyTorch and JAX arrays are viewed through DLPack, as NumPy on the host and as CuPy on a GPU.
 """
 
+import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -30,7 +31,7 @@ class Origin:
         import dask.array
 
         if is_dask_array(array):
-            return array.copy()
+            return copy.copy(array)  # with query planning, it has no `copy` method
         return dask.array.from_array(self.restore(array), (self.row_chunks,), name=False)
 
 

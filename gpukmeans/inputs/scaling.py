@@ -41,7 +41,9 @@ def standard_scaling(table: Table, weights: np.ndarray | None) -> np.ndarray:
     if is_dask_array(values):
         import dask
 
-        blocks = values.rechunk((step, -1)).to_delayed()[:, 0]
+        from gpukmeans.utils.dask_arrays import to_delayed
+
+        blocks = to_delayed(values.rechunk((step, -1), method="tasks"))
         found = dask.compute(*map(dask.delayed(_moments), blocks, masses, starts))
     else:
         found = map(_moments, (values[start : start + step] for start in starts), masses, starts)

@@ -42,8 +42,9 @@ class Table:
             offsets, scales = scaling
             values = Derived(self.values, lambda rows: (rows - offsets) / scales)
         else:
+            like = getattr(self.values, "_meta", self.values)  # for Dask, the chunks' library
             with origins.allocating_beside(self.values):
-                offsets, scales = np.asarray(scaling, like=self.values)
+                offsets, scales = np.asarray(scaling, like=like)
                 values = (self.values - offsets) / scales
         return replace(self, values=values, scaling=scaling)
 

@@ -10,6 +10,7 @@ import numpy as np
 from gpukmeans.inputs.origins import to_numpy
 from gpukmeans.inputs.tables import Table, unscale
 from gpukmeans.storage import Model
+from gpukmeans.utils.indexing import take_sorted
 from gpukmeans.utils.text import (
     aligned_columns,
     display_width,
@@ -158,7 +159,7 @@ def sampled_points(model: Model, table: Table, max_rows: int) -> tuple[np.ndarra
     """The ids of a fixed random sample of rows, and those rows as float64 points."""
     count = table.values.shape[0]
     ids = np.sort(np.random.default_rng(0).choice(count, min(count, max_rows), replace=False))
-    rows = table.values[ids]
+    rows = take_sorted(table.values, ids)
     points = (rows if table.is_sparse else to_numpy(rows)).astype(np.float64)
     if model.metric == "cosine":
         points = points * ((points * points).sum(axis=1) ** -0.5)[:, None]

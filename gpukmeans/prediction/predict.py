@@ -52,7 +52,7 @@ class Request(NamedTuple):
 
     def nearest_centers(self, m: int) -> tuple[Any, ...]:
         def split(both: Array) -> tuple[Array, Array]:
-            return both[:, :m].astype(np.int32), both[:, m:].copy()
+            return both[:, :m].astype(np.int32), both[:, m:].astype(both.dtype)
 
         # The second term allows for a quantized copy of the row.
         row_bytes = _BYTES_PER_PAIR * (m + 1) + 4 * self.table.values.shape[1]
@@ -124,7 +124,8 @@ def _labels_and_distances(part: ResidentRows, centers: Centers, limits: SizeLimi
 
 
 def _split_label_column(both: Array) -> tuple[Array, Array]:
-    return both[:, 0].astype(np.int32), both[:, 1].copy()
+    # `astype` copies, and Dask arrays have no `copy` under query planning.
+    return both[:, 0].astype(np.int32), both[:, 1].astype(both.dtype)
 
 
 def _nearest_centers(part: ResidentRows, centers: Centers, m: int) -> Array:
