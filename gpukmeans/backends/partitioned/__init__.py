@@ -4,5 +4,6 @@
 answers from its cache, or else from the request alone. `memory.budget` plans what it may cache.
 
 `streamed` holds the parts in this process, and `dask_cluster` holds them on the workers of a Dask
-cluster. `dask_array` has what all Dask input shares.
+cluster: `balancing` shares out the chunks, and `chunk_groups` runs on the workers. `dask_array` has
+what all Dask input shares.
 """

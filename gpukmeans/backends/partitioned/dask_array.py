@@ -1,8 +1,8 @@
 """Dask arrays: their chunks as parts, lazy results, and the rows of a job with no Dask cluster."""
 
-import itertools
-import uuid
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,7 +11,6 @@ import dask
 import dask.array as da
 import numpy as np
 from array_api_compat import is_cupy_array, is_dask_array
-from dask.highlevelgraph import HighLevelGraph
 
 from gpukmeans.backends.datatypes import Array, Profile, Setting
 from gpukmeans.backends.device import Device
@@ -22,6 +21,7 @@ from gpukmeans.backends.protocol import ResidentRows
 from gpukmeans.memory import budget
 from gpukmeans.memory.budget import Keep, PartPlan
 from gpukmeans.memory.estimate import MemoryEstimate
+from gpukmeans.utils.dask_arrays import empty_chunk, map_chunks, row_ranges, to_delayed
 
 # Small chunks are merged up to this size, since each request has a fixed cost for each part. The
 # size is an estimate that was not measured.
@@ -33,11 +33,11 @@ def row_chunks(array: Any) -> Any:
     array = array.rechunk({1: -1})
     if max(array.chunks[0]) > budget.MAX_PART_ROWS:
         array = array.rechunk({0: budget.MAX_PART_ROWS})
-    checks = [partial(_check_chunk, array.shape[1], array.dtype, *r) for r in row_ranges(array)]
-    return _map_chunks(array, checks, array._meta, array.shape[1:])
+    checks = [partial(check_chunk, array.shape[1], array.dtype, *r) for r in row_ranges(array)]
+    return map_chunks(array, checks, empty_chunk(array))
 
 
-def _check_chunk(width: int, dtype: np.dtype, start: int, stop: int, chunk: Any) -> Any:
+def check_chunk(width: int, dtype: np.dtype, start: int, stop: int, chunk: Any) -> Any:
     """Dask takes a chunk's type, shape and dtype on trust, and kernels must not."""
     where = f"the chunk of X from row {start}"
     if np.ma.is_masked(chunk):
@@ -54,11 +54,6 @@ def _check_chunk(width: int, dtype: np.dtype, start: int, stop: int, chunk: Any)
     return chunk.astype(dtype.newbyteorder("="), copy=False)
 
 
-def row_ranges(array: Any) -> list[tuple[int, int]]:
-    """The start and stop of each chunk's rows."""
-    return list(itertools.pairwise(itertools.accumulate(map(int, array.chunks[0]), initial=0)))
-
-
 def merge_chunks(array: Any, max_rows: int) -> Any:
     """The array with no empty chunks, and with neighbouring chunks merged up to `max_rows`."""
     sizes = [0]
@@ -67,17 +62,6 @@ def merge_chunks(array: Any, max_rows: int) -> Any:
             sizes.append(0)
         sizes[-1] += size
     return array.rechunk({0: tuple(sizes)})
-
-
-def _map_chunks(array: Any, functions: list[Any], meta: Any, row_shape: tuple[int, ...]) -> Any:
-    """Like `map_blocks`, but with a function for each chunk. `meta` has the results' type."""
-    name = f"gpukmeans-{uuid.uuid4().hex}"
-    tasks: dict[Any, Any] = {
-        (name, index, *[0] * len(row_shape)): (function, (array.name, index, 0))
-        for index, function in enumerate(functions)
-    }
-    graph = HighLevelGraph.from_collections(name, tasks, dependencies=[array])
-    return da.Array(graph, name, (array.chunks[0], *((size,) for size in row_shape)), meta=meta)
 
 
 class DaskRows(PartitionedRows):
@@ -97,18 +81,19 @@ class DaskRows(PartitionedRows):
     def _lazy_answers(self, request: Request, weights: np.ndarray | None = None) -> Any:
         """The answers as a Dask array. It depends only on the caller's, so it outlives the fit."""
         array, ranges, device = self.array, row_ranges(self.array), self.worker_device
-        setting = replace(self.setting, threads=max(1, self.setting.threads // len(ranges)))
         # Dask needs the answers' dtype and shape in advance, so try the request on one row.
         one_row = np.ones((1, self.shape[1]), array.dtype)
-        empty = _answer_chunk(request, setting, device.host, None, None, 0, one_row)[:0]
-        answer = partial(_answer_chunk, request, setting, device, empty)
+        answer = partial(_answer_chunk, request, self.setting, len(ranges))
+        empty = answer(device.host, None, None, 0, one_row)[:0]
+        answer = partial(answer, device, empty)
         functions = [partial(answer, slice_weights(weights, *rows), rows[0]) for rows in ranges]
-        return _map_chunks(array, functions, _as_array_like(empty, array._meta), empty.shape[1:])
+        return map_chunks(array, functions, _as_array_like(empty, array._meta))
 
 
 def _answer_chunk(
     request: Request,
     setting: Setting,
+    chunk_count: int,
     device: Device,
     empty_answer: Any,
     weights: np.ndarray | None,
@@ -118,11 +103,21 @@ def _answer_chunk(
     """One chunk's answer, from a temporary part that keeps nothing."""
     if not chunk.shape[0]:
         return _as_array_like(empty_answer, chunk)
+    # Dask may run all chunks at once in this process, so they split its threads.
+    setting = replace(setting, threads=max(1, _own_threads(setting) // chunk_count))
     with device.activate() as device:
         plan = PartPlan(first_row, first_row + chunk.shape[0], Keep.NOTHING, setting.memory_limit)
         part = Part(chunk, weights, plan, setting, device)
         answer = part.answer(request)
         return _as_array_like(answer, chunk) if is_cupy_array(chunk) else part.to_host(answer)
+
+
+def _own_threads(setting: Setting) -> int:
+    """The threads of the Dask worker that runs this task, or else those of the caller."""
+    if distributed := sys.modules.get("distributed"):
+        with suppress(ValueError):  # not on a worker
+            return distributed.get_worker().state.nthreads
+    return setting.threads
 
 
 def _as_array_like(array: Any, chunk: Any) -> Any:
@@ -154,9 +149,9 @@ class LocalDaskRows(DaskRows, StreamedRows):
     def _scan(self) -> Profile:
         if self._local_device.is_host:
             # In a single call, Dask computes the chunks in parallel, and their shared inputs once.
-            kept = [part for part in self._parts if part.keep is Keep.ROWS]
-            delayed = [part.values.to_delayed(optimize_graph=False)[0, 0] for part in kept]
-            for part, values in zip(kept, dask.compute(*delayed), strict=True):
+            chunks = zip(self._parts, to_delayed(self._values), strict=True)
+            kept = {part: chunk for part, chunk in chunks if part.keep is Keep.ROWS}
+            for part, values in zip(kept, dask.compute(*kept.values()), strict=True):
                 part.values = self._local_device.send(values)
         return super()._scan()
 

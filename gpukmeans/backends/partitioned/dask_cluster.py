@@ -1,19 +1,15 @@
-"""Parts on the workers of a `dask.distributed` cluster.
+"""Parts on the workers of a `dask.distributed` cluster, as the client sees them.
 
-Chunks on the same worker form a `ChunkGroup`, which is one Dask future. A request is one task for
-each group, and Dask runs it where the group is. Dask may also spill a group, move it, or compute it
-again after a worker dies. The group then starts with empty caches, which costs time but changes no
-answer.
+Each chunk is a Dask future, and so is each `ChunkGroup`, which caches what a worker has learned
+about some of its chunks. A request is one task for each group. It runs on the group's worker, or
+elsewhere if that has gone. Between requests, the chunks are shared out again if workers have joined
+or left.
 """
 
-import heapq
+import math
 import operator
-import threading
-import uuid
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+import time
+from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -22,90 +18,42 @@ import dask
 import distributed
 import numpy as np
 
-from gpukmeans.backends.common.integers import ceil_div
 from gpukmeans.backends.datatypes import Array, BirchLimits, Merge, Setting, Subclusters
 from gpukmeans.backends.device import Device
-from gpukmeans.backends.partitioned import dask_array
+from gpukmeans.backends.partitioned import balancing, dask_array
+from gpukmeans.backends.partitioned.chunk_groups import WORKER_SHARE, ChunkGroup, GroupSpec
 from gpukmeans.backends.partitioned.part import Part, Request
-from gpukmeans.backends.partitioned.streamed import ask_in_turn, leader_phase_in_turn, slice_weights
+from gpukmeans.backends.partitioned.streamed import slice_weights
 from gpukmeans.memory import budget
 from gpukmeans.memory.estimate import MemoryEstimate
 from gpukmeans.utils.caching import cached_property
+from gpukmeans.utils.dask_arrays import chunk_keys, optimized_graph, row_ranges, unique_name
 
 # These follow from the reasons beside them, and were not tuned by measurement.
-_GROUP_BYTES = 1 << 30  # larger groups mean fewer tasks, but Dask spills and moves a group whole
+_GROUP_BYTES = 1 << 30  # larger groups mean fewer tasks, but a task needs all its chunks in memory
+_RUNNING_SHARE = 0.2  # of the memory of a worker that must spill, for the chunks of running tasks
 _PARTS_PER_WORKER = 8  # merging small chunks leaves about this many, so that the load can be even
+_TINY_PART_BYTES = 1 << 20  # below this, a chunk costs the scheduler more than it costs the kernels
 _FAN_IN = 8  # the answers that one task merges, and the most that come back to the client
 _SHARED_REQUEST_BYTES = 1 << 20  # a larger request is sent as one future, not inside every task
-_WORKER_SHARE = 0.5  # of a worker's memory limit, for rows and caches; Dask starts to spill at 0.6
-_MIN_CACHE_SHARE = 0.15  # of that limit, for caches, even if rows must then be spilled
+_POLL_SECONDS = 0.2  # between looks for new workers, each of which is a round trip to the scheduler
 
 
-class GroupSpec(NamedTuple):
-    """What a group needs to turn its chunks into parts."""
-
-    ranges: list[tuple[int, int]]  # each chunk's rows
-    weights: list[np.ndarray | None]  # each chunk's weights
-    estimate: MemoryEstimate  # for all rows on its worker
-    group_count: int  # on its worker
-    setting: Setting
-    device: Device
+class _Worker(NamedTuple):
+    threads: int
+    memory_limit: float
 
 
-class ChunkGroup:
-    """Chunks on one worker. Their parts are made on first use, and are left out of a pickle."""
+class _Chunk(NamedTuple):
+    start: int
+    stop: int
+    future: distributed.Future
 
-    def __init__(self, spec: GroupSpec, *chunks: Any) -> None:
-        self._spec, self._chunks, self._device = spec, chunks, spec.device
-        self._parts: list[Part] = []
-        self._lock = threading.Lock()  # a task that was cancelled may still be running
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ChunkGroup, (self._spec, *self._chunks)
-
-    def __sizeof__(self) -> int:
-        return sum(chunk.nbytes for chunk in self._chunks)
-
-    @contextmanager
-    def _locked_parts(self) -> Iterator[list[Part]]:
-        with self._lock, self._device.activate() as self._device:
-            self._parts = self._parts or self._make_parts(self._device)
-            yield self._parts
-
-    def gather(self, message: bytes) -> Any:
-        """The merged answers of the parts, to a request that was pickled with its `Merge`."""
-        request, merge = cloudpickle.loads(message)
-        with self._locked_parts() as parts:
-            return parts[0].to_host(reduce(merge, ask_in_turn(parts, request, self._device)))
-
-    def leader_phase(self, before: Any, request: Request, rows: range, limits: BirchLimits) -> Any:
-        """`Rows.leader_phase` over one chunk's `rows`. `before` is the previous chunk's result."""
-        with self._locked_parts() as parts:
-            own = [part for part in parts if part.first_row in rows]
-            result = leader_phase_in_turn(own, request, self._device, before[0], limits)
-            return parts[0].to_host(result)
-
-    def _make_parts(self, device: Device) -> list[Part]:
-        ranges, weights, estimate, group_count, setting, _ = self._spec
-        worker = distributed.get_worker()
-        setting = replace(setting, threads=ceil_div(worker.state.nthreads, group_count))
-        estimate = estimate.on_device(device, *self._chunks)
-        allowed = budget.allowed_bytes(estimate, device, setting.memory_limit)
-        if device.is_host and (limit := worker.memory_manager.memory_limit):
-            spare = _WORKER_SHARE * limit - estimate.rows * estimate.row_bytes
-            allowed = min(allowed, int(max(spare, _MIN_CACHE_SHARE * limit)))
-        # The groups that run at once split the worker's budget, since each has an active part.
-        at_once = min(group_count, worker.state.nthreads)
-        allowed, max_rows = allowed // at_once, budget.part_rows(estimate, allowed // at_once)
-        part_ranges, data = [], []
-        for (first, last), chunk, chunk_weights in zip(ranges, self._chunks, weights, strict=True):
-            for start, stop in budget.split_evenly(0, last - first, max_rows):
-                part_ranges.append((first + start, first + stop))
-                data.append((chunk[start:stop], slice_weights(chunk_weights, start, stop)))
-        # All groups keep their caches, so those share the worker's spare budget by their rows.
-        share = at_once * sum(stop - start for start, stop in ranges) / estimate.rows
-        plans = budget.plan_parts(estimate, part_ranges, allowed, share)
-        return [Part(*own, plan, setting, device) for own, plan in zip(data, plans, strict=True)]
+class _Group(NamedTuple):
+    worker: str
+    chunks: list[_Chunk]
+    future: distributed.Future  # of its `ChunkGroup`
 
 
 class DaskClusterRows(dask_array.DaskRows):
@@ -127,62 +75,119 @@ class DaskClusterRows(dask_array.DaskRows):
         self.array = dask_array.row_chunks(array)
         self.worker_device, self.device = device, device.name
         self._client, self._estimate = client, estimate
+        self._source = array
         self._last_futures: list[distributed.Future] = []
+        self._groups: list[_Group] = []  # those of a worker are consecutive
+        self._layout: balancing.Layout = {}
+        self._known_workers: set[str] = set()
+        self._next_poll = -math.inf
+
+    def _workers(self) -> dict[str, _Worker]:
+        while not (found := self._client.scheduler_info(n_workers=-1)["workers"]):
+            self._client.wait_for_workers(1)  # none has started yet, or the last has just died
+        return {
+            address: _Worker(worker["nthreads"], worker["memory_limit"] or math.inf)
+            for address, worker in found.items()
+        }
 
     @cached_property
-    def _groups(self) -> list[tuple[distributed.Future, list[tuple[int, int]]]]:
-        """Each group, with its chunks' ranges of rows. The groups of a worker are consecutive."""
-        client, row_bytes = self._client, self._estimate.row_bytes
-        even_rows = self.shape[0] // (_PARTS_PER_WORKER * max(1, len(client.nthreads())))
-        max_rows = min(dask_array.SMALL_PART_BYTES // row_bytes, even_rows)
-        array = client.persist(dask_array.merge_chunks(self.array, max_rows))
-        chunks = sorted(distributed.futures_of(array), key=lambda future: future.key)
-        for future in distributed.as_completed(chunks):
+    def _chunks(self) -> list[_Chunk]:
+        """The chunks, computed and held on the workers.
+
+        Those that the caller has persisted are used under their own keys. Dask would count them
+        again under any other, even though both keys held the same array.
+        """
+        persisted = _persisted_chunks(self._source)
+        array = dask_array.merge_chunks(self.array, self._max_merged_rows(bool(persisted)))
+        keys = dict(zip(row_ranges(array), chunk_keys(array), strict=True))
+        futures = {rows: persisted[rows] for rows in keys if rows in persisted}
+        if missing := {rows: key for rows, key in keys.items() if rows not in futures}:
+            computed = self._client.get(optimized_graph(array), [*missing.values()], sync=False)
+            futures.update(zip(missing, computed, strict=True))
+        for future in distributed.as_completed(futures.values()):
             if future.status != "finished":
                 future.result()  # raises the chunk's error
-        while not (threads := client.nthreads()):  # the last worker has just died
-            client.wait_for_workers(1)
-        who_has, ranges = client.who_has(chunks), dask_array.row_ranges(array)
-        sizes = [stop - start for start, stop in ranges]
-        locations = [who_has.get(chunk.key, ()) for chunk in chunks]
-        groups = []
-        for worker, indices in distribute_chunks(sizes, locations, threads).items():
-            estimate = self._estimate._replace(rows=sum(sizes[index] for index in indices))
-            count = min(ceil_div(estimate.rows * row_bytes, _GROUP_BYTES), len(indices))
-            for members in np.array_split(indices, count):
-                own = [ranges[index] for index in members]
-                weights = [slice_weights(self.weights, *rows) for rows in own]
-                spec = GroupSpec(own, weights, estimate, count, self.setting, self.worker_device)
-                groups.append((self._submit_group(spec, [chunks[i] for i in members], worker), own))
-        return groups
+        return [_Chunk(*rows, futures[rows]) for rows in keys]
 
-    def _submit_group(self, spec: GroupSpec, chunks: list[Any], worker: str) -> distributed.Future:
-        build, key = partial(ChunkGroup, spec), _unique_key("group")
-        with _allow_large_messages():
-            return self._client.submit(
-                build, *chunks, key=key, workers=[worker], allow_other_workers=True
+    def _max_merged_rows(self, is_persisted: bool) -> int:
+        """Merging copies the rows. If the originals stay too, it needs room for both."""
+        workers, row_bytes = self._workers().values(), self._estimate.row_bytes
+        room = WORKER_SHARE * sum(worker.memory_limit for worker in workers)
+        is_tight = is_persisted and 2 * self.shape[0] * row_bytes > room
+        max_bytes = _TINY_PART_BYTES if is_tight else dask_array.SMALL_PART_BYTES
+        return min(max_bytes // row_bytes, self.shape[0] // (_PARTS_PER_WORKER * len(workers)))
+
+    def _current_groups(self) -> list[_Group]:
+        """The groups for the next request."""
+        if time.monotonic() >= self._next_poll:
+            if not self._groups or self._client.nthreads().keys() != self._known_workers:
+                self._regroup()
+            self._next_poll = time.monotonic() + _POLL_SECONDS
+        return self._groups
+
+    def _regroup(self) -> None:
+        """Share out the chunks. A worker whose chunks stay the same keeps its groups."""
+        chunks, workers = self._chunks, self._workers()
+        who_has = self._client.who_has([chunk.future for chunk in chunks])
+        layout = balancing.rebalance(
+            self._layout,
+            [chunk.stop - chunk.start for chunk in chunks],
+            [who_has.get(chunk.future.key, ()) for chunk in chunks],
+            {address: worker.threads for address, worker in workers.items()},
+        )
+        changed = {
+            address: own for address, own in layout.items() if own != self._layout.get(address)
+        }
+        kept = layout.keys() - changed.keys()
+        groups = [group for group in self._groups if group.worker in kept]
+        for address, indices in changed.items():
+            groups += self._new_groups(address, workers[address], [chunks[i] for i in indices])
+        self._groups, self._layout, self._known_workers = groups, layout, set(workers)
+
+    def _new_groups(self, address: str, worker: _Worker, chunks: list[_Chunk]) -> list[_Group]:
+        estimate = self._estimate._replace(rows=sum(stop - start for start, stop, _ in chunks))
+        own_bytes, max_bytes = estimate.rows * estimate.row_bytes, float(_GROUP_BYTES)
+        if own_bytes > WORKER_SHARE * worker.memory_limit:
+            max_bytes = min(max_bytes, _RUNNING_SHARE * worker.memory_limit / worker.threads)
+        count = balancing.group_count(math.ceil(own_bytes / max_bytes), worker.threads)
+        count, groups = min(count, len(chunks)), []
+        for members in np.array_split(range(len(chunks)), count):
+            own = [chunks[index] for index in members]
+            ranges = [(chunk.start, chunk.stop) for chunk in own]
+            weights = [slice_weights(self.weights, *rows) for rows in ranges]
+            dtype, device = self.array.dtype, self.worker_device
+            build = partial(
+                ChunkGroup, GroupSpec(ranges, weights, dtype, estimate, count, self.setting, device)
             )
+            with _allow_large_messages():
+                future = self._client.submit(
+                    build, key=unique_name("group"), workers=[address], allow_other_workers=True
+                )
+            groups.append(_Group(address, own, future))
+        return groups
 
     def gather(self, request: Request, merge: Merge) -> Any:
         message: Any = cloudpickle.dumps((request, merge))
         if len(message) > _SHARED_REQUEST_BYTES:
             with _allow_large_messages():
-                message = self._client.submit(bytes, message, key=_unique_key("request"))
-        return self._ask_groups([message] * len(self._groups), merge)
+                message = self._client.submit(bytes, message, key=unique_name("request"))
+        return self._ask_groups(lambda _: message, merge)
 
     def map_reduce(self, function: Callable[..., Any], merge: Merge, *columns: np.ndarray) -> Any:
         """Each group is sent only its own pieces of the columns."""
 
-        def message(ranges: list[tuple[int, int]]) -> bytes:
-            own = ({start: column[start:stop] for start, stop in ranges} for column in columns)
+        def message(chunks: list[_Chunk]) -> bytes:
+            own = ({start: column[start:stop] for start, stop, _ in chunks} for column in columns)
             return cloudpickle.dumps((self.request(Part.apply, function, *own), merge))
 
-        return self._ask_groups([message(ranges) for _, ranges in self._groups], merge)
+        _ = self.profile  # the scan is a request of its own, so it must not start inside this one
+        return self._ask_groups(message, merge)
 
-    def _ask_groups(self, messages: list[Any], merge: Merge) -> Any:
-        """Send each group its message, and merge the answers in a tree."""
-        groups = [group for group, _ in self._groups]
-        found = self._map("answer", ChunkGroup.gather, groups, messages)
+    def _ask_groups(self, message: Callable[[list[_Chunk]], Any], merge: Merge) -> Any:
+        """Send each group the message for its chunks, and merge the answers in a tree."""
+        groups = self._current_groups()
+        messages = [message(group.chunks) for group in groups]
+        found = self._map_groups("answer", ChunkGroup.gather, groups, messages)
         while len(found) > _FAN_IN:
             batches = [found[start : start + _FAN_IN] for start in range(0, len(found), _FAN_IN)]
             found = self._map("merge", partial(reduce, merge), batches)
@@ -191,13 +196,19 @@ class DaskClusterRows(dask_array.DaskRows):
         self._last_futures = found
         return reduce(merge, self._client.gather(found))
 
-    def _map(self, purpose: str, function: Any, *arguments: list[Any]) -> list[Any]:
-        # Each call gets its own key prefix. If many tasks with few inputs shared one, Dask would
-        # run them wherever there is room, and copy the chunks there.
-        prefix = _unique_key(purpose)
-        keys = [(prefix, index) for index in range(len(arguments[0]))]
-        with _allow_large_messages():
-            return self._client.map(function, *arguments, key=keys)
+    def _map_groups(
+        self, purpose: str, method: Any, groups: list[_Group], arguments: list[Any]
+    ) -> list[Any]:
+        """Call `method(group, its chunks, argument)` on each group's worker."""
+        keys = _task_keys(purpose, len(groups))
+        workers = {key: [group.worker] for key, group in zip(keys, groups, strict=True)}
+        futures = [group.future for group in groups]
+        chunks = [[chunk.future for chunk in group.chunks] for group in groups]
+        with _allow_large_messages(), dask.annotate(workers=workers.get, allow_other_workers=True):
+            return self._client.map(method, futures, chunks, arguments, key=keys)
+
+    def _map(self, purpose: str, function: Any, arguments: list[Any]) -> list[Any]:
+        return self._client.map(function, arguments, key=_task_keys(purpose, len(arguments)))
 
     def concatenate(self, request: Request) -> Array:
         return self._lazy_answers(request)
@@ -205,11 +216,14 @@ class DaskClusterRows(dask_array.DaskRows):
     def leader_phase(self, before: Subclusters, limits: BirchLimits) -> tuple[Subclusters, Array]:
         """The subclusters go from worker to worker, in the order of the chunks."""
         run = partial(ChunkGroup.leader_phase, request=self.request(Part.apply), limits=limits)
-        group_of = {rows: group for group, ranges in self._groups for rows in ranges}
+        groups = self._current_groups()
+        group_of = {(start, stop): group for group in groups for start, stop, _ in group.chunks}
         labels, result = [], (before, None)
         for start, stop in sorted(group_of):
             on_chunk = partial(run, rows=range(start, stop))
-            (result,) = self._map("leader-phase", on_chunk, [group_of[start, stop]], [result])
+            (result,) = self._map_groups(
+                "leader-phase", on_chunk, [group_of[start, stop]], [result]
+            )
             labels.append(self._map("labels", operator.itemgetter(1), [result])[0].result())
             if len(labels[-1]) < stop - start:  # the limit on the number of subclusters stopped it
                 break
@@ -217,35 +231,20 @@ class DaskClusterRows(dask_array.DaskRows):
         return subclusters, np.concatenate(labels)
 
 
-def distribute_chunks(
-    sizes: Sequence[int], locations: Sequence[Sequence[str]], threads: dict[str, int]
-) -> dict[str, list[int]]:
-    """The indices of the chunks for each worker, given the workers that hold each chunk now.
-
-    A chunk stays where it is, unless that would overload the worker. The others go, one by one, to
-    the worker with the least load, which is its number of rows for each thread.
-    """
-    mean_load = sum(sizes) / sum(threads.values())
-    loads = dict.fromkeys(threads, 0.0)
-    chunks_of, to_move = defaultdict(list), []
-    for index, size in enumerate(sizes):
-        alive = [worker for worker in locations[index] if worker in loads]
-        worker = min(alive, key=loads.__getitem__, default=None)
-        if worker is not None and loads[worker] + size / 2 / threads[worker] <= mean_load:
-            chunks_of[worker].append(index)
-            loads[worker] += size / threads[worker]
-        else:
-            to_move.append(index)
-    heap = sorted((load, worker) for worker, load in loads.items())
-    for index in to_move:
-        load, worker = heap[0]
-        chunks_of[worker].append(index)
-        heapq.heapreplace(heap, (load + sizes[index] / threads[worker], worker))
-    return chunks_of
+def _persisted_chunks(array: Any) -> dict[tuple[int, int], distributed.Future]:
+    """The futures of those chunks that kernels can read as they are, by their ranges of rows."""
+    if len(array.chunks[1]) > 1 or not array.dtype.isnative:
+        return {}
+    graph = array.__dask_graph__()
+    found = zip(row_ranges(array), map(graph.get, chunk_keys(array)), strict=True)
+    return {rows: task for rows, task in found if isinstance(task, distributed.Future)}
 
 
-def _unique_key(purpose: str) -> str:
-    return f"gpukmeans-{purpose}-{uuid.uuid4().hex}"
+def _task_keys(purpose: str, count: int) -> list[tuple[str, int]]:
+    # Each call gets its own key prefix. If many tasks with few inputs shared one, Dask would run
+    # them wherever there is room, and copy their inputs there.
+    prefix = unique_name(purpose)
+    return [(prefix, index) for index in range(count)]
 
 
 def _allow_large_messages() -> Any:

@@ -16,6 +16,7 @@ from gpukmeans.backends.common.batches import Batch
 from gpukmeans.backends.datatypes import Array, Picks, Profile, Setting, Totals
 from gpukmeans.backends.device import Device
 from gpukmeans.memory.budget import Keep, PartPlan
+from gpukmeans.utils.indexing import take_sorted
 
 
 class Request(NamedTuple):
@@ -26,6 +27,7 @@ class Request(NamedTuple):
     profile: Profile | None  # of all rows; with None, each part scans its own
     live_keys: frozenset[int] = frozenset()  # the cache entries that are still in use
     reads_rows: bool = True  # whether the rows are likely to be needed, and so worth prefetching
+    first_rows: tuple[int, ...] = ()  # of all parts, sorted, if the arguments depend on them
 
 
 class AssignmentState(NamedTuple):
@@ -159,7 +161,7 @@ class Part:
             return self.rows.half_totals(batch, centers, poles)
         weights = self._kept_rows.weights
         weights = None if weights is None else weights[self._on_device(ids)]
-        values = self._device.send(self.values[ids], self._setting.threads)
+        values = self._device.send(take_sorted(self.values, ids), self._setting.threads)
         taken = self._device.new_rows(values, weights, self._setting, profile=self._profile)
         return taken.totals_by_halves(centers, poles)
 

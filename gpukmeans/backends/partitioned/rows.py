@@ -188,10 +188,12 @@ class PartitionedMinDistances:
         known = centers if known is None else self._rows.xp.concat([known, centers])
         self._state, self._has_new_centers, self._ranges = DistanceState(key, known), True, None
 
-    def _gather(self, merge: Merge, action: Callable[..., Any], *args: Any) -> Any:
+    def _gather(
+        self, merge: Merge, action: Callable[..., Any], *args: Any, first_rows: tuple[int, ...] = ()
+    ) -> Any:
         request = self._rows.request(action, self._state, *args, reads_rows=self._has_new_centers)
         self._has_new_centers = False
-        return self._rows.gather(request, merge)
+        return self._rows.gather(request._replace(first_rows=first_rows), merge)
 
     def draw(self, shares: Array) -> datatypes.Draws:
         return d2_sampling.draw(self._rows, self, shares)
@@ -214,7 +216,9 @@ class PartitionedMinDistances:
     def rows_at(self, unit: float, positions: Array) -> Picks:
         distinct, inverse = np.unique(self._rows.to_host(positions), return_inverse=True)
         ranges = self._position_ranges(unit)
-        found = self._gather(operator.or_, Part.rows_at, unit, distinct, ranges)
+        found = self._gather(
+            operator.or_, Part.rows_at, unit, distinct, ranges, first_rows=tuple(ranges)
+        )
         fields = zip(*_in_row_order(found), strict=True)
         return Picks(*(_take_from_pieces(self._rows.xp, pieces, inverse) for pieces in fields))
 

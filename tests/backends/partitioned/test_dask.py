@@ -14,11 +14,8 @@ from numpy.testing import assert_array_equal
 import gpukmeans
 from gpukmeans import metrics
 from gpukmeans.backends.partitioned import dask_cluster
-from gpukmeans.backends.partitioned.dask_cluster import (
-    ChunkGroup,
-    DaskClusterRows,
-    distribute_chunks,
-)
+from gpukmeans.backends.partitioned.chunk_groups import ChunkGroup
+from gpukmeans.backends.partitioned.dask_cluster import DaskClusterRows
 from tests.backends.partitioned.cases import OPTIONS, K, assert_same_fit, blobs, weights
 
 X = blobs()
@@ -160,7 +157,7 @@ def test_a_worker_that_dies_changes_nothing(client, monkeypatch, action):
     def kill_and_gather(rows, request, merge):
         calls[request.action.__name__] += 1
         if calls[action] == (3 if action == "assign" else 1) and not killed:
-            (worker,), *_ = client.who_has([rows._groups[0][0]]).values()
+            (worker,), *_ = client.who_has([rows._groups[0].future]).values()
             killed.append(client.run(os.getpid, workers=[worker])[worker])
             os.kill(killed[0], signal.SIGKILL)
         return gather(rows, request, merge)
@@ -199,13 +196,6 @@ def test_groups_survive_spilling_and_leave_when_the_fit_ends(client):
         assert time.monotonic() < deadline
         time.sleep(0.02)
     assert_same_fit(result, gpukmeans.fit(X, K, **QUICK))
-
-
-def test_chunks_move_only_to_even_out_the_load():
-    sizes, threads = [5, 5, 5, 5], {"a": 1, "b": 1}
-    assert distribute_chunks(sizes, ["a", "b", "b", "a"], threads) == {"a": [0, 3], "b": [1, 2]}
-    assert distribute_chunks(sizes, ["a", "a", "a", ""], threads) == {"a": [0, 1], "b": [2, 3]}
-    assert distribute_chunks(sizes, ["a"] * 4, {"a": 1, "b": 3}) == {"a": [0], "b": [1, 2, 3]}
 
 
 def test_a_fit_is_saved_without_its_dask_cluster(dask_workers, tmp_path):
