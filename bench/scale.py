@@ -1,4 +1,7 @@
-"""Streaming and Dask, timed: `python -m bench.scale file PATH`, `cluster`, `dask-ml`, `model`."""
+"""Streaming and Dask, timed: `python -m bench.scale file PATH`, `dask` or `model`.
+
+`dask` runs `cluster`, `spill` and `late-worker`, which are also commands, as is `dask-ml`.
+"""
 
 import argparse
 import mmap
@@ -122,11 +125,12 @@ def model() -> None:
 
 
 @contextmanager
-def two_workers() -> Iterator[Any]:
+def local_client(workers: int, memory_limit: Any = "auto") -> Iterator[Any]:
     from distributed import Client, LocalCluster
 
     cluster = LocalCluster(
-        n_workers=2,
+        n_workers=workers,
+        memory_limit=memory_limit,
         threads_per_worker=1,
         host="127.0.0.1",
         dashboard_address=None,
@@ -166,7 +170,7 @@ def cluster(names: list[str], rounds: int) -> None:
         "5 million rows, default options, labels fetched",
         ["data", "k", "in memory, s", "two workers, s", "ratio", "same result"],
     )
-    with two_workers() as client:
+    with local_client(2) as client:
         for name in names:
             load, k = CLUSTER_SETS[name]
             rows = load()
@@ -180,11 +184,88 @@ def cluster(names: list[str], rounds: int) -> None:
             print_row([name, k, own.seconds, spread.seconds, spread.seconds / own.seconds, same])
 
 
+def persisted_blobs(count: int, width: int, chunks: int) -> Any:
+    """Rows that the workers make for themselves."""
+    import dask
+    import dask.array as da
+    from distributed import wait
+
+    shape = count // chunks, width
+    pieces = [dask.delayed(blobs)(*shape, 100, seed) for seed in range(chunks)]
+    array = da.concatenate([da.from_delayed(piece, shape, np.float32) for piece in pieces])
+    array = array.persist()
+    wait(array)
+    return array
+
+
+def bytes_written(dask_worker: Any) -> float:
+    return dask_worker.data.cumulative_metrics["disk-write", "bytes"]
+
+
+def spill(gigabytes: float, limit: float, chunks: int) -> None:
+    print_header(
+        "One worker, d=32, k=100, 5 iterations",
+        ["rows, GB", "limit, GB", "spilled, GB", "peak memory, GB", "seconds", "checksum"],
+    )
+    with local_client(1, int(limit * 1e9)) as client:
+        gpukmeans.fit(persisted_blobs(100_000, 32, 2), 100, init="random", max_iter=5, refine=0)
+        rows = persisted_blobs(int(gigabytes * 1e9) // 128, 32, chunks)
+        (before,), start = client.run(bytes_written).values(), time.perf_counter()
+        result = gpukmeans.fit(rows, 100, init="random", max_iter=5, refine=0, seed=0)
+        seconds = time.perf_counter() - start
+        (after,) = client.run(bytes_written).values()
+        (usage,) = client.run(resource.getrusage, resource.RUSAGE_SELF).values()
+    spilled, peak = (after - before) / 1e9, usage.ru_maxrss * 1024 / 1e9
+    print_row([gigabytes, limit, spilled, peak, seconds, f"{zlib.crc32(result.centers):08x}"])
+
+
+def load_kernels() -> None:
+    gpukmeans.fit(blobs(100_000, 32, 100), 100, init="random", max_iter=5, refine=0, threads=1)
+
+
+def late_worker(count: int, iterations: int = 30, joins_after: int = 5) -> None:
+    """The fit waits while the second worker starts, and that time is not counted."""
+    options: dict[str, Any] = {"init": "random", "max_iter": iterations, "tol": 0, "refine": 0}
+    print_header(
+        f"{count:,} × 32, k=100, {iterations} iterations; a worker joins after {joins_after}",
+        ["workers", "later iterations, s", "newcomer's share of their CPU time", "checksum"],
+    )
+
+    def run(client: Any, rows: Any, workers: int) -> None:
+        marks = []
+
+        def between(progress: Any) -> None:
+            if progress.iteration == joins_after:
+                client.cluster.scale(workers)
+                client.wait_for_workers(workers)
+                client.run(load_kernels)
+            if progress.iteration in (joins_after, iterations):
+                marks.append((time.perf_counter(), client.run(time.process_time)))
+
+        (first,) = client.nthreads()
+        result = gpukmeans.fit(rows, 100, seed=0, progress=between, **options)
+        (start, before), (stop, after) = marks
+        used = {worker: after[worker] - before[worker] for worker in after}
+        share = f"{1 - used[first] / sum(used.values()):.0%}"
+        print_row([f"1, then {workers}", stop - start, share, f"{zlib.crc32(result.centers):08x}"])
+
+    with local_client(1, "4 GB") as client:
+        rows = persisted_blobs(count, 32, 16)
+        for workers in 1, 2:
+            run(client, rows, workers)
+
+
+def all_of_dask() -> None:
+    cluster(list(CLUSTER_SETS), rounds=1)
+    spill(1.4, 4.0, 14)
+    late_worker(4_000_000)
+
+
 def against_dask_ml(rounds: int) -> None:
     from dask_ml.cluster import KMeans
 
     rows, k = blobs(1_000_000, 32, 100), 100
-    with two_workers() as client:
+    with local_client(2) as client:
         array = on_workers(client, rows)
 
         def theirs(seed: int, X: Any = array, k: int = k) -> np.ndarray:
@@ -218,6 +299,18 @@ def main() -> None:
     command.add_argument("--names", nargs="+", choices=CLUSTER_SETS, default=list(CLUSTER_SETS))
     command.add_argument("--rounds", type=int, default=3)
     command.set_defaults(run=cluster)
+
+    command = commands.add_parser("spill", help="what one worker writes to disk during a fit")
+    command.add_argument("--gigabytes", type=float, default=1.4, help="of rows")
+    command.add_argument("--limit", type=float, default=4.0, help="the worker's, in gigabytes")
+    command.add_argument("--chunks", type=int, default=14)
+    command.set_defaults(run=spill)
+
+    command = commands.add_parser("late-worker", help="a worker that joins during a fit")
+    command.add_argument("--count", type=int, default=4_000_000, help="of rows")
+    command.set_defaults(run=late_worker)
+
+    commands.add_parser("dask", help="cluster, spill and late-worker").set_defaults(run=all_of_dask)
 
     command = commands.add_parser("dask-ml", help="against dask-ml, which must be installed")
     command.add_argument("--rounds", type=int, default=1)
