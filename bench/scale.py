@@ -258,7 +258,7 @@ def late_worker(count: int, iterations: int = 30, joins_after: int = 5) -> None:
 def all_of_dask() -> None:
     cluster(list(CLUSTER_SETS), rounds=1)
     spill(1.4, 4.0, 14)
-    late_worker(4_000_000)
+    late_worker(2_000_000)
 
 
 def against_dask_ml(rounds: int) -> None:
@@ -307,7 +307,7 @@ def main() -> None:
     command.set_defaults(run=spill)
 
     command = commands.add_parser("late-worker", help="a worker that joins during a fit")
-    command.add_argument("--count", type=int, default=4_000_000, help="of rows")
+    command.add_argument("--count", type=int, default=2_000_000, help="of rows")
     command.set_defaults(run=late_worker)
 
     commands.add_parser("dask", help="cluster, spill and late-worker").set_defaults(run=all_of_dask)
