@@ -1,8 +1,10 @@
 """Fast k-means with exact labels, on CPUs and CUDA GPUs."""
 
-import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+# Not on first use: it reads OMP_NUM_THREADS, and `threadpoolctl` must know of us before a limit.
+from gpukmeans.utils import threads as _threads  # noqa: F401
 
 if TYPE_CHECKING:
     from gpukmeans import metrics as metrics
@@ -22,9 +24,6 @@ if TYPE_CHECKING:
     from gpukmeans.summary import summarize as summarize
 
 __version__ = "0.1.0"
-
-# Read once, as OpenMP does: starting a local Dask cluster sets it to 1 in this process too.
-_OMP_NUM_THREADS = os.environ.get("OMP_NUM_THREADS", "")
 
 # Names load on first use, so that `gpukmeans --help` does not wait for NumPy.
 _MODULE_OF = {

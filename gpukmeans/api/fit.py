@@ -110,7 +110,8 @@ def fit(
     seed : int or numpy.random.Generator, optional
         Makes the fit repeatable. Without one, the result's `seed` repeats it.
     threads : int, optional
-        CPU threads. The default is OMP_NUM_THREADS, or the cores that this process may use.
+        CPU threads. The default is OMP_NUM_THREADS, or the CPUs that the affinity mask and the
+        container's quota allow. `threadpoolctl.threadpool_limits` lowers that default.
     memory_limit : int, optional
         Bytes of working memory. The default follows from the free memory.
     progress : "auto", bool or callable, default "auto"

@@ -1,6 +1,5 @@
 """Check the options that the public functions share, other than their arrays of data."""
 
-import os
 import secrets
 from collections.abc import Collection
 from numbers import Integral, Real
@@ -8,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from gpukmeans import _OMP_NUM_THREADS
 from gpukmeans.backends.common.integers import ceil_div
 from gpukmeans.backends.datatypes import Setting
 from gpukmeans.backends.host.limited_assignment import SizeLimits
+from gpukmeans.utils.threads import MOST_THREADS, default_threads
 
 MOST_CLUSTERS = 1 << 24
-_MOST_THREADS = 1024  # only guards against a mistaken argument
 
 
 def whole_number(value: Any, name: str, least: int, most: int | None = None) -> int:
@@ -71,19 +69,10 @@ def setting(metric: Any, threads: Any, memory_limit: Any) -> Setting:
         memory_limit = int(memory_limit)  # 2e9 is how people write it
     cosine = one_of(metric, "metric", ("euclidean", "cosine")) == "cosine"
     if threads is not None:
-        threads = whole_number(threads, "threads", 1, _MOST_THREADS)
+        threads = whole_number(threads, "threads", 1, MOST_THREADS)
     if memory_limit is not None:
         memory_limit = whole_number(memory_limit, "memory_limit", 1)
-    return Setting(cosine, threads or _default_threads(), memory_limit)
-
-
-def _default_threads() -> int:
-    asked = _OMP_NUM_THREADS.partition(",")[0].strip()
-    if asked.isdecimal() and int(asked) > 0:
-        return min(int(asked), _MOST_THREADS)
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    return Setting(cosine, threads or default_threads(), memory_limit)
 
 
 def size_limits(

@@ -6,14 +6,18 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from gpukmeans.utils.cgroups import cgroup_folders
+
 # A job of up to this size does not ask what is free, since asking can take longer than the job.
 # The size is a judgement of what any machine can spare, and was not tuned.
 SMALL_JOB_BYTES = 1 << 26
 
-# For each version of Linux control groups (cgroups): the memory controller's folder, the files that
-# hold the limit and the usage, and the prefix of the statistics that include a cgroup's children.
-_CGROUP_V1 = "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"
-_CGROUP_V2 = "", "memory.max", "memory.current", ""
+# For each version of Linux control groups (cgroups): the files that hold the limit and the usage,
+# and the prefix of the statistics that include a cgroup's children.
+_CGROUP_FILES = {
+    1: ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    2: ("memory.max", "memory.current", ""),
+}
 _NO_LIMIT = 1 << 62  # for "no limit", version 1 writes a number near 2⁶³
 
 
@@ -74,21 +78,10 @@ def _limited_cgroups(root: Path) -> list[tuple[Path, Path, str]]:
 
     The search takes longer than a small job, so it is done once.
     """
-    try:
-        memberships = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return []
     found = []
-    for membership in memberships:
-        _, controllers, path = membership.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        mount, limit_file, usage_file, prefix = _CGROUP_V1 if controllers else _CGROUP_V2
-        own = Path(path.lstrip("/"))
-        # A container may see its own cgroup at the root, whatever the path says.
-        for group in own, *own.parents:
-            folder = root / "sys/fs/cgroup" / mount / group
-            with suppress(OSError, ValueError):  # not visible from here, or "max"
-                if int((folder / limit_file).read_bytes()) < _NO_LIMIT:
-                    found.append((folder / limit_file, folder / usage_file, prefix))
+    for folder, version in cgroup_folders("memory", root):
+        limit_file, usage_file, prefix = _CGROUP_FILES[version]
+        with suppress(OSError, ValueError):  # not visible from here, or "max"
+            if int((folder / limit_file).read_bytes()) < _NO_LIMIT:
+                found.append((folder / limit_file, folder / usage_file, prefix))
     return found
