@@ -19,6 +19,7 @@ from gpukmeans.cli.reading.npy import NpyReader
 from gpukmeans.cli.reading.parquet import ParquetReader
 from gpukmeans.cli.reading.reader import Reader, ReadOptions
 from gpukmeans.cli.reading.sharded import ShardedReader
+from gpukmeans.cli.reading.text.reader import TextReader
 from gpukmeans.cli.reading.text.records import checked_blocks
 
 _BINARY_READERS: dict[bytes, type[Reader]] = {b"\x93NUMPY": NpyReader, b"PAR1\x15": ParquetReader}
@@ -69,11 +70,9 @@ def _reader_class(path: Path) -> type[Reader]:
         if _signature(path).startswith(signature):
             return reader_class
     if _signature(path).startswith(_WORKBOOKS):
-        from gpukmeans.cli.reading.workbook import WorkbookReader
+        from gpukmeans.cli.reading.workbook import WorkbookReader  # imports Calamine
 
         return WorkbookReader
-    from gpukmeans.cli.reading.text.reader import TextReader  # imports slowly
-
     return TextReader
 
 

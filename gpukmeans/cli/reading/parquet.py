@@ -16,7 +16,7 @@ from gpukmeans.cli.reading.database_reader import DatabaseReader, check_width
 from gpukmeans.cli.reading.reader import BATCH_BYTES, Column
 from gpukmeans.cli.reading.sharded import ShardedReader, load_pyarrow, naming_shard, write_batches
 from gpukmeans.inputs.lists import BadList, is_list_type, read_lists
-from gpukmeans.placement.diagnosis import free_bytes
+from gpukmeans.memory.free import free_bytes
 from gpukmeans.utils.text import counted, listed, quoted
 
 # These sizes bound the memory in use. They are estimates that were not measured.

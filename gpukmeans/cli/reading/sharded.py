@@ -34,16 +34,21 @@ class ShardedReader(Reader):
 
         DuckDB has no types for time zones, durations or categories, so PyArrow does the copying.
         """
-        pyarrow = load_pyarrow()
 
         def labelled() -> Iterator[Any]:
             start = 0
             for batch in self.batches():
                 labels, start = clusters[start : start + len(batch)], start + len(batch)
-                column = pyarrow.array(labels, mask=labels == NO_CLUSTER)
-                yield batch.append_column(self.cluster_column, column)
+                yield batch.append_column(self.cluster_column, _as_arrow(labels))
 
         write_batches(labelled(), file, "snappy")
+
+
+def _as_arrow(labels: np.ndarray) -> Any:
+    """The labels, with nulls for `NO_CLUSTER`. `pyarrow.array` would import pandas."""
+    pyarrow, has_cluster = load_pyarrow(), np.packbits(labels != NO_CLUSTER, bitorder="little")
+    buffers = [pyarrow.py_buffer(has_cluster), pyarrow.py_buffer(labels)]
+    return pyarrow.Array.from_buffers(pyarrow.from_numpy_dtype(labels.dtype), len(labels), buffers)
 
 
 def load_pyarrow() -> Any:

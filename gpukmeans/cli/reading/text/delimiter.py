@@ -10,10 +10,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate, dropwhile
 
-import clevercsv
-
 from gpukmeans.cli.reading.number_format import is_missing, is_number
 from gpukmeans.cli.reading.text.records import SPACES, records
+from gpukmeans.utils.interrupts import deferred_interrupt
 
 _DELIMITERS = "\t;|,"  # if CleverCSV finds no dialect, the first that occurs is taken
 # Null characters, and the units after numbers, are removed from what CleverCSV sees.
@@ -38,10 +37,19 @@ def find_delimiter(head: Sequence[str]) -> str:
     start = max(at for at, above in enumerate(quotes) if above % 2 == 0)
     sample = [line[: 5 * _SAMPLE_CHARACTERS] for line in lines[start:][:most]]
     text = _NULLS_AND_UNITS.sub("", _LONG_WORD.sub("x", "".join(sample)))
-    offered = [mark for mark in _DELIMITERS if mark in text] or [SPACES]
-    dialect = clevercsv.Sniffer().sniff(text, offered)
-    found = (dialect.delimiter if dialect else offered[0]) or ","
+    found = _sniff(text)
     return SPACES if _is_spaced(lines, sample[:_SAMPLE_LINES], found) else found
+
+
+def _sniff(text: str) -> str:
+    offered = [mark for mark in _DELIMITERS if mark in text] or [SPACES]
+    if offered == [","]:  # one column gets a comma too, so there is nothing to choose
+        return ","
+    with deferred_interrupt():
+        import clevercsv  # takes a tenth of a second
+
+    dialect = clevercsv.Sniffer().sniff(text, offered)
+    return (dialect.delimiter if dialect else offered[0]) or ","
 
 
 def _is_spaced(lines: Sequence[str], sample: Sequence[str], found: str) -> bool:

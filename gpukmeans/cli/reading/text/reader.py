@@ -13,7 +13,6 @@ from itertools import chain, compress, islice
 from pathlib import Path
 from typing import TextIO
 
-import chardet
 import duckdb
 import numpy as np
 
@@ -24,6 +23,7 @@ from gpukmeans.cli.reading.text.delimiter import find_delimiter, find_rewrite
 from gpukmeans.cli.reading.text.header import Layout, find_layout
 from gpukmeans.cli.reading.text.records import SPACES, TOO_LONG, Record, checked_blocks, records
 from gpukmeans.cli.reading.text.row_count import check_above_data, count_rows
+from gpukmeans.utils.interrupts import deferred_interrupt
 
 _UNICODE = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 # Given more code pages to choose from, chardet takes a Western file with £ or °C for Polish or
@@ -175,6 +175,9 @@ class TextReader(DatabaseReader):
 
 
 def _detect_encoding(content: bytes) -> str:
+    with deferred_interrupt():
+        import chardet  # a workbook, or a file whose encoding is given, does without it
+
     encodings, length = [*_UNICODE, *_ASSUMED], len(content) or 1
     found = chardet.detect(
         content, max_bytes=length, include_encodings=encodings, no_match_encoding="iso8859-1"
