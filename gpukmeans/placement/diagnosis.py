@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from gpukmeans.backends import cuda
 from gpukmeans.inputs import options
-from gpukmeans.placement.devices import Cpu
 from gpukmeans.placement.selection import parse_device
 
 _INT8_INSTRUCTIONS = {"vnni": "VNNI", "pairs": "AVX2", "dotprod": "dotprod"}
@@ -19,10 +18,6 @@ class DeviceInfo(NamedTuple):
 def check_device_name(name: str) -> None:
     """Raise `ValueError` unless the name is a valid `device=`."""
     parse_device(name)
-
-
-def free_bytes() -> int:
-    return Cpu().free_bytes()
 
 
 def devices() -> list[DeviceInfo]:
