@@ -18,6 +18,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 
 from gpukmeans.cli.arguments import parse
+from gpukmeans.cli.dependencies import require_readers
 from gpukmeans.errors import DeviceError
 from gpukmeans.utils.interrupts import STOP_SIGNALS, deferred_interrupt
 from gpukmeans.utils.text import printable
@@ -57,6 +58,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(argv: Sequence[str] | None) -> int:
     arguments = parse(argv)
+    if hasattr(arguments, "data"):
+        require_readers()
     if argv is None:
         # We are the whole process, so we may tune its garbage collector. Scanning Numba's objects,
         # as they load and again at exit, would take a quarter of the time of a small run.

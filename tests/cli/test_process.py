@@ -12,14 +12,13 @@ import pytest
 
 import gpukmeans
 from gpukmeans.utils.interrupts import STOP_SIGNALS
-from tests.cli.samples import (
-    CLEAN,
-)
+from tests.cli.samples import CLEAN
 from tests.support.processes import needs_posix
 
 ENVIRONMENT = {**os.environ, "PYTHONPATH": str(Path(gpukmeans.__file__).parents[1])}
 
 
+@needs_posix
 @pytest.mark.parametrize("stop", STOP_SIGNALS)
 def test_an_interrupted_run_leaves_nothing(tmp_path, stop):
     command = [sys.executable, "-m", "gpukmeans", "fit", "-", "-k", "3", "--out", "out.csv"]

@@ -7,17 +7,19 @@ from importlib import metadata
 import numpy as np
 
 import gpukmeans
+from gpukmeans.cli.dependencies import READERS
 from gpukmeans.placement.diagnosis import devices
 from gpukmeans.utils.text import install_command, printable
 
-_CORE = "numpy", "numba", "llvmlite", "duckdb", "chardet", "clevercsv", "pyarrow", "python-calamine"
+_CORE = "numpy", "numba", "llvmlite"
 _CUDA = "cupy", "cupy-cuda12x", "cupy-cuda13x", "numba-cuda"
 _EXTRAS = {
-    "pyarrow": ("parquet", "Parquet in and out"),
+    **dict.fromkeys(READERS, ("cli", "fit and predict")),
     "matplotlib": ("plot", "--plot"),
     "scikit-learn": ("sklearn", "gpukmeans.sklearn"),
     "dask": ("dask", "Dask arrays"),
 }
+_SUBJECT_WIDTH = 2 + max(map(len, [*_CORE, *_CUDA, *_EXTRAS]))
 # (rows, columns, k). Narrow rows and wide rows with many centres go through different screens.
 _CHECKS = (3000, 3, 8), (3000, 96, 64)
 
@@ -47,7 +49,7 @@ def run(arguments: Namespace) -> int:
 
 
 def _print_line(subject: str, text: str) -> None:
-    print(f"{subject:<14}{printable(text)}", flush=True)
+    print(f"{subject:<{_SUBJECT_WIDTH}}{printable(text)}", flush=True)
 
 
 def _self_check(device: str) -> str | None:
