@@ -1,8 +1,10 @@
 """Write a file so that a failure leaves the old one intact."""
 
+import errno
 import os
 import secrets
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,6 +19,18 @@ def naming_file(name: str | os.PathLike[str], draft: Path | None = None) -> Iter
         if error.errno is None or error.filename not in (None, str(draft)):
             raise
         raise OSError(error.errno, error.strerror, str(name)) from None
+
+
+@contextmanager
+def naming_stream(name: str) -> Iterator[None]:
+    """`naming_file` for a standard stream. A closed pipe is a `BrokenPipeError` on every system."""
+    with naming_file(name):
+        try:
+            yield
+        except OSError as error:
+            if sys.platform == "win32" and error.errno == errno.EINVAL:
+                raise OSError(errno.EPIPE, os.strerror(errno.EPIPE)) from None
+            raise
 
 
 @contextmanager

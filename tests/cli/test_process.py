@@ -1,5 +1,6 @@
 """The command as a process: signals, closed streams and imports."""
 
+import gzip
 import os
 import shlex
 import signal
@@ -8,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import gpukmeans
@@ -58,8 +60,24 @@ def test_a_failed_standard_output_is_named_and_replaces_nothing(shell, rest, cau
 def test_other_closed_streams(shell):
     assert "standard input: it is closed" in in_shell("fit - -k 3 <&-").stderr
     assert len(in_shell(f"fit {shell.write(CLEAN)} -k 3 --out - 2>&-").stdout.splitlines()) == 31
-    assert not in_shell("fit data.csv -k 3 --out out.csv | true").stderr
-    assert len(shell.cells("out.csv")) == 31
+
+
+@pytest.mark.parametrize(("out", "status"), [("out.csv", 0), ("-", 1)])
+def test_a_closed_pipe_is_no_error_to_print(shell, out, status):
+    command = [sys.executable, "-m", "gpukmeans", "fit", shell.write(CLEAN), "-k3", "--out", out]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, env=ENVIRONMENT, **pipes) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", status)
+    assert out == "-" or len(shell.cells(out)) == 31
+
+
+def test_a_memory_mapped_copy_is_deleted(tmp_path):
+    with gzip.open(tmp_path / "rows.gz", "wb") as file:
+        np.save(file, np.random.default_rng(0).normal(size=(30, 2)))
+    command = [sys.executable, "-m", "gpukmeans", "fit", "rows.gz", "-k3"]
+    subprocess.run(command, cwd=tmp_path, env=ENVIRONMENT | {"TMPDIR": str(tmp_path)}, check=True)
+    assert os.listdir(tmp_path) == ["rows.gz"]
 
 
 def in_shell(arguments):

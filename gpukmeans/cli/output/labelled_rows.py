@@ -19,7 +19,7 @@ from gpukmeans.cli.reading.database import Database, identifier, in_parallel, li
 from gpukmeans.cli.reading.reader import NO_CLUSTER, Column, Reader
 from gpukmeans.cli.reading.sharded import ShardedReader
 from gpukmeans.cli.selection.columns import ColumnSelection
-from gpukmeans.utils.files import naming_file
+from gpukmeans.utils.files import naming_file, naming_stream
 from gpukmeans.utils.text import counted
 
 # Text that a spreadsheet would run as a formula: anything after "=", or after "+", "-" or "@" if a
@@ -49,7 +49,7 @@ def write_labelled(
     if (name := arguments.out) is None:
         return
     reader, draft, suffix = columns.reader, drafts.get("--out"), _suffix(name)
-    with naming_file(name if draft else "standard output"), ExitStack() as stack:
+    with naming_file(name) if draft else naming_stream("standard output"), ExitStack() as stack:
         file = stack.enter_context(draft.open("wb") if draft else nullcontext(sys.stdout.buffer))
         stack.callback(file.flush)
         if name.lower().endswith(".gz"):

@@ -12,7 +12,7 @@ from gpukmeans.cli.output.report_text import as_text
 from gpukmeans.cli.selection.columns import ColumnSelection
 from gpukmeans.cli.selection.rows import RowSelection
 from gpukmeans.prediction.description import Description, LabelledRows, describe
-from gpukmeans.utils.files import naming_file
+from gpukmeans.utils.files import naming_stream
 
 
 class Outcome(NamedTuple):
@@ -63,5 +63,5 @@ def print_report(arguments: Namespace, outcome: Outcome) -> None:
     if arguments.out == "-":
         stream, name = sys.stderr, "standard error"
     # If a program such as `head` closes the pipe, the output files must still be written.
-    with suppress(BrokenPipeError), naming_file(name):
+    with suppress(BrokenPipeError), naming_stream(name):
         print(text, file=stream, flush=True)

@@ -1,5 +1,6 @@
 """Choose the `Reader` for a file by its first bytes, whatever its name, and open it."""
 
+import atexit
 import errno
 import gzip
 import io
@@ -37,6 +38,8 @@ def open_reader(shown: str, files: Sequence[str], options: ReadOptions) -> Itera
     """
     with tempfile.TemporaryDirectory(prefix="gpukmeans-", ignore_cleanup_errors=True) as folder:
         scratch = Path(folder).resolve()
+        if sys.platform == "win32":  # it cannot delete a file that is still memory-mapped
+            atexit.register(shutil.rmtree, scratch, ignore_errors=True)
         try:
             with connect(scratch) as database:
                 paths = [_plain_file(name, scratch, at) for at, name in enumerate(files)]
