@@ -1,9 +1,16 @@
-"""Delay Ctrl-C during steps that must not be left half done."""
+"""Delay Ctrl-C during steps that must not be left half done, and let it end a wait."""
 
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+_T = TypeVar("_T")
+_POLL_SECONDS = 0.1  # not tuned: soon enough for a person
 
 # Windows has no SIGHUP.
 STOP_SIGNALS: list[int] = [
@@ -34,6 +41,14 @@ def deferred_interrupt() -> Iterator[Callable[[], None]]:
         for number, handler in handlers.items():
             signal.signal(number, handler)
         deliver()
+
+
+def interruptible_result(future: "Future[_T]") -> _T:
+    """`future.result()`. On Windows, Ctrl-C does not end a wait that has no timeout."""
+    while not future.done():
+        with suppress(TimeoutError):
+            future.exception(_POLL_SECONDS)
+    return future.result()
 
 
 def _is_main_thread() -> bool:

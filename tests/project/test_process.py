@@ -5,6 +5,7 @@ import platform
 import signal
 import subprocess
 import sys
+import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import gpukmeans
+from gpukmeans.utils.interrupts import interruptible_result
 from tests.support.data import noise
 from tests.support.processes import ROOT, needs_posix, python
 
@@ -168,6 +170,22 @@ for attempt in range(2):
 """
     answers = python(PREAMBLE + code, NUMBA_CACHE_DIR=str(tmp_path))
     assert answers.split() == ["interrupted", "[1]"]
+
+
+def test_ctrl_c_ends_the_wait_for_another_thread():
+    """A signal that another thread receives does not wake this one, as is always so on Windows."""
+    previous, release = signal.signal(signal.SIGINT, signal.default_int_handler), threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        future = pool.submit(release.wait, 60)
+        try:
+            with pytest.raises(KeyboardInterrupt):
+                threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
+                interruptible_result(future)
+            assert not future.done()
+        finally:
+            release.set()
+            signal.signal(signal.SIGINT, previous)
+    assert interruptible_result(future) is True
 
 
 X86_HOSTS = {
