@@ -33,6 +33,7 @@ from gpukmeans.memory.stages import Needs
 from gpukmeans.placement.selection import goes_to_gpu, min_host_bytes, place
 from gpukmeans.summary import Birch
 from gpukmeans.typing import Device, Init, Metric, ProgressOption, Refine, Seed
+from gpukmeans.utils.interrupts import interruptible_result
 
 # These are estimates, not measurements. They decide only how problems are grouped, never a result.
 _CPU_STACK_BYTES = 1 << 24  # small enough to stay in the CPU's cache
@@ -202,7 +203,11 @@ def _solve_in_order(
         return _fit_stack(stack, k, setting, device, lambda *_: cancelled.is_set())
 
     try:
-        yield from chain.from_iterable((pool.map if workers > 1 else map)(solve, stacks))
+        if workers > 1:
+            results = map(interruptible_result, [pool.submit(solve, stack) for stack in stacks])
+        else:
+            results = map(solve, stacks)
+        yield from chain.from_iterable(results)
     finally:
         cancelled.set()
         pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C must not wait for a fit
