@@ -88,7 +88,7 @@ def test_ctrl_c_ends_a_long_fit(fit, data):
     gc.collect()
     # A test run in the background starts with SIGINT ignored.
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    timer = threading.Timer(0.2, signal.pthread_kill, [threading.get_ident(), signal.SIGINT])
+    timer = threading.Timer(0.2, signal.raise_signal, [signal.SIGINT])
     try:
         with pytest.raises(KeyboardInterrupt):
             timer.start()

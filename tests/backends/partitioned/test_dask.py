@@ -1,12 +1,12 @@
 import os
 import pickle
-import signal
 import time
 from collections import Counter
 
 import dask
 import dask.array as da
 import numpy as np
+import psutil
 import pytest
 import scipy.sparse
 from numpy.testing import assert_array_equal
@@ -162,7 +162,7 @@ def test_a_worker_that_dies_changes_nothing(client, monkeypatch, action):
         if calls[action] == (3 if action == "assign" else 1) and not killed:
             (worker,), *_ = client.who_has([rows._groups[0][0]]).values()
             killed.append(client.run(os.getpid, workers=[worker])[worker])
-            os.kill(killed[0], signal.SIGKILL)
+            psutil.Process(killed[0]).kill()
         return gather(rows, request, merge)
 
     monkeypatch.setattr(DaskClusterRows, "gather", kill_and_gather)
