@@ -30,9 +30,9 @@ def test_the_library_and_the_other_commands_do_without_the_readers():
     code = f"""
 import contextlib, sys
 sys.modules.update(dict.fromkeys({[*READERS.values()]}))
-import gpukmeans, polars
+import gpukmeans, pandas
 from gpukmeans.cli import main
-print(gpukmeans.fit(polars.DataFrame({{"a": [[0.0], [2.0]]}}), 1, device="cpu").inertia)
+print(gpukmeans.fit(pandas.DataFrame({{"a": [[0.0], [2.0]]}}), 1, device="cpu").inertia)
 with contextlib.suppress(SystemExit):
     main(["fit", "--help"])
 sys.exit(main(["doctor"]))

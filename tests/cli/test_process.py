@@ -40,7 +40,7 @@ def test_an_interrupted_run_leaves_nothing(tmp_path, stop):
     assert process.returncode == 130 and not list(tmp_path.iterdir())
 
 
-@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
 @pytest.mark.parametrize(
     ("rest", "cause"),
     [

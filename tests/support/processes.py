@@ -10,7 +10,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 FULL_DISK = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))\n"
 
-needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs fork, signals or rlimits")
+needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs fork, signals, rlimits or links")
 
 
 def python(code, cwd=ROOT, **environment):

@@ -6,12 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.samples import (
-    CLEAN,
-)
+from tests.cli.samples import CLEAN
+from tests.support.processes import needs_posix
 
 
-@pytest.mark.parametrize("alias", [None, os.symlink, os.link])
+@pytest.mark.parametrize("alias", [None, pytest.param(os.symlink, marks=needs_posix), os.link])
 def test_out_never_replaces_the_input(shell, alias):
     shell.write(CLEAN)
     if alias:

@@ -270,6 +270,8 @@ def test_npy_never_unpickles(shell):
 
 @pytest.mark.parametrize("name", ["*.csv", "[d]ata.csv", 'it\'s "so".csv', "x=1/a.csv", "s3://b/c"])
 def test_a_file_name_is_only_a_name(shell, name):
+    if sys.platform == "win32" and set(name) & set('*":'):
+        pytest.skip("Windows allows no such name")
     shell.write("p,q\n1.5,2.5\n")
     Path(name).parent.mkdir(parents=True, exist_ok=True)
     assert "No such file" in shell.error("fit", name, "-k", 1)
@@ -278,7 +280,7 @@ def test_a_file_name_is_only_a_name(shell, name):
 
 
 def test_the_scratch_folder_may_have_any_name_and_is_removed(shell, monkeypatch):
-    (folder := Path("it's [a]=*").resolve()).mkdir()
+    (folder := Path("it's [a]=" if sys.platform == "win32" else "it's [a]=*").resolve()).mkdir()
     monkeypatch.setattr("tempfile.tempdir", str(folder))
     assert shell.fit(CLEAN, "--out", "out.csv")["rows"] == 30
     shell.fit_error(with_cell(1, 1, "x"))
