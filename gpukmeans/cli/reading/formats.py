@@ -1,5 +1,6 @@
 """Choose the `Reader` for a file by its first bytes, whatever its name, and open it."""
 
+import atexit
 import errno
 import gzip
 import io
@@ -19,6 +20,7 @@ from gpukmeans.cli.reading.npy import NpyReader
 from gpukmeans.cli.reading.parquet import ParquetReader
 from gpukmeans.cli.reading.reader import Reader, ReadOptions
 from gpukmeans.cli.reading.sharded import ShardedReader
+from gpukmeans.cli.reading.text.reader import TextReader
 from gpukmeans.cli.reading.text.records import checked_blocks
 
 _BINARY_READERS: dict[bytes, type[Reader]] = {b"\x93NUMPY": NpyReader, b"PAR1\x15": ParquetReader}
@@ -36,6 +38,8 @@ def open_reader(shown: str, files: Sequence[str], options: ReadOptions) -> Itera
     """
     with tempfile.TemporaryDirectory(prefix="gpukmeans-", ignore_cleanup_errors=True) as folder:
         scratch = Path(folder).resolve()
+        if sys.platform == "win32":  # it cannot delete a file that is still memory-mapped
+            atexit.register(shutil.rmtree, scratch, ignore_errors=True)
         try:
             with connect(scratch) as database:
                 paths = [_plain_file(name, scratch, at) for at, name in enumerate(files)]
@@ -69,11 +73,9 @@ def _reader_class(path: Path) -> type[Reader]:
         if _signature(path).startswith(signature):
             return reader_class
     if _signature(path).startswith(_WORKBOOKS):
-        from gpukmeans.cli.reading.workbook import WorkbookReader
+        from gpukmeans.cli.reading.workbook import WorkbookReader  # imports Calamine
 
         return WorkbookReader
-    from gpukmeans.cli.reading.text.reader import TextReader  # imports slowly
-
     return TextReader
 
 
