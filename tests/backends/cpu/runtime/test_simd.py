@@ -1,7 +1,5 @@
 """The kernels compile to vector code for CPUs that this machine cannot run."""
 
-import json
-
 import pytest
 
 from tests.support.processes import python
@@ -9,26 +7,28 @@ from tests.support.processes import python
 # Numba's IR is the same for every 64-bit little-endian CPU, so it is generated here, with the other
 # CPU's features, and assembled for that CPU without being run.
 PROGRAM = """
-import json, re, sys
+import re, sys
 import numpy as np
 from llvmlite import binding
 from numba import njit
 from numba.core.codegen import JITCodeLibrary, JITCPUCodegen
-from gpukmeans.backends.cpu.runtime import features as host
+from tests.support.hosts import HOSTS, posing_as
+import gpukmeans.backends.cpu.runtime
 
-kernel, triple, cpu, host.F32_LANES, host.BYTE_PRODUCTS = json.loads(%r)
-host.F64_LANES, host.MANY_REGISTERS = host.F32_LANES // 2, True
-host.PAIR_PRODUCTS = kernel == "assign_int16"
+screen, host = %r, HOSTS[%r]
+kernel = {"INT8": "assign_gemm", "INT16": "assign_int16"}[screen]
+with posing_as(host):
+    import gpukmeans.backends.cpu.runtime.features
 binding.initialize_all_targets()
 binding.initialize_all_asmprinters()
-machine = binding.Target.from_triple(triple).create_target_machine(cpu=cpu)
+machine = binding.Target.from_triple(host.triple).create_target_machine(host.name, host.flags)
 
 
 def assemble(library):
     library._finalized = True
     if library.name.startswith(kernel):
         module = binding.parse_assembly(str(library._final_module))
-        module.triple, module.data_layout = triple, str(machine.target_data)
+        module.triple, module.data_layout = host.triple, str(machine.target_data)
         assembly = machine.emit_assembly(module).replace("{vex}", "")
         print(*set(re.findall(r"^\\s+([a-z][\\w.]*)", assembly, re.M)))
         sys.exit()
@@ -39,28 +39,28 @@ JITCodeLibrary._finalize_final_module = assemble
 JITCodeLibrary._optimize_final_module = JITCPUCodegen.set_env = lambda *_: None
 JITCodeLibrary.get_pointer_to_function = lambda *_: 1
 from gpukmeans.backends.cpu.rows import CpuRows
+from gpukmeans.backends.cpu.assign import routing
 from gpukmeans.backends.cpu.assign.centers import SearchCenters
 from gpukmeans.backends.datatypes import Setting
 
+routing.choose_screen = lambda *_, **__: routing.Screen[screen]
 SearchCenters._encode = lambda _: None
 X = np.ones((5000, 200), np.float32)
 CpuRows(X, None, Setting()).nearest(np.ones((1, 99, 200)))
 """
 
-X86 = "x86_64-linux-gnu"
-
 
 @pytest.mark.parametrize(
-    ("target", "instructions"),
+    ("screen", "host", "instructions"),
     [
-        (("assign_gemm", "aarch64-linux-gnu", "neoverse-n1", 4, "dotprod"), {"sdot", "fmla"}),
-        (("assign_gemm", X86, "icelake-server", 16, "vnni"), {"vpdpbusd", "vpcompressd"}),
-        (("assign_gemm", X86, "skylake-avx512", 16, "pairs"), {"vpmaddubsw", "vpcompressd"}),
-        (("assign_int16", X86, "skylake-avx512", 16, "pairs"), {"vpmaddwd", "vpternlogd"}),
-        (("assign_int16", X86, "alderlake", 8, "vnni"), {"vpdpwssd"}),
+        ("INT8", "unknown arm", "sdot fmla"),  # neither its name nor its flags allow sdot
+        ("INT16", "raspberry pi 4", "smlal smlal2"),
+        ("INT8", "icelake", "vpdpbusd vpcompressd"),
+        ("INT8", "skylake", "vpmaddubsw vpcompressd"),
+        ("INT16", "skylake", "vpmaddwd vpternlogd"),
+        ("INT16", "alderlake", "vpdpwssd"),
     ],
-    ids=lambda value: f"{value[0]}-{value[2]}" if isinstance(value, tuple) else "",
 )
-def test_the_dot_product_screens_compile(target, instructions, tmp_path):
-    found = python(PROGRAM % json.dumps(target), NUMBA_CACHE_DIR=str(tmp_path)).split()
-    assert instructions <= set(found)
+def test_the_dot_product_screens_compile(screen, host, instructions, tmp_path):
+    found = python(PROGRAM % (screen, host), NUMBA_CACHE_DIR=str(tmp_path)).split()
+    assert set(instructions.split()) <= set(found)
