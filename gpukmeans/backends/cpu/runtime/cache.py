@@ -16,6 +16,7 @@ import numba
 from numba.core.caching import FunctionCache
 from numba.core.serialize import dumps
 
+from gpukmeans.backends.cpu.runtime.features import FLAGS
 from gpukmeans.utils.files import atomic_write
 
 _CHECKSUM_BYTES = 4
@@ -48,7 +49,8 @@ class _Entries:
         self._stem = stem
 
     def _path(self, key: Any) -> Path:
-        digest = hashlib.sha256(repr((numba.__version__, key)).encode()).hexdigest()
+        # Numba's key lacks the instructions that `features` detects for itself.
+        digest = hashlib.sha256(repr((numba.__version__, FLAGS, key)).encode()).hexdigest()
         return Path(f"{self._stem}.{digest[:24]}.nbc")
 
     def load(self, key: Any) -> Any:
