@@ -11,7 +11,7 @@ from gpukmeans.backends.common.integers import ceil_div
 from gpukmeans.backends.cpu.assign import quantize_int16
 from gpukmeans.backends.cpu.assign.gemm import PANEL
 from gpukmeans.backends.cpu.assign.quantize_int8 import MAX_INT8_COLUMNS
-from gpukmeans.backends.cpu.runtime.features import BYTE_PRODUCTS, F32_LANES, PAIR_PRODUCTS
+from gpukmeans.backends.cpu.runtime.features import BYTE_PRODUCTS, F32_LANES, IS_ARM, PAIR_PRODUCTS
 
 # The choice of screen. The *work* of a row is k × (d + 2). The limits are where
 # `python -m bench.routes` sees two routes cross.
@@ -25,7 +25,16 @@ _DIFFERENCES_WORK = 6000  # if the work is at most this
 _INT16_WORK = 700  # int16 needs at least this work, or twice as much in a single pass
 _INT16_SHAPES = {80: math.inf, 200: 256, 512: 16}  # up to each d, the most k at which it wins
 _INT16_SINGLE_WORK = 60_000 if BYTE_PRODUCTS == "vnni" else math.inf  # any shape, without groups
+_INT16_SINGLE_CENTERS = 0  # the least k at which int16 can win a single pass
 _INT8_COLUMNS = 96 if BYTE_PRODUCTS == "pairs" else 32  # from here on int8 beats float32
+if IS_ARM:
+    # These limits were not timed. They are where the routes cross in the instructions that they
+    # execute under QEMU, weighted by the issue widths of narrow and wide cores. An instruction does
+    # 4 products in int16, as in float32, and 16 in int8, so int16 wins only by its low overhead.
+    _NARROW_COLUMNS, _DIFFERENCES_COLUMNS, _DIFFERENCES_WORK = 8, 256, 3000
+    _INT16_WORK, _INT16_SINGLE_WORK, _INT16_SINGLE_CENTERS = 128, 0, 32
+    _INT16_SHAPES = {24: math.inf, 64: 32, 256: 16}
+    _INT8_COLUMNS = 24
 
 # The sizes of blocks and groups. These, the memory allowance and the times in `Route.nanoseconds`
 # are estimates, with no recorded measurement.
@@ -136,7 +145,7 @@ def _int16_wins(count: int, width: int, k: int, repeated: bool) -> bool:
     work = k * (width + 2)
     if not PAIR_PRODUCTS or width > quantize_int16.MAX_COLUMNS or k > quantize_int16.MAX_CENTERS:
         return False
-    if work < _INT16_WORK * (1 if repeated else 2):
+    if work < _INT16_WORK * (1 if repeated else 2) or (k < _INT16_SINGLE_CENTERS and not repeated):
         return False
     has_one_group = (not repeated or count < _GROUPED_ROWS) and work <= _INT16_SINGLE_WORK
     suits_shape = any(width <= max_d and k <= max_k for max_d, max_k in _INT16_SHAPES.items())
