@@ -1,0 +1,211 @@
+"""The serial share of a fit on any number of threads, and the best speed-up that it allows.
+
+The fit runs with `threads=N`, so it allocates, records and merges all that N threads need. But the
+caller does each parallel call's tasks itself, and times them one by one. Those times are then laid
+out on N ideal cores, which never wait for memory. So a call gains only as much as the threads that
+it asks for, and the number and sizes of its tasks, allow. All time between calls is serial, and so
+is the time to hand a call over and to wake workers, which is measured on the real pool.
+
+Each interval is the least in several equal fits, so other load on the machine matters little.
+It needs POSIX, for `clock_gettime`.
+"""
+
+import argparse
+import ctypes
+import heapq
+import math
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from typing import Any, NamedTuple
+from unittest import mock
+
+import numpy as np
+from numba import njit
+
+import gpukmeans
+from bench.timing import print_header, print_row, print_table
+from gpukmeans.backends.cpu.runtime import launch, task_queue, thread_pool
+from gpukmeans.backends.cpu.runtime.task_queue import RECORD_WORDS, address_of, claimed, replay
+
+WIDTH, K = 32, 100
+_FITS: dict[str, dict[str, Any]] = {"default": {}, "refine=0": {"refine": 0}}
+
+# What a machine with few cores cannot measure is assumed, in seconds.
+_CACHE_MISSES = 0.2e-6  # in each call, for each worker: its queue and mailbox change cores
+_WAKE_LATENCY = 50e-6  # until a woken thread runs; it may then wake others
+_WAKE_FAN_OUT = 4
+_SPIN = 0.2e-3  # a worker without a call for so long is asleep
+
+_clock_gettime = ctypes.CDLL(None).clock_gettime
+_clock_gettime.argtypes, _clock_gettime.restype = (ctypes.c_int, ctypes.c_int64), ctypes.c_int
+_CLOCK = time.CLOCK_MONOTONIC
+
+
+class Call(NamedTuple):
+    kernel: str
+    threads: int
+    before: np.ndarray  # the seconds of the serial intervals since the last call
+    tasks: np.ndarray  # the seconds of each
+
+
+@njit
+def _now(clock: np.ndarray) -> int:
+    _clock_gettime(_CLOCK, address_of(clock, 0))
+    return clock[0] * 10**9 + clock[1]
+
+
+@njit
+def _time_tasks(records: np.ndarray, used: int, start: int, stop: int) -> np.ndarray:
+    """Do each task with the arguments of the thread that would start with it."""
+    seconds, clock = np.empty(stop - start), np.empty(2, np.int64)
+    last = _now(clock)
+    for task in range(start, stop):
+        thread = (task - start) * used // (stop - start)
+        records[thread, task_queue.NEXT], records[thread, task_queue.STOP] = task, task + 1
+        records[thread, task_queue.LINK] = records[thread, task_queue.VICTIM] = 0
+        replay(address_of(records, thread * RECORD_WORDS))
+        now = _now(clock)
+        seconds[task - start], last = (now - last) * 1e-9, now
+    return seconds
+
+
+def _trace(job: Callable[[], Any]) -> list[Call]:
+    """The job's parallel calls, and a last one without tasks for the time after them."""
+    calls: list[Call] = []
+    intervals: list[float] = []
+    clock, real_dispatch = time.perf_counter, thread_pool.dispatch
+
+    def dispatch(records: np.ndarray, used: int, start: int, stop: int, threads: int) -> None:
+        nonlocal last
+        if used == 1:  # a serial call only ends an interval, since short ones have less noise
+            real_dispatch(records, used, start, stop, threads)
+            start_of_interval, last = last, clock()
+            intervals.append(last - start_of_interval)
+            return
+        before, kernel = clock() - last, sys._getframe(1).f_locals["self"]._kernel.__name__
+        tasks = _time_tasks(records, used, start, stop)
+        calls.append(Call(kernel, used, np.array([*intervals, before]), tasks))
+        intervals.clear()
+        last = clock()
+
+    with mock.patch.object(launch, "dispatch", dispatch):
+        last = clock()
+        job()
+        return [*calls, Call("the end", 1, np.array([*intervals, clock() - last]), np.zeros(1))]
+
+
+def _least_times(traces: list[list[Call]]) -> list[Call]:
+    return [
+        same[0]._replace(
+            before=np.min([call.before for call in same], axis=0),
+            tasks=np.min([call.tasks for call in same], axis=0),
+        )
+        for same in zip(*traces, strict=True)
+    ]
+
+
+@njit(nogil=True)
+def _nothing(queue: np.ndarray) -> None:
+    for _ in claimed(queue):
+        pass
+
+
+@cache
+def _handover_seconds(threads: int, pause: float) -> float:
+    """The caller's CPU time for an empty call on the real pool, after a pause."""
+    call, seconds = launch.Launch(_nothing, threads, lambda _: ()), []
+    for _ in range(15):
+        if pause:
+            time.sleep(pause)
+        start = time.thread_time()
+        call(range(threads), 1e7)
+        seconds.append(time.thread_time() - start)
+    return statistics.median(seconds)
+
+
+def _delay(thread: int) -> float:
+    """How late a sleeping worker starts."""
+    return _WAKE_LATENCY * math.ceil(math.log(thread * (_WAKE_FAN_OUT - 1) + 2, _WAKE_FAN_OUT) - 1)
+
+
+def _schedule(calls: list[Call], threads: int) -> Iterator[tuple[str, float, float, float]]:
+    """For each call: its kernel, and the seconds before it, to hand it over, and to do it."""
+    warm, cold = (_handover_seconds(threads, pause) for pause in (0, 0.05))
+    now, last_call = 0.0, np.full(threads, -np.inf)
+    for kernel, used, intervals, tasks in calls:
+        before = intervals.sum()
+        now += before
+        asleep = [thread for thread in range(1, used) if now - last_call[thread] > _SPIN]
+        waking = max(cold - warm, 0) * len(asleep) / (threads - 1)
+        handover = warm * (used > 1) + _CACHE_MISSES * (used - 1) + waking
+        free = sorted(_delay(thread) if thread in asleep else 0.0 for thread in range(used))
+        end = 0.0
+        for seconds in tasks.tolist():  # the first thread that is free takes the next task
+            end = max(end, free[0] + seconds)
+            heapq.heapreplace(free, free[0] + seconds)
+        now += handover + end
+        last_call[:used] = now
+        yield kernel, before, handover, end
+
+
+def _blobs(count: int) -> np.ndarray:
+    """Clusters that overlap, so that Lloyd has work to do."""
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((count, WIDTH), np.float32)
+    X += rng.standard_normal((K, WIDTH), np.float32)[rng.integers(K, size=count)]
+    return X
+
+
+def _print_kernels(calls: list[Call], threads: int) -> None:
+    columns: dict[str, Any] = {}
+    for call, (kernel, *seconds) in zip(calls, _schedule(calls, threads), strict=True):
+        row = 1, *(1e3 * each for each in (*seconds, call.tasks.sum()))
+        columns[kernel] = columns.get(kernel, 0) + np.array(row)
+    names = ["kernel", "calls", "serial before, ms", "handover, ms", "parallel, ms", "work, ms"]
+    print_header(f"{threads} threads by kernel", names)
+    for kernel, (count, *milliseconds) in columns.items():
+        print_row([kernel, int(count), *milliseconds])
+    print()
+
+
+def rows(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    for count in arguments.rows:
+        X = _blobs(count)
+        for name in arguments.fits:
+            fit = partial(gpukmeans.fit, X, K, seed=0, device="cpu", **_FITS[name])
+            traces: dict[int, list[list[Call]]] = {n: [] for n in (1, *arguments.threads)}
+            for _ in range(1 + arguments.rounds):  # the first round warms up
+                for threads, own in traces.items():
+                    own.append(_trace(partial(fit, threads=threads)))
+            alone = _least_times(traces[1][1:])[0].before.sum()
+            for threads in arguments.threads:
+                calls = _least_times(traces[threads][1:])
+                _, *columns = zip(*_schedule(calls, threads), strict=True)
+                between, handover, parallel = map(sum, columns)
+                total = between + handover + parallel
+                yield {
+                    "rows": f"{count:,}",
+                    "fit": name,
+                    "threads": threads,
+                    "1 thread, ms": 1e3 * alone,
+                    "between calls, ms": 1e3 * between,
+                    "handover, ms": 1e3 * handover,
+                    "parallel, ms": 1e3 * parallel,
+                    "serial share": (between + handover) / alone,
+                    "best speed-up": alone / total,
+                }
+                if arguments.kernels:
+                    _print_kernels(calls, threads)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--threads", type=int, nargs="+", default=[4, 16, 64], help="at least 2")
+    parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
+    parser.add_argument("--fits", choices=_FITS, nargs="+", default=list(_FITS))
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--kernels", action="store_true", help="also list the times by kernel")
+    print_table(f"Fits of {WIDTH} columns with k={K}", rows(parser.parse_args()))
