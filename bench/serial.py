@@ -13,7 +13,6 @@ It needs POSIX, for `clock_gettime`.
 import argparse
 import ctypes
 import heapq
-import math
 import statistics
 import sys
 import time
@@ -28,7 +27,8 @@ from numba import njit
 import gpukmeans
 from bench.timing import print_header, print_row, print_table
 from gpukmeans.backends.cpu.runtime import launch, task_queue, thread_pool
-from gpukmeans.backends.cpu.runtime.task_queue import RECORD_WORDS, address_of, claimed, replay
+from gpukmeans.backends.cpu.runtime.records import replay_in_workspace
+from gpukmeans.backends.cpu.runtime.task_queue import RECORD_WORDS, address_of, claimed
 
 WIDTH, K = 32, 100
 _FITS: dict[str, dict[str, Any]] = {"default": {}, "refine=0": {"refine": 0}}
@@ -36,8 +36,6 @@ _FITS: dict[str, dict[str, Any]] = {"default": {}, "refine=0": {"refine": 0}}
 # What a machine with few cores cannot measure is assumed, in seconds.
 _CACHE_MISSES = 0.2e-6  # in each call, for each worker: its queue and mailbox change cores
 _WAKE_LATENCY = 50e-6  # until a woken thread runs; it may then wake others
-_WAKE_FAN_OUT = 4
-_SPIN = 0.2e-3  # a worker without a call for so long is asleep
 
 _clock_gettime = ctypes.CDLL(None).clock_gettime
 _clock_gettime.argtypes, _clock_gettime.restype = (ctypes.c_int, ctypes.c_int64), ctypes.c_int
@@ -47,7 +45,7 @@ _CLOCK = time.CLOCK_MONOTONIC
 class Call(NamedTuple):
     kernel: str
     threads: int
-    before: np.ndarray  # the seconds of the serial intervals since the last call
+    before: float  # the caller's seconds since the last call
     tasks: np.ndarray  # the seconds of each
 
 
@@ -66,41 +64,33 @@ def _time_tasks(records: np.ndarray, used: int, start: int, stop: int) -> np.nda
         thread = (task - start) * used // (stop - start)
         records[thread, task_queue.NEXT], records[thread, task_queue.STOP] = task, task + 1
         records[thread, task_queue.LINK] = records[thread, task_queue.VICTIM] = 0
-        replay(address_of(records, thread * RECORD_WORDS))
+        replay_in_workspace(address_of(records, thread * RECORD_WORDS))
         now = _now(clock)
         seconds[task - start], last = (now - last) * 1e-9, now
     return seconds
 
 
 def _trace(job: Callable[[], Any]) -> list[Call]:
-    """The job's parallel calls, and a last one without tasks for the time after them."""
+    """The job's calls, and a last one without work for the time after them."""
     calls: list[Call] = []
-    intervals: list[float] = []
-    clock, real_dispatch = time.perf_counter, thread_pool.dispatch
+    clock = time.perf_counter
 
     def dispatch(records: np.ndarray, used: int, start: int, stop: int, threads: int) -> None:
         nonlocal last
-        if used == 1:  # a serial call only ends an interval, since short ones have less noise
-            real_dispatch(records, used, start, stop, threads)
-            start_of_interval, last = last, clock()
-            intervals.append(last - start_of_interval)
-            return
-        before, kernel = clock() - last, sys._getframe(1).f_locals["self"]._kernel.__name__
-        tasks = _time_tasks(records, used, start, stop)
-        calls.append(Call(kernel, used, np.array([*intervals, before]), tasks))
-        intervals.clear()
+        before, kernel = clock() - last, sys._getframe(1).f_locals["self"].kernel.__name__
+        calls.append(Call(kernel, used, before, _time_tasks(records, used, start, stop)))
         last = clock()
 
     with mock.patch.object(launch, "dispatch", dispatch):
         last = clock()
         job()
-        return [*calls, Call("the end", 1, np.array([*intervals, clock() - last]), np.zeros(1))]
+        return [*calls, Call("the end", 1, clock() - last, np.zeros(1))]
 
 
 def _least_times(traces: list[list[Call]]) -> list[Call]:
     return [
         same[0]._replace(
-            before=np.min([call.before for call in same], axis=0),
+            before=min(call.before for call in same),
             tasks=np.min([call.tasks for call in same], axis=0),
         )
         for same in zip(*traces, strict=True)
@@ -117,38 +107,61 @@ def _nothing(queue: np.ndarray) -> None:
 def _handover_seconds(threads: int, pause: float) -> float:
     """The caller's CPU time for an empty call on the real pool, after a pause."""
     call, seconds = launch.Launch(_nothing, threads, lambda _: ()), []
+    call.record(threads)
     for _ in range(15):
         if pause:
             time.sleep(pause)
         start = time.thread_time()
-        call(range(threads), 1e7)
+        thread_pool.dispatch(call.records, threads, 0, threads, threads)
         seconds.append(time.thread_time() - start)
     return statistics.median(seconds)
 
 
-def _delay(thread: int) -> float:
-    """How late a sleeping worker starts."""
-    return _WAKE_LATENCY * math.ceil(math.log(thread * (_WAKE_FAN_OUT - 1) + 2, _WAKE_FAN_OUT) - 1)
+@cache
+def _spin_seconds() -> float:
+    """The CPU time for which a worker waits for another call before it sleeps."""
+    call, seconds = launch.Launch(_nothing, 2, lambda _: ()), []
+    for _ in range(5):
+        time.sleep(0.1)
+        start = time.process_time() - time.thread_time()
+        call(range(2), 1e7)
+        time.sleep(0.1)
+        seconds.append(time.process_time() - time.thread_time() - start)
+    return statistics.median(seconds)
 
 
-def _schedule(calls: list[Call], threads: int) -> Iterator[tuple[str, float, float, float]]:
-    """For each call: its kernel, and the seconds before it, to hand it over, and to do it."""
+def _schedule(calls: list[Call], threads: int) -> Iterator[tuple[float, float, float]]:
+    """For each call, the seconds that are serial, that hand it over, and that are parallel."""
     warm, cold = (_handover_seconds(threads, pause) for pause in (0, 0.05))
-    now, last_call = 0.0, np.full(threads, -np.inf)
-    for kernel, used, intervals, tasks in calls:
-        before = intervals.sum()
+    cold -= _handover_seconds(1, 0.05)  # any call is slower after a pause
+    wake = max(cold - warm, 0) / max(min(thread_pool.CHILDREN, threads - 1), 1)
+    now, spins_from = 0.0, [-np.inf] * threads
+    for _, used, before, tasks in calls:
         now += before
-        asleep = [thread for thread in range(1, used) if now - last_call[thread] > _SPIN]
-        waking = max(cold - warm, 0) * len(asleep) / (threads - 1)
-        handover = warm * (used > 1) + _CACHE_MISSES * (used - 1) + waking
-        free = sorted(_delay(thread) if thread in asleep else 0.0 for thread in range(used))
-        end = 0.0
+        if used == 1:
+            before, now = before + tasks.sum(), now + tasks.sum()
+            yield before, _handover_seconds(1, 0), 0.0
+            continue
+        handover = warm + _CACHE_MISSES * (used - 1)
+        starts, woken_at = [now + handover], [now]  # when each could begin, and its parent could
+        for thread in range(1, used):
+            parent, is_asleep = (
+                (thread - 1) // thread_pool.CHILDREN,
+                now > spins_from[thread] + _spin_seconds(),
+            )
+            woken_at.append(starts[parent] if is_asleep else now)
+            starts[parent] += wake * is_asleep
+            ready = starts[parent] + _WAKE_LATENCY if is_asleep else spins_from[thread]
+            starts.append(max(ready, now + handover))
+        free, end = sorted(starts), starts[0]
         for seconds in tasks.tolist():  # the first thread that is free takes the next task
             end = max(end, free[0] + seconds)
             heapq.heapreplace(free, free[0] + seconds)
-        now += handover + end
-        last_call[:used] = now
-        yield kernel, before, handover, end
+        for thread in range(used):
+            if woken_at[thread] < end:
+                spins_from[thread] = max(starts[thread], end)
+        yield before, starts[0] - now, end - starts[0]
+        now = end
 
 
 def _blobs(count: int) -> np.ndarray:
@@ -161,10 +174,10 @@ def _blobs(count: int) -> np.ndarray:
 
 def _print_kernels(calls: list[Call], threads: int) -> None:
     columns: dict[str, Any] = {}
-    for call, (kernel, *seconds) in zip(calls, _schedule(calls, threads), strict=True):
+    for call, seconds in zip(calls, _schedule(calls, threads), strict=True):
         row = 1, *(1e3 * each for each in (*seconds, call.tasks.sum()))
-        columns[kernel] = columns.get(kernel, 0) + np.array(row)
-    names = ["kernel", "calls", "serial before, ms", "handover, ms", "parallel, ms", "work, ms"]
+        columns[call.kernel] = columns.get(call.kernel, 0) + np.array(row)
+    names = ["kernel", "calls", "serial, ms", "handover, ms", "parallel, ms", "work, ms"]
     print_header(f"{threads} threads by kernel", names)
     for kernel, (count, *milliseconds) in columns.items():
         print_row([kernel, int(count), *milliseconds])
@@ -180,21 +193,20 @@ def rows(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
             for _ in range(1 + arguments.rounds):  # the first round warms up
                 for threads, own in traces.items():
                     own.append(_trace(partial(fit, threads=threads)))
-            alone = _least_times(traces[1][1:])[0].before.sum()
+            alone = sum(map(sum, _schedule(_least_times(traces[1][1:]), 1)))
             for threads in arguments.threads:
                 calls = _least_times(traces[threads][1:])
-                _, *columns = zip(*_schedule(calls, threads), strict=True)
-                between, handover, parallel = map(sum, columns)
-                total = between + handover + parallel
+                serial, handover, parallel = np.sum([*_schedule(calls, threads)], axis=0)
+                total = serial + handover + parallel
                 yield {
                     "rows": f"{count:,}",
                     "fit": name,
                     "threads": threads,
                     "1 thread, ms": 1e3 * alone,
-                    "between calls, ms": 1e3 * between,
+                    "serial, ms": 1e3 * serial,
                     "handover, ms": 1e3 * handover,
                     "parallel, ms": 1e3 * parallel,
-                    "serial share": (between + handover) / alone,
+                    "serial share": (serial + handover) / alone,
                     "best speed-up": alone / total,
                 }
                 if arguments.kernels:

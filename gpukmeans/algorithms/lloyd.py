@@ -170,7 +170,10 @@ class Lloyd(Generic[RowsT]):
         stale = self._all_clusters & active[:, None]
         for step in range(over_relaxed + plain):
             means = self.rows.means(self.totals, self.centers, stale)
-            self.move_to(2 * means - self.centers if step < over_relaxed else means, active)
+            if step < over_relaxed:  # in place, since fresh memory costs more than the arithmetic
+                means *= 2
+                means -= self.centers
+            self.move_to(means, active)
 
     def scatter(self) -> Array:
         """(b, k, limbs) the sum of weight × distance from each cluster's rows to its centre."""

@@ -95,5 +95,7 @@ class CpuRowsBase(ResidentRowsBase):
     def _gemm_rows(self) -> dict[GemmLayout, GemmRows]:
         return {}
 
-    def run(self, kernel: Any, tasks: range, nanoseconds: float, arguments: Any) -> None:
-        run(kernel, tasks, nanoseconds, self.setting.threads, arguments)
+    def run(
+        self, kernel: Any, tasks: range, nanoseconds: float, arguments: Any, results: Any = None
+    ) -> None:
+        run(kernel, tasks, nanoseconds, self.setting.threads, arguments, results)

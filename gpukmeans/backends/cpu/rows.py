@@ -140,7 +140,7 @@ class CpuRows(CpuRowsBase):
     def totals(self, labels: np.ndarray, k: int) -> Totals:
         active = np.ones(len(labels), bool)
         unlabelled = np.full(labels.shape, -1, np.int32)
-        return IncrementalTotals(self, unlabelled, labels, active, k).update()
+        return IncrementalTotals(self, unlabelled, labels, active, k, once=True).update()
 
     def means(self, totals: Totals, centers: np.ndarray, stale: np.ndarray) -> np.ndarray:
         return means.means(self, totals, centers, stale)

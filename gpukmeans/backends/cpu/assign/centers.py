@@ -92,9 +92,9 @@ class SearchCenters:
         if route.screen is Screen.DIFFERENCES:
             self.in_frame = np.empty(centers.shape, np.float32)
             shared = self.values, frame, self.in_frame
-            self._encoders = [(Launch(_put_in_frame, 1, lambda _: shared), range(problems))]
+            self._encoders = [(Launch(_put_in_frame, threads, lambda _: shared), range(problems))]
         elif route.screen is Screen.INT16:
-            self._encoders = [self._int16_encoder(route, reorders=movable)]
+            self._encoders = [self._int16_encoder(route, movable, threads)]
         else:
             order = self._order(route, reorders=movable)[0]
             is_int8 = (True, False) if route.screen is Screen.INT8 else (False,)
@@ -114,11 +114,14 @@ class SearchCenters:
         self.group_of[:] = places // (1 if route.groups == k else route.group_size)
         return order, places
 
-    def _int16_encoder(self, route: Route, reorders: bool) -> tuple[Launch, range]:
+    def _int16_encoder(self, route: Route, reorders: bool, threads: int) -> tuple[Launch, range]:
         self.quantizer = quantizer = Int16Quantizer.of(self.frame)
         self.int16 = Int16Centers.of(self._order(route, reorders)[1], route.group_size, quantizer)
-        shared = self.values, self.drift, quantizer, self.int16, quantizer.buffer(1)
-        return Launch(quantize_int16.encode_centers, 1, lambda _: shared), range(len(self.values))
+        shared = self.values, self.drift, quantizer, self.int16
+        launch = Launch(
+            quantize_int16.encode_centers, threads, lambda _: (*shared, quantizer.buffer(1))
+        )
+        return launch, range(len(self.values))
 
     def move_to(self, centers: np.ndarray, active: np.ndarray) -> None:
         if self.screen is Screen.NONE:

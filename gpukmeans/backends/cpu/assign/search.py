@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpukmeans.backends.common.bounds import Frame, difference_error
+from gpukmeans.backends.common.integers import ceil_div
 from gpukmeans.backends.cpu.assign import direct, routing
 from gpukmeans.backends.cpu.assign.centers import SearchCenters
 from gpukmeans.backends.cpu.assign.gemm import PANEL
@@ -15,9 +16,11 @@ from gpukmeans.backends.cpu.assign.state import SearchState
 from gpukmeans.backends.cpu.assign.yinyang_gemm import CenterGroups, GemmWorkspace, assign_gemm
 from gpukmeans.backends.cpu.assign.yinyang_int16 import Int16Workspace, assign_int16
 from gpukmeans.backends.cpu.base import CpuRowsBase
-from gpukmeans.backends.cpu.runtime.launch import Launch, task_range
+from gpukmeans.backends.cpu.runtime.launch import Launch, task_range, useful_threads
 from gpukmeans.backends.cpu.runtime.memory import read_only
 
+_MIN_TASKS_PER_THREAD = 2  # found with `python -m bench.serial`
+_BLOCK_STEP = 64  # as in `routing`
 _NO_FRAME = Frame(np.empty(0), 1.0, 0.0, 1.0)
 _NO_EXCLUSIONS = read_only(np.empty((0, 0), np.int32))
 
@@ -76,9 +79,10 @@ class Search:
     def _start(self, centers: np.ndarray) -> Launch:
         rows, (problems, count), repeated = self.rows, self.labels.shape, self._repeated
         shape = len(rows.values), rows.shape[1], self._k, problems // rows.tables
-        self.route = route = routing.choose(
+        route = routing.choose(
             *shape, repeated, rows.setting.memory_limit, rows.suits_int16, self._cache is not None
         )
+        self.route = route = self._with_even_tasks(route)
         keeps_bounds = route.screen in (Screen.FLOAT32, Screen.INT8) or (
             repeated and route.screen is not Screen.NONE
         )
@@ -90,6 +94,16 @@ class Search:
         tasks = task_range(count, route.block, problems)
         self._work = tasks, self.labels.size * route.nanoseconds
         return self._prepare()
+
+    def _with_even_tasks(self, route: routing.Route) -> routing.Route:
+        """Shrink the blocks, so that each of many threads gets equally many, and at least a few."""
+        problems, count = self.labels.shape
+        threads = useful_threads(self.rows.setting.threads, self.labels.size * route.nanoseconds)
+        if threads <= 2:  # the route's own blocks suit them
+            return route
+        each = max(ceil_div(self.labels.size, threads * route.block), _MIN_TASKS_PER_THREAD)
+        rows = ceil_div(count, max(each * threads // problems, 1))
+        return route._replace(block=min(ceil_div(rows, _BLOCK_STEP) * _BLOCK_STEP, route.block))
 
     def _encode_centers(self, centers: np.ndarray) -> SearchCenters:
         rows, route, cache = self.rows, self.route, self._cache

@@ -8,17 +8,20 @@ claimed(queue)`. Each thread has a queue of its own, an int64 array with this la
     LINK        the offset in words to the next thread's queue; the queues form a ring
     VICTIM      the offset in words to the queue that this thread is now taking tasks from
     ENTRY       the address of a function that repeats the recorded call, or 0
-    _ARGUMENTS  from here on, the recorded arguments: a word for each scalar or pointer
+    END         the offset at which the recorded arguments end
+    PENDING     the number of workspace arrays that are yet to be copied (see `records`)
+    WORKSPACE   the address of the memory that they are copied to
+    ARGUMENTS   from here on, the recorded arguments: a word for each scalar or pointer
 
 Work stealing: a thread starts with a VICTIM of 0, which is its own queue. When that is empty it
 follows LINK and takes tasks from the next queue, until the ring leads back to its own. So all tasks
 get done even if only one thread ever runs.
 
 Recording: Numba takes longer to check and unpack a kernel's arguments than a small pass takes to
-run, and holds the GIL meanwhile. So `launch.Launch` calls the kernel once with a zeroed queue. That
-call finds no tasks, but `claimed` sees that ENTRY is 0 and stores the unpacked arguments in the
-queue, which is then a *record*. Any thread can `replay` a record without the GIL, for as long as
-the caller keeps the arguments alive.
+run, and holds the GIL meanwhile. So `records.Records` calls the kernel once with a zeroed queue.
+That call finds no tasks, but `claimed` sees that ENTRY is 0 and stores the unpacked arguments in
+the queue, which is then a *record*. Any thread can `replay` a record without the GIL, for as long
+as the caller keeps the arguments alive.
 """
 
 import sys
@@ -33,9 +36,10 @@ from numba.extending import lower_builtin, models, register_model
 
 from gpukmeans.backends.cpu.runtime.emitter import I8, I32, I64, Emitter, intrinsic, typed
 
-NEXT, STOP, LINK, VICTIM, ENTRY = range(5)
-_ARGUMENTS = 16  # keeps the arguments off the cache lines that other threads write to
-RECORD_WORDS = 768  # enough for the arguments of any kernel, as `_record_call` asserts
+NEXT, STOP, LINK, VICTIM, ENTRY, END, PENDING, WORKSPACE = range(8)
+ARGUMENTS = 16  # keeps the arguments off the cache lines that other threads write to
+MAX_END = 768  # enough for the arguments of any kernel, as `_record_call` asserts
+RECORD_WORDS = 1008  # leaves room for a list of workspace arrays
 
 _REPLAY = ir.FunctionType(ir.VoidType(), [I64.as_pointer()])
 
@@ -53,18 +57,19 @@ def _record_call(build: Any, queue: Any) -> None:
     """Store the arguments of the kernel being compiled, and an ENTRY that calls it with them."""
     kernel, module = build.function, build.module
     results, arguments = kernel.args[:2], kernel.args[2:]  # Numba's calling convention
-    assert _ARGUMENTS + len(arguments) <= RECORD_WORDS
+    assert ARGUMENTS + len(arguments) <= MAX_END
     entry = ir.Function(module, _REPLAY, module.get_unique_name(f"replay.{kernel.name}"))
     entry.linkage = "internal"
     replay = ir.IRBuilder(entry.append_basic_block())
     passed = [replay.alloca(result.type.pointee) for result in results]
-    for offset, argument in enumerate(arguments, _ARGUMENTS):
+    for offset, argument in enumerate(arguments, ARGUMENTS):
         pointer = argument.type.as_pointer()
         build.store(argument, build.bitcast(_word(build, queue, offset), pointer))
         passed.append(replay.load(replay.bitcast(_word(replay, entry.args[0], offset), pointer)))
     replay.call(kernel, passed, attrs=("noinline",))
     replay.ret_void()
     build.store(build.ptrtoint(entry, I64), _word(build, queue, ENTRY))
+    build.store(I64(ARGUMENTS + len(arguments)), _word(build, queue, END))
 
 
 class _Claims(types.SimpleIteratorType):
@@ -155,3 +160,22 @@ def yield_cpu(_: Any) -> Any:
     """Let any other thread that is ready have this core."""
     name = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
     return typed(types.void, (), lambda e: e.call(name, I32))
+
+
+@intrinsic
+def acquire(_: Any, lock: Any) -> Any:
+    """Sleep until the lock at this address, from `PyThread_allocate_lock`, is free, and take it."""
+
+    def emit(e: Emitter) -> None:
+        e.call("PyThread_acquire_lock", I32, e.build.inttoptr(e.number(0), I8.as_pointer()), I32(1))
+
+    return typed(types.void, (lock,), emit)
+
+
+@intrinsic
+def release(_: Any, lock: Any) -> Any:
+    def emit(e: Emitter) -> None:
+        pointer = e.build.inttoptr(e.number(0), I8.as_pointer())
+        e.call("PyThread_release_lock", ir.VoidType(), pointer)
+
+    return typed(types.void, (lock,), emit)

@@ -2,6 +2,9 @@
 
 Each row's cost is rounded up to a whole number of units, so the cumulative sums are exact. A draw
 is a binary search in them. `common/d2_sampling.py` defines the unit.
+
+Several problems go to different threads. A single large one is cut into *chunks* of rows, each with
+cumulative sums of its own, and the threads finish each of three steps before they start the next.
 """
 
 from typing import Any
@@ -13,10 +16,14 @@ from gpukmeans.backends.common.d2_sampling import position_at, unit_ratio, weigh
 from gpukmeans.backends.cpu.base import CpuRowsBase
 from gpukmeans.backends.cpu.runtime.compiler import helper, kernel
 from gpukmeans.backends.cpu.runtime.features import F64_LANES
+from gpukmeans.backends.cpu.runtime.launch import Launch
 from gpukmeans.backends.cpu.runtime.memory import read_only
 from gpukmeans.backends.cpu.runtime.simd import load_part, maximum, read, reduce_max, splat, write
 from gpukmeans.backends.cpu.runtime.task_queue import claimed
 from gpukmeans.backends.datatypes import Draws
+
+_MAXIMUM, _SUMS, _SEARCH = range(3)  # the steps
+_MIN_CHUNK_ROWS = 8192  # an estimate: fewer would not repay three calls
 
 for _rule in d2_sampling.SCALAR_RULES:
     helper(_rule)
@@ -56,31 +63,60 @@ def _draw(
     found: Any,
     costs: Any,
     ends: Any,
+    largest: Any,
 ) -> None:
-    """A task is a problem."""
-    problems, count = distances.shape
-    for problem in claimed(queue):
+    """`largest` has the largest cost of each chunk. A task is a problem, or a step on a chunk."""
+    (problems, count), chunks, draws = distances.shape, len(largest), shares.shape[1]
+    is_whole = chunks == 1
+    for task in claimed(queue):
+        problem, step, chunk = task * is_whole, task // chunks, task % chunks
         first = problem * tables // problems * count
         own, own_weights = distances[problem], weights[first : first + count]
-        unit, total = weight_unit(_largest_cost(own, own_weights), ratio), 0
-        for row in range(count):  # kept apart from the cumulative sum, so that LLVM vectorizes it
-            cost = read(own, row) * (read(own_weights, row) if weights.size else 1.0)
-            write(ends, row, np.int64(np.ceil(cost / unit)))
-        for row in range(count):
-            total += read(ends, row)
-            write(ends, row, total)
-        costs[problem] = total * unit
-        for at in range(problem * shares.shape[1], (problem + 1) * shares.shape[1]):
-            row = _row_at(ends, position_at(read(shares, at), total))
-            write(ids, at, first + row)
-            write(found, at, read(own, row) if total and read(shares, at) < 1 else 0.0)
+        start, stop = chunk * count // chunks, (chunk + 1) * count // chunks
+        if is_whole or step == _MAXIMUM:
+            write(largest, chunk, _largest_cost(own[start:stop], own_weights[start:stop]))
+            if not is_whole:
+                continue
+        unit = weight_unit(_largest_cost(largest, own_weights[:0]), ratio)
+        if is_whole or step == _SUMS:
+            for row in range(start, stop):  # apart from the sum, so that LLVM vectorizes it
+                cost = read(own, row) * (read(own_weights, row) if weights.size else 1.0)
+                write(ends, row, np.int64(np.ceil(cost / unit)))
+            total = 0
+            for row in range(start, stop):
+                total += read(ends, row)
+                write(ends, row, total)
+        if is_whole or step == _SEARCH:
+            # Each chunk takes the draws that fall in it. The first also takes those of no weight.
+            total = before = 0
+            for other in range(chunks):
+                before = total if other == chunk else before
+                total += read(ends, (other + 1) * count // chunks - 1)
+            if chunk == 0:
+                costs[problem] = total * unit
+            for at in range(problem * draws, (problem + 1) * draws):
+                position = position_at(read(shares, at), total) - before
+                if (position >= 0 or chunk == 0) and position < read(ends, stop - 1):
+                    row = start + _row_at(ends[start:stop], position)
+                    write(ids, at, first + row)
+                    write(found, at, read(own, row) if total and read(shares, at) < 1 else 0.0)
 
 
 def draw(rows: CpuRowsBase, distances: np.ndarray, shares: np.ndarray) -> Draws:
-    problems, count = distances.shape
+    (problems, count), threads = distances.shape, rows.setting.threads
     draws = Draws(np.empty(shares.shape, np.int64), np.empty(shares.shape), np.empty(problems))
     ratio = unit_ratio(count)
     shared = distances, rows.source.weights, rows.tables, ratio, read_only(shares), *draws
-    work = distances.size + 20 * shares.size if problems > 1 else 0
-    rows.run(_draw, range(problems), work, lambda _: (*shared, np.empty(count, np.int64)))
+    work, chunks = distances.size + 20 * shares.size, min(threads, count // _MIN_CHUNK_ROWS)
+    if problems > 1 or chunks < 2:
+
+        def arguments(thread: int) -> tuple[Any, ...]:
+            return *shared, np.empty(count, np.int64), np.empty(1)
+
+        rows.run(_draw, range(problems), work if problems > 1 else 0, arguments)
+        return draws
+    sums = np.empty(count, np.int64), np.empty(chunks)
+    launch = Launch(_draw, threads, lambda _: (*shared, *sums))
+    for step in _MAXIMUM, _SUMS, _SEARCH:
+        launch(range(step * chunks, (step + 1) * chunks), work)
     return draws

@@ -7,11 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+import gpukmeans
 from gpukmeans.backends.cpu.runtime import thread_pool
 from gpukmeans.backends.cpu.runtime.compiler import kernel
 from gpukmeans.backends.cpu.runtime.launch import Launch
-from gpukmeans.backends.cpu.runtime.task_queue import claimed
+from gpukmeans.backends.cpu.runtime.task_queue import atomic_load, claimed, yield_cpu
 from gpukmeans.utils.caching import cached_property
+from tests.support.data import noise
 from tests.support.processes import python
 
 
@@ -24,7 +26,7 @@ def count_runs(queue, runs, step):
 
 def assert_each_task_runs_once(threads, calls, nanoseconds=1e6):
     runs = np.zeros((threads, 50))
-    launch = Launch(count_runs, threads, lambda thread: (runs[thread], 0.5))
+    launch = Launch(count_runs, threads, lambda thread: (runs[thread], 0.5), runs)
     for call in range(calls):
         launch(range(call % 7, 50), nanoseconds)
     expected = sum(np.arange(50) >= call % 7 for call in range(calls)) / 2
@@ -42,12 +44,78 @@ def test_callers_do_not_take_each_others_tasks():
         list(pool.map(lambda _: assert_each_task_runs_once(3, 100), range(8)))
 
 
-def test_idle_workers_go_to_sleep():
-    assert_each_task_runs_once(3, 10)
-    deadline = time.monotonic() + 60
-    while any(pool.mailboxes.any() for pool in thread_pool._idle_pools[3]):
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+def wait_until_asleep(threads):
+    deadline, step = time.monotonic() + 60, thread_pool._MAILBOX_WORDS
+    for pool in thread_pool._pools[threads]:
+        while (pool.mailboxes[step::step] != thread_pool._ASLEEP).any():
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+
+
+@kernel
+def meet(queue, arrived, workspace, seen):
+    """Each task waits for all others, so each needs a thread of its own."""
+    for task in claimed(queue):
+        workspace[0] += task
+        arrived[task], patience = 1, 1 << 22
+        for other in range(len(arrived)):
+            while patience and not atomic_load(arrived, other):
+                patience -= 1
+                yield_cpu()
+        seen[0], seen[1] = task, workspace[0]
+        workspace[0] -= task
+
+
+@pytest.mark.parametrize("threads", [2, 3, 16, 64])
+def test_every_worker_gets_the_call_with_its_own_workspace(threads):
+    arrived, seen, asked = np.zeros(threads, np.int64), np.empty((threads, 2)), []
+
+    def arguments(thread):
+        asked.append(thread)
+        return arrived, np.full(1, 100), seen[thread]
+
+    launch = Launch(meet, threads, arguments, seen)
+    for are_asleep in False, False, True, True:
+        if are_asleep:
+            wait_until_asleep(threads)
+        arrived[:], seen[:] = 0, -1
+        launch(range(threads), 1e7)
+        assert sorted(seen.tolist()) == [[task, 100 + task] for task in range(threads)]
+    assert asked == [0, 1]
+
+
+@pytest.mark.parametrize("width, k", [(4, 20), (32, 100), (130, 300)])
+def test_many_threads_fit_as_one_does(width, k):
+    """The rows are enough for the draws to be cut into chunks. Half of those weigh nothing."""
+    X, weights = noise(36_000, width), np.random.default_rng(0).random(36_000)
+    weights[:18_000] = 0
+    one, *others = (
+        gpukmeans.fit(
+            X,
+            k,
+            init="k-means++",
+            sample_weight=weights,
+            seed=0,
+            max_iter=4,
+            threads=threads,
+            device="cpu",
+        )
+        for threads in (1, 5, 32)
+    )
+    for other in others:
+        assert other.centers.tobytes() == one.centers.tobytes() and other.inertia == one.inertia
+
+
+def test_a_greenlet_does_not_become_a_worker():
+    """Under gevent a new thread runs in the one that starts it."""
+    code = """
+import threading
+from tests.backends.cpu.runtime.test_thread_pool import assert_each_task_runs_once
+threading.Thread.start = threading.Thread.run
+assert_each_task_runs_once(7, 3)
+print("done")
+"""
+    assert python(code).strip() == "done"
 
 
 def test_no_worker_loads_code_which_a_fork_would_leave_locked():
