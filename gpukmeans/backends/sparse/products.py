@@ -34,10 +34,11 @@ class Scratch(NamedTuple):
     results: Any  # float64: the candidates' distances in `assign`, and the gains in `seeding`
 
     @classmethod
-    def allocate(cls, max_entries: int, slots: int, dtype: type) -> "Scratch":
+    def allocate(cls, max_entries: int, slots: int, dtype: type, results: Any) -> "Scratch":
         """The arrays are aligned and padded, so that threads share no cache line."""
-        sizes, dtypes = (max_entries, slots, slots, slots), (dtype, dtype, np.int32, np.float64)
-        return cls(*map(aligned_zeros, ((size + F32_LANES,) for size in sizes), dtypes))
+        sizes, dtypes = (max_entries, slots, slots), (dtype, dtype, np.int32)
+        arrays = map(aligned_zeros, ((size + F32_LANES,) for size in sizes), dtypes)
+        return cls._make((*arrays, results))
 
 
 @kernel

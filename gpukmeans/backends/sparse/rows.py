@@ -96,12 +96,16 @@ class SparseRows(ResidentRowsBase):
     def _max_entries(self) -> int:
         return int(np.diff(self.values.indptr).max(initial=0))
 
-    def _run(self, kernel: Any, tasks: int, nanoseconds: float, arguments: Arguments) -> None:
-        run(kernel, range(tasks), nanoseconds, self.setting.threads, arguments)
+    def _run(
+        self, kernel: Any, tasks: int, nanoseconds: float, arguments: Arguments, results: Any = None
+    ) -> None:
+        run(kernel, range(tasks), nanoseconds, self.setting.threads, arguments, results)
 
-    def _run_on_rows(self, kernel: Any, nanoseconds_per_entry: float, arguments: Arguments) -> None:
+    def _run_on_rows(
+        self, kernel: Any, nanoseconds_per_entry: float, arguments: Arguments, results: Any = None
+    ) -> None:
         work = (self.values.nnz + _ROW_OVERHEAD * self.shape[0]) * nanoseconds_per_entry
-        self._run(kernel, ceil_div(self.shape[0], ROWS_PER_TASK), work, arguments)
+        self._run(kernel, ceil_div(self.shape[0], ROWS_PER_TASK), work, arguments, results)
 
     def _describe(self, values: np.ndarray, exact_up_to: int) -> Centers:
         """Prepare (m, d) centres. Those with up to `exact_up_to` nonzeros get exact distances."""
@@ -129,16 +133,19 @@ class SparseRows(ResidentRowsBase):
         self._run(products.transpose, tasks, out.size, lambda _: (*shared, np.empty(tile)))
         return out
 
-    def _multiply(self, kernel: Any, centers: Centers, dtype: type, *arguments: Any) -> list[Any]:
-        """Run a kernel that multiplies each row by all centres. Returns each thread's `Scratch`."""
-        transposed, made = self._transpose(centers, dtype), []
+    def _multiply(self, kernel: Any, centers: Centers, dtype: type, *arguments: Any) -> np.ndarray:
+        """Run a kernel that multiplies each row by all centres. Returns each thread's `results`."""
+        transposed = self._transpose(centers, dtype)
+        threads = min(self.setting.threads, ceil_div(self.shape[0], ROWS_PER_TASK))
+        slots = transposed.shape[1]
+        results = aligned_zeros((threads, slots + 2 * F32_LANES), np.float64)
 
         def all_arguments(thread: int) -> tuple[Any, ...]:
-            made.append(products.Scratch.allocate(self._max_entries, transposed.shape[1], dtype))
-            return self._csr, centers, transposed, *arguments, made[-1]
+            scratch = products.Scratch.allocate(self._max_entries, slots, dtype, results[thread])
+            return self._csr, centers, transposed, *arguments, scratch
 
-        self._run_on_rows(kernel, 1 + transposed[0].nbytes / CACHE_LINE, all_arguments)
-        return made
+        self._run_on_rows(kernel, 1 + transposed[0].nbytes / CACHE_LINE, all_arguments, results)
+        return results
 
     def nearest(self, centers: np.ndarray, excluded: np.ndarray | None = None) -> np.ndarray:
         labels = np.zeros((len(centers), self.shape[0]), np.int32)
@@ -183,8 +190,8 @@ class SparseRows(ResidentRowsBase):
         out = np.zeros(candidates.shape[:2])
         for problem, span, table, chunk in self._chunks(candidates):
             arguments = read_only(distances[problem]), float(constants[problem])
-            for scratch in table._multiply(seeding.gains, chunk, np.float64, *arguments):
-                out[problem, span] += scratch.results[: len(chunk.values)]
+            by_thread = table._multiply(seeding.gains, chunk, np.float64, *arguments)
+            out[problem, span] = by_thread[:, : len(chunk.values)].sum(axis=0)
         return out
 
     def update_min_distances(self, distances: np.ndarray | None, centers: np.ndarray) -> np.ndarray:

@@ -9,7 +9,6 @@ has an accumulator for each lane, and padding because candidates go in fours. If
 the kernel lowers the row's distance instead.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -46,7 +45,6 @@ from gpukmeans.backends.cpu.runtime.task_queue import claimed
 _DIRECT_ROWS = EXACT_TILE * TILES_PER_TASK  # in a task
 _SCREENED_ROWS = 64  # in a task
 _FEW_VALUES = 1 << 15  # in a smaller table, calling a kernel costs more than running it
-_NO_SUMS = np.empty((0, 0, 0))
 
 
 @helper
@@ -162,49 +160,51 @@ def _compare(
     candidates: np.ndarray,
     distances: np.ndarray,
     constants: np.ndarray,
-    sums: Callable[[], np.ndarray],
-) -> None:
-    """Run the kernel that suits `screen`. Each thread calls `sums` for an array of its own."""
+) -> np.ndarray:
+    """Run the kernel that suits `screen`. Returns each thread's `sums`, empty without constants."""
     (problems, m, width), count = candidates.shape, rows.shape[0]
     shared = rows.source, read_only(candidates), distances, constants
+    shape = problems, (m + 3) * (constants.size > 0), EXACT_TILE
     if screen is Screen.NONE:
-        return rows.run(
+        work = distances.size * (m + 8) * (width + 2) * FLOAT64_NANOSECONDS
+        sums = launch.thread_sums(rows.setting.threads, work, shape)
+        rows.run(
             _compare_directly,
             launch.task_range(count, _DIRECT_ROWS, problems),
-            distances.size * (m + 8) * (width + 2) * FLOAT64_NANOSECONDS,
-            lambda _: (*shared, sums(), *tile_workspace(width)),
+            work,
+            lambda thread: (*shared, sums[thread], *tile_workspace(width)),
+            sums,
         )
+        return sums
     layout = GemmLayout.of(width, is_int8=screen is Screen.INT8)
     panels = Panels.pack(candidates, layout, rows.frame, rows.setting.threads)
     screens = rows.frame, panels, rows.gemm_rows(layout, make=True)
+    work = distances.size * width * (m + PANEL) * FLOAT32_NANOSECONDS
+    sums = launch.thread_sums(rows.setting.threads, work, shape)
     rows.run(
         _compare_screened,
         launch.task_range(count, _SCREENED_ROWS, problems),
-        distances.size * width * (m + PANEL) * FLOAT32_NANOSECONDS,
-        lambda _: (
+        work,
+        lambda thread: (
             *shared,
-            sums(),
+            sums[thread],
             *screens,
             TileWorkspace.of(),
             Pairs.of(_SCREENED_ROWS * PANEL),
             np.empty(_SCREENED_ROWS, np.float32),
         ),
+        sums,
     )
+    return sums
 
 
 def gains(
     rows: CpuRowsBase, candidates: np.ndarray, distances: np.ndarray, constants: np.ndarray
 ) -> np.ndarray:
-    problems, m, width = candidates.shape
-    by_thread: list[np.ndarray] = []
-
-    def sums() -> np.ndarray:
-        by_thread.append(np.zeros((problems, m + 3, EXACT_TILE)))
-        return by_thread[-1]
-
+    _, m, width = candidates.shape
     screen = routing.screen_for_gains(distances.size, width, m)
-    _compare(rows, screen, candidates, distances, read_only(constants), sums)
-    return np.add.reduce(sum(by_thread[1:], by_thread[0])[:, :m], axis=2)
+    sums = _compare(rows, screen, candidates, distances, read_only(constants))
+    return np.add.reduce((sums[0] if len(sums) == 1 else sums.sum(axis=0))[:, :m], axis=2)
 
 
 def update_min_distances(
@@ -222,5 +222,5 @@ def update_min_distances(
             return None
     if distances is None:
         distances = np.full((problems, count), np.inf)
-    _compare(rows, screen, centers, distances, EMPTY, lambda: _NO_SUMS)
+    _compare(rows, screen, centers, distances, EMPTY)
     return distances

@@ -14,7 +14,7 @@ from gpukmeans.backends.cpu.base import CpuRowsBase
 from gpukmeans.backends.cpu.runtime import simd
 from gpukmeans.backends.cpu.runtime.compiler import helper, kernel
 from gpukmeans.backends.cpu.runtime.features import F32_LANES, F64_LANES
-from gpukmeans.backends.cpu.runtime.launch import task_range
+from gpukmeans.backends.cpu.runtime.launch import task_range, thread_sums
 from gpukmeans.backends.cpu.runtime.memory import read_only
 from gpukmeans.backends.cpu.runtime.simd import load, load_part, read, store, write
 from gpukmeans.backends.cpu.runtime.source import Source, prefetch_run, table_of, weight_of
@@ -147,29 +147,6 @@ def move_rows(
                 move_row(source, at - base, totals, new, old, grids)
 
 
-@helper
-def _add_and_clear(numbers: Any, own: Any, first: int, count: int) -> None:
-    for at in range(first, first + count):
-        write(numbers, at, read(numbers, at) + read(own, at))
-        write(own, at, 0)
-
-
-@kernel
-def absorb_totals(queue: Any, totals: Totals, own: Totals) -> None:
-    """Add a thread's `own` totals to `totals`, and zero them. A task is a problem."""
-    k, flows = totals.counts.shape[1], 3 * totals.flow.shape[3]
-    size = totals.sums.shape[2] * totals.sums.shape[3]
-    for problem in claimed(queue):
-        _add_and_clear(totals.counts, own.counts, problem * k, k)
-        for cluster in range(problem * k, (problem + 1) * k):
-            is_touched = False
-            for at in range(cluster * flows, (cluster + 1) * flows):
-                is_touched |= read(own.flow, at) != 0
-            if is_touched:
-                _add_and_clear(totals.flow, own.flow, cluster * flows, flows)
-                _add_and_clear(totals.sums, own.sums, cluster * size, size)
-
-
 @kernel
 def _segment_sum(queue: Any, stack: Source, labels: Any, terms: Any, grid: Any, limbs: Any) -> None:
     """Add weight × (b, n) `terms` to (b, k, limbs) `limbs`, by label."""
@@ -188,12 +165,8 @@ def segment_sum(
     rows: CpuRowsBase, labels: np.ndarray, terms: np.ndarray, k: int, term_grid: list[float]
 ) -> np.ndarray:
     shared = rows.source, read_only(labels), read_only(terms), np.array(term_grid)
-    by_thread: list[np.ndarray] = []
-
-    def arguments(thread: int) -> tuple[Any, ...]:
-        by_thread.append(np.zeros((len(labels), k, len(term_grid))))
-        return *shared, by_thread[-1]
-
     tasks = task_range(rows.shape[0], _ROWS_PER_SEGMENT_TASK, len(labels))
-    rows.run(_segment_sum, tasks, labels.size * len(term_grid), arguments)
-    return sum(by_thread[1:], by_thread[0])
+    work, threads = labels.size * len(term_grid), min(rows.setting.threads, len(tasks))
+    limbs = thread_sums(threads, work, (len(labels), k, len(term_grid)))
+    rows.run(_segment_sum, tasks, work, lambda thread: (*shared, limbs[thread]), limbs)
+    return limbs[0] if len(limbs) == 1 else limbs.sum(axis=0)
