@@ -589,9 +589,9 @@ class Clustering:
             f"converged={self.converged}, device={self.device!r})"
         )
 
-    def _matching_table(self, X: Any, name: str = "X") -> Table:
+    def _matching_table(self, X: Any, name: str = "X", threads: int = 1) -> Table:
         """New rows, with their columns in the order and the scale of the model."""
-        table, model = as_table(X, name, self.columns), self._model
+        table, model = as_table(X, name, self.columns, threads), self._model
         given, width = table.values.shape[1], model.centers.shape[1]
         if given != width:
             raise ValueError(f"{name} has {given} columns, but the model has {width}")
@@ -601,8 +601,8 @@ class Clustering:
         # Caching the quantized centres pays only if the model is used again, so the first call
         # goes without the cache.
         centers = self._centers if "_centers" in vars(self) else Centers(*self._centers[:2])
-        table = self._matching_table(X)
-        return Request(table, centers, options.setting(self.metric, threads, memory_limit), device)
+        setting = options.setting(self.metric, threads, memory_limit)
+        return Request(self._matching_table(X, threads=setting.threads), centers, setting, device)
 
     @cached_property
     def _centers(self) -> Centers:

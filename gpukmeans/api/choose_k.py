@@ -87,7 +87,7 @@ def choose_k(
     >>> gpukmeans.choose_k(X, range(1, 4), seed=0)
     Choice(k=2, among 3 from 1 to 3)
     """
-    table, weights, *_ = prepare(X, None, "auto", metric, scale, sample_weight)
+    table, weights, *_ = prepare(X, None, "auto", metric, scale, sample_weight, threads)
     count = table.values.shape[0]
     if isinstance(ks, str) or not isinstance(ks, Iterable):
         raise TypeError(f"ks must be the values of k to try, such as range(2, 21), not {ks!r}")

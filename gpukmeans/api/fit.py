@@ -142,7 +142,7 @@ def fit(
     >>> result.inertia
     4.0
     """
-    table, weights, init, metric = prepare(X, k, init, metric, scale, sample_weight)
+    table, weights, init, metric = prepare(X, k, init, metric, scale, sample_weight, threads)
     k = options.cluster_count(k, table.values.shape[0])
     setting = options.setting(metric, threads, memory_limit)
     plan = make_plan(k, init, n_init, refine, max_iter, tol, sample)

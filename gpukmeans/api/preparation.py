@@ -21,12 +21,15 @@ class FitInput(NamedTuple):
     metric: Metric
 
 
-def prepare(X: Any, k: Any, init: Any, metric: Any, scale: Any, sample_weight: Any) -> FitInput:
+def prepare(
+    X: Any, k: Any, init: Any, metric: Any, scale: Any, sample_weight: Any, threads: Any
+) -> FitInput:
     if scale is not None:
         options.one_of(scale, "scale", ("standard",))
+    threads = options.setting("euclidean", threads, None).threads  # the metric is not yet known
     if isinstance(init, Clustering):
-        return _from_model(X, k, init, metric, scale, sample_weight)
-    table = as_table(X)
+        return _from_model(X, k, init, metric, scale, sample_weight, threads)
+    table = as_table(X, threads=threads)
     weights = as_weights(sample_weight, table.values.shape[0])
     init = in_column_order(init, table)
     if scale is not None:
@@ -40,7 +43,7 @@ def prepare(X: Any, k: Any, init: Any, metric: Any, scale: Any, sample_weight: A
 
 
 def _from_model(
-    X: Any, k: Any, model: Clustering, metric: Any, scale: Any, sample_weight: Any
+    X: Any, k: Any, model: Clustering, metric: Any, scale: Any, sample_weight: Any, threads: int
 ) -> FitInput:
     """Continue from an earlier model, with its centres, metric, columns and scaling."""
     centers = model._model.centers
@@ -50,7 +53,7 @@ def _from_model(
         raise ValueError(f"metric is {metric!r}, but the model given as init is {model.metric}")
     if scale is not None and model.scaling is None:
         raise ValueError(f"scale is {scale!r}, but the model given as init is not scaled")
-    table = model._matching_table(X)
+    table = model._matching_table(X, threads=threads)
     weights = as_weights(sample_weight, table.values.shape[0])
     table = replace(table, columns=model.columns or table.columns)
     return FitInput(table, weights, centers, model.metric)

@@ -13,14 +13,12 @@ from typing import Any
 import numpy as np
 
 from gpukmeans.backends.datatypes import LARGEST_VALUE
+from gpukmeans.utils.blocks import map_row_blocks
 from gpukmeans.utils.interrupts import deferred_interrupt
 from gpukmeans.utils.text import listed
 
 _REAL = Real, Decimal, np.bool
 _NAMES_SHOWN = 5
-# Columns are transposed into rows in blocks that are meant to fit in the cache. The sizes are
-# estimates that were not measured.
-_VALUES_PER_BLOCK, _LEAST_BLOCK_ROWS = 1 << 17, 1024
 
 
 def is_a(data: Any, library: str, kind: str) -> bool:
@@ -38,7 +36,7 @@ def column_names(df: Any) -> tuple[str, ...]:
 
 
 def read_dataframe(
-    df: Any, name: str, wanted: tuple[str, ...] | None, categories: bool = False
+    df: Any, name: str, wanted: tuple[str, ...] | None, categories: bool = False, threads: int = 1
 ) -> tuple[Any, tuple[str, ...]]:
     """A data frame's values and column names, in the order of `wanted` if that is given.
 
@@ -58,9 +56,11 @@ def read_dataframe(
         values = wrapped.to_numpy()  # a view, which can be streamed
     else:
         pairs = zip(wrapped.iter_columns(), columns, strict=True)
-        values = _stack_columns([_numbers(*pair, name, categories) for pair in pairs])
+        values = _stack_columns([_numbers(*pair, name, categories) for pair in pairs], threads)
     if values.dtype.kind == "f" and values.size:
-        _check_values(values, columns, name)
+        within = map_row_blocks(lambda rows: _is_in_range(values[rows]), values.shape, threads)
+        if not all(within):
+            _check_values(values, columns, name)
     return values, columns
 
 
@@ -119,12 +119,14 @@ def _numbers(series: Any, column: str, name: str, categories: bool) -> np.ndarra
     return values
 
 
-def _stack_columns(columns: Sequence[np.ndarray]) -> np.ndarray:
+def _stack_columns(columns: Sequence[np.ndarray], threads: int) -> np.ndarray:
     dtype = np.result_type(*{column.dtype for column in columns})
     values = np.empty((len(columns[0]), len(columns)), dtype)
-    step = max(_LEAST_BLOCK_ROWS, _VALUES_PER_BLOCK // len(columns))
-    for block in (slice(start, start + step) for start in range(0, len(values), step)):
-        values[block] = np.array([column[block] for column in columns], dtype).T
+
+    def transpose(rows: slice) -> None:
+        values[rows] = np.array([column[rows] for column in columns], dtype).T
+
+    map_row_blocks(transpose, values.shape, threads)
     return values
 
 
@@ -187,11 +189,15 @@ def _partition_values(
     return cast
 
 
+def _is_in_range(values: np.ndarray) -> bool:
+    return float(values.min()) >= -LARGEST_VALUE and float(values.max()) <= LARGEST_VALUE
+
+
 def _check_values(
     values: np.ndarray, columns: Sequence[str], name: str, rows: np.ndarray | None = None
 ) -> None:
     """Raise for NaN or a huge value. For a sparse column, `rows` gives each value's row."""
-    if float(values.min()) >= -LARGEST_VALUE and float(values.max()) <= LARGEST_VALUE:
+    if _is_in_range(values):
         return
     row, column = np.argwhere(~(np.abs(values) <= np.float64(LARGEST_VALUE)))[0]
     place, value = f"column {columns[column]!r} of {name}", values[row, column]

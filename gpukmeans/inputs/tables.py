@@ -53,13 +53,15 @@ def unscale(rows: np.ndarray, scaling: np.ndarray | None) -> np.ndarray:
     return rows if scaling is None else rows * scaling[1] + scaling[0]
 
 
-def as_table(data: Any, name: str = "X", wanted: tuple[str, ...] | None = None) -> Table:
+def as_table(
+    data: Any, name: str = "X", wanted: tuple[str, ...] | None = None, threads: int = 1
+) -> Table:
     """If `data` is a data frame, it must have the `wanted` columns, and they take that order."""
     columns = None
     if (lists := list_column(data)) is not None:
         data = read_lists(lists, name)
     elif is_dataframe(data):
-        data, columns = read_dataframe(data, name, wanted)
+        data, columns = read_dataframe(data, name, wanted, threads=threads)
     elif isinstance(data, list | tuple) and data and getattr(data[0], "ndim", 0) == 2:
         data = _as_shards(data, [f"{name}[{at}]" for at in range(len(data))])
     if isinstance(data, Shards):

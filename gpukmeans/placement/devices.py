@@ -14,6 +14,7 @@ from array_api_compat import is_cupy_array, is_dask_array
 from gpukmeans.backends.datatypes import Array
 from gpukmeans.backends.resident import ResidentRowsBase
 from gpukmeans.memory import free
+from gpukmeans.utils.blocks import map_row_blocks
 from gpukmeans.utils.caching import cached_property
 
 # What the GPU's screen holds for each row, besides 2 bytes a value: 128 bytes for the padding of
@@ -61,7 +62,12 @@ class Cpu:
         if is_cupy_array(values):
             values.device.synchronize()  # they may come from a stream of one of Dask's threads
             values = values.get()
-        return np.require(np.asarray(values), values.dtype.newbyteorder("="), ["C", "A"])
+        values, dtype = np.asarray(values), values.dtype.newbyteorder("=")
+        if threads == 1 or values.ndim != 2 or self.reads_in_place(values):
+            return np.require(values, dtype, ["C", "A"])
+        copy = np.empty(values.shape, dtype)
+        map_row_blocks(lambda rows: np.copyto(copy[rows], values[rows]), copy.shape, threads)
+        return copy
 
 
 @dataclass(frozen=True)

@@ -139,7 +139,7 @@ def _dense_rows(
         spare = allowed - estimate.fixed_bytes(streamed=False) - estimate.rows * estimate.copy_bytes
         setting = replace(setting, memory_limit=spare)
     if device.is_host:
-        return host_rows(device.send(values), weights, setting)
+        return host_rows(device.send(values, setting.threads), weights, setting)
     weights = None if weights is None else device.send(weights)
     return device.new_rows(device.send(values, setting.threads), weights, setting)
 
