@@ -6,7 +6,8 @@ out on N ideal cores, which never wait for memory. So a call gains only as much 
 it asks for, and the number and sizes of its tasks, allow. All time between calls is serial, and so
 is the time to hand a call over and to wake workers, which is measured on the real pool.
 
-Each interval is the least in several equal fits, so other load on the machine matters little.
+Each interval is the least in several equal fits, which removes much of the noise of other load.
+The serial times err on the high side, since here all the tasks pass through the caller's cache.
 It needs POSIX, for `clock_gettime`.
 """
 
@@ -73,7 +74,7 @@ def _time_tasks(records: np.ndarray, used: int, start: int, stop: int) -> np.nda
 def _trace(job: Callable[[], Any]) -> list[Call]:
     """The job's calls, and a last one without work for the time after them."""
     calls: list[Call] = []
-    clock = time.perf_counter
+    clock, last = time.perf_counter, 0.0
 
     def dispatch(records: np.ndarray, used: int, start: int, stop: int, threads: int) -> None:
         nonlocal last
@@ -143,12 +144,11 @@ def _schedule(calls: list[Call], threads: int) -> Iterator[tuple[float, float, f
             yield before, _handover_seconds(1, 0), 0.0
             continue
         handover = warm + _CACHE_MISSES * (used - 1)
-        starts, woken_at = [now + handover], [now]  # when each could begin, and its parent could
+        # When each thread can start. One whose parent starts after the call's end stays asleep.
+        starts, woken_at = [now + handover], [now]
         for thread in range(1, used):
-            parent, is_asleep = (
-                (thread - 1) // thread_pool.CHILDREN,
-                now > spins_from[thread] + _spin_seconds(),
-            )
+            parent = (thread - 1) // thread_pool.CHILDREN
+            is_asleep = now > spins_from[thread] + _spin_seconds()
             woken_at.append(starts[parent] if is_asleep else now)
             starts[parent] += wake * is_asleep
             ready = starts[parent] + _WAKE_LATENCY if is_asleep else spins_from[thread]
@@ -193,7 +193,8 @@ def rows(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
             for _ in range(1 + arguments.rounds):  # the first round warms up
                 for threads, own in traces.items():
                     own.append(_trace(partial(fit, threads=threads)))
-            alone = sum(map(sum, _schedule(_least_times(traces[1][1:]), 1)))
+            calls = _least_times(traces[1][1:])
+            alone, python = sum(map(sum, _schedule(calls, 1))), sum(call.before for call in calls)
             for threads in arguments.threads:
                 calls = _least_times(traces[threads][1:])
                 serial, handover, parallel = np.sum([*_schedule(calls, threads)], axis=0)
@@ -203,6 +204,7 @@ def rows(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
                     "fit": name,
                     "threads": threads,
                     "1 thread, ms": 1e3 * alone,
+                    "of it between calls, ms": 1e3 * python,
                     "serial, ms": 1e3 * serial,
                     "handover, ms": 1e3 * handover,
                     "parallel, ms": 1e3 * parallel,

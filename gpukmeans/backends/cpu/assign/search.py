@@ -16,10 +16,15 @@ from gpukmeans.backends.cpu.assign.state import SearchState
 from gpukmeans.backends.cpu.assign.yinyang_gemm import CenterGroups, GemmWorkspace, assign_gemm
 from gpukmeans.backends.cpu.assign.yinyang_int16 import Int16Workspace, assign_int16
 from gpukmeans.backends.cpu.base import CpuRowsBase
-from gpukmeans.backends.cpu.runtime.launch import Launch, task_range, useful_threads
+from gpukmeans.backends.cpu.runtime.launch import (
+    Launch,
+    task_range,
+    threads_for_one_call,
+    useful_threads,
+)
 from gpukmeans.backends.cpu.runtime.memory import read_only
 
-_MIN_TASKS_PER_THREAD = 2  # found with `python -m bench.serial`
+_MIN_TASKS_PER_THREAD = 2  # an estimate; `python -m bench.serial --kernels` shows its effect
 _BLOCK_STEP = 64  # as in `routing`
 _NO_FRAME = Frame(np.empty(0), 1.0, 0.0, 1.0)
 _NO_EXCLUSIONS = read_only(np.empty((0, 0), np.int32))
@@ -82,7 +87,11 @@ class Search:
         route = routing.choose(
             *shape, repeated, rows.setting.memory_limit, rows.suits_int16, self._cache is not None
         )
-        self.route = route = self._with_even_tasks(route)
+        work = self.labels.size * route.nanoseconds
+        threads = (useful_threads if repeated else threads_for_one_call)(rows.setting.threads, work)
+        if threads > 2:  # the route's own blocks suit fewer
+            route = self._with_even_tasks(route, threads)
+        self.route = route
         keeps_bounds = route.screen in (Screen.FLOAT32, Screen.INT8) or (
             repeated and route.screen is not Screen.NONE
         )
@@ -91,16 +100,12 @@ class Search:
         sizes = (route.groups, bounded) if by_group else (bounded, route.groups)
         self.lower = np.empty((problems, *sizes), np.float32)
         self.centers = self._encode_centers(centers)
-        tasks = task_range(count, route.block, problems)
-        self._work = tasks, self.labels.size * route.nanoseconds
-        return self._prepare()
+        self._work = task_range(count, route.block, problems), work
+        return self._prepare(rows.setting.threads if threads > 1 else 1)
 
-    def _with_even_tasks(self, route: routing.Route) -> routing.Route:
+    def _with_even_tasks(self, route: routing.Route, threads: int) -> routing.Route:
         """Shrink the blocks, so that each of many threads gets equally many, and at least a few."""
         problems, count = self.labels.shape
-        threads = useful_threads(self.rows.setting.threads, self.labels.size * route.nanoseconds)
-        if threads <= 2:  # the route's own blocks suit them
-            return route
         each = max(ceil_div(self.labels.size, threads * route.block), _MIN_TASKS_PER_THREAD)
         rows = ceil_div(count, max(each * threads // problems, 1))
         return route._replace(block=min(ceil_div(rows, _BLOCK_STEP) * _BLOCK_STEP, route.block))
@@ -117,7 +122,7 @@ class Search:
                 return cache[route.screen]
         return SearchCenters(centers, route, rows.frame, *options)
 
-    def _prepare(self) -> Launch:
+    def _prepare(self, threads: int) -> Launch:
         centers, block, source = self.centers, self.route.block, self.rows.source
         state = SearchState(
             centers.values,
@@ -147,7 +152,7 @@ class Search:
             kernel, extras = assign_gemm, self._gemm_extras()
         return Launch(
             kernel,
-            self.rows.setting.threads,
+            threads,
             lambda _: (source, state, direct.ExactWorkspace.of(block, width), *extras()),
         )
 

@@ -35,6 +35,11 @@ def useful_threads(threads: int, nanoseconds: float) -> int:
     return min(threads, int(nanoseconds / _NANOSECONDS_PER_THREAD)) or 1
 
 
+def threads_for_one_call(threads: int, nanoseconds: float) -> int:
+    """`useful_threads` for work that is not repeated, and so must also repay its recording."""
+    return 1 if nanoseconds < 2 * _NANOSECONDS_TO_RECORD else useful_threads(threads, nanoseconds)
+
+
 class Launch(Records):
     """A kernel with fixed arguments. Numba checks and unpacks them once, however often it runs."""
 
@@ -73,8 +78,8 @@ def run(
 
 def thread_sums(threads: int, nanoseconds: float, shape: tuple[int, ...]) -> np.ndarray:
     """Zero `results` for `run`: an array of this shape for each thread that the work is worth."""
-    if threads == 1 or nanoseconds < 2 * _NANOSECONDS_TO_RECORD:
+    if (threads := threads_for_one_call(threads, nanoseconds)) == 1:
         return np.zeros((1, *shape))
     size = math.prod(shape)
-    padded = np.zeros((useful_threads(threads, nanoseconds), size + CACHE_LINE // 8))
-    return padded[:, :size].reshape(len(padded), *shape)  # no two threads share a cache line
+    padded = np.zeros((threads, size + CACHE_LINE // 8))
+    return padded[:, :size].reshape(threads, *shape)  # no two threads share a cache line

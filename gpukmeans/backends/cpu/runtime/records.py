@@ -49,8 +49,8 @@ def _as_pointer(_: Any, address: Any) -> Any:
 @intrinsic
 def _copy_bytes(_: Any, target: Any, source: Any, count: Any) -> Any:
     def emit(e: Emitter) -> None:
-        pointers = (e.build.inttoptr(e.number(at), I8.as_pointer()) for at in range(2))
-        cgutils.raw_memcpy(e.build, *pointers, e.number(2), 1)
+        to, of = (e.build.inttoptr(e.number(at), I8.as_pointer()) for at in range(2))
+        cgutils.raw_memcpy(e.build, to, of, e.number(2), 1)
 
     return typed(types.void, (target, source, count), emit)
 
@@ -78,7 +78,9 @@ def _list_workspace(records: Any, arrays: Any, row: int, row_bytes: int) -> int:
     listed = second[END]
     for at in range(arrays.shape[1]):
         data, count = _as_pointer(arrays[0, at])[_DATA_WORD], arrays[1, at]
-        for word in range(ARGUMENTS, second[END] if not 0 <= data - row < row_bytes else 0):
+        if 0 <= data - row < row_bytes:
+            continue
+        for word in range(ARGUMENTS, second[END]):
             if second[word] == data and read(records, word) != data:  # perhaps twice
                 second[listed], second[listed + 1], second[listed + 2] = word, size, count
                 listed += 3
@@ -139,22 +141,25 @@ class Records:
         self._recorded: list[tuple[Any, ...]] = []  # keeps alive what the records point to
 
     def record(self, used: int) -> None:
+        """Make `records` for so many threads."""
         self._recorded += map(self._arguments, range(len(self._recorded), min(used, 2)))
         records = np.empty((used, RECORD_WORDS), np.int64)
         records[:2] = 0
         self.kernel(records[0], *self._recorded[0])
         if used > 1:
-            _same_overload(self.kernel, records[0], self._recorded[0])(
-                records[1], *self._recorded[1]
-            )
+            overload = _same_overload(self.kernel, records[0], self._recorded[0])
+            overload(records[1], *self._recorded[1])
         if used > 2:
-            results = self._results
-            row = (0, 0) if results is None else (results[1].ctypes.data, results.strides[0])
-            found: dict[int, int] = {}
-            _unshared_arrays(self._recorded[0], self._recorded[1], found)
-            assert 6 * len(found) <= RECORD_WORDS - MAX_END  # each may be passed twice
-            arrays = np.array([[*found], [*found.values()]], np.int64)
-            size = _list_workspace(records, arrays, *row)
-            self._workspace = np.empty((used - 1) * size + CACHE_LINE, np.uint8)
-            _copy_records(records, self._workspace, size, *row)
+            self._derive(records)
         self.records = records
+
+    def _derive(self, records: np.ndarray) -> None:
+        """Make all the workers' records from that of thread 1."""
+        results = self._results
+        row = (0, 0) if results is None else (results[1].ctypes.data, results.strides[0])
+        found: dict[int, int] = {}
+        _unshared_arrays(self._recorded[0], self._recorded[1], found)
+        assert 2 * 3 * len(found) <= RECORD_WORDS - MAX_END  # each may be passed twice
+        size = _list_workspace(records, np.array([[*found], [*found.values()]], np.int64), *row)
+        self._workspace = np.empty((len(records) - 1) * size + CACHE_LINE, np.uint8)
+        _copy_records(records, self._workspace, size, *row)

@@ -23,7 +23,8 @@ from gpukmeans.backends.cpu.runtime.task_queue import claimed
 from gpukmeans.backends.datatypes import Draws
 
 _MAXIMUM, _SUMS, _SEARCH = range(3)  # the steps
-_MIN_CHUNK_ROWS = 8192  # an estimate: fewer would not repay three calls
+# These are estimates: less would not repay three calls.
+_MIN_CHUNK_ROWS, _MIN_CHUNKED_NANOSECONDS = 4096, 100_000
 
 for _rule in d2_sampling.SCALAR_RULES:
     helper(_rule)
@@ -108,7 +109,7 @@ def draw(rows: CpuRowsBase, distances: np.ndarray, shares: np.ndarray) -> Draws:
     ratio = unit_ratio(count)
     shared = distances, rows.source.weights, rows.tables, ratio, read_only(shares), *draws
     work, chunks = distances.size + 20 * shares.size, min(threads, count // _MIN_CHUNK_ROWS)
-    if problems > 1 or chunks < 2:
+    if problems > 1 or chunks < 2 or work < _MIN_CHUNKED_NANOSECONDS:
 
         def arguments(thread: int) -> tuple[Any, ...]:
             return *shared, np.empty(count, np.int64), np.empty(1)

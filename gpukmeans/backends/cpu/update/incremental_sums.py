@@ -1,6 +1,7 @@
 """Totals that follow the labels, by moving only the rows whose label has changed."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -97,10 +98,9 @@ class IncrementalTotals:
         self._label_count, self._width, self._passes = after.size, width, 0
         threads = useful_threads(rows.setting.threads, self._nanoseconds(1))
         self._size = problems * k * len(grids[0]) * ceil_div(width, F64_LANES) * F64_LANES
-        copy_count = self._count_copies(rows, threads, once)
+        copy_count = self._count_copies(rows, threads, once) if threads > 1 else 1
         if has_copies := copy_count > 1:
-            threads = copy_count
-            pieces = threads * ceil_div(count, threads * sums.ROWS_PER_COMPARISON)
+            pieces = copy_count * ceil_div(count, copy_count * sums.ROWS_PER_COMPARISON)
             shares, rows_per_task = 1, ceil_div(count, pieces)
             self._rounds = [task_range(count, rows_per_task, problems)]
         else:
@@ -119,12 +119,13 @@ class IncrementalTotals:
             target = view(thread) if has_copies and thread else totals
             return *shared, target, grids, shares, rows_per_task, np.empty(max_moves, np.int32)
 
-        threads = rows.setting.threads
-        self._move = Launch(sums.move_rows, threads, arguments, copies if has_copies else None)
-        self._merge = (
-            Launch(_merge_copies, threads, lambda _: (totals, copies)) if has_copies else None
-        )
-        self._merge_work = task_range(problems * k, _CLUSTERS_PER_MERGE), copies[1:].size
+        pool = rows.setting.threads
+        self._move = Launch(sums.move_rows, pool, arguments, copies if has_copies else None)
+        self._merge: Callable[[], None] | None = None
+        if has_copies:
+            merge = Launch(_merge_copies, pool, lambda _: (totals, copies))
+            tasks = task_range(problems * k, _CLUSTERS_PER_MERGE)
+            self._merge = partial(merge, tasks, copies[1:].size)
 
     def _count_copies(self, rows: CpuRowsBase, threads: int, once: bool) -> int:
         """The threads that divide the rows, or 1 if it is better for all to divide the clusters."""
@@ -147,5 +148,5 @@ class IncrementalTotals:
         for tasks in self._rounds:
             self._move(tasks, nanoseconds)
         if self._merge:
-            self._merge(*self._merge_work)
+            self._merge()
         return self._totals
