@@ -12,7 +12,6 @@ It needs POSIX, for `clock_gettime`.
 """
 
 import argparse
-import ctypes
 import heapq
 import statistics
 import sys
@@ -23,11 +22,13 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy as np
-from numba import njit
+from numba import types
 
 import gpukmeans
 from bench.timing import print_header, print_row, print_table
 from gpukmeans.backends.cpu.runtime import launch, task_queue, thread_pool
+from gpukmeans.backends.cpu.runtime.compiler import kernel
+from gpukmeans.backends.cpu.runtime.emitter import I32, I64, Emitter, intrinsic, typed
 from gpukmeans.backends.cpu.runtime.records import replay_in_workspace
 from gpukmeans.backends.cpu.runtime.task_queue import RECORD_WORDS, address_of, claimed
 
@@ -38,10 +39,6 @@ _FITS: dict[str, dict[str, Any]] = {"default": {}, "refine=0": {"refine": 0}}
 _CACHE_MISSES = 0.2e-6  # in each call, for each worker: its queue and mailbox change cores
 _WAKE_LATENCY = 50e-6  # until a woken thread runs; it may then wake others
 
-_clock_gettime = ctypes.CDLL(None).clock_gettime
-_clock_gettime.argtypes, _clock_gettime.restype = (ctypes.c_int, ctypes.c_int64), ctypes.c_int
-_CLOCK = time.CLOCK_MONOTONIC
-
 
 class Call(NamedTuple):
     kernel: str
@@ -50,16 +47,21 @@ class Call(NamedTuple):
     tasks: np.ndarray  # the seconds of each
 
 
-@njit
-def _now(clock: np.ndarray) -> int:
-    _clock_gettime(_CLOCK, address_of(clock, 0))
-    return clock[0] * 10**9 + clock[1]
+@intrinsic
+def _now(_: Any, clock: Any) -> Any:
+    """The time in nanoseconds. `clock` is room for two int64."""
+
+    def emit(e: Emitter) -> Any:
+        e.call("clock_gettime", I32, I32(time.CLOCK_MONOTONIC), e.address(0, I64(0)))
+        seconds, rest = (e.build.load(e.address(0, I64(at))) for at in range(2))
+        return e.build.add(e.build.mul(seconds, I64(10**9)), rest)
+
+    return typed(types.int64, (clock,), emit)
 
 
-@njit
-def _time_tasks(records: np.ndarray, used: int, start: int, stop: int) -> np.ndarray:
+@kernel
+def _time_tasks(records: Any, used: int, start: int, stop: int, seconds: Any, clock: Any) -> None:
     """Do each task with the arguments of the thread that would start with it."""
-    seconds, clock = np.empty(stop - start), np.empty(2, np.int64)
     last = _now(clock)
     for task in range(start, stop):
         thread = (task - start) * used // (stop - start)
@@ -68,7 +70,6 @@ def _time_tasks(records: np.ndarray, used: int, start: int, stop: int) -> np.nda
         replay_in_workspace(address_of(records, thread * RECORD_WORDS))
         now = _now(clock)
         seconds[task - start], last = (now - last) * 1e-9, now
-    return seconds
 
 
 def _trace(job: Callable[[], Any]) -> list[Call]:
@@ -78,8 +79,10 @@ def _trace(job: Callable[[], Any]) -> list[Call]:
 
     def dispatch(records: np.ndarray, used: int, start: int, stop: int, threads: int) -> None:
         nonlocal last
-        before, kernel = clock() - last, sys._getframe(1).f_locals["self"].kernel.__name__
-        calls.append(Call(kernel, used, before, _time_tasks(records, used, start, stop)))
+        before, seconds = clock() - last, np.empty(stop - start)
+        _time_tasks(records, used, start, stop, seconds, np.empty(2, np.int64))
+        name = sys._getframe(1).f_locals["self"].kernel.__name__  # of the `Launch` that calls
+        calls.append(Call(name, used, before, seconds))
         last = clock()
 
     with mock.patch.object(launch, "dispatch", dispatch):
@@ -98,7 +101,7 @@ def _least_times(traces: list[list[Call]]) -> list[Call]:
     ]
 
 
-@njit(nogil=True)
+@kernel
 def _nothing(queue: np.ndarray) -> None:
     for _ in claimed(queue):
         pass
@@ -179,8 +182,8 @@ def _print_kernels(calls: list[Call], threads: int) -> None:
         columns[call.kernel] = columns.get(call.kernel, 0) + np.array(row)
     names = ["kernel", "calls", "serial, ms", "handover, ms", "parallel, ms", "work, ms"]
     print_header(f"{threads} threads by kernel", names)
-    for kernel, (count, *milliseconds) in columns.items():
-        print_row([kernel, int(count), *milliseconds])
+    for name, (count, *milliseconds) in columns.items():
+        print_row([name, int(count), *milliseconds])
     print()
 
 
