@@ -57,10 +57,12 @@ def read_dataframe(
     else:
         pairs = zip(wrapped.iter_columns(), columns, strict=True)
         values = _stack_columns([_numbers(*pair, name, categories) for pair in pairs], threads)
-    if values.dtype.kind == "f" and values.size:
-        within = map_row_blocks(lambda rows: _is_in_range(values[rows]), values.shape, threads)
-        if not all(within):
-            _check_values(values, columns, name)
+    if (
+        values.dtype.kind == "f"
+        and values.size
+        and not _is_contiguous_and_in_range(values, threads)
+    ):
+        _check_values(values, columns, name)
     return values, columns
 
 
@@ -191,6 +193,13 @@ def _partition_values(
 
 def _is_in_range(values: np.ndarray) -> bool:
     return float(values.min()) >= -LARGEST_VALUE and float(values.max()) <= LARGEST_VALUE
+
+
+def _is_contiguous_and_in_range(values: np.ndarray, threads: int) -> bool:
+    if not values.flags.forc:
+        return False
+    flat = values.ravel(order="K")
+    return all(map_row_blocks(lambda block: _is_in_range(flat[block]), (len(flat), 1), threads))
 
 
 def _check_values(
