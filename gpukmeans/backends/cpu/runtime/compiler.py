@@ -7,18 +7,23 @@ from typing import Any
 
 from numba import njit
 from numba.core import event
-from numba.extending import register_jitable
 
 from gpukmeans.backends.common import bounds, exact, integers
 from gpukmeans.backends.common.digest import source_digest
 from gpukmeans.backends.cpu.runtime.cache import KernelCache
+from gpukmeans.backends.cpu.runtime.jit.pipeline import KernelCompiler, register_helper
 from gpukmeans.utils.interrupts import deferred_interrupt
 from gpukmeans.utils.terminal import CompileNotice
 
 # Numba's runtime (NRT) is off, so that threads do not contend for reference counts. As a result,
 # kernels cannot allocate, and their callers pass them workspaces.
-_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
-_KERNEL_OPTIONS: dict[str, Any] = {**_OPTIONS, "nogil": True, "no_cfunc_wrapper": True}
+_KERNEL_OPTIONS: dict[str, Any] = {
+    "_nrt": False,
+    "error_model": "numpy",
+    "nogil": True,
+    "no_cfunc_wrapper": True,
+    "pipeline_class": KernelCompiler,
+}
 
 
 _DIGEST = source_digest("cuda", "partitioned")  # of all backends but these
@@ -64,12 +69,14 @@ def _interrupted_between_passes() -> Iterator[None]:
 
 def helper(function: Callable[..., Any]) -> Any:
     """Let kernels call a function, which is inlined."""
-    return register_jitable(forceinline=True, **_OPTIONS)(function)
+    register_helper(function, inline=True)
+    return function
 
 
 def subroutine(function: Callable[..., Any]) -> Any:
     """Let kernels call a function that is too long to inline."""
-    return register_jitable(**_OPTIONS)(function)
+    register_helper(function, inline=False)
+    return function
 
 
 for _shared in (*exact.SCALAR_RULES, *bounds.SCALAR_RULES, *integers.SCALAR_RULES):

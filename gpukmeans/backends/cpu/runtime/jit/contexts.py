@@ -1,0 +1,116 @@
+"""Numba's typing and target contexts, as kernels use them. They share its registered functions."""
+
+import functools
+import operator
+from typing import Any, TypeVar
+
+from llvmlite import ir
+from numba import types
+from numba.core import callconv, cgutils, cpu, typing
+from numba.cpython.builtins import do_minmax
+from numba.core.extending import _Intrinsic
+
+from gpukmeans.backends.cpu.runtime.jit.arguments import Packer, Unboxer
+from gpukmeans.backends.cpu.runtime.jit.callees import Callee
+
+_Context = TypeVar("_Context")
+
+
+
+def recast(context: Any, kind: type[_Context]) -> _Context:
+    """A shallow copy of a context, as an instance of a subclass."""
+    copy = object.__new__(kind)
+    vars(copy).update(vars(context))
+    return copy
+
+
+def _extreme(name: str, test: Any) -> Callee:
+    def emit(target: Any, build: Any, signature: Any, values: Any) -> Any:
+        return do_minmax(target, build, signature.args, values, test)
+
+    return Callee(name, lambda context, *kinds: (context.unify_types(*kinds)(*kinds), emit))
+
+
+# By Python function. Numba would compile its own `min` and `max` for each combination of types.
+CALLEES: dict[Any, Callee] = {min: _extreme("min", operator.lt), max: _extreme("max", operator.gt)}
+
+
+class TypingContext(typing.Context):
+    """Remembers its answers, since type inference asks the same questions many times."""
+
+    @functools.cached_property
+    def _answers(self) -> dict[Any, Any]:
+        return {}
+
+    def _remembered(self, resolve: Any, key: Any, *question: Any) -> Any:
+        if key not in self._answers:
+            self._answers[key] = resolve(*question)
+        return self._answers[key]
+
+    def resolve_value_type(self, val: Any) -> Any:
+        if isinstance(val, _Intrinsic) and val not in CALLEES:
+            CALLEES[val] = Callee(val._name, val._defn, val._prefer_literal)
+        return CALLEES[val] if callable(val) and val in CALLEES else super().resolve_value_type(val)
+
+    def resolve_function_type(self, func: Any, args: Any, kws: Any) -> Any:
+        key = func, tuple(args), *dict(kws).items()
+        return self._remembered(super().resolve_function_type, key, func, args, kws)
+
+    def resolve_getattr(self, typ: Any, attr: str) -> Any:
+        return self._remembered(super().resolve_getattr, (typ, attr), typ, attr)
+
+
+class _NoExceptions(callconv.CPUCallConv):
+    """Numba's checks, such as that of an index into a tuple, are assumed to pass."""
+
+    def return_user_exc(self, builder: Any, *exception: Any, **location: Any) -> None:
+        builder.unreachable()
+
+    return_status_propagate = return_user_exc
+
+
+class _ArrayValue:
+    """Reads the fields of an array in registers. Numba's own proxy copies it to the stack."""
+
+    def __init__(self, model: Any, build: Any, value: Any) -> None:
+        self._model, self._build, self._value = model, build, value
+
+    def __getattr__(self, name: str) -> Any:
+        return self._build.extract_value(self._value, self._model.get_field_position(name))
+
+    def _getvalue(self) -> Any:
+        return self._value
+
+
+class TargetContext(cpu.CPUContext):
+    """Lowers the bodies of kernels and helpers."""
+
+    @property
+    def call_conv(self) -> Any:
+        return _NoExceptions(self)
+
+    def refresh(self) -> None:
+        """Numba has done it for this kernel, and would repeat it after each failed look-up."""
+
+    def post_lowering(self, mod: Any, library: Any) -> None:
+        """Numba links its reference counting here."""
+
+    def make_array(self, typ: Any) -> Any:
+        proxy = super().make_array
+
+        def make(context: Any, builder: Any, value: Any = None, ref: Any = None) -> Any:
+            if value is None:
+                return proxy(typ)(context, builder, ref=ref)
+            return _ArrayValue(self.data_model_manager[typ], builder, value)
+
+        return make
+
+
+class EntryContext(cpu.CPUContext):
+    """Lowers the call from Python to a kernel."""
+
+    def get_arg_packer(self, fe_args: Any) -> Packer:
+        return Packer(self, fe_args)
+
+    def get_python_api(self, builder: ir.IRBuilder) -> Unboxer:
+        return Unboxer(self, builder)
