@@ -9,6 +9,7 @@ from numba import types
 from numba.core import callconv, cgutils, cpu, typing
 from numba.cpython.builtins import do_minmax
 from numba.core.extending import _Intrinsic
+from numba.core.registry import cpu_target
 
 from gpukmeans.backends.cpu.runtime.jit.arguments import Packer, Unboxer
 from gpukmeans.backends.cpu.runtime.jit.callees import Callee
@@ -31,8 +32,19 @@ def _extreme(name: str, test: Any) -> Callee:
     return Callee(name, lambda context, *kinds: (context.unify_types(*kinds)(*kinds), emit))
 
 
-# By Python function. Numba would compile its own `min` and `max` for each combination of types.
-CALLEES: dict[Any, Callee] = {min: _extreme("min", operator.lt), max: _extreme("max", operator.gt)}
+def _truth(_: Any, kind: Any) -> Any:
+    def emit(target: Any, build: Any, signature: Any, values: Any) -> Any:
+        return cgutils.is_not_scalar_zero(build, values[0])
+
+    return (types.boolean(kind), emit) if isinstance(kind, types.Number | types.Boolean) else None
+
+
+# By Python function. For each of these three, Numba would compile a function of its own.
+CALLEES: dict[Any, Callee] = {
+    min: _extreme("min", operator.lt),
+    max: _extreme("max", operator.gt),
+    bool: Callee("bool", _truth),
+}
 
 
 class TypingContext(typing.Context):
@@ -95,6 +107,11 @@ class TargetContext(cpu.CPUContext):
     def post_lowering(self, mod: Any, library: Any) -> None:
         """Numba links its reference counting here."""
 
+    def get_function(self, fn: Any, sig: Any, _firstcall: bool = True) -> Any:
+        if isinstance(fn, Callee):
+            return lambda build, values, loc=None: fn.get_impl_key(sig)(self, build, sig, values)
+        return super().get_function(fn, sig, _firstcall)
+
     def make_array(self, typ: Any) -> Any:
         proxy = super().make_array
 
@@ -114,3 +131,12 @@ class EntryContext(cpu.CPUContext):
 
     def get_python_api(self, builder: ir.IRBuilder) -> Unboxer:
         return Unboxer(self, builder)
+
+
+@functools.cache
+def target_context() -> TargetContext:
+    """Numba's runtime (NRT) is off, and a division by zero gives what it gives in NumPy."""
+    context = recast(cpu_target.target_context, TargetContext)
+    context.typing_context = recast(cpu_target.typing_context, TypingContext)
+    context.enable_nrt, context.error_model = False, callconv.create_error_model("numpy", context)
+    return context

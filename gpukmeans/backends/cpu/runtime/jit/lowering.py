@@ -9,7 +9,6 @@ from numba.core import analysis, cgutils, lowering
 from numba.core import ir as numba_ir
 
 from gpukmeans.backends.cpu.runtime.jit.arguments import Packer
-from gpukmeans.backends.cpu.runtime.jit.callees import Callee
 from gpukmeans.backends.cpu.runtime.jit.contexts import EntryContext, recast
 
 
@@ -74,17 +73,22 @@ class _Lower(lowering.Lower):
 
     def lower_call(self, resty: Any, expr: Any) -> Any:
         callee, signature = self.typeof(expr.func.name), self.fndesc.calltypes[expr]
-        is_range = getattr(callee, "typing_key", None) is range
-        if not is_range and not isinstance(callee, Callee):
+        if getattr(callee, "typing_key", None) is not range:
             return super().lower_call(resty, expr)
         values = self.fold_call_args(callee, signature, expr.args, expr.vararg, expr.kws)
-        if is_range:
-            number = values[0].type
-            bounds = [number(0), *values] if len(values) == 1 else values
-            result = cgutils.make_anonymous_struct(self.builder, [*bounds, number(1)][:3])
-        else:
-            result = callee.get_impl_key(signature)(self.context, self.builder, signature, values)
+        number = values[0].type
+        bounds = [number(0), *values] if len(values) == 1 else values
+        result = cgutils.make_anonymous_struct(self.builder, [*bounds, number(1)][:3])
         return self.context.cast(self.builder, result, signature.return_type, resty)
+
+    def lower_binop(self, resty: Any, expr: Any, op: Any) -> Any:
+        """Unlike Numba's own, this asks the typing context, which remembers its answers."""
+        context, typing = self.context, self.context.typing_context
+        callee, operands = typing.resolve_value_type(op), (expr.lhs, expr.rhs)
+        signature = typing.resolve_function_type(callee, self.fndesc.calltypes[expr].args, {})
+        values = [self._cast_var(*pair) for pair in zip(operands, signature.args, strict=True)]
+        result = context.get_function(callee, signature)(self.builder, values)
+        return context.cast(self.builder, result, signature.return_type, resty)
 
     def lower_expr(self, resty: Any, expr: Any) -> Any:
         build = self.builder
