@@ -11,7 +11,7 @@ from gpukmeans.backends.cpu.pairwise import distances
 from gpukmeans.backends.cpu.pairwise.distances import EXACT_TILE, PAIRS_PER_TASK, Pairs
 from gpukmeans.backends.cpu.runtime.launch import FLOAT64_NANOSECONDS, task_range
 from gpukmeans.backends.cpu.runtime.memory import read_only
-from gpukmeans.backends.cpu.runtime.source import VALUES_PER_SCAN, scan
+from gpukmeans.backends.cpu.runtime.source import VALUES_PER_SCAN, scan, source_of
 from gpukmeans.backends.cpu.seeding import d2_sampling, gains, seed_selection
 from gpukmeans.backends.cpu.update import means, moving_averages, sides, sums
 from gpukmeans.backends.cpu.update.incremental_sums import IncrementalTotals
@@ -48,9 +48,9 @@ class CpuRows(CpuRowsBase):
         return array
 
     def magnitudes(self) -> tuple[float, float]:
-        values, tasks = read_only(self.values), task_range(self.values.size, VALUES_PER_SCAN)
+        source, tasks = source_of(self.values), task_range(self.values.size, VALUES_PER_SCAN)
         found = np.empty((len(tasks), 2))
-        self.run(scan, tasks, values.size / 4, lambda _: (values, found))
+        self.run(scan, tasks, self.values.size / 4, lambda _: (source, found))
         smallest, largest = found[0] if len(found) == 1 else (found[:, 0].min(), found[:, 1].max())
         return float(smallest), float(largest)
 

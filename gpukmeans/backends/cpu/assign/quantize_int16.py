@@ -26,6 +26,7 @@ from gpukmeans.backends.cpu.runtime import simd
 from gpukmeans.backends.cpu.runtime.compiler import helper, kernel, subroutine
 from gpukmeans.backends.cpu.runtime.dot_products import add_pair_products
 from gpukmeans.backends.cpu.runtime.features import F32_LANES, F64_LANES
+from gpukmeans.backends.cpu.runtime.loader import load_some_values
 from gpukmeans.backends.cpu.runtime.memory import aligned_zeros
 from gpukmeans.backends.cpu.runtime.simd import load_part, read, store_part, write
 from gpukmeans.backends.cpu.runtime.source import Source, prefetch_vector, rows_ahead
@@ -100,13 +101,15 @@ def _codes(steps: Any, limit: float) -> Any:
 
 
 @helper
-def _offsets(values: Any, row: int, column: int, inverse: float, quantizer: Int16Quantizer) -> Any:
-    width = quantizer.origin.size
-    stored = load_part(values, row * width + column, width - column, F32_LANES)
-    point = simd.convert(stored, np.float64)
-    if inverse != 1:
-        point = point * inverse
-    return point - load_part(quantizer.origin, column, width - column, F32_LANES)
+def _offsets(point: Any, column: int, quantizer: Int16Quantizer) -> Any:
+    return point - load_part(quantizer.origin, column, quantizer.origin.size - column, F32_LANES)
+
+
+@helper
+def _center_offsets(centers: Any, center: int, column: int, quantizer: Int16Quantizer) -> Any:
+    width = centers.shape[2]
+    point = load_part(centers, center * width + column, width - column, F32_LANES)
+    return _offsets(point, column, quantizer)
 
 
 @subroutine
@@ -122,11 +125,15 @@ def encode_members(
     lead = rows_ahead(source.values)
     for i in range(count):
         member = read(members, i)
+        start = (first + member) * width
         coming = first + (member + lead if i + lead >= count else read(members, i + lead))
         inverse = 1 / read(source.lengths, first + member) if source.lengths.size else 1.0
         for column in range(0, width, F32_LANES):
             prefetch_vector(source.values, coming * width + column)
-            offsets = _offsets(source.values, first + member, column, inverse, quantizer)
+            point = load_some_values(source, start + column, width - column, F32_LANES)
+            if inverse != 1:
+                point = point * inverse
+            offsets = _offsets(point, column, quantizer)
             at = member * quantizer.words + column // 2
             store_part(words, at, _codes(offsets * quantizer.per_unit, LIMIT), stop - at)
 
@@ -159,13 +166,13 @@ def encode_centers(
                 continue
             squares = simd.splat(0.0, F32_LANES)
             for column in range(0, width, F32_LANES):
-                steps = _offsets(centers, center, column, 1.0, quantizer) * quantizer.per_unit
+                steps = _center_offsets(centers, center, column, quantizer) * quantizer.per_unit
                 squares += steps * steps
             length = np.sqrt(simd.reduce_sum(squares))
             per_unit = -quantizer.per_unit * min(1.0, quantizer.radius / length)
             total = simd.splat(np.int32(0), F32_LANES)
             for column in range(0, width, F32_LANES):
-                steps = _offsets(centers, center, column, 1.0, quantizer) * per_unit
+                steps = _center_offsets(centers, center, column, quantizer) * per_unit
                 words = _codes(steps, 2**15 - 1)
                 store_part(scratch, column // 2, words, F64_LANES)
             for word in range(0, quantizer.words, F32_LANES):

@@ -30,6 +30,7 @@ from gpukmeans.backends.cpu.assign.direct import to_frame
 from gpukmeans.backends.cpu.runtime import simd
 from gpukmeans.backends.cpu.runtime.compiler import helper, kernel, subroutine
 from gpukmeans.backends.cpu.runtime.features import BYTE_PRODUCTS, F32_LANES, PAIR_PRODUCTS
+from gpukmeans.backends.cpu.runtime.loader import load_some_values
 from gpukmeans.backends.cpu.runtime.memory import aligned_zeros
 from gpukmeans.backends.cpu.runtime.simd import load, load_part, read, store, write
 from gpukmeans.backends.cpu.runtime.source import Source, prefetch_vector, rows_ahead
@@ -113,9 +114,9 @@ def encode(
     squares = largest = simd.splat(np.float32(0), F32_LANES)
     for column in range(0, width, F32_LANES):
         prefetch_vector(source.values, (row + rows_ahead(source.values)) * width + column)
-        stored = load_part(source.values, row * width + column, width - column, F32_LANES)
+        stored = load_some_values(source, row * width + column, width - column, F32_LANES)
         origin = load_part(frame.origin, column, width - column, F32_LANES)
-        x = to_frame(simd.convert(stored, np.float64) * inverse, origin, frame)
+        x = to_frame(stored * inverse, origin, frame)
         store(target, start + column, x)
         squares, largest = simd.add_square(squares, x), simd.maximum(simd.absolute(x), largest)
     square, shrink = simd.reduce_sum(squares), np.float32(1 - layout.square_error)

@@ -25,7 +25,13 @@ from gpukmeans.backends.cpu.runtime.compiler import helper, kernel, subroutine
 from gpukmeans.backends.cpu.runtime.features import F32_LANES
 from gpukmeans.backends.cpu.runtime.memory import aligned_zeros
 from gpukmeans.backends.cpu.runtime.simd import load, load_part, read, store, store_part, write
-from gpukmeans.backends.cpu.runtime.source import Source, prefetch_run, table_of, table_start
+from gpukmeans.backends.cpu.runtime.source import (
+    Source,
+    prefetch_row,
+    prefetch_run,
+    table_of,
+    table_start,
+)
 from gpukmeans.backends.cpu.runtime.task_queue import claimed
 
 _CANDIDATES = 2 * PANEL  # the length of a row's list; before each panel, PANEL slots must be free
@@ -387,9 +393,7 @@ def assign_gemm(
                     write(exact.ids, undecided, first + member)
                     undecided += 1
                 else:
-                    width = source.values.shape[1]
-                    ahead = min(width, _PREFETCHED_COLUMNS)
-                    prefetch_run(source.values, (first + member) * width, ahead)
+                    prefetch_row(source.values, first + member, _PREFETCHED_COLUMNS)
                     for at in range(member * _CANDIDATES, member * _CANDIDATES + left):
                         write(pairs.rows, paired, first + member)
                         write(pairs.centers, paired, problem * k + read(space.candidates, at))

@@ -128,7 +128,7 @@ def _find_unsure(state: SearchState, block: Block, group_of: Any, space: Int16Wo
                 own = simd.gather(group_of, centers, labels)
         _put(space, _UPPER, at, upper)
         _put(space, _OWN_GROUP, at, own)
-        _put(space, _UNSURE, at, zeros + int(fresh))
+        _put(space, _UNSURE, at, zeros + np.int32(fresh))
         for plane in (_FOUND, _LEAST, _SECOND):
             _put(space, plane, at, zeros + NO_KEY)
     for group in range(0 if fresh else groups):

@@ -3,7 +3,7 @@
 `screen` goes first where it saves time, and the kernel here computes what that leaves, in float64.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from gpukmeans.backends.cpu.runtime.features import F32_LANES
 from gpukmeans.backends.cpu.runtime.launch import run
 from gpukmeans.backends.cpu.runtime.memory import read_only
 from gpukmeans.backends.cpu.runtime.simd import load, read, splat, sqrt, store
-from gpukmeans.backends.cpu.runtime.source import Source, source_of, weight_of
+from gpukmeans.backends.cpu.runtime.source import EMPTY, Source, source_of, weight_of
 from gpukmeans.backends.cpu.runtime.task_queue import claimed
 from gpukmeans.backends.protocol import ResidentRows, RowGroups
 
@@ -26,6 +26,13 @@ from gpukmeans.backends.protocol import ResidentRows, RowGroups
 # sizes are estimates, with no recorded measurement.
 _CACHED_VALUES = 1 << 19
 _CACHED_POINTS = 1024  # at least
+
+
+class _Members(NamedTuple):
+    """The points of all groups, in float64."""
+
+    points: Any
+    weights: Any  # or empty
 
 
 def group_distances(
@@ -37,7 +44,8 @@ def group_distances(
     if not wanted_by.any():
         return out
     own = source_of(groups.points if rows is groups.rows else rows.points())
-    members = source_of(groups.points, None, groups.rows.weights)
+    weights = groups.rows.weights
+    members = _Members(read_only(groups.points), EMPTY if weights is None else read_only(weights))
     shared = own, members, read_only(wanted), reduction, out
     step = max(_CACHED_POINTS, _CACHED_VALUES // width)
     for start in range(0, len(groups.points), step):
@@ -58,13 +66,13 @@ def _workspace(width: int) -> tuple[np.ndarray, ...]:
 
 
 @helper
-def _term(squares: Any, members: Source, point: int, stop: int) -> Any:
+def _term(squares: Any, members: _Members, point: int, stop: int) -> Any:
     return sqrt(squares) * (weight_of(members, point) if point < stop else 0.0)
 
 
 @helper
-def _reduce_group(columns: Any, members: Source, start: int, stop: int, reduction: int) -> Any:
-    points, total = members.values, splat(np.inf if reduction == LEAST else 0.0, EXACT_TILE)
+def _reduce_group(columns: Any, members: _Members, start: int, stop: int, reduction: int) -> Any:
+    points, total = members.points, splat(np.inf if reduction == LEAST else 0.0, EXACT_TILE)
     for first in range(start, stop, 4):
         if reduction == ROOT_SUM:
             a, b, c, d = four_squares(columns, total, points, first, stop, range(points.shape[1]))
@@ -83,7 +91,7 @@ def _reduce_group(columns: Any, members: Source, start: int, stop: int, reductio
 def _reduce_groups(
     queue: Any,
     source: Source,
-    members: Source,
+    members: _Members,
     wanted: Any,
     reduction: int,
     out: Any,

@@ -33,7 +33,7 @@ class KernelCache(FunctionCache):
         self._cache_file = _Entries(Path(self.cache_path, self._impl.filename_base))
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
-        """Numba's own first imports all that it can compile, which takes far longer than loading."""
+        """Numba's own first imports all that it can compile, which takes longer than loading."""
         return self._load_overload(sig, target_context)
 
     def save_overload(self, sig: Any, data: Any) -> None:

@@ -28,7 +28,7 @@ class NotCompiled(Exception):
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile a function that Python calls. It releases the GIL, and is cached on disk.
 
-    It cannot allocate, so its caller passes it workspaces, and its arrays must be C-contiguous.
+    It cannot allocate, so its caller passes it workspaces. `jit` says what else it cannot do.
     """
     # Numba notices changes to a kernel's own file only, not to the code that it calls.
     function.__qualname__ += f"_{_DIGEST}"

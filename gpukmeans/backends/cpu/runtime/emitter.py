@@ -11,7 +11,7 @@ from numba.extending import models, register_model
 
 intrinsic: Any = extending.intrinsic  # untyped, because callers leave out the first parameter
 
-FLOAT16 = np.dtype([("bits", np.uint16)])  # Numba lacks float16, so kernels get it as this record
+FLOAT16 = np.dtype([("bits", np.uint16)])  # Numba lacks float16, so this record stands for it
 
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 
@@ -91,6 +91,10 @@ class Emitter:
             loaded = self.call(name, kind, pointer, I32(1), mask, ir.Constant(kind, None))
         return self._from_float16(loaded) if _is_float16(self.types[array]) else loaded
 
+    def load_float64(self, array: int, offset: Any, lanes: int, mask: Any = None) -> Any:
+        stored = loaded_type(self.types[array], lanes).element
+        return self.convert(self.load(array, offset, lanes, mask), stored, types.float64)
+
     def first_lanes(self, count: Any, lanes: int) -> Any:
         numbers = ir.Constant(ir.VectorType(I32, lanes), list(range(lanes)))
         return self.build.icmp_signed("<", numbers, self.splat(self.build.trunc(count, I32), lanes))
@@ -103,9 +107,11 @@ class Emitter:
                 with branch:
                     value = emit(self.first_lanes(count, lanes) if is_part else None)
                     outcomes.append((value, build.block))
-        if value is None:
-            return None
-        phi = build.phi(value.type)
+        return None if value is None else self.phi(outcomes)
+
+    def phi(self, outcomes: list[tuple[Any, Any]]) -> Any:
+        """Of the (value, block) pairs, the value of the block from which control came."""
+        phi = self.build.phi(outcomes[0][0].type)
         for outcome in outcomes:
             phi.add_incoming(*outcome)
         return phi

@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from gpukmeans.backends.cpu.runtime.emitter import FLOAT16
-
 CACHE_LINE = 64
 
 
@@ -15,7 +13,7 @@ def read_only(array: np.ndarray) -> np.ndarray:
     """A read-only contiguous view: Numba would compile anew for each other kind of array."""
     if not array.flags.c_contiguous:
         array = np.ascontiguousarray(array)
-    view = array.view(FLOAT16) if array.dtype.char == "e" else array.view()
+    view = array.view()
     view.setflags(write=False)
     return view
 

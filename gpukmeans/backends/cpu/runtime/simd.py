@@ -5,7 +5,7 @@ A vector may be longer than a register, in which case LLVM splits it. Operators 
 round as IEEE 754 says and are never fused. A number on either side is converted to the vector's
 type. Arrays are addressed by flat offset, whatever their shape, and nothing checks their bounds.
 
-Each function here is a Numba intrinsic, so callers leave out its first parameter.
+Each operation here is a Numba intrinsic, so callers leave out its first parameter.
 """
 
 import operator
@@ -334,42 +334,42 @@ def prefetch(_: Any, array: Any, byte: Any) -> Any:
 # Transposition. A *square* is a vector that holds F64_LANES × F64_LANES float64 values, with each
 # of its rows in one register.
 
-_SQUARE = Vector(types.float64, F64_LANES * F64_LANES)
+SQUARE = Vector(types.float64, F64_LANES * F64_LANES)
+
+
+def emit_square(e: Emitter) -> Any:
+    """The code of `load_square`."""
+    build, matrix = e.build, e.types[0]
+    shape = e.context.make_array(matrix)(e.context, build, e.values[0]).shape
+    width, starts = build.extract_value(shape, matrix.ndim - 1), []
+    for lane in range(F64_LANES):
+        row = build.load(e.address(1, build.add(e.number(2), I64(lane))))
+        starts.append(build.add(build.mul(row, width), e.number(3)))
+
+    def rows(mask: Any) -> Any:
+        return e.join([e.load_float64(0, start, F64_LANES, mask) for start in starts])
+
+    return e.whole_or_part(build.sub(width, e.number(3)), F64_LANES, rows)
 
 
 @intrinsic
 def load_square(_: Any, matrix: Any, ids: Any, at: Any, column: Any) -> Any:
     """The square of the rows ids[at : at + F64_LANES] from `column` on, padded with zeros."""
-
-    def emit(e: Emitter) -> Any:
-        build, element = e.build, loaded_type(matrix, 1).element
-        shape = e.context.make_array(matrix)(e.context, build, e.values[0]).shape
-        width, starts = build.extract_value(shape, matrix.ndim - 1), []
-        for lane in range(F64_LANES):
-            row = build.load(e.address(1, build.add(e.number(2), I64(lane))))
-            starts.append(build.add(build.mul(row, width), e.number(3)))
-
-        def rows(mask: Any) -> Any:
-            loaded = [e.load(0, start, F64_LANES, mask) for start in starts]
-            return e.join([e.convert(row, element, types.float64) for row in loaded])
-
-        return e.whole_or_part(build.sub(width, e.number(3)), F64_LANES, rows)
-
-    return typed(_SQUARE, (matrix, ids, at, column), emit)
+    return typed(SQUARE, (matrix, ids, at, column), emit_square)
 
 
 @intrinsic
 def repeat_lanes(_: Any, vector: Any) -> Any:
     """A square whose row i is all vector[i]."""
-    lanes = [lane // F64_LANES for lane in range(_SQUARE.lanes)]
-    return typed(_SQUARE, (vector,), lambda e: e.shuffle(e.values[0], None, lanes))
+    lanes = [lane // F64_LANES for lane in range(SQUARE.lanes)]
+    return typed(SQUARE, (vector,), lambda e: e.shuffle(e.values[0], None, lanes))
 
 
 @intrinsic
 def repeat_vector(_: Any, vector: Any) -> Any:
     """A square whose every row is the vector."""
-    lanes = [lane % F64_LANES for lane in range(_SQUARE.lanes)]
-    return typed(_SQUARE, (vector,), lambda e: e.shuffle(e.values[0], None, lanes))
+    lanes = [lane % F64_LANES for lane in range(SQUARE.lanes)]
+    return typed(SQUARE, (vector,), lambda e: e.shuffle(e.values[0], None, lanes))
 
 
 @intrinsic
@@ -384,7 +384,7 @@ def load_words(_: Any, words: Any, ids: Any, at: Any, stride: Any, first: Any) -
             rows.append(e.load(0, start, F64_LANES))
         return e.join([row for i in range(F64_LANES) for row in rows[i::F64_LANES]])
 
-    return typed(Vector(types.int32, 2 * _SQUARE.lanes), (words, ids, at, stride, first), emit)
+    return typed(Vector(types.int32, 2 * SQUARE.lanes), (words, ids, at, stride, first), emit)
 
 
 def _columns(e: Emitter, squares: Any) -> list[Any]:

@@ -7,8 +7,9 @@ import numpy as np
 from gpukmeans.backends.cpu.runtime import simd
 from gpukmeans.backends.cpu.runtime.compiler import helper, kernel
 from gpukmeans.backends.cpu.runtime.features import F32_LANES, F64_LANES
+from gpukmeans.backends.cpu.runtime.loader import DTYPES, load_some_values, load_value_square
 from gpukmeans.backends.cpu.runtime.memory import CACHE_LINE, read_only
-from gpukmeans.backends.cpu.runtime.simd import load, load_part, read
+from gpukmeans.backends.cpu.runtime.simd import load, read
 from gpukmeans.backends.cpu.runtime.task_queue import claimed
 
 VALUES_PER_SCAN = 1 << 17  # in one task
@@ -21,10 +22,12 @@ _PREFETCHED_BYTES = 4096  # how far ahead to fetch: one page
 class Source(NamedTuple):
     """The rows, as a kernel's argument.
 
-    Empty arrays stand for None, so that one signature serves.
+    One signature serves all rows: `loader` reads values of any dtype from their bytes, and empty
+    arrays stand for None.
     """
 
-    values: Any  # (n, d)
+    values: Any  # (n, d, itemsize) uint8
+    dtype: int  # an index into `loader.DTYPES`
     lengths: Any  # (n,) under the cosine metric, else empty
     weights: Any  # (n,), or empty
 
@@ -34,7 +37,8 @@ EMPTY = read_only(np.empty(0))
 
 def source_of(values: np.ndarray, lengths: Any = None, weights: Any = None) -> Source:
     optional = (EMPTY if array is None else read_only(array) for array in (lengths, weights))
-    return Source(read_only(values), *optional)
+    raw = read_only(values)[..., None].view(np.uint8)
+    return Source(raw, DTYPES.index(values.dtype), *optional)
 
 
 @helper
@@ -48,48 +52,61 @@ def table_start(stack: Source, problem: int, shape: tuple[int, int]) -> int:
 def table_of(stack: Source, problem: int, shape: tuple[int, int]) -> Source:
     first = table_start(stack, problem, shape)
     stop = first + shape[1]
-    return Source(stack.values[first:stop], stack.lengths[first:stop], stack.weights[first:stop])
+    lengths, weights = stack.lengths[first:stop], stack.weights[first:stop]
+    return Source(stack.values[first:stop], stack.dtype, lengths, weights)
 
 
 @helper
-def weight_of(source: Source, row: int) -> float:
-    return read(source.weights, row) if source.weights.size else 1.0
+def weight_of(rows: Any, row: int) -> float:
+    return read(rows.weights, row) if rows.weights.size else 1.0
+
+
+@helper
+def _prefetch_bytes(array: Any, start: int, count: int) -> None:
+    for offset in range(0, min(count, _PREFETCHED_BYTES), CACHE_LINE):
+        simd.prefetch(array, start + offset)
 
 
 @helper
 def prefetch_run(array: Any, start: int, count: int) -> None:
     """Prefetch the start of array[start : start + count]. The hardware fetches the rest."""
-    size = array.itemsize
-    for offset in range(0, min(count * size, _PREFETCHED_BYTES), CACHE_LINE):
-        simd.prefetch(array, start * size + offset)
+    _prefetch_bytes(array, start * array.itemsize, count * array.itemsize)
+
+
+@helper
+def prefetch_row(values: Any, row: int, columns: int) -> None:
+    """Prefetch the first columns of a row, of a matrix or of its bytes."""
+    row_bytes, size = values.strides[0], values.strides[1]
+    _prefetch_bytes(values, row * row_bytes, min(row_bytes, columns * size))
 
 
 @helper
 def prefetch_vector(values: Any, at: int) -> None:
     """Prefetch one vector. A request beside each load stalls less than a burst of them does."""
-    for offset in range(0, F32_LANES * values.itemsize, CACHE_LINE):
-        simd.prefetch(values, at * values.itemsize + offset)
+    size = values.strides[1]
+    simd.prefetch(values, at * size)
+    if F32_LANES * size > CACHE_LINE:  # no vector fills more than two lines
+        simd.prefetch(values, at * size + CACHE_LINE)
 
 
 @helper
 def rows_ahead(values: Any) -> int:
     """How many rows ahead of the current one to prefetch."""
-    return 1 + _PREFETCHED_BYTES // (values.shape[1] * values.itemsize)
+    return 1 + _PREFETCHED_BYTES // values.strides[0]
 
 
 @helper
 def prefetch_rows(source: Source, ids: Any, at: int, count: int) -> None:
     """Prefetch the rows ids[at : at + F64_LANES], of `count` ids, if they are wide."""
-    width = source.values.shape[1]
-    if width >= _MIN_PREFETCHED_WIDTH:
+    if source.values.shape[1] >= _MIN_PREFETCHED_WIDTH:
         for i in range(at, min(at + F64_LANES, count)):
-            prefetch_run(source.values, read(ids, i) * width, min(width, _MAX_PREFETCHED_COLUMNS))
+            prefetch_row(source.values, read(ids, i), _MAX_PREFETCHED_COLUMNS)
 
 
 @helper
 def point_square(source: Source, ids: Any, at: int, column: int) -> Any:
     """The square (see `simd`) of the points ids[at : at + F64_LANES], from `column` on."""
-    square = simd.load_square(source.values, ids, at, column)
+    square = load_value_square(source, ids, at, column)
     if source.lengths.size:
         lengths = simd.gather(source.lengths, 0, load(ids, at, F64_LANES))
         return square / simd.repeat_lanes(lengths)
@@ -97,15 +114,14 @@ def point_square(source: Source, ids: Any, at: int, column: int) -> Any:
 
 
 @kernel
-def scan(queue: Any, values: Any, found: Any) -> None:
+def scan(queue: Any, source: Source, found: Any) -> None:
     """Set found[task] to the task's smallest nonzero |value| and its largest, which may be NaN."""
     for task in claimed(queue):
         smallest = simd.splat(np.inf, F32_LANES)
         largest = total = simd.splat(0.0, F32_LANES)
-        stop = min(values.size, (task + 1) * VALUES_PER_SCAN)
+        stop = min(len(source.values) * source.values.shape[1], (task + 1) * VALUES_PER_SCAN)
         for at in range(task * VALUES_PER_SCAN, stop, F32_LANES):
-            stored = load_part(values, at, stop - at, F32_LANES)
-            sizes = simd.absolute(simd.convert(stored, np.float64))
+            sizes = simd.absolute(load_some_values(source, at, stop - at, F32_LANES))
             smallest = simd.minimum(simd.select(sizes > 0, sizes, np.inf), smallest)
             largest = simd.maximum(sizes, largest)
             total += sizes  # unlike the maximum, a sum keeps a NaN

@@ -17,7 +17,7 @@ from gpukmeans.backends.cpu.runtime.features import F32_LANES, F64_LANES
 from gpukmeans.backends.cpu.runtime.launch import Launch, task_range
 from gpukmeans.backends.cpu.runtime.memory import read_only
 from gpukmeans.backends.cpu.runtime.simd import load_part, read, splat, store, store_part, write
-from gpukmeans.backends.cpu.runtime.source import Source, prefetch_run, rows_ahead
+from gpukmeans.backends.cpu.runtime.source import Source, prefetch_row, rows_ahead
 from gpukmeans.backends.cpu.runtime.task_queue import claimed
 from gpukmeans.backends.cpu.update import moving_averages
 from gpukmeans.backends.cpu.update.incremental_sums import zero_totals
@@ -52,7 +52,7 @@ class _StepWorkspace(NamedTuple):
 @helper
 def _prefetch_ahead(values: Any, ids: Any, at: int, stop: int) -> None:
     ahead = min(at + min(rows_ahead(values), _MAX_ROWS_AHEAD), stop - 1)
-    prefetch_run(values, read(ids, ahead) * values.shape[1], values.shape[1])
+    prefetch_row(values, read(ids, ahead), values.shape[1])
 
 
 @kernel

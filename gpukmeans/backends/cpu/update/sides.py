@@ -13,6 +13,7 @@ from gpukmeans.backends.cpu.runtime import simd
 from gpukmeans.backends.cpu.runtime.compiler import helper, kernel, subroutine
 from gpukmeans.backends.cpu.runtime.features import F64_LANES
 from gpukmeans.backends.cpu.runtime.launch import task_range
+from gpukmeans.backends.cpu.runtime.loader import load_some_values
 from gpukmeans.backends.cpu.runtime.memory import read_only
 from gpukmeans.backends.cpu.runtime.simd import load_part, read, store_part
 from gpukmeans.backends.cpu.runtime.source import Source, prefetch_run
@@ -27,8 +28,7 @@ _MIN_DIFFERENCE = 1e-290  # below this, squares underflow and errors are not rel
 @helper
 def _point(source: Source, row: int, column: int) -> Any:
     width = source.values.shape[1]
-    stored = load_part(source.values, row * width + column, width - column, _LANES)
-    point = simd.convert(stored, np.float64)
+    point = load_some_values(source, row * width + column, width - column, _LANES)
     return point / read(source.lengths, row) if source.lengths.size else point
 
 

@@ -15,9 +15,10 @@ from gpukmeans.backends.cpu.runtime import simd
 from gpukmeans.backends.cpu.runtime.compiler import helper, kernel
 from gpukmeans.backends.cpu.runtime.features import F32_LANES, F64_LANES
 from gpukmeans.backends.cpu.runtime.launch import task_range
+from gpukmeans.backends.cpu.runtime.loader import load_some_values, load_values
 from gpukmeans.backends.cpu.runtime.memory import read_only
-from gpukmeans.backends.cpu.runtime.simd import load, load_part, read, store, write
-from gpukmeans.backends.cpu.runtime.source import Source, prefetch_run, table_of, weight_of
+from gpukmeans.backends.cpu.runtime.simd import load_part, read, store, write
+from gpukmeans.backends.cpu.runtime.source import Source, prefetch_row, table_of, weight_of
 from gpukmeans.backends.cpu.runtime.task_queue import claimed
 from gpukmeans.backends.datatypes import GAINED, LOST, MASS, Totals
 
@@ -47,10 +48,10 @@ def _transfer(numbers: Any, target: int, origin: int, amount: Any) -> None:
 
 @helper
 def _move_columns(
-    source: Source, row: int, stored: Any, sums: Any, target: int, origin: int, grid: Any
+    source: Source, row: int, point: Any, sums: Any, target: int, origin: int, grid: Any
 ) -> None:
     """Move the limbs of some of a row's weighted columns from one sum to another."""
-    point, last, stride = simd.convert(stored, np.float64), grid.size - 1, sums.shape[3]
+    last, stride = grid.size - 1, sums.shape[3]
     if source.lengths.size:
         point = point / read(source.lengths, row)
     if source.weights.size:
@@ -71,14 +72,14 @@ def _move_columns(
 def move_row(source: Source, row: int, totals: Totals, new: int, old: int, grids: Any) -> None:
     """Put a row into one cluster and take it out of another. Either may be -1."""
     sum_grid, mass_grid = grids
-    values, width, sums = source.values, source.values.shape[1], totals.sums
+    width, sums = source.values.shape[1], totals.sums
     target, origin = new * sum_grid.size * sums.shape[3], old * sum_grid.size * sums.shape[3]
     whole = width - width % _STRIDE
     for column in range(0, whole, _STRIDE):
-        many = load(values, row * width + column, _STRIDE)
+        many = load_values(source, row * width + column, _STRIDE)
         _move_columns(source, row, many, sums, target + column, origin + column, sum_grid)
     for column in range(whole, width, F64_LANES):
-        few = load_part(values, row * width + column, width - column, F64_LANES)
+        few = load_some_values(source, row * width + column, width - column, F64_LANES)
         _move_columns(source, row, few, sums, target + column, origin + column, sum_grid)
     weight, limbs = weight_of(source, row), mass_grid.size
     for index in range(limbs):
@@ -139,7 +140,7 @@ def move_rows(
             for move in range(moves):
                 if width >= _PREFETCHED_WIDTH:
                     ahead = first - base + read(found, min(move + _MOVES_AHEAD, moves - 1))
-                    prefetch_run(source.values, ahead * width, width)
+                    prefetch_row(source.values, ahead, width)
                 at = first + read(found, move)
                 new, old = read(after, at), read(before, at)
                 new = problem * k + new if low <= new < high else -1

@@ -1,7 +1,7 @@
 """How arguments reach a kernel or a subroutine: as few scalars, read straight from Python objects.
 
-Numba passes an array as seven or more scalars, and unpacks it by a call that may fail. All arrays
-here are contiguous and the dispatcher has checked their types, so an address and a shape suffice.
+Numba passes an array as seven or more scalars, and unpacks it by a call that may fail. An address
+and a shape suffice for a C-contiguous one, and the dispatcher has already checked its type.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,25 +13,31 @@ from numba.core.pythonapi import NativeValue, PythonAPI
 
 _WORD = ir.IntType(64)
 # Offsets in bytes, which the C interfaces of NumPy and Python fix.
-_ARRAY_DATA, _ARRAY_SHAPE = object.__basicsize__, object.__basicsize__ + 16
+_ARRAY_FIELDS = {
+    name: object.__basicsize__ + offset
+    for name, offset in (("data", 0), ("shape", 16), ("strides", 24))
+}
 _TUPLE_ITEMS = tuple.__basicsize__
 
 
-def array_field(context: Any, build: Any, kind: Any, array: Any, name: str) -> Any:
-    return build.extract_value(array, context.data_model_manager[kind].get_field_position(name))
+def _sizes(kind: Any) -> list[tuple[str, int]]:
+    """The field and axis of each number that must be passed with an array's address."""
+    fields = ("shape",) if kind.layout == "C" else ("shape", "strides")
+    return [(field, axis) for field in fields for axis in range(kind.ndim)]
 
 
-def _array(context: Any, build: Any, kind: Any, data: Any, shape: list[Any]) -> Any:
-    """Numba's structure for a contiguous array."""
+def array_of(context: Any, build: Any, kind: Any, data: Any, sizes: list[Any]) -> Any:
+    """Numba's structure for an array. `sizes` are its shape, then any strides it cannot infer."""
     model = context.data_model_manager[kind]
     itemsize = _WORD(context.get_abi_sizeof(context.get_data_type(kind.dtype)))
     array, count = model.get_value_type()(None), _WORD(1)
     for axis in reversed(range(kind.ndim)):
-        for name, value in ("shape", shape[axis]), ("strides", build.mul(count, itemsize)):
-            array = build.insert_value(array, value, [model.get_field_position(name), axis])
-        count = build.mul(count, shape[axis])
-    for name, value in ("nitems", count), ("itemsize", itemsize), ("data", data):
-        array = build.insert_value(array, value, model.get_field_position(name))
+        stride = build.mul(count, itemsize) if kind.layout == "C" else sizes[kind.ndim + axis]
+        for field, value in ("shape", sizes[axis]), ("strides", stride):
+            array = build.insert_value(array, value, [model.get_field_position(field), axis])
+        count = build.mul(count, sizes[axis])
+    for field, value in ("nitems", count), ("itemsize", itemsize), ("data", data):
+        array = build.insert_value(array, value, model.get_field_position(field))
     return array
 
 
@@ -46,9 +52,8 @@ class Packer:
         if isinstance(kind, types.BaseTuple):
             return [scalar for member in kind for scalar in self._scalar_types(member)]
         if isinstance(kind, types.Array):
-            if kind.layout != "C":
-                raise TypeError(f"A kernel takes only C-contiguous arrays, not {kind}.")
-            return [self._context.get_data_type(kind.dtype).as_pointer(), *[_WORD] * kind.ndim]
+            pointer = self._context.get_data_type(kind.dtype).as_pointer()
+            return [pointer, *[_WORD] * len(_sizes(kind))]
         return [self._context.get_value_type(kind)]
 
     def as_arguments(self, build: Any, values: Sequence[Any]) -> list[Any]:
@@ -60,9 +65,10 @@ class Packer:
             for index, member in enumerate(kind):
                 yield from self._flatten(build, member, build.extract_value(value, index))
         elif isinstance(kind, types.Array):
-            yield array_field(self._context, build, kind, value, "data")
-            shape = array_field(self._context, build, kind, value, "shape")
-            yield from (build.extract_value(shape, axis) for axis in range(kind.ndim))
+            position = self._context.data_model_manager[kind].get_field_position
+            yield build.extract_value(value, position("data"))
+            for field, axis in _sizes(kind):
+                yield build.extract_value(value, [position(field), axis])
         else:
             yield value
 
@@ -75,8 +81,8 @@ class Packer:
             members = [self._rebuild(build, member, scalars) for member in kind]
             return self._context.make_tuple(build, kind, members)
         if isinstance(kind, types.Array):
-            data, *shape = (next(scalars) for _ in range(1 + kind.ndim))
-            return _array(self._context, build, kind, data, shape)
+            data = next(scalars)
+            return array_of(self._context, build, kind, data, [next(scalars) for _ in _sizes(kind)])
         return next(scalars)
 
     def assign_names(self, scalars: Any, names: Any) -> None:
@@ -97,8 +103,11 @@ class Unboxer(PythonAPI):
             members = [self.to_native_value(*item).value for item in zip(typ, items, strict=True)]
             return NativeValue(context.make_tuple(build, typ, members))
         if isinstance(typ, types.Array):
-            data = self._load(obj, _ARRAY_DATA, context.get_data_type(typ.dtype).as_pointer())
-            sizes = self._load(obj, _ARRAY_SHAPE, self.pyobj)
-            shape = [self._load(sizes, 8 * axis, _WORD) for axis in range(typ.ndim)]
-            return NativeValue(_array(context, build, typ, data, shape))
+            pointer = context.get_data_type(typ.dtype).as_pointer()
+            data = self._load(obj, _ARRAY_FIELDS["data"], pointer)
+            sizes = [
+                self._load(self._load(obj, _ARRAY_FIELDS[field], self.pyobj), 8 * axis, _WORD)
+                for field, axis in _sizes(typ)
+            ]
+            return NativeValue(array_of(context, build, typ, data, sizes))
         return super().to_native_value(typ, obj)

@@ -13,7 +13,7 @@ Definition = Callable[..., tuple[Any, Callable[..., Any]] | None]
 
 
 class Callee(types.Callable, types.Opaque):
-    """A function with positional arguments. Unlike Numba's own, it needs no search of a registry."""
+    """A function with positional arguments. Unlike Numba's own, it is not in a registry."""
 
     def __init__(self, name: str, define: Definition, takes_literals: bool = False) -> None:
         self._define, self._takes_literals = define, takes_literals

@@ -6,16 +6,16 @@ from typing import Any, TypeVar
 
 from llvmlite import ir
 from numba import types
-from numba.core import callconv, cgutils, cpu, typing
-from numba.cpython.builtins import do_minmax
+from numba.core import callconv, cgutils, cpu, errors, typing
+from numba.core.dispatcher import Dispatcher
 from numba.core.extending import _Intrinsic
 from numba.core.registry import cpu_target
+from numba.cpython.builtins import do_minmax
 
 from gpukmeans.backends.cpu.runtime.jit.arguments import Packer, Unboxer
 from gpukmeans.backends.cpu.runtime.jit.callees import Callee
 
 _Context = TypeVar("_Context")
-
 
 
 def recast(context: Any, kind: type[_Context]) -> _Context:
@@ -62,10 +62,14 @@ class TypingContext(typing.Context):
     def resolve_value_type(self, val: Any) -> Any:
         if isinstance(val, _Intrinsic) and val not in CALLEES:
             CALLEES[val] = Callee(val._name, val._defn, val._prefer_literal)
+        if isinstance(val, Dispatcher):  # it would be called with Numba's form of the arguments
+            raise errors.TypingError(f"A kernel can call only helpers and subroutines, not {val}.")
         return CALLEES[val] if callable(val) and val in CALLEES else super().resolve_value_type(val)
 
     def resolve_function_type(self, func: Any, args: Any, kws: Any) -> Any:
-        key = func, tuple(args), *dict(kws).items()
+        if kws or not all(isinstance(kind, types.Type) for kind in args):  # a constant index
+            return super().resolve_function_type(func, args, kws)
+        key = func, tuple(args)
         return self._remembered(super().resolve_function_type, key, func, args, kws)
 
     def resolve_getattr(self, typ: Any, attr: str) -> Any:
@@ -113,12 +117,12 @@ class TargetContext(cpu.CPUContext):
         return super().get_function(fn, sig, _firstcall)
 
     def make_array(self, typ: Any) -> Any:
-        proxy = super().make_array
+        proxy, model = super().make_array, self.data_model_manager[typ]
 
         def make(context: Any, builder: Any, value: Any = None, ref: Any = None) -> Any:
             if value is None:
                 return proxy(typ)(context, builder, ref=ref)
-            return _ArrayValue(self.data_model_manager[typ], builder, value)
+            return _ArrayValue(model, builder, value)
 
         return make
 

@@ -1,13 +1,9 @@
-"""From a function's bytecode to typed IR.
-
-Numba's other passes serve closures, `with`, exceptions, array expressions and reference counts, so
-kernels cannot use those.
-"""
+"""From a function's bytecode to typed IR, by the few of Numba's passes that kernels need."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from numba.core import bytecode, funcdesc, interpreter, ir_utils, ssa, typed_passes
+from numba.core import analysis, bytecode, funcdesc, interpreter, ir_utils, ssa, typed_passes
 from numba.core.rewrites.static_getitem import RewriteConstGetitems
 
 
@@ -34,6 +30,7 @@ def _mark_constant_indices(code: Any) -> None:
 def infer(context: Any, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Typed:
     identity = bytecode.FunctionIdentity.from_function(function)
     code = interpreter.Interpreter(identity).interpret(bytecode.ByteCode(identity))
+    analysis.dead_branch_prune(code, arguments)
     _mark_constant_indices(code)
     code = ssa.reconstruct_ssa(code)
     code._definitions = ir_utils.build_definitions(code.blocks)

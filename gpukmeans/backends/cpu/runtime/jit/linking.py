@@ -1,4 +1,4 @@
-"""LLVM modules of helpers and kernels. Only a kernel's is optimised and turned into machine code."""
+"""The LLVM modules of helpers and kernels. Only a kernel's is optimised and assembled."""
 
 from typing import Any
 
@@ -6,17 +6,18 @@ from llvmlite import binding
 from numba.core.codegen import JITCodeLibrary
 
 
-def _run(library: Any, module: Any, *passes: str) -> None:
-    manager = binding.create_new_module_pass_manager()
-    for name in passes:
-        getattr(manager, f"add_{name}_pass")()
-    manager.run(module, library.codegen._pass_builder())
+def _defined(module: Any) -> list[Any]:
+    return [function for function in module.functions if not function.is_declaration]
 
 
 class _Library(JITCodeLibrary):
     def _optimize_functions(self, ll_module: Any) -> None:
-        """Move variables to registers, so that inlining copies less."""
-        _run(self, ll_module, "sroa", "simplify_cfg")
+        """Only move variables to registers, so that inlining copies less."""
+        ll_module.data_layout = self.codegen._data_layout
+        manager = binding.create_new_module_pass_manager()
+        manager.add_sroa_pass()
+        manager.add_simplify_cfg_pass()
+        manager.run(ll_module, self.codegen._pass_builder())
 
     def add_linking_library(self, library: Any) -> None:
         super().add_linking_library(library)
@@ -36,16 +37,13 @@ class KernelLibrary(_Library):
     """A kernel's code, with that of all the functions that it calls."""
 
     def finalize(self) -> None:
-        self._exported = {function.name for function in self._final_module.functions if not function.is_declaration}
+        self._own = {function.name for function in _defined(self._final_module)}
         super().finalize()
 
     def _optimize_final_module(self) -> None:
-        module = self._final_module
-        for function in module.functions:
-            if not function.is_declaration and function.name not in self._exported:
-                function.linkage = "internal"
-        import os
-        if d := os.environ.get("DUMP"):
-            open(f"{d}/{self.name[:24]}-{id(self)}.bc", "wb").write(module.as_bitcode())
+        """Numba's own runs LLVM's pipeline twice, to prune reference counts in between."""
+        for function in _defined(self._final_module):
+            if function.name not in self._own:
+                function.linkage = "internal"  # so that it is dropped once it is inlined
         builder = self.codegen._pass_builder()
-        builder.getModulePassManager().run(module, builder)
+        builder.getModulePassManager().run(self._final_module, builder)

@@ -1,4 +1,4 @@
-"""Lower Numba's typed IR to short LLVM code, since all later steps take time in proportion to it."""
+"""Lower Numba's typed IR to short LLVM code, since LLVM takes time in proportion to its length."""
 
 from collections import Counter
 from typing import Any

@@ -15,8 +15,7 @@ from gpukmeans.backends.cpu.runtime.jit.linking import HelperLibrary, KernelLibr
 
 def _step() -> AbstractContextManager[Any]:
     """Tell the listeners to Numba's passes about one of ours."""
-    fields = dict.fromkeys(("qualname", "module", "flags", "args", "return_type"), "")
-    return event.trigger_event("numba:run_pass", data={"name": "gpukmeans", **fields})
+    return event.trigger_event("numba:run_pass", data={"name": "gpukmeans"})
 
 
 class KernelCompiler(compiler.CompilerBase):
