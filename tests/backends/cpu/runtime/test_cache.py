@@ -7,14 +7,16 @@ import pytest
 
 from tests.support.processes import FULL_DISK, ROOT, needs_posix, python
 
-# One small kernel, for dtypes of one size: Numba would not notice one's code run on the other.
+# One small kernel, with results in dtypes of one size: Numba would not notice one's code run on the
+# other.
 SCAN = """
 import numpy as np
-from gpukmeans.backends.cpu import rows
 from gpukmeans.backends.cpu.runtime import source
-from gpukmeans.backends.datatypes import Setting
+from gpukmeans.backends.cpu.runtime.task_queue import serial_queue
 for dtype in {}:
-    assert rows.CpuRows(np.array([[3, 70]], dtype), None, Setting()).magnitudes() == (3, 70)
+    found = np.zeros((1, 2), dtype)
+    source.scan(serial_queue(range(1)), source.source_of(np.array([[3, 70]])), found)
+    assert found.tolist() == [[3, 70]]
 print(sum(source.scan.stats.cache_misses.values()))
 """
 DTYPES = "float32", "int32"
@@ -42,6 +44,11 @@ def cache(filled, tmp_path):
 def test_processes_share_a_cold_cache(cache):
     assert compilations(cache) == 0
     assert len([path for path in cache.rglob("*") if path.is_file()]) == 2
+
+
+def test_loading_does_not_import_the_compiler(cache):
+    code = SCAN.format(DTYPES) + "import sys; print('numba.np.arraymath' in sys.modules)"
+    assert python(code, NUMBA_CACHE_DIR=str(cache)).split() == ["0", "False"]
 
 
 @pytest.mark.parametrize(
