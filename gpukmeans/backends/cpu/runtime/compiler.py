@@ -16,6 +16,9 @@ from gpukmeans.backends.cpu.runtime.jit.pipeline import KernelCompiler, register
 from gpukmeans.utils.interrupts import deferred_interrupt
 from gpukmeans.utils.terminal import CompileNotice
 
+# Numba's runtime (NRT) is off, so that threads do not contend for reference counts.
+_OPTIONS: dict[str, Any] = {"_nrt": False, "pipeline_class": KernelCompiler}
+
 _DIGEST = source_digest("cuda", "partitioned")  # of all backends but these
 _notice = CompileNotice("kernels for this CPU")
 may_compile = ContextVar("may_compile", default=True)
@@ -32,7 +35,7 @@ def kernel(function: Callable[..., Any]) -> Any:
     """
     # Numba notices changes to a kernel's own file only, not to the code that it calls.
     function.__qualname__ += f"_{_DIGEST}"
-    compiled = njit(_nrt=False, pipeline_class=KernelCompiler)(function)
+    compiled = njit(**_OPTIONS)(function)
     with suppress(RuntimeError):  # no folder can be written to
         compiled._cache = KernelCache(function, _DIGEST)
     compiled._compiler.compile = _after_cache_miss()(compiled._compiler.compile)

@@ -20,6 +20,10 @@ _ARRAY_FIELDS = {
 _TUPLE_ITEMS = tuple.__basicsize__
 
 
+def _is_tuple(kind: Any) -> bool:
+    return isinstance(kind, types.BaseTuple)
+
+
 def _sizes(kind: Any) -> list[tuple[str, int]]:
     """The field and axis of each number that must be passed with an array's address."""
     fields = ("shape",) if kind.layout == "C" else ("shape", "strides")
@@ -49,7 +53,7 @@ class Packer:
         self.argument_types = [scalar for kind in kinds for scalar in self._scalar_types(kind)]
 
     def _scalar_types(self, kind: Any) -> list[Any]:
-        if isinstance(kind, types.BaseTuple):
+        if _is_tuple(kind):
             return [scalar for member in kind for scalar in self._scalar_types(member)]
         if isinstance(kind, types.Array):
             pointer = self._context.get_data_type(kind.dtype).as_pointer()
@@ -61,7 +65,7 @@ class Packer:
         return [scalar for kind, value in pairs for scalar in self._flatten(build, kind, value)]
 
     def _flatten(self, build: Any, kind: Any, value: Any) -> Iterator[Any]:
-        if isinstance(kind, types.BaseTuple):
+        if _is_tuple(kind):
             for index, member in enumerate(kind):
                 yield from self._flatten(build, member, build.extract_value(value, index))
         elif isinstance(kind, types.Array):
@@ -77,7 +81,7 @@ class Packer:
         return [self._rebuild(build, kind, remaining) for kind in self._kinds]
 
     def _rebuild(self, build: Any, kind: Any, scalars: Iterator[Any]) -> Any:
-        if isinstance(kind, types.BaseTuple):
+        if _is_tuple(kind):
             members = [self._rebuild(build, member, scalars) for member in kind]
             return self._context.make_tuple(build, kind, members)
         if isinstance(kind, types.Array):
@@ -98,7 +102,7 @@ class Unboxer(PythonAPI):
 
     def to_native_value(self, typ: Any, obj: Any) -> Any:
         context, build = self.context, self.builder
-        if isinstance(typ, types.BaseTuple):
+        if _is_tuple(typ):
             items = [self._load(obj, _TUPLE_ITEMS + 8 * i, self.pyobj) for i in range(len(typ))]
             members = [self.to_native_value(*item).value for item in zip(typ, items, strict=True)]
             return NativeValue(context.make_tuple(build, typ, members))

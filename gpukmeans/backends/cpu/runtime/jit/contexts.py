@@ -139,7 +139,7 @@ class EntryContext(cpu.CPUContext):
 
 @functools.cache
 def target_context() -> TargetContext:
-    """Numba's runtime (NRT) is off, and a division by zero gives what it gives in NumPy."""
+    """It counts no references, and a division by zero gives what it gives in NumPy."""
     context = recast(cpu_target.target_context, TargetContext)
     context.typing_context = recast(cpu_target.typing_context, TypingContext)
     context.enable_nrt, context.error_model = False, callconv.create_error_model("numpy", context)
