@@ -124,7 +124,7 @@ model.predict(X, device="cpu")
 @pytest.mark.parametrize(
     "module", ["numba.core.types.misc", "numba.core.typing.npydecl", "numba.np.arraymath"]
 )
-def test_fits_work_after_ctrl_c_during_an_import(module):
+def test_fits_work_after_ctrl_c_during_an_import(module, tmp_path):
     code = f"""
 import signal
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -142,7 +142,9 @@ for attempt in range(2):
     except KeyboardInterrupt:
         print("interrupted")
 """
-    assert python("import gpukmeans, sys" + code).split() == ["interrupted", "2.0"]
+    # Only compiling imports the last one.
+    cache = {"NUMBA_CACHE_DIR": str(tmp_path)} if module == "numba.np.arraymath" else {}
+    assert python("import gpukmeans, sys" + code, **cache).split() == ["interrupted", "2.0"]
 
 
 @needs_posix
