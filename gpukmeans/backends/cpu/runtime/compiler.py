@@ -1,5 +1,6 @@
 """How the CPU kernels are compiled and cached."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -7,19 +8,16 @@ from typing import Any
 
 from numba import njit
 from numba.core import event
-from numba.extending import register_jitable
 
 from gpukmeans.backends.common import bounds, exact, integers
 from gpukmeans.backends.common.digest import source_digest
 from gpukmeans.backends.cpu.runtime.cache import KernelCache
+from gpukmeans.backends.cpu.runtime.jit.pipeline import KernelCompiler, register_helper
 from gpukmeans.utils.interrupts import deferred_interrupt
 from gpukmeans.utils.terminal import CompileNotice
 
-# Numba's runtime (NRT) is off, so that threads do not contend for reference counts. As a result,
-# kernels cannot allocate, and their callers pass them workspaces.
-_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
-_KERNEL_OPTIONS: dict[str, Any] = {**_OPTIONS, "nogil": True, "no_cfunc_wrapper": True}
-
+# Numba's runtime (NRT) is off, so that threads do not contend for reference counts.
+_OPTIONS: dict[str, Any] = {"_nrt": False, "pipeline_class": KernelCompiler}
 
 _DIGEST = source_digest("cuda", "partitioned")  # of all backends but these
 _notice = CompileNotice("kernels for this CPU")
@@ -31,10 +29,13 @@ class NotCompiled(Exception):
 
 
 def kernel(function: Callable[..., Any]) -> Any:
-    """Compile a function that Python calls. It releases the GIL, and is cached on disk."""
+    """Compile a function that Python calls. It releases the GIL, and is cached on disk.
+
+    It cannot allocate, so its caller passes it workspaces. `jit` says what else it cannot do.
+    """
     # Numba notices changes to a kernel's own file only, not to the code that it calls.
     function.__qualname__ += f"_{_DIGEST}"
-    compiled = njit(**_KERNEL_OPTIONS)(function)
+    compiled = njit(**_OPTIONS)(function)
     with suppress(RuntimeError):  # no folder can be written to
         compiled._cache = KernelCache(function, _DIGEST)
     compiled._compiler.compile = _after_cache_miss()(compiled._compiler.compile)
@@ -46,8 +47,20 @@ def kernel(function: Callable[..., Any]) -> Any:
 def _after_cache_miss() -> Iterator[None]:
     if not may_compile.get():
         raise NotCompiled
-    with _notice.compiling():
+    with _notice.compiling(), _no_garbage_collection():
         yield
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """The compiler makes so many objects that collecting them took an eighth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextmanager
@@ -64,12 +77,14 @@ def _interrupted_between_passes() -> Iterator[None]:
 
 def helper(function: Callable[..., Any]) -> Any:
     """Let kernels call a function, which is inlined."""
-    return register_jitable(forceinline=True, **_OPTIONS)(function)
+    register_helper(function, inline=True)
+    return function
 
 
 def subroutine(function: Callable[..., Any]) -> Any:
     """Let kernels call a function that is too long to inline."""
-    return register_jitable(**_OPTIONS)(function)
+    register_helper(function, inline=False)
+    return function
 
 
 for _shared in (*exact.SCALAR_RULES, *bounds.SCALAR_RULES, *integers.SCALAR_RULES):
