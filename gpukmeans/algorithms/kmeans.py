@@ -91,7 +91,7 @@ class Plan:
 
 
 class StickyWatcher:
-    """Remembers that a watcher has asked to stop, so that all later stages of the fit stop too."""
+    """Remembers that a watcher has asked to stop, so that all later phases of the fit stop too."""
 
     def __init__(self, watch: Watcher) -> None:
         self._watch, self.is_stopped = watch, False

@@ -52,7 +52,7 @@ class Solution:
     scatter: np.ndarray | None = None  # (k, limbs)
 
     def with_history_of(self, first: "Solution") -> "Solution":
-        """A fit reports its first descent, even where a later stage has improved on it."""
+        """A fit reports its first descent, even where a later phase has improved on it."""
         return replace(self, history=first.history, converged=first.converged)
 
 

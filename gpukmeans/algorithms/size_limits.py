@@ -23,7 +23,8 @@ from gpukmeans.algorithms.kmeans import (
     is_stopped,
 )
 from gpukmeans.algorithms.lloyd import Lloyd, Solution, Watcher
-from gpukmeans.algorithms.sampling import centers_on, stratified_shares, uniform_ids
+from gpukmeans.algorithms.local_search.subclusters import subcluster_means
+from gpukmeans.algorithms.sampling import stratified_shares, uniform_ids
 from gpukmeans.backends.datatypes import Array
 from gpukmeans.backends.host.limited_assignment import (
     EXACT,
@@ -181,9 +182,10 @@ def _local_search(
         if (trials := min(int(budget / trial_time), _MAX_TRIALS)) < 1:
             return _on_sample(rows, limits, start, rng)
     if size < count:
-        rows, limits = _summary(rows, start.centers, cells, rng), limits.scaled(size, count)
+        rows = _equal_count_summary(rows, start.centers, cells, rng)
+        limits = limits.scaled(size, count)
     best, best_inertia = start, np.inf
-    for _ in range(trials + 1):  # the first descent is from the start as it is
+    for done in range(trials + 1):  # the first descent is from the start as it is
         lloyd, assignment = _lloyd(rows, limits, start, _TRIAL_TOLERANCE)
         _take_steps(lloyd, _WARM_UP_STEPS, _TRIAL_FAST_STEPS - _WARM_UP_STEPS)
         assignment.tolerance = ROUGH
@@ -191,7 +193,8 @@ def _local_search(
         if (inertia := inertias(rows, lloyd.scatter())[0]) < best_inertia:
             best, best_inertia = _Start(lloyd.centers[0, ...], assignment.prices), inertia
             labels = rows.to_host(assignment.labels_of(0))
-        start = best._replace(centers=_perturb(rows, best.centers, labels, np.arange(k), rng))
+        if done < trials:
+            start = best._replace(centers=_perturb(rows, best.centers, labels, np.arange(k), rng))
     return best
 
 
@@ -206,27 +209,26 @@ def _on_sample(rows: ResidentRows, limits: SizeLimits, start: _Start, rng: Gener
     return _Start(lloyd.centers[0, ...], assignment.prices)
 
 
-def _summary(rows: ResidentRows, centers: Array, cells: int, rng: Generator) -> ResidentRows:
+def _equal_count_summary(
+    rows: ResidentRows, centers: Array, cells: int, rng: Generator
+) -> ResidentRows:
     """The means of many small cells, each repeated in proportion to its number of rows.
 
     Limits count rows and not weight, so each row of the summary must stand for equally many.
     """
     xp, count, k = rows.xp, rows.shape[0], centers.shape[0]
-    ids = (stratified_shares([rng], [cells - k])[0] * count).astype(np.int64)
-    seeds = xp.concat([centers[None, ...], centers_on(rows.take(xp.asarray(ids)))], axis=1)
-    lloyd = Lloyd(rows, seeds, once=True)
-    means = rows.means(lloyd.totals, seeds, lloyd.totals.counts > 0)[0, ...]
-    sizes, size = rows.to_host(lloyd.totals.counts)[0], _ROWS_PER_CELL * cells
-    means = xp.astype(means, rows.centers_dtype)
+    ids = (stratified_shares([rng], [cells - k]) * count).astype(np.int64)
+    means, counts = subcluster_means(rows, centers[None, ...], xp.asarray(ids))
+    sizes, size = rows.to_host(counts)[0], _ROWS_PER_CELL * cells
     # Systematic sampling, with the cells sorted by cluster to round each cluster's share only once.
-    cell_labels = rows.to_host(rows.like(means, None).nearest(centers[None, ...]))[0]
+    cell_labels = rows.to_host(means.nearest(centers[None, ...]))[0]
     order = cell_labels.argsort(kind="stable")
     ranks = (2 * np.arange(size) + 1) * count // (2 * size)
     chosen = order[np.searchsorted(sizes[order].cumsum(), ranks, side="right")]
     weights = None
     if rows.weights is not None:
-        weights = xp.asarray(rows.to_host(lloyd.mass())[0, chosen] / sizes[chosen])
-    return rows.like(xp.take(means, xp.asarray(chosen), axis=0), weights)
+        weights = xp.asarray(rows.to_host(means.weights)[chosen] / sizes[chosen])
+    return rows.like(xp.take(means.values, xp.asarray(chosen), axis=0), weights)
 
 
 def _perturb(

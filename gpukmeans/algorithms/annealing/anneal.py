@@ -75,11 +75,14 @@ class _Step(NamedTuple):
 
 
 class StopRule(NamedTuple):
-    """When the passes over all rows that follow the annealed steps stop."""
+    """When to stop the Lloyd iterations that follow the annealed steps.
+
+    With a `tol` of None, a fit that has polished makes no iteration, and any other makes one.
+    """
 
     max_iter: int
-    tol: float | None  # None is the shortest end: the polishing, or else one Lloyd iteration
-    watch: Watcher | None  # it can also stop the steps themselves
+    tol: float | None
+    watch: Watcher | None  # it can also stop the annealed steps
 
 
 def suits_annealing(shape: tuple[int, int], k: int) -> bool:

@@ -19,17 +19,18 @@ def choose_relocations(splits: SplitStatistics, gain_factor: float) -> np.ndarra
     Returns the (k,) `halves` that `MovingAverages.relocate` takes.
     """
     mass = splits.lower_mass + splits.upper_mass
-    gains, costs = ward_values(splits)
+    gains, removal_costs = ward_values(splits)
     gains *= gain_factor
-    removed = _argsort(costs, (costs < gains.max()) & _is_removable(costs, mass, splits.neighbor))
-    split = _argsort(gains, gains > costs.min())[::-1]
-    removed = removed[: count_paying(costs[removed], gains[split])]
+    is_removable = _is_removable(removal_costs, mass, splits.neighbor)
+    removed = _argsort(removal_costs, (removal_costs < gains.max()) & is_removable)
+    split = _argsort(gains, gains > removal_costs.min())[::-1]
+    removed = removed[: count_paying(removal_costs[removed], gains[split])]
 
     # A cluster cannot be both removed and split.
     is_removed = np.zeros(len(mass), bool)
     is_removed[removed] = True
     split = split[~is_removed[split]]
-    count = count_paying(costs[removed], gains[split])
+    count = count_paying(removal_costs[removed], gains[split])
     removed, split = removed[:count], split[:count]
     halves = np.full(len(mass), -1)
     halves[split], halves[removed] = 2 * split, 2 * split + 1
@@ -53,15 +54,15 @@ def _ward(mass: np.ndarray, other_mass: np.ndarray, distance: np.ndarray) -> np.
     return mass * other_mass / (mass + other_mass) * distance
 
 
-def _is_removable(costs: np.ndarray, mass: np.ndarray, neighbor: np.ndarray) -> np.ndarray:
+def _is_removable(removal_costs: np.ndarray, mass: np.ndarray, neighbor: np.ndarray) -> np.ndarray:
     """A centre is cheap to remove only while its neighbour stays.
 
     So it may go if it comes before its neighbour, or if that neighbour does not come before its
     own. The cheaper centre comes first, then the lighter one, and then the higher index.
     """
-    other_costs, other_mass = costs[neighbor], mass[neighbor]
+    other_costs, other_mass = removal_costs[neighbor], mass[neighbor]
     is_lighter = (mass < other_mass) | ((mass == other_mass) & (np.arange(len(mass)) > neighbor))
-    comes_first = (costs < other_costs) | ((costs == other_costs) & is_lighter)
+    comes_first = (removal_costs < other_costs) | ((removal_costs == other_costs) & is_lighter)
     return comes_first | ~comes_first[neighbor]
 
 

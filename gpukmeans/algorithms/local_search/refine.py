@@ -7,9 +7,10 @@ mass. For centres that cut no subcluster, its inertia differs from that of all r
 from typing import Any
 
 from gpukmeans.algorithms import sampling
-from gpukmeans.algorithms.lloyd import Lloyd, Solution, Watcher, mass_of
+from gpukmeans.algorithms.lloyd import Lloyd, Solution, Watcher
 from gpukmeans.algorithms.local_search.budget import Budget, trial_count
 from gpukmeans.algorithms.local_search.hartigan import run_hartigan
+from gpukmeans.algorithms.local_search.subclusters import subcluster_means
 from gpukmeans.algorithms.local_search.swap_search import search_swaps
 from gpukmeans.algorithms.sampling import Generators
 from gpukmeans.backends.datatypes import Array
@@ -146,10 +147,4 @@ def _summarize(rows: Rows, centers: Array, size: int, rngs: Generators) -> Resid
         return sampling.importance_sample(rows, min_distances, rngs, counts).rows
     ids = min_distances.draw(xp.asarray(sampling.stratified_shares(rngs, [size - k] * tables))).ids
     del min_distances
-    seeds = xp.concat([centers, sampling.centers_on(rows.take(ids))], axis=1)
-    totals = Lloyd(rows, seeds, once=True).totals
-    mass = mass_of(totals)
-    means = xp.reshape(rows.means(totals, seeds, mass > 0), (-1, width))
-    del totals, seeds  # each is as large as the summary
-    means = xp.astype(means, rows.centers_dtype, copy=False)
-    return rows.like(means, xp.reshape(mass, (-1,)), tables)
+    return subcluster_means(rows, centers, ids)[0]

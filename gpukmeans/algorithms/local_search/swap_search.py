@@ -26,7 +26,8 @@ from gpukmeans.backends.protocol import ResidentRows
 _MIN_GAIN = 1e-4  # a round that lowers the inertia by a smaller share has failed
 _CENTERS_PER_SWAP = 10  # in the first round of a search with a single trial
 _MIN_CENTERS_PER_SWAP = 3  # a trial swaps at most one centre in so many
-_MIN_OCTAVE, _OCTAVES = -1.5, 2.5  # the range of log2(a trial's swaps / the typical number)
+# A trial's number of swaps is log-uniform between these multiples of the typical number.
+_MIN_MULTIPLE, _MAX_MULTIPLE = 0.35, 2.0
 _FAILURES_TO_FULL_NOISE = 3  # of trial 1
 # A trial has changed a cluster if its centre's shift costs this share of the cluster's scatter
 # plus the mean scatter.
@@ -107,8 +108,8 @@ def _plan_trials(
     for table in running.nonzero()[0].tolist():
         rngs[table].random(out=uniform[table])
         rngs[table].standard_normal(out=normal[table])
-    shares, octaves, noise_levels = uniform[..., :k], uniform[..., k], uniform[..., k + 1]
-    counts = np.rint(typical[:, None] * np.exp2(_OCTAVES * octaves + _MIN_OCTAVE))
+    shares, sizes, noise_levels = uniform[..., :k], uniform[..., k], uniform[..., k + 1]
+    counts = np.rint(typical[:, None] * _MIN_MULTIPLE * (_MAX_MULTIPLE / _MIN_MULTIPLE) ** sizes)
     counts[:, 1] = np.where((promising > 0) | (trials > 1), promising >> failures, np.rint(typical))
     counts = np.minimum(np.maximum(counts, 1), max(1, k // _MIN_CENTERS_PER_SWAP)).astype(np.int64)
     counts[:, 0] = 0

@@ -6,8 +6,8 @@ by the new distances. `extend_by_d2` uses this rejection sampling to add many ce
 
 `extend_greedily` draws several candidates for each new centre, and keeps those that lower the
 inertia most. On large data it measures their gains on an importance sample. The sample and the
-candidates both grow as k. With many centres the sample is therefore cut into *regions* of nearby
-rows, and a candidate's gain is summed over its own region only.
+candidates both grow as k. With many centres the sample is therefore cut into *strata* of nearby
+rows, and a candidate's gain is summed over its own stratum only.
 
 The host plans a greedy round as if the rounds before had added all their centres, so it need not
 wait for them. A problem's draws depend on its own counts only, never on the problems beside it.
@@ -35,19 +35,23 @@ _BASE_CANDIDATES = 5  # for each new centre, plus ln k; scikit-learn draws 2 + l
 
 # The sample on which gains are measured:
 _SAMPLE_ROWS, _MIN_SAMPLE_ROWS_PER_CENTER = 4096, 16
-_WIDE_COLUMNS = 64  # from here on, few centres are chosen as well on a smaller sample:
+_WIDE_COLUMNS = 64  # rows of this width or more get a smaller sample if k is small:
 _WIDE_SAMPLE_ROWS_PER_CENTER, _MIN_WIDE_SAMPLE_ROWS = 64, 1024
 _MIN_REDUCTION = 1.5  # a sample that is not so many times smaller does not repay its pass
-_MIN_COST_SHARE = 0.3  # once its cost has fallen to this share, it no longer represents the rows
-_ROUNDS_PER_WAIT, _ROUNDS_PER_WAIT_ON_SAMPLE = 64, 4  # a sample's cost must be checked often
+_MIN_COST_SHARE = 0.3  # a new sample is drawn once its cost has fallen to this share
+# The rounds that are queued before the host waits. A sample's cost must be checked often.
+_ROUNDS_PER_WAIT, _ROUNDS_PER_WAIT_ON_SAMPLE = 64, 4
 
-_REGION_ROWS = 4096
-_CENTERS_BEFORE_REGIONS = 1024
-_FINE_CENTERS_PER_REGION = 16  # by which the sample is sorted
+_STRATUM_ROWS = 4096
+_CENTERS_BEFORE_STRATA = 1024  # so many are chosen on the whole sample
+_FINE_CENTERS_PER_STRATUM = 16  # the rows of a stratum are sorted by the nearest of about so many
 
-# Distances are lowered by these factors, so that a tie does not count as being nearer.
-_BELOW_TIE = 1 - 2.0**-20  # for selection; one-hot rows all tie, and would give one centre a round
-_CLEARLY_NEARER = 1 - 2.0**-6  # for the gains of wide rows; a screen cannot decide a near tie
+# A candidate is rejected if a better one is nearer to it than this share of its distance to the
+# seeds. At 1, a round would add a single centre among one-hot rows, which are equally far apart.
+_BELOW_TIE = 1 - 2.0**-20
+# A wide row counts towards a candidate's gain only below this share of its present distance. At 1,
+# the screen could not rule out the many near ties, and each would need its exact distance.
+_CLEARLY_NEARER = 1 - 2.0**-6
 
 
 class _SeedSets:
@@ -97,12 +101,12 @@ def _draw_count(centers: int, k: int) -> int:
 
 def extend_greedily(rows: Rows, starts: Array, k: int, rngs: Generators) -> Array:
     """Extend (b, m, d) `starts` to (b, k, d) centres by greedy D² sampling."""
-    if k > _CENTERS_BEFORE_REGIONS and rows.shape[0] > 2 * _REGION_ROWS:
-        if starts.shape[1] < _CENTERS_BEFORE_REGIONS:
-            starts = extend_greedily(rows, starts, _CENTERS_BEFORE_REGIONS, rngs)
+    if k > _CENTERS_BEFORE_STRATA and rows.shape[0] > 2 * _STRATUM_ROWS:
+        if starts.shape[1] < _CENTERS_BEFORE_STRATA:
+            starts = extend_greedily(rows, starts, _CENTERS_BEFORE_STRATA, rngs)
         tables = (rows.table_of(problem, len(rngs)) for problem in range(len(rngs)))
         problems = zip(tables, rows.xp.unstack(starts), rngs, strict=True)
-        return rows.xp.concat([_extend_by_regions(*problem, k) for problem in problems])
+        return rows.xp.concat([_extend_by_strata(*problem, k) for problem in problems])
     sets, sample_size = _SeedSets(rows, starts, k), _sample_size(rows.shape[1], k)
     if rows.shape[0] > _MIN_REDUCTION * sample_size:
         for min_distances, growing in sets.passes():
@@ -115,26 +119,26 @@ def extend_greedily(rows: Rows, starts: Array, k: int, rngs: Generators) -> Arra
     return sets.seeds.centers
 
 
-def _extend_by_regions(rows: Rows, start: Array, rng: np.random.Generator, k: int) -> Array:
+def _extend_by_strata(rows: Rows, start: Array, rng: np.random.Generator, k: int) -> Array:
     """`extend_greedily` for one problem with many centres.
 
-    The regions are equal runs of the sorted sample. Its rows are drawn by cost, so the regions cost
+    The strata are equal runs of the sorted sample. Its rows are drawn by cost, so the strata cost
     about the same, and each gets equally many candidates.
     """
     sets = _SeedSets(rows, start[None, ...], k)
-    regions = ceil_div(min(_sample_size(rows.shape[1], k), rows.shape[0]), _REGION_ROWS)
+    strata = ceil_div(min(_sample_size(rows.shape[1], k), rows.shape[0]), _STRATUM_ROWS)
     for min_distances, growing in sets.passes():
-        sample = importance_sample(rows, min_distances, [rng], [regions * _REGION_ROWS])
-        sample = _sort_by_location(sample, sets.seeds.centers[:, : sets.counts[0], :], regions)
-        _greedy_rounds(sample, sets, growing, [rng], regions)
+        sample = importance_sample(rows, min_distances, [rng], [strata * _STRATUM_ROWS])
+        sample = _sort_by_location(sample, sets.seeds.centers[:, : sets.counts[0], :], strata)
+        _greedy_rounds(sample, sets, growing, [rng], strata)
         del sample  # frees it before the next one is drawn
     return sets.seeds.centers
 
 
-def _sort_by_location(sample: Sample, centers: Array, regions: int) -> Sample:
-    """Sort by the nearest of the first `regions` centres, and then by the nearest of more."""
+def _sort_by_location(sample: Sample, centers: Array, strata: int) -> Sample:
+    """Sort by the nearest of the first `strata` centres, and then by the nearest of more."""
     rows, xp = sample.rows, sample.rows.xp
-    sizes = (min(size, centers.shape[1]) for size in (_FINE_CENTERS_PER_REGION * regions, regions))
+    sizes = (min(size, centers.shape[1]) for size in (_FINE_CENTERS_PER_STRATUM * strata, strata))
     fine, coarse = (rows.to_host(rows.nearest(centers[:, :size, :]))[0] for size in sizes)
     order = xp.asarray(np.lexsort([fine, coarse]))
     distances = xp.take(sample.distances, order, axis=1)
@@ -147,9 +151,14 @@ def d2_needs(shape: tuple[int, int], k: int) -> Needs:
     max_added = min(k // (_CENTERS_PER_NEW_CENTER + 1) + 1, MAX_CONSIDERED)
     candidates = _candidates_per_center(k) * max_added
     sample = min(int(_MIN_REDUCTION * size), count)
-    if k > _CENTERS_BEFORE_REGIONS:  # sorting copies the sample
-        sample = 2 * (min(size, count) + _REGION_ROWS)
+    if k > _CENTERS_BEFORE_STRATA:  # sorting copies the sample
+        sample = 2 * (min(size, count) + _STRATUM_ROWS)
     return (Stage(centers=2 * (k + candidates), sample=sample + candidates),)
+
+
+def _centers_to_add(centers: int, k: int) -> int:
+    """The most that a greedy round adds to so many centres."""
+    return min(max(centers // _CENTERS_PER_NEW_CENTER, 1), k - centers, MAX_CONSIDERED)
 
 
 def _candidates_per_center(k: int) -> int:
@@ -164,46 +173,47 @@ def _sample_size(width: int, k: int) -> int:
 
 
 def _greedy_rounds(
-    sample: Sample, sets: _SeedSets, growing: list[bool], rngs: Generators, regions: int = 1
+    sample: Sample, sets: _SeedSets, growing: list[bool], rngs: Generators, strata: int = 1
 ) -> None:
     """Add seeds from a sample, until each problem has k of them or needs a new sample."""
     rows, distances, extra_weights, first_costs = sample
     xp, k, added, per_center = rows.xp, sets.k, None, _candidates_per_center(sets.k)
-    stack = rows if regions == 1 else rows.like(rows.values, rows.weights, regions)
+    stack = rows if strata == 1 else rows.like(rows.values, rows.weights, strata)
     while any(growing):
         planned = [count if grows else k for count, grows in zip(sets.counts, growing, strict=True)]
         for _ in range(_ROUNDS_PER_WAIT if extra_weights is None else _ROUNDS_PER_WAIT_ON_SAMPLE):
-            quota = [min(n // _CENTERS_PER_NEW_CENTER or 1, k - n, MAX_CONSIDERED) for n in planned]
-            if not any(quota):
+            to_add = [_centers_to_add(count, k) for count in planned]
+            if not any(to_add):
                 break
-            planned = [count + more for count, more in zip(planned, quota, strict=True)]
+            planned = [count + more for count, more in zip(planned, to_add, strict=True)]
             if added is not None:
                 distances = rows.update_min_distances(distances, added)
 
-            # Draw the candidates of each problem, or of each region.
-            sizes = [ceil_div(per_center * count, regions) for count in quota] * regions
-            shares = sampling.stratified_shares([*rngs] * regions, sizes)
-            by_region = xp.reshape(distances, (len(sizes), -1))
-            ids, gaps, costs = stack.draw(by_region, xp.asarray(shares))
+            # Draw the candidates of each problem, or of each stratum.
+            sizes = [ceil_div(per_center * count, strata) for count in to_add] * strata
+            shares = sampling.stratified_shares([*rngs] * strata, sizes)
+            by_stratum = xp.reshape(distances, (len(sizes), -1))
+            ids, to_seeds, costs = stack.draw(by_stratum, xp.asarray(shares))
             drawn = stack.take(ids)
 
             # Measure how much each would lower the cost.
-            to_beat = by_region * _CLEARLY_NEARER if rows.shape[1] >= _WIDE_COLUMNS else by_region
+            to_beat = by_stratum * _CLEARLY_NEARER if rows.shape[1] >= _WIDE_COLUMNS else by_stratum
             gains = stack.gains(sampling.centers_on(drawn), to_beat, 2 * costs)
             if extra_weights is not None:
-                # The rows that a candidate stands for are not really at distance 0 from it.
+                # A sampled row also stands for rows that were left out. A centre on it would not
+                # bring their distance to 0, so that part of its gain is taken back.
                 extra = xp.take(extra_weights, xp.reshape(ids, (-1,)))
-                gains -= xp.reshape(extra, ids.shape) * gaps
-            gains = xp.where(gaps > 0, gains, -xp.inf)  # padding must not use up the quota
-            if regions > 1:
+                gains -= xp.reshape(extra, ids.shape) * to_seeds
+            gains = xp.where(to_seeds > 0, gains, -xp.inf)  # padding goes last
+            if strata > 1:
                 drawn = drawn.like(drawn.values, drawn.weights)
-                gains, gaps = xp.reshape(gains, (1, -1)), xp.reshape(gaps, (1, -1))
+                gains, to_seeds = xp.reshape(gains, (1, -1)), xp.reshape(to_seeds, (1, -1))
 
             # Accept the best, but not one that is nearer to a better candidate than to the seeds:
             # the two were credited with the same gain. The next best does not take its place,
             # which was measured to cost 1 to 2% of the starting inertia.
-            limits = gaps * _BELOW_TIE
-            candidates = SeedCandidates(gains, gaps, limits, xp.asarray(quota), max(quota))
+            limits = to_seeds * _BELOW_TIE
+            candidates = SeedCandidates(gains, to_seeds, limits, xp.asarray(to_add), max(to_add))
             added = drawn.select_seeds(candidates, sets.seeds)
         growing = sets.sync()
         if first_costs is not None and any(growing):
