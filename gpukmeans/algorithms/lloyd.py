@@ -15,7 +15,7 @@ import numpy as np
 from gpukmeans.algorithms.inertia import cost_grid, inertias_on_host
 from gpukmeans.algorithms.seeding.farthest import farthest_centers, rounding_distance
 from gpukmeans.backends.common.exact import limb_total, rough_limb_total
-from gpukmeans.backends.datatypes import EMPTIED, MASS, Array, Totals
+from gpukmeans.backends.datatypes import EMPTIED, MASS, Array, Steps, Totals
 from gpukmeans.backends.protocol import Assignment, ResidentAssignment, ResidentRows, Rows
 
 # A cluster's scatter is at least its mass × the distance from its centre to its mean, and equals
@@ -158,22 +158,16 @@ class Lloyd(Generic[RowsT]):
         stale, active, report = self.rows.churn(self.totals, tol)
         return _QueuedIteration(self.centers, stale, active, self.rows.to_host_later(report))
 
-    def take_steps(self, over_relaxed: int, plain: int, active: Array) -> None:
-        """Take so many over-relaxed and then plain steps in the (b,) active problems.
+    def take_steps(self: "Lloyd[ResidentRows]", steps: Steps, active: Array | None = None) -> None:
+        """Take these steps in the (b,) active problems, or in all.
 
         Nothing is tested, recorded or refilled, so the host does not wait for the device.
-
-        An over-relaxed step reflects each centre through its cluster's mean. The mirror image costs
-        what the old centre did, so the inertia still never rises, but a centre that has a long way
-        to drift does so twice as fast.
         """
-        stale = self._all_clusters & active[:, None]
-        for step in range(over_relaxed + plain):
-            means = self.rows.means(self.totals, self.centers, stale)
-            if step < over_relaxed:  # in place, since fresh memory costs more than the arithmetic
-                means *= 2
-                means -= self.centers
-            self.move_to(means, active)
+        active = self._all_problems if active is None else active
+        # The totals are popped, so that the assignment can free them before it makes new ones.
+        self.centers, self.totals = cast(ResidentAssignment, self.assignment).take_steps(
+            self.centers, vars(self).pop("totals"), steps, active
+        )
 
     def scatter(self) -> Array:
         """(b, k, limbs) the sum of weight × distance from each cluster's rows to its centre."""

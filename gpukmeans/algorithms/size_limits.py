@@ -25,7 +25,7 @@ from gpukmeans.algorithms.kmeans import (
 from gpukmeans.algorithms.lloyd import Lloyd, Solution, Watcher
 from gpukmeans.algorithms.local_search.subclusters import subcluster_means
 from gpukmeans.algorithms.sampling import stratified_shares, uniform_ids
-from gpukmeans.backends.datatypes import Array
+from gpukmeans.backends.datatypes import Array, Steps
 from gpukmeans.backends.host.limited_assignment import (
     EXACT,
     LOOSE,
@@ -159,9 +159,8 @@ def _lloyd(
 
 def _take_steps(lloyd: Lloyd, plain: int, over_relaxed: int = 0) -> None:
     """Iterate with no test of convergence: first plain steps, and then over-relaxed ones."""
-    active = lloyd.rows.xp.ones(1, dtype=lloyd.rows.xp.bool)
-    lloyd.take_steps(0, plain, active)
-    lloyd.take_steps(over_relaxed, 0, active)
+    lloyd.take_steps(Steps(0, plain))
+    lloyd.take_steps(Steps(over_relaxed, 0))
 
 
 def _local_search(

@@ -75,6 +75,20 @@ class Churn(NamedTuple):
     report: Array  # (b, 2) the largest churn, and the weight that changed cluster
 
 
+class Steps(NamedTuple):
+    """Lloyd steps with no test of convergence: first over-relaxed ones, and then plain ones.
+
+    An over-relaxed step moves each centre `factor` times the way to its cluster's mean. At 2 that is
+    a reflection. The mirror image costs what the old centre did, so the inertia still never rises,
+    but a centre that has a long way to drift does so twice as fast.
+    """
+
+    over_relaxed: int
+    plain: int
+    factor: float = 2.0
+    noise: Array | None = None  # (over_relaxed, b, k, d) added to the centres; 0 where inactive
+
+
 class Picks(NamedTuple):
     """Chosen rows of one problem."""
 
@@ -105,6 +119,15 @@ class SeedCandidates(NamedTuple):
     limits: Array  # (b, m) it is also rejected within this distance of one accepted before it
     considered: Array  # (b,) int64: how many to consider, unless the seeds are complete sooner
     max_considered: int
+
+
+class GreedyRounds(NamedTuple):
+    """The plan for some rounds of greedy D² sampling. The two lists are on the host."""
+
+    to_add: list[list[int]]  # for each round, the most centres that each problem adds
+    shares: list[np.ndarray]  # for each round, (b × strata, m) shares that draw its candidates
+    extra_weights: Array | None  # (t × n,) what each row weighs on behalf of rows left out
+    strata: int  # equal runs of rows, each judging its own candidates; over 1 only if b is 1
 
 
 class SplitStatistics(NamedTuple):

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from gpukmeans.backends.common.moving_averages import ArrayAverages
-from gpukmeans.backends.cpu.rows import CpuAssignment, CpuRows
+from gpukmeans.backends.cpu.rows import CpuRows
 from gpukmeans.backends.cpu.runtime.compiler import NotCompiled, may_compile
+from gpukmeans.backends.cpu.small_tables import SmallAssignment
 from gpukmeans.backends.datatypes import Totals
 from gpukmeans.backends.protocol import MovingAverages
 from gpukmeans.backends.resident import ResidentAssignmentBase
@@ -55,6 +56,7 @@ class OpportunisticRows(CpuRows):
     distances = _or_numpy(CpuRows.distances)
     draw = _or_numpy(CpuRows.draw)
     gains = _or_numpy(CpuRows.gains)
+    greedy_rounds = _or_numpy(CpuRows.greedy_rounds)
     group_distances = _or_numpy(CpuRows.group_distances)
     leader_phase = _or_numpy(CpuRows.leader_phase)
     magnitudes = _or_numpy(CpuRows.magnitudes)
@@ -80,13 +82,13 @@ class OpportunisticRows(CpuRows):
 
 
 class OpportunisticAssignment(ResidentAssignmentBase):
-    """A `CpuAssignment` until one of its kernels is missing, and then an `UncompiledAssignment`."""
+    """The CPU's assignment until one of its kernels is missing, then an `UncompiledAssignment`."""
 
     rows: OpportunisticRows
 
     def __init__(self, rows: OpportunisticRows, problems: int, k: int) -> None:
         self.rows, self._shape = rows, (problems, k)
-        self._compiled: CpuAssignment | None = None
+        self._compiled: ResidentAssignmentBase | None = None
         self._uncompiled: UncompiledAssignment | None = None
 
     def assign(self, centers: np.ndarray, active: np.ndarray) -> Totals:
@@ -96,7 +98,7 @@ class OpportunisticAssignment(ResidentAssignmentBase):
         if self._uncompiled is None:
             token = may_compile.set(numpy_time.repays_compiling)
             try:
-                self._compiled = self._compiled or CpuAssignment(rows, *self._shape)
+                self._compiled = self._compiled or CpuRows.bounded_assignment(rows, *self._shape)
                 self.labels = self._compiled.labels
                 return self._compiled.assign(centers, active)
             except NotCompiled:
@@ -112,3 +114,8 @@ class OpportunisticAssignment(ResidentAssignmentBase):
         self.labels = self._uncompiled.labels
         numpy_time.add_since(started)
         return totals
+
+    def take_steps(self, *arguments: Any) -> tuple[np.ndarray, Totals]:  # type: ignore[override]
+        if isinstance(self._compiled, SmallAssignment):  # it has one kernel, which `assign` has run
+            return self._compiled.take_steps(*arguments)
+        return super().take_steps(*arguments)

@@ -27,6 +27,7 @@ from gpukmeans.backends.datatypes import (
     BirchLimits,
     Churn,
     Draws,
+    GreedyRounds,
     Merge,
     Picks,
     Profile,
@@ -36,6 +37,7 @@ from gpukmeans.backends.datatypes import (
     ShortlistRequest,
     Shortlists,
     SplitStatistics,
+    Steps,
     Subclusters,
     Totals,
 )
@@ -260,6 +262,15 @@ class ResidentRows(Rows, Protocol):
         Returns the new centres as (t, min(max_considered, k), d), padded with the first seed.
         """
 
+    def greedy_rounds(
+        self, rounds: GreedyRounds, distances: Array, seeds: Seeds
+    ) -> tuple[Array, Array | None]:
+        """Add to the `seeds` in place, as `common/greedy_rounds.py` defines.
+
+        Returns the new (b, n) `distances`, and the (b, m, d) centres that those do not include yet,
+        if there are any. It may overwrite the old distances.
+        """
+
     def farthest_steps(self, distances: Array, count: int) -> tuple[Array, Array, Array]:
         """Put a centre on the farthest row, `count` times. The lowest row number wins a tie.
 
@@ -298,6 +309,11 @@ class ResidentAssignment(Assignment, Protocol):
     @property
     def labels(self) -> Array:
         """(b, n) int32, valid until the next `assign`."""
+
+    def take_steps(
+        self, centers: Array, totals: Totals, steps: Steps, active: Array
+    ) -> tuple[Array, Totals]:
+        """The centres and totals after these steps, from those of the last `assign`."""
 
 
 class MinDistances(Protocol):

@@ -75,7 +75,7 @@ class ReferenceRows(ResidentRowsBase):
             length = xp.sqrt(_squared_length(means))[..., None]
             is_updated = is_updated & (length > 0)
             means = means / xp.where(is_updated, length, 1.0)
-        return round_centers(xp, xp.where(is_updated, means, centers), self.float32_centers)
+        return xp.where(is_updated, round_centers(xp, means, self.float32_centers), centers)
 
     def bounded_assignment(self, problems: int, k: int) -> ResidentAssignmentBase:
         return UnboundedAssignment(self)

@@ -17,6 +17,7 @@ from gpukmeans.backends.common import (
     birch,
     churn,
     d2_sampling,
+    greedy_rounds,
     pairwise,
     seed_selection,
     shortlists,
@@ -32,6 +33,7 @@ from gpukmeans.backends.datatypes import (
     BirchLimits,
     Churn,
     Draws,
+    GreedyRounds,
     Merge,
     Profile,
     SeedCandidates,
@@ -39,6 +41,7 @@ from gpukmeans.backends.datatypes import (
     Setting,
     ShortlistRequest,
     Shortlists,
+    Steps,
     Subclusters,
     Totals,
 )
@@ -148,6 +151,11 @@ class ResidentRowsBase(ABC):
 
     def select_seeds(self, candidates: SeedCandidates, seeds: Seeds) -> Array:
         return seed_selection.select_seeds(self, candidates, seeds)
+
+    def greedy_rounds(
+        self, rounds: GreedyRounds, distances: Array, seeds: Seeds
+    ) -> tuple[Array, Array | None]:
+        return greedy_rounds.greedy_rounds(self, rounds, distances, seeds)
 
     def new_averages(self, centers: Array, mass: float) -> MovingAverages:
         return self.general_averages(self, centers, mass)
@@ -357,6 +365,22 @@ class ResidentAssignmentBase(ABC):
 
     @abstractmethod
     def assign(self, centers: Array, active: Array) -> Totals: ...
+
+    def take_steps(
+        self, centers: Array, totals: Totals, steps: Steps, active: Array
+    ) -> tuple[Array, Totals]:
+        stale = self.rows.xp.ones(centers.shape[:2], dtype=self.rows.xp.bool) & active[:, None]
+        for step in range(steps.over_relaxed + steps.plain):
+            means = self.rows.means(totals, centers, stale)
+            if step < steps.over_relaxed:  # in place, since fresh memory costs more than arithmetic
+                means -= centers
+                means *= steps.factor
+                if steps.noise is not None:
+                    means += steps.noise[step, ...]
+                means += centers
+            del totals  # frees them before the new ones are made
+            centers, totals = means, self.assign(means, active)
+        return centers, totals
 
     def scatter(self, centers: Array, cost_grid: list[float]) -> Array:
         distances = self.rows.own_distances(centers, self.labels)

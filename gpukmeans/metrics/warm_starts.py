@@ -10,13 +10,14 @@ import numpy as np
 from gpukmeans.algorithms.lloyd import Lloyd, Solution
 from gpukmeans.algorithms.local_search.hartigan import run_hartigan
 from gpukmeans.algorithms.sampling import centers_on, stratified_shares
+from gpukmeans.backends.datatypes import Steps
 from gpukmeans.backends.protocol import ResidentRows
 
 # `python -m bench.birch tables` checks these numbers together, by the inertia against that of
 # `fit`. No measurement of any single one is recorded.
 ADDITION_TRIALS = 8  # places tried for a new centre
 _MERGE_TRIALS = 5  # pairs of centres tried for a merge
-_OVER_RELAXED_ITERATIONS, _PLAIN_ITERATIONS = 5, 2  # before the trials are compared
+_TRIAL_STEPS = Steps(over_relaxed=5, plain=2)  # before the trials are compared
 _FINAL_ITERATIONS, _FINAL_TOL, _HARTIGAN_ROUNDS = 30, 0.005, 6  # for the best trial
 # In many columns, a centre placed on a row would win only that row. So it goes only a share of the
 # way there from the row's present centre.
@@ -63,6 +64,5 @@ def merge_centers(rows: ResidentRows, above: Solution, own: Solution) -> Solutio
 
 def _best_trial(rows: ResidentRows, starts: list[np.ndarray]) -> Solution:
     lloyd = Lloyd(rows, rows.xp.asarray(np.stack(starts)))
-    active = rows.xp.ones(len(starts), dtype=rows.xp.bool)
-    lloyd.take_steps(_OVER_RELAXED_ITERATIONS, _PLAIN_ITERATIONS, active)
+    lloyd.take_steps(_TRIAL_STEPS)
     return lloyd.best_solutions(lloyd.scatter())[0]

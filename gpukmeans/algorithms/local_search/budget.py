@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpukmeans.backends.datatypes import Steps
+
 # The Lloyd steps that follow the swaps of a trial:
 _OVER_RELAXED_STEPS, _OVER_RELAXED_STEPS_ON_SUMMARY = 5, 8
 _PLAIN_STEPS = 2
@@ -31,11 +33,13 @@ _MIN_SEARCH_WORK = 2e7  # the whole search may always take this much
 
 class Budget(NamedTuple):
     trials: int  # in a round, beside trial 0, which swaps nothing
-    steps: tuple[int, int]  # of Lloyd in a trial: over-relaxed, and then plain
+    steps: Steps  # in a trial
     rounds: np.ndarray  # (t,) the most for each table
     patience: float  # so many failed rounds in a row end the search
     moves_rows: bool  # whether each trial ends with a round of Hartigan moves
     stops_early: bool  # whether the search ends as soon as `Swaps.can_improve` is false
+    noisy_trials: int = 0  # in a relaxation, which follows every other round
+    noisy_steps: int = 0
 
     @classmethod
     def of(
@@ -51,7 +55,9 @@ class Budget(NamedTuple):
         steps = _OVER_RELAXED_STEPS_ON_SUMMARY if is_summary else _OVER_RELAXED_STEPS
         if rounds is not None:
             limits = np.full(len(n_iter), float(rounds))
-            return cls(trials, (2 * steps, _PLAIN_STEPS), limits, math.inf, not is_summary, False)
+            return cls(
+                trials, Steps(2 * steps, _PLAIN_STEPS), limits, math.inf, not is_summary, False
+            )
 
         # The rounds worth making grow with the logarithms of k and of the rows.
         log_rows = math.log2(1 + all_rows / 500)
@@ -59,7 +65,7 @@ class Budget(NamedTuple):
         affordable = 2 + allowance / (trials * trial_work * (steps + _PLAIN_STEPS))
         return cls(
             trials,
-            (steps, _PLAIN_STEPS),
+            Steps(steps, _PLAIN_STEPS),
             rounds=np.floor(np.minimum(1.2 + math.log2(k) / 2 + 2 * log_rows, affordable)),
             patience=min(2 + log_rows / 2, 4, k - 1),
             moves_rows=count < _HARTIGAN_ROWS_PER_CENTER * k and trials > 1 and not is_summary,

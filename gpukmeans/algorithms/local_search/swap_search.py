@@ -16,7 +16,9 @@ import numpy as np
 from gpukmeans.algorithms.lloyd import Lloyd
 from gpukmeans.algorithms.local_search.budget import Budget
 from gpukmeans.algorithms.local_search.hartigan import hartigan_round
+from gpukmeans.algorithms.local_search.relaxation import relax
 from gpukmeans.algorithms.local_search.swaps import Perturbation, Swaps
+from gpukmeans.algorithms.local_search.trials import take_centers, trial_scatter
 from gpukmeans.algorithms.sampling import Generators
 from gpukmeans.backends.datatypes import Array
 from gpukmeans.backends.protocol import ResidentRows
@@ -28,16 +30,12 @@ _CENTERS_PER_SWAP = 10  # in the first round of a search with a single trial
 _MIN_CENTERS_PER_SWAP = 3  # a trial swaps at most one centre in so many
 # A trial's number of swaps is log-uniform between these multiples of the typical number.
 _MIN_MULTIPLE, _MAX_MULTIPLE = 0.35, 2.0
+_MAX_NOISE = 1.0  # the standard deviation that is added to the logs of a trial's scores
 _FAILURES_TO_FULL_NOISE = 3  # of trial 1
+_ROUNDS_PER_RELAXATION = 2
 # A trial has changed a cluster if its centre's shift costs this share of the cluster's scatter
 # plus the mean scatter.
 _MAJOR_SHIFT = 0.15
-
-# Trials are measured in units of the inertia at the start of the round, so one limb is enough.
-_MAX_SCATTER = 2.0  # a trial with a cluster of so many units has lost anyway
-_ONE_LIMB = [4 * _MAX_SCATTER]  # a grid on which sums up to that are exact
-_MAX_DISTANCE = 1e100  # distances are cut off at so many units, so that nothing overflows
-_MIN_UNIT, _MAX_UNIT = 1e-300, 1e200  # safe to divide by, and to multiply by `_MAX_DISTANCE`
 
 
 def search_swaps(
@@ -67,25 +65,27 @@ def search_swaps(
             lloyd = Lloyd(rows, starts)
         else:
             lloyd.move_to(starts, active)  # its bounds and sums skip the rows that no swap affects
-        lloyd.take_steps(*budget.steps, active)
+        lloyd.take_steps(budget.steps, active)
         if budget.moves_rows:
             hartigan_round(lloyd, done, active)
 
-        scatter = _trial_scatter(lloyd, swaps.inertias)
+        scatter = trial_scatter(lloyd, swaps.inertias)
         inertias = scatter.sum(axis=2)
         winners = inertias.argmin(axis=1)
         lowest = np.where(running, inertias[each_table, winners], np.inf)
         has_gained = lowest < np.minimum(inertias[:, 0], best_inertias) * (1 - _MIN_GAIN)
         if (is_better := lowest < best_inertias).any():
-            best = _take_centers(lloyd, best, is_better, winners[:, None])
+            best = take_centers(lloyd, best, is_better, winners[:, None])
             best_inertias = np.minimum(best_inertias, lowest)
         centers = best
         if has_gained.any():
-            centers = _take_centers(lloyd, best, has_gained, _combine(lloyd, scatter, inertias))
+            centers = take_centers(lloyd, best, has_gained, _combine(lloyd, scatter, inertias))
         done, failures = done + 1, np.where(has_gained, 0, failures + 1)
         typical = np.maximum(1.0, (typical + counts[each_table, winners] * has_gained) / 2)
         # Failures do not end the search before trial 1 is down to a single swap.
         running &= (done < budget.rounds) & ((failures < budget.patience) | (counts[:, 1] > 1))
+        if budget.noisy_steps and done % _ROUNDS_PER_RELAXATION == 1 and running.any():
+            centers = relax(rows, centers, lowest, budget, rngs, running)
     return best
 
 
@@ -114,32 +114,8 @@ def _plan_trials(
     counts = np.minimum(np.maximum(counts, 1), max(1, k // _MIN_CENTERS_PER_SWAP)).astype(np.int64)
     counts[:, 0] = 0
     noise_levels[:, 1] *= np.minimum(1, failures / _FAILURES_TO_FULL_NOISE)
-    normal *= noise_levels[:, None, :, None]
+    normal *= _MAX_NOISE * noise_levels[:, None, :, None]
     return counts * running[:, None], Perturbation(normal[:, 0], normal[:, 1], shares)
-
-
-def _trial_scatter(lloyd: Lloyd[ResidentRows], start_inertias: np.ndarray) -> np.ndarray:
-    """(t, m, k) the scatter of each cluster. Each table has its own unit, as it would alone."""
-    rows, labels, (problems, k, _) = lloyd.rows, lloyd.labels(), lloyd.centers.shape
-    xp, units = rows.xp, np.maximum(start_inertias, _MIN_UNIT)[:, None]
-    distances = xp.reshape(rows.own_distances(lloyd.centers, labels), (len(units), -1))
-    distances = xp.minimum(distances, xp.asarray(np.minimum(units, _MAX_UNIT) * _MAX_DISTANCE))
-    terms = xp.reshape(distances / xp.asarray(units), (problems, -1))
-    sums = rows.to_host(rows.segment_sum(labels, terms, k, _ONE_LIMB))
-    return np.minimum(sums.reshape(len(units), -1, k), _MAX_SCATTER) * units[..., None]
-
-
-def _take_centers(lloyd: Lloyd, old: Array, marked: np.ndarray, trials: np.ndarray) -> Array:
-    """(t, k, d) centres. The (t,) marked tables take each from the trial that `trials` names.
-
-    `trials` is (t, k), or (t, 1) for whole trials. The other tables keep their `old` centres.
-    """
-    xp, (tables, k, width) = lloyd.rows.xp, old.shape
-    centers = xp.reshape(lloyd.centers, (-1, width))
-    offsets = np.arange(0, centers.shape[0], centers.shape[0] // tables)[:, None]
-    source = xp.asarray((offsets + trials * k + np.arange(k)).ravel())
-    new = xp.reshape(xp.take(centers, source, axis=0), old.shape)
-    return new if marked.all() else xp.where(xp.asarray(marked)[:, None, None], new, old)
 
 
 def _combine(lloyd: Lloyd, scatter: np.ndarray, inertias: np.ndarray) -> np.ndarray:

@@ -23,7 +23,7 @@ from gpukmeans.algorithms import sampling
 from gpukmeans.algorithms.sampling import Generators, Sample, importance_sample, independent_shares
 from gpukmeans.backends.common.integers import ceil_div
 from gpukmeans.backends.common.seed_selection import MAX_CONSIDERED
-from gpukmeans.backends.datatypes import Array, SeedCandidates, Seeds
+from gpukmeans.backends.datatypes import Array, GreedyRounds, SeedCandidates, Seeds
 from gpukmeans.backends.protocol import MinDistances, Rows
 from gpukmeans.memory.stages import Needs, Stage
 
@@ -37,7 +37,9 @@ _BASE_CANDIDATES = 5  # for each new centre, plus ln k; scikit-learn draws 2 + l
 _SAMPLE_ROWS, _MIN_SAMPLE_ROWS_PER_CENTER = 4096, 16
 _WIDE_COLUMNS = 64  # rows of this width or more get a smaller sample if k is small:
 _WIDE_SAMPLE_ROWS_PER_CENTER, _MIN_WIDE_SAMPLE_ROWS = 64, 1024
-_MIN_REDUCTION = 1.5  # a sample that is not so many times smaller does not repay its pass
+# A sample that is not so many times smaller does not repay its passes. It must be smaller still if
+# the work on it, m × k × (d + 2), is little. Both ways were timed on the sets of `bench.quality`.
+_MIN_REDUCTION, _MIN_REDUCTION_IF_LITTLE_WORK, _LITTLE_WORK = 1.5, 3, 2e6
 _MIN_COST_SHARE = 0.3  # a new sample is drawn once its cost has fallen to this share
 # The rounds that are queued before the host waits. A sample's cost must be checked often.
 _ROUNDS_PER_WAIT, _ROUNDS_PER_WAIT_ON_SAMPLE = 64, 4
@@ -45,13 +47,6 @@ _ROUNDS_PER_WAIT, _ROUNDS_PER_WAIT_ON_SAMPLE = 64, 4
 _STRATUM_ROWS = 4096
 _CENTERS_BEFORE_STRATA = 1024  # so many are chosen on the whole sample
 _FINE_CENTERS_PER_STRATUM = 16  # the rows of a stratum are sorted by the nearest of about so many
-
-# A candidate is rejected if a better one is nearer to it than this share of its distance to the
-# seeds. At 1, a round would add a single centre among one-hot rows, which are equally far apart.
-_BELOW_TIE = 1 - 2.0**-20
-# A wide row counts towards a candidate's gain only below this share of its present distance. At 1,
-# the screen could not rule out the many near ties, and each would need its exact distance.
-_CLEARLY_NEARER = 1 - 2.0**-6
 
 
 class _SeedSets:
@@ -108,7 +103,7 @@ def extend_greedily(rows: Rows, starts: Array, k: int, rngs: Generators) -> Arra
         problems = zip(tables, rows.xp.unstack(starts), rngs, strict=True)
         return rows.xp.concat([_extend_by_strata(*problem, k) for problem in problems])
     sets, sample_size = _SeedSets(rows, starts, k), _sample_size(rows.shape[1], k)
-    if rows.shape[0] > _MIN_REDUCTION * sample_size:
+    if rows.shape[0] > _max_unsampled_rows(rows.shape[1], k):
         for min_distances, growing in sets.passes():
             sizes = [grows * sample_size for grows in growing]
             _greedy_rounds(importance_sample(rows, min_distances, rngs, sizes), sets, growing, rngs)
@@ -150,7 +145,7 @@ def d2_needs(shape: tuple[int, int], k: int) -> Needs:
     count, size = shape[0], _sample_size(shape[1], k)
     max_added = min(k // (_CENTERS_PER_NEW_CENTER + 1) + 1, MAX_CONSIDERED)
     candidates = _candidates_per_center(k) * max_added
-    sample = min(int(_MIN_REDUCTION * size), count)
+    sample = min(_max_unsampled_rows(shape[1], k), count)
     if k > _CENTERS_BEFORE_STRATA:  # sorting copies the sample
         sample = 2 * (min(size, count) + _STRATUM_ROWS)
     return (Stage(centers=2 * (k + candidates), sample=sample + candidates),)
@@ -172,52 +167,34 @@ def _sample_size(width: int, k: int) -> int:
     return max(size, _MIN_SAMPLE_ROWS_PER_CENTER * k)
 
 
+def _max_unsampled_rows(width: int, k: int) -> int:
+    size = _sample_size(width, k)
+    is_little = size * k * (width + 2) <= _LITTLE_WORK and width < _WIDE_COLUMNS
+    return int(size * (_MIN_REDUCTION_IF_LITTLE_WORK if is_little else _MIN_REDUCTION))
+
+
 def _greedy_rounds(
     sample: Sample, sets: _SeedSets, growing: list[bool], rngs: Generators, strata: int = 1
 ) -> None:
     """Add seeds from a sample, until each problem has k of them or needs a new sample."""
     rows, distances, extra_weights, first_costs = sample
-    xp, k, added, per_center = rows.xp, sets.k, None, _candidates_per_center(sets.k)
-    stack = rows if strata == 1 else rows.like(rows.values, rows.weights, strata)
+    xp, k, per_center = rows.xp, sets.k, _candidates_per_center(sets.k)
     while any(growing):
         planned = [count if grows else k for count, grows in zip(sets.counts, growing, strict=True)]
+        rounds = GreedyRounds([], [], extra_weights, strata)
         for _ in range(_ROUNDS_PER_WAIT if extra_weights is None else _ROUNDS_PER_WAIT_ON_SAMPLE):
             to_add = [_centers_to_add(count, k) for count in planned]
             if not any(to_add):
                 break
             planned = [count + more for count, more in zip(planned, to_add, strict=True)]
-            if added is not None:
-                distances = rows.update_min_distances(distances, added)
-
-            # Draw the candidates of each problem, or of each stratum.
             sizes = [ceil_div(per_center * count, strata) for count in to_add] * strata
-            shares = sampling.stratified_shares([*rngs] * strata, sizes)
-            by_stratum = xp.reshape(distances, (len(sizes), -1))
-            ids, to_seeds, costs = stack.draw(by_stratum, xp.asarray(shares))
-            drawn = stack.take(ids)
-
-            # Measure how much each would lower the cost.
-            to_beat = by_stratum * _CLEARLY_NEARER if rows.shape[1] >= _WIDE_COLUMNS else by_stratum
-            gains = stack.gains(sampling.centers_on(drawn), to_beat, 2 * costs)
-            if extra_weights is not None:
-                # A sampled row also stands for rows that were left out. A centre on it would not
-                # bring their distance to 0, so that part of its gain is taken back.
-                extra = xp.take(extra_weights, xp.reshape(ids, (-1,)))
-                gains -= xp.reshape(extra, ids.shape) * to_seeds
-            gains = xp.where(to_seeds > 0, gains, -xp.inf)  # padding goes last
-            if strata > 1:
-                drawn = drawn.like(drawn.values, drawn.weights)
-                gains, to_seeds = xp.reshape(gains, (1, -1)), xp.reshape(to_seeds, (1, -1))
-
-            # Accept the best, but not one that is nearer to a better candidate than to the seeds:
-            # the two were credited with the same gain. The next best does not take its place,
-            # which was measured to cost 1 to 2% of the starting inertia.
-            limits = to_seeds * _BELOW_TIE
-            candidates = SeedCandidates(gains, to_seeds, limits, xp.asarray(to_add), max(to_add))
-            added = drawn.select_seeds(candidates, sets.seeds)
+            rounds.to_add.append(to_add)
+            rounds.shares.append(sampling.stratified_shares([*rngs] * strata, sizes))
+        distances, added = rows.greedy_rounds(rounds, distances, sets.seeds)
         growing = sets.sync()
+        if added is not None and any(growing):
+            distances = rows.update_min_distances(distances, added)
         if first_costs is not None and any(growing):
-            distances, added = rows.update_min_distances(distances, added), None
             # Shares of 1 draw nothing, and only sum the costs.
             costs = rows.draw(distances, xp.ones((len(rngs), 1), dtype=xp.float64)).costs
             is_usable = rows.to_host(costs > _MIN_COST_SHARE * first_costs).tolist()

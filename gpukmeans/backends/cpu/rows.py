@@ -4,6 +4,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from gpukmeans.backends.cpu import small_tables
 from gpukmeans.backends.cpu.assign.direct import HUGE_DISTANCE
 from gpukmeans.backends.cpu.assign.search import Search
 from gpukmeans.backends.cpu.base import CpuRowsBase
@@ -12,7 +13,7 @@ from gpukmeans.backends.cpu.pairwise.distances import EXACT_TILE, PAIRS_PER_TASK
 from gpukmeans.backends.cpu.runtime.launch import FLOAT64_NANOSECONDS, task_range
 from gpukmeans.backends.cpu.runtime.memory import read_only
 from gpukmeans.backends.cpu.runtime.source import VALUES_PER_SCAN, scan, source_of
-from gpukmeans.backends.cpu.seeding import d2_sampling, gains, seed_selection
+from gpukmeans.backends.cpu.seeding import d2_sampling, gains, greedy_rounds, seed_selection
 from gpukmeans.backends.cpu.update import means, moving_averages, sides, sums
 from gpukmeans.backends.cpu.update.incremental_sums import IncrementalTotals
 from gpukmeans.backends.cpu.update.minibatch_steps import SteppingAverages
@@ -20,6 +21,7 @@ from gpukmeans.backends.datatypes import (
     BirchLimits,
     Churn,
     Draws,
+    GreedyRounds,
     SeedCandidates,
     Seeds,
     Setting,
@@ -30,11 +32,13 @@ from gpukmeans.backends.datatypes import (
 )
 from gpukmeans.backends.protocol import MovingAverages
 from gpukmeans.backends.resident import ResidentAssignmentBase
+from gpukmeans.utils.caching import cached_property
 
 # These limits are estimates, with no recorded measurement.
 _MAX_ROWS_FOR_CACHE = 1 << 14  # with more rows, encoding the centres is a small part of the pass
 _MAX_SWAPPED_ROWS = 4  # so few rows would leave most vector lanes empty
 _MAX_SWAPPED_VALUES = 1 << 17  # rows × centres × columns
+_MAX_SMALL_ROWS = 1 << 14  # for the kernels that do many steps in one call
 
 
 class CpuRows(CpuRowsBase):
@@ -43,6 +47,7 @@ class CpuRows(CpuRowsBase):
     xp = np
     device = "cpu"
     general_averages = moving_averages.CpuAverages
+    _is_from_large_table = False
 
     def to_host(self, array: Any) -> np.ndarray:
         return array
@@ -132,6 +137,29 @@ class CpuRows(CpuRowsBase):
     def select_seeds(self, candidates: SeedCandidates, seeds: Seeds) -> np.ndarray:
         return seed_selection.select_seeds(self, candidates, seeds)
 
+    def like(self, values: np.ndarray, weights: np.ndarray | None, tables: int = 1) -> Self:
+        other = super().like(values, weights, tables)
+        other._is_from_large_table = self._is_from_large_table or self.shape[0] > _MAX_SMALL_ROWS
+        return other
+
+    @property
+    def _takes_small_kernels(self) -> bool:
+        """They would save a large fit little on its summary, and add to its time to compile."""
+        is_small = self.shape[0] <= _MAX_SMALL_ROWS and not self._is_from_large_table
+        return is_small and not self.setting.cosine
+
+    @cached_property
+    def _tiles(self) -> np.ndarray:
+        return small_tables.transposed_tiles(self)
+
+    def greedy_rounds(
+        self, rounds: GreedyRounds, distances: np.ndarray, seeds: Seeds
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        if not (self._takes_small_kernels and greedy_rounds.suits(self, rounds)):
+            return super().greedy_rounds(rounds, distances, seeds)
+        greedy_rounds.greedy_rounds(self, self._tiles, rounds, distances, seeds)
+        return distances, None
+
     def segment_sum(
         self, labels: np.ndarray, terms: np.ndarray, k: int, term_grid: list[float]
     ) -> np.ndarray:
@@ -176,7 +204,9 @@ class CpuRows(CpuRowsBase):
 
         return shortlists(self, request)
 
-    def bounded_assignment(self, problems: int, k: int) -> "CpuAssignment":
+    def bounded_assignment(self, problems: int, k: int) -> ResidentAssignmentBase:
+        if self._takes_small_kernels and small_tables.suits(self, problems, k):
+            return small_tables.SmallAssignment(self, self._tiles, problems, k)
         return CpuAssignment(self, problems, k)
 
 

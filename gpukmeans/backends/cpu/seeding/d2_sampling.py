@@ -31,7 +31,7 @@ for _rule in d2_sampling.SCALAR_RULES:
 
 
 @helper
-def _largest_cost(distances: Any, weights: Any) -> float:
+def largest_cost(distances: Any, weights: Any) -> float:
     largest = splat(0.0, F64_LANES)
     for at in range(0, len(distances), F64_LANES):
         costs = load_part(distances, at, len(distances) - at, F64_LANES)
@@ -42,7 +42,20 @@ def _largest_cost(distances: Any, weights: Any) -> float:
 
 
 @helper
-def _row_at(ends: Any, position: int) -> int:
+def accumulate(distances: Any, weights: Any, unit: float, ends: Any) -> int:
+    """Fill `ends` with the cumulative sum of the rows' integer weights, and return their total."""
+    for row in range(len(distances)):  # apart from the sum, so that LLVM vectorizes it
+        cost = read(distances, row) * (read(weights, row) if weights.size else 1.0)
+        write(ends, row, np.int64(np.ceil(cost / unit)))
+    total = 0
+    for row in range(len(distances)):
+        total += read(ends, row)
+        write(ends, row, total)
+    return total
+
+
+@helper
+def row_at(ends: Any, position: int) -> int:
     """The first row whose cumulative weight exceeds `position`, by a branchless binary search."""
     row, size = 0, len(ends)
     while size > 1:
@@ -75,18 +88,12 @@ def _draw(
         own, own_weights = distances[problem], weights[first : first + count]
         start, stop = chunk * count // chunks, (chunk + 1) * count // chunks
         if is_whole or step == _MAXIMUM:
-            write(largest, chunk, _largest_cost(own[start:stop], own_weights[start:stop]))
+            write(largest, chunk, largest_cost(own[start:stop], own_weights[start:stop]))
             if not is_whole:
                 continue
-        unit = weight_unit(_largest_cost(largest, own_weights[:0]), ratio)
+        unit = weight_unit(largest_cost(largest, own_weights[:0]), ratio)
         if is_whole or step == _SUMS:
-            for row in range(start, stop):  # apart from the sum, so that LLVM vectorizes it
-                cost = read(own, row) * (read(own_weights, row) if weights.size else 1.0)
-                write(ends, row, np.int64(np.ceil(cost / unit)))
-            total = 0
-            for row in range(start, stop):
-                total += read(ends, row)
-                write(ends, row, total)
+            accumulate(own[start:stop], own_weights[start:stop], unit, ends[start:stop])
         if is_whole or step == _SEARCH:
             # Each chunk takes the draws that fall in it. The first also takes those of no weight.
             total = before = 0
@@ -98,7 +105,7 @@ def _draw(
             for at in range(problem * draws, (problem + 1) * draws):
                 position = position_at(read(shares, at), total) - before
                 if (position >= 0 or chunk == 0) and position < read(ends, stop - 1):
-                    row = start + _row_at(ends[start:stop], position)
+                    row = start + row_at(ends[start:stop], position)
                     write(ids, at, first + row)
                     write(found, at, read(own, row) if total and read(shares, at) < 1 else 0.0)
 

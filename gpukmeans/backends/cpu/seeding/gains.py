@@ -48,7 +48,7 @@ _FEW_VALUES = 1 << 15  # in a smaller table, calling a kernel costs more than ru
 
 
 @helper
-def _add_gains(sums: Any, slot: int, saved: Any, weights: Any, constant: float) -> None:
+def add_gains(sums: Any, slot: int, saved: Any, weights: Any, constant: float) -> None:
     at, terms = slot * EXACT_TILE, split(weights * simd.maximum(saved, 0), constant)[0]
     store(sums, at, simd.load_like(sums, at, terms) + terms)
 
@@ -81,7 +81,7 @@ def _compare_directly(
                 if sums.size:
                     for i in range(4):
                         slot = center + 3 * problem + i
-                        _add_gains(sums, slot, current - found[i], weights, constant)
+                        add_gains(sums, slot, current - found[i], weights, constant)
                 else:
                     for i in range(4):
                         current = simd.minimum(current, found[i])
@@ -149,7 +149,7 @@ def _compare_screened(
                 if sums.size:
                     saved = read(own, row) - load(pairs.distances, pair, 1)
                     slot = read(pairs.centers, pair) + 3 * problem
-                    _add_gains(sums, slot, saved, weight_of(source, row), read(constants, problem))
+                    add_gains(sums, slot, saved, weight_of(source, row), read(constants, problem))
                 else:
                     write(own, row, min(read(own, row), read(pairs.distances, pair)))
 

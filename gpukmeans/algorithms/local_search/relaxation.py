@@ -1,0 +1,50 @@
+"""Stochastic relaxation: Lloyd steps with noise added to the centres, which falls to zero.
+
+It is simulated annealing of the centres. A swap corrects how many centres a region has, and this
+rearranges those that it has, for which swaps would need many rounds.
+"""
+
+import math
+
+import numpy as np
+
+from gpukmeans.algorithms.lloyd import Lloyd
+from gpukmeans.algorithms.local_search.budget import Budget
+from gpukmeans.algorithms.local_search.trials import take_centers, trial_scatter
+from gpukmeans.algorithms.sampling import Generators
+from gpukmeans.backends.datatypes import Array, Steps
+from gpukmeans.backends.protocol import ResidentRows
+
+_FACTOR = 1.8  # of the over-relaxed steps; at 2 they would never lose what the noise adds
+_NOISE = 0.45  # in the first step, as a share of the radius of a cluster of mean scatter
+_PLAIN_STEPS = 2
+
+
+def relax(
+    rows: ResidentRows,
+    centers: Array,
+    inertias: np.ndarray,
+    budget: Budget,
+    rngs: Generators,
+    running: np.ndarray,
+) -> Array:
+    """The best (t, k, d) centres of a few noisy trials and of trial 0, which has no noise.
+
+    Only the (t,) running tables take part. `inertias` are about those of the centres.
+    """
+    xp, (tables, k, width) = rows.xp, centers.shape
+    steps, trials = budget.noisy_steps, 1 + budget.noisy_trials
+    lloyd = Lloyd(rows, xp.repeat(centers, trials, axis=0))
+    mass, inertias = rows.to_host(lloyd.mass())[::trials], np.where(running, inertias, 0.0)
+    # A shift by this length along each column costs a cluster the mean scatter.
+    lengths = np.sqrt(inertias / (k * width))[:, None] / np.sqrt(np.where(mass > 0, mass, np.inf))
+    # Uniform noise is the cheapest to draw. Over a range of √12 its variance is 1.
+    ranges = _NOISE * math.sqrt(12) / steps * np.arange(steps, 0, -1)
+    noise = np.zeros((steps, tables, trials, k * width))
+    for table in running.nonzero()[0].tolist():
+        scales = ranges[:, None, None] * lengths[table].repeat(width)
+        noise[:, table, 1:] = (rngs[table].random((steps, trials - 1, k * width)) - 0.5) * scales
+    noise = xp.asarray(noise.reshape(steps, -1, k, width))
+    lloyd.take_steps(Steps(steps, _PLAIN_STEPS, _FACTOR, noise), xp.asarray(running.repeat(trials)))
+    winners = trial_scatter(lloyd, inertias).sum(axis=2).argmin(axis=1)
+    return take_centers(lloyd, centers, running, winners[:, None])

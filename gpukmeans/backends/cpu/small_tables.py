@@ -1,0 +1,179 @@
+"""The assignment of tables so small that a screen's calls would cost more than it saves.
+
+The points are transposed once, and each pass computes all exact distances. A task is a problem: it
+labels the rows and updates the sums, and can take many steps in one call. It is for Euclidean rows.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpukmeans.backends.common.exact import add_limb, divide
+from gpukmeans.backends.common.integers import ceil_div
+from gpukmeans.backends.cpu.base import CpuRowsBase
+from gpukmeans.backends.cpu.pairwise.distances import EXACT_TILE, four_distances
+from gpukmeans.backends.cpu.runtime import simd
+from gpukmeans.backends.cpu.runtime.compiler import helper, kernel
+from gpukmeans.backends.cpu.runtime.features import F64_LANES
+from gpukmeans.backends.cpu.runtime.launch import FLOAT64_NANOSECONDS, Launch
+from gpukmeans.backends.cpu.runtime.memory import aligned_zeros, read_only
+from gpukmeans.backends.cpu.runtime.simd import load_part, read, store, store_part, write
+from gpukmeans.backends.cpu.runtime.source import EMPTY, Source, table_of
+from gpukmeans.backends.cpu.runtime.task_queue import claimed
+from gpukmeans.backends.cpu.update.incremental_sums import zero_totals
+from gpukmeans.backends.cpu.update.means import collapsed_flow, round_center
+from gpukmeans.backends.cpu.update.sums import move_row
+from gpukmeans.backends.datatypes import GAINED, LOST, MASS, Steps, Totals
+from gpukmeans.backends.resident import ResidentAssignmentBase
+
+# Beyond these estimated times, a `Search` was as fast, in timings of fits both ways on the sets of
+# `python -m bench.quality --tables medium_sets`.
+_MAX_PASS_NANOSECONDS = 60_000
+_MAX_ROW_NANOSECONDS = 7.5  # where many problems share the cost of the calls
+
+
+_NO_STEPS = Steps(0, 0, noise=EMPTY)  # with these, the kernel only labels the rows
+
+
+class _Problems(NamedTuple):
+    centers: Any  # (b, k, d)
+    active: Any  # (b,)
+    labels: Any  # (b, n), where -1 is no cluster
+    float32_centers: bool
+
+
+def transposed_tiles(rows: CpuRowsBase) -> np.ndarray:
+    """(t, tiles, d, EXACT_TILE) the points, padded with zeros. `four_distances` reads a tile."""
+    (count, width), tables = rows.shape, rows.tables
+    tiles = aligned_zeros((tables, ceil_div(count, EXACT_TILE), width, EXACT_TILE), np.float64)
+    values, (whole, rest) = rows.values.reshape(tables, count, width), divmod(count, EXACT_TILE)
+    tiles[:, :whole] = values[:, : count - rest].reshape(tables, whole, EXACT_TILE, width).mT
+    tiles[:, -1, :, :rest] = values[:, count - rest :].mT
+    return tiles
+
+
+@helper
+def _move_centers(own: _Problems, totals: Totals, problem: int, steps: Steps, step: int) -> None:
+    (_, k, width), (_, _, limbs, stride) = own.centers.shape, totals.sums.shape
+    for cluster in range(problem * k, (problem + 1) * k):
+        mass, mass_low = collapsed_flow(totals.flow, cluster, MASS)
+        for column in range(0, width, F64_LANES):
+            at, count = cluster * width + column, width - column
+            old = new = load_part(own.centers, at, count, F64_LANES)
+            if mass > 0:
+                high = low = simd.splat(0.0, F64_LANES)
+                for limb in range(limbs):
+                    start = (cluster * limbs + limb) * stride + column
+                    high, low = add_limb(high, low, simd.load(totals.sums, start, F64_LANES))
+                new = divide(high, low, simd.full_like(high, mass), simd.full_like(high, mass_low))
+                new = round_center(new, own.float32_centers)
+            if step < steps.over_relaxed:
+                move = (new - old) * steps.factor
+                if steps.noise.size:
+                    move += load_part(steps.noise, step * own.centers.size + at, count, F64_LANES)
+                new = move + old
+            store_part(own.centers, at, new, count)
+
+
+@helper
+def _clear_exchanges(totals: Totals, problem: int) -> None:
+    _, k, kinds, limbs = totals.flow.shape
+    for cluster in range(problem * k, (problem + 1) * k):
+        for limb in range(limbs):
+            write(totals.flow, (cluster * kinds + GAINED) * limbs + limb, 0.0)
+            write(totals.flow, (cluster * kinds + LOST) * limbs + limb, 0.0)
+
+
+@helper
+def _find_moves(tiles: Any, centers: Any, labels: Any, moves: Any) -> int:
+    """List the rows whose nearest centre is not their label in moves[0], and that in moves[1]."""
+    count, k, listed = len(labels), len(centers), 0
+    for tile in range(len(tiles)):
+        first, columns = tile * EXACT_TILE, tiles[tile]
+        least = simd.splat(np.inf, EXACT_TILE)
+        nearest = simd.full_int32(least, 0)
+        for center in range(0, k, 4):
+            found = four_distances(columns, least, centers, center, k)
+            for i in range(4):  # a repeat of the last centre is never nearer
+                nearest = simd.select(found[i] < least, center + i, nearest)
+                least = simd.minimum(found[i], least)
+        ids = simd.iota(np.int32(first), EXACT_TILE)
+        is_moved = (nearest != load_part(labels, first, count - first, EXACT_TILE)) & (ids < count)
+        store(moves, moves.shape[1] + first, nearest)
+        listed = simd.compress_store(moves, listed, ids, is_moved)
+    return listed
+
+
+@kernel
+def _take_steps(
+    queue: Any,
+    stack: Source,
+    tiles: Any,
+    own: _Problems,
+    totals: Totals,
+    grids: Any,
+    steps: Steps,
+    moves: Any,
+) -> None:
+    (problems, k, _), count = own.centers.shape, steps.over_relaxed + steps.plain
+    for problem in claimed(queue):
+        source, labels = table_of(stack, problem, own.labels.shape), own.labels[problem]
+        its_tiles = tiles[problem * len(tiles) // problems]
+        for step in range(max(count, 1)):
+            _clear_exchanges(totals, problem)
+            if not read(own.active, problem):
+                break
+            if count:
+                _move_centers(own, totals, problem, steps, step)
+            for move in range(_find_moves(its_tiles, own.centers[problem], labels, moves)):
+                row = read(moves, move)
+                new, old = read(moves, moves.shape[1] + row), read(labels, row)
+                write(labels, row, new)
+                old = problem * k + old if old >= 0 else -1
+                move_row(source, row, totals, problem * k + new, old, grids)
+
+
+def _row_nanoseconds(width: int, k: int) -> float:
+    return k * (width + 2) * FLOAT64_NANOSECONDS
+
+
+def suits(rows: CpuRowsBase, problems: int, k: int) -> bool:
+    count, row_time = rows.shape[0], _row_nanoseconds(rows.shape[1], max(k, 4))
+    if count * row_time > _MAX_PASS_NANOSECONDS:
+        return False
+    return row_time <= _MAX_ROW_NANOSECONDS or problems * count * row_time <= _MAX_PASS_NANOSECONDS
+
+
+class SmallAssignment(ResidentAssignmentBase):
+    rows: CpuRowsBase
+
+    def __init__(self, rows: CpuRowsBase, tiles: np.ndarray, problems: int, k: int) -> None:
+        count, width = rows.shape
+        self.rows, self.labels = rows, np.full((problems, count), -1, np.int32)
+        arrays = np.empty((problems, k, width)), np.empty(problems, bool)
+        self._own = _Problems(*arrays, self.labels, rows.float32_centers)
+        self._totals = zero_totals(problems, k, width, *map(len, rows.grids))
+        shared = rows.source, tiles, self._own, self._totals, rows.grids
+        moves_shape = 2, count + 2 * EXACT_TILE
+        self._arguments = lambda steps: lambda _: (*shared, steps, np.empty(moves_shape, np.int32))
+        self._label = Launch(_take_steps, rows.setting.threads, self._arguments(_NO_STEPS))
+        self._tasks, self._pass_time = (
+            range(problems),
+            self.labels.size * _row_nanoseconds(width, k),
+        )
+
+    def assign(self, centers: np.ndarray, active: np.ndarray) -> Totals:
+        self._own.centers[...], self._own.active[...] = centers, active
+        self._label(self._tasks, self._pass_time)
+        return self._totals
+
+    def take_steps(
+        self, centers: np.ndarray, totals: Totals, steps: Steps, active: np.ndarray
+    ) -> tuple[np.ndarray, Totals]:
+        if not (count := steps.over_relaxed + steps.plain):
+            return centers, totals
+        self._own.centers[...], self._own.active[...] = centers, active
+        noise = EMPTY if steps.noise is None else read_only(steps.noise.ravel())
+        arguments = self._arguments(steps._replace(noise=noise))
+        self.rows.run(_take_steps, self._tasks, count * self._pass_time, arguments)
+        return self._own.centers.copy(), self._totals
