@@ -62,3 +62,13 @@ def test_links(page):
         path = (ROOT / page).parent / file if file else ROOT / page
         assert path.exists(), file
         assert not anchor or anchor in anchors(path.read_text(encoding="utf-8")), anchor
+
+
+def test_the_charts_show_the_tables():
+    pytest.importorskip("matplotlib")
+    from bench import chart
+
+    for draw in chart.CHARTS:
+        drawn = (ROOT / "docs" / f"{draw.__name__}.svg").read_text(encoding="utf-8")
+        labels = [label.get_text() for axes in draw().axes for label in axes.get_yticklabels()]
+        assert labels and all(f">{label}<" in drawn for label in labels)
