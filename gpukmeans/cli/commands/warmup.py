@@ -17,7 +17,7 @@ _SHAPES = (500, 3, 3), (30_000, 4, 16), (30_000, 40, 80), (15_000, 200, 300)
 _STREAMED_SHAPE = 400_000, 4, 256
 _STREAMED_LIMIT = 16_000_000  # too few bytes to hold the bounds of those rows
 _FEW_ROWS = 3000  # for the slower methods, whose kernels do not depend on the number of rows
-_THREADS = 2  # one thread would leave out the thread pool's kernels
+_THREADS = 3  # fewer would leave out some of the thread pool's kernels
 
 
 def run(arguments: Namespace) -> int:

@@ -21,7 +21,7 @@ def _host_has_dotprod() -> bool:
 _TRIPLE, NAME, _NUMBA_FLAGS = cpu_target.target_context.codegen().magic_tuple()
 IS_ARM = _TRIPLE.startswith(("aarch64", "arm64"))
 # Whoever names a CPU or its features may be compiling for another machine.
-_IS_FOR_HOST = config.CPU_NAME is None and config.CPU_FEATURES is None
+_IS_FOR_HOST = all(getattr(config, name) is None for name in ("CPU_NAME", "CPU_FEATURES"))
 _ADDED_FLAGS = "+dotprod" if IS_ARM and _IS_FOR_HOST and _host_has_dotprod() else ""
 FLAGS = ",".join(filter(None, (_NUMBA_FLAGS, _ADDED_FLAGS)))  # in LLVM's notation
 FEATURES = frozenset(flag[1:] for flag in FLAGS.split(",") if flag.startswith("+"))
