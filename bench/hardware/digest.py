@@ -12,7 +12,7 @@ from typing import Any
 from bench import timing
 from bench.hardware.journal import Entries, Key, parse
 
-MOST_CHARACTERS = 10_000
+MAX_CHARACTERS = 10_000
 OUTPUT = "output"  # the step whose cases are whole runs of pytest
 
 _FAILURE_CHARACTERS = 3500  # of the digest; more if the figures leave room
@@ -123,7 +123,7 @@ def _within(lines: list[str], room: int) -> str:
     return text[: text.rfind("\n", 0, room - len(ending)) + 1] + ending if room > 40 else ""
 
 
-def digest(entries: Entries, most: int = MOST_CHARACTERS) -> str:
+def digest(entries: Entries, most: int = MAX_CHARACTERS) -> str:
     figures = [*_results(entries, ["machine", "fit"]), "", *_counts(entries)]
     figures += [*_table(entries, "lloyd"), *_table(entries, "default"), ""]
     figures += _results(entries, ["extras"])

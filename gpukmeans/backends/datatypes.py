@@ -134,7 +134,7 @@ class BirchLimits(NamedTuple):
     squared_radius: float
     max_mass: float  # infinite for no limit
     nearest_only: bool  # try only the nearest subcluster, rather than the nearest that accepts
-    most: int  # subclusters; the phase stops before a row that would open one more
+    max_subclusters: int  # the phase stops before a row that would open one more
 
 
 class ShortlistRequest(NamedTuple):

@@ -136,7 +136,7 @@ class Rows(Protocol):
     def leader_phase(self, before: Subclusters, limits: BirchLimits) -> tuple[Subclusters, Array]:
         """BIRCH's leader phase, continuing from `before`: the subclusters, and (n,) int32 labels.
 
-        There are fewer labels if `limits.most` stopped it.
+        There are fewer labels if `limits.max_subclusters` stopped it.
         """
 
     def map_reduce(self, function: Callable[..., Any], merge: Merge, *columns: np.ndarray) -> Any:

@@ -6,7 +6,7 @@ import numpy as np
 
 from gpukmeans.backends.datatypes import LARGEST_VALUE, LARGEST_WEIGHT
 from gpukmeans.inputs.dataframes import is_dataframe
-from gpukmeans.inputs.options import MOST_CLUSTERS
+from gpukmeans.inputs.options import MAX_CLUSTERS
 from gpukmeans.inputs.origins import NUMPY, to_numpy, view_array
 from gpukmeans.inputs.tables import Table, as_host_array, as_table, check_values
 
@@ -14,7 +14,7 @@ _UNIT_LENGTH_ULPS = 4  # a margin for the rounding of a centre that is already n
 # Products with a weight must not underflow, so weights below the first limit become 0. The largest
 # weight must reach the second limit, so those would vanish in a float64 sum anyway.
 _NEGLIGIBLE_WEIGHT = 1e-150
-_LEAST_LARGEST_WEIGHT = 1e-100
+_MIN_LARGEST_WEIGHT = 1e-100
 
 
 def as_weights(data: Any, count: int) -> np.ndarray | None:
@@ -25,9 +25,9 @@ def as_weights(data: Any, count: int) -> np.ndarray | None:
     smallest, largest = weights.min(), weights.max()
     if largest == 0:
         raise ValueError("sample_weight is zero for every row")
-    if largest < _LEAST_LARGEST_WEIGHT:
+    if largest < _MIN_LARGEST_WEIGHT:
         raise ValueError(
-            f"sample_weight is below {_LEAST_LARGEST_WEIGHT:g} for every row; "
+            f"sample_weight is below {_MIN_LARGEST_WEIGHT:g} for every row; "
             "divide it by its largest value"
         )
     if smallest < _NEGLIGIBLE_WEIGHT and weights[weights < _NEGLIGIBLE_WEIGHT].any():
@@ -63,8 +63,8 @@ def as_centers(
     every value of the given dtype.
     """
     table = as_table(data, name)
-    if (k := table.values.shape[0]) > MOST_CLUSTERS:
-        raise ValueError(f"{name} has {k:,} rows; the limit on k is {MOST_CLUSTERS:,}")
+    if (k := table.values.shape[0]) > MAX_CLUSTERS:
+        raise ValueError(f"{name} has {k:,} rows; the limit on k is {MAX_CLUSTERS:,}")
     given = table.values.toarray() if table.is_sparse else to_numpy(table.values)
     if float32_centers is None:
         float32_centers = np.can_cast(given.dtype, np.float32)

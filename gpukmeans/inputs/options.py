@@ -10,9 +10,9 @@ import numpy as np
 from gpukmeans.backends.common.integers import ceil_div
 from gpukmeans.backends.datatypes import Setting
 from gpukmeans.backends.host.limited_assignment import SizeLimits
-from gpukmeans.utils.threads import MOST_THREADS, default_threads
+from gpukmeans.utils.threads import MAX_THREADS, default_threads
 
-MOST_CLUSTERS = 1 << 24
+MAX_CLUSTERS = 1 << 24
 
 
 def whole_number(value: Any, name: str, least: int, most: int | None = None) -> int:
@@ -41,7 +41,7 @@ def one_of(value: Any, name: str, choices: Collection[str]) -> str:
 
 
 def cluster_count(k: Any, rows: int) -> int:
-    count = whole_number(k, "k", 1, MOST_CLUSTERS)
+    count = whole_number(k, "k", 1, MAX_CLUSTERS)
     if count > rows:
         raise ValueError(f"k={count} is more than the {rows} rows of X")
     return count
@@ -69,7 +69,7 @@ def setting(metric: Any, threads: Any, memory_limit: Any) -> Setting:
         memory_limit = int(memory_limit)  # 2e9 is how people write it
     cosine = one_of(metric, "metric", ("euclidean", "cosine")) == "cosine"
     if threads is not None:
-        threads = whole_number(threads, "threads", 1, MOST_THREADS)
+        threads = whole_number(threads, "threads", 1, MAX_THREADS)
     if memory_limit is not None:
         memory_limit = whole_number(memory_limit, "memory_limit", 1)
     return Setting(cosine, threads or default_threads(), memory_limit)

@@ -16,7 +16,7 @@ from gpukmeans.inputs.lists import list_column, read_lists
 from gpukmeans.inputs.origins import NUMPY, Origin, view_array
 from gpukmeans.inputs.shards import Shards, join_shards
 
-MOST_COLUMNS = 1 << 20
+MAX_COLUMNS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -118,8 +118,8 @@ def _check_shape(shape: tuple[int, ...], name: str) -> None:
         raise ValueError(f"{name} must be 2-D (rows, columns), but has shape {shape}{hint}")
     if 0 in shape:
         raise ValueError(f"{name} has no {'rows' if shape[0] == 0 else 'columns'}")
-    if shape[1] > MOST_COLUMNS:
-        raise ValueError(f"{name} has {shape[1]:,} columns; the limit is {MOST_COLUMNS:,}")
+    if shape[1] > MAX_COLUMNS:
+        raise ValueError(f"{name} has {shape[1]:,} columns; the limit is {MAX_COLUMNS:,}")
 
 
 def check_values(rows: np.ndarray, name: str, limit: float, first_row: int = 0) -> None:

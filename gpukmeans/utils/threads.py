@@ -15,7 +15,7 @@ import threadpoolctl
 
 from gpukmeans.utils.cgroups import cgroup_folders
 
-MOST_THREADS = 1024  # only guards against a mistaken argument
+MAX_THREADS = 1024  # only guards against a mistaken argument
 _QUOTA_FILES = {1: ("cpu.cfs_quota_us", "cpu.cfs_period_us"), 2: ("cpu.max",)}  # by cgroup version
 _DASK_HASH_SEED = "6640"  # Dask sets PYTHONHASHSEED to this whenever it sets OMP_NUM_THREADS
 
@@ -41,7 +41,7 @@ def _usable_cpus() -> int:
 @cache
 def _cpu_quota(root: Path = Path("/")) -> int:
     """The least quota of this process's cgroups, rounded up to whole CPUs."""
-    cpus = MOST_THREADS
+    cpus = MAX_THREADS
     for folder, version in cgroup_folders("cpu", root):
         with suppress(OSError, ValueError):  # not visible from here, or "max"
             text = " ".join((folder / name).read_text() for name in _QUOTA_FILES[version])
@@ -80,7 +80,7 @@ def _read_omp_num_threads() -> int:
         initial = {} if sys.platform == "win32" else psutil.Process().environ()
         value = initial.get("OMP_NUM_THREADS", "")
     first = value.partition(",")[0].strip()
-    return min(int(first), MOST_THREADS) if first.isdecimal() else 0
+    return min(int(first), MAX_THREADS) if first.isdecimal() else 0
 
 
 def _has_started_dask_workers() -> bool:
@@ -94,7 +94,7 @@ def _has_started_dask_workers() -> bool:
 class _Limit(threading.local):
     """The limit from `threadpoolctl`. As with OpenMP, it holds for the thread that set it."""
 
-    threads = MOST_THREADS
+    threads = MAX_THREADS
 
 
 class _Controller(threadpoolctl.LibController):
@@ -111,7 +111,7 @@ class _Controller(threadpoolctl.LibController):
 
     def set_num_threads(self, num_threads: int) -> None:
         # A limit ends by setting the earlier count again, which must not stay on as a limit.
-        _limit.threads = MOST_THREADS
+        _limit.threads = MAX_THREADS
         if 0 < num_threads < default_threads():
             _limit.threads = num_threads
 

@@ -101,7 +101,7 @@ def screens(monkeypatch):
     """Sends small jobs through the float32 screen, and records whether it ran both ways."""
     ways, measure = [], screen._measure
     monkeypatch.setattr(screen, "_measure", lambda *a: ways.append(a[3].both_ways) or measure(*a))
-    monkeypatch.setattr(screen, "_LEAST_WORK", 0)
+    monkeypatch.setattr(screen, "_MIN_WORK", 0)
     monkeypatch.setattr(screen, "_PAIRS_PER_FRAMING", -np.inf)
     monkeypatch.setattr(screen, "_POINTS_AT_ONCE", 150)
     monkeypatch.setattr(group_distances, "_CACHED_POINTS", 70)
@@ -126,7 +126,7 @@ def test_the_screen_weighs_rows(screens, monkeypatch):
     X, weights = wide_rows("plain")[0], np.linspace(0.1, 9, 499)
     found = choose_k(X, [3], sample_weight=weights, refine=0, seed=0).silhouette
     assert screens == [True]
-    monkeypatch.setattr(screen, "_LEAST_WORK", np.inf)
+    monkeypatch.setattr(screen, "_MIN_WORK", np.inf)
     plain = choose_k(X, [3], sample_weight=weights, refine=0, seed=0).silhouette
     assert found == pytest.approx(plain, abs=1e-8)
 

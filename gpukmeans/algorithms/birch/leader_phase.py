@@ -27,10 +27,14 @@ class LeaderPhaseResult(NamedTuple):
 
 
 def leader_phase(
-    rows: Rows, radius: float, nearest_only: bool, max_mass: float = math.inf, most: int = _NO_LIMIT
+    rows: Rows,
+    radius: float,
+    nearest_only: bool,
+    max_mass: float = math.inf,
+    max_subclusters: int = _NO_LIMIT,
 ) -> LeaderPhaseResult:
-    """Run the phase. It stops before a row that would open more than the `most` subclusters."""
-    limits = BirchLimits(radius * radius, float(max_mass), nearest_only, most)
+    """Run the phase. It stops before a row that would open more than `max_subclusters`."""
+    limits = BirchLimits(radius * radius, float(max_mass), nearest_only, max_subclusters)
     empty = Subclusters.zeros(rows.xp, 0, rows.shape[1])
     return LeaderPhaseResult(*rows.leader_phase(empty, limits), radius)
 

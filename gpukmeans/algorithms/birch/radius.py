@@ -38,7 +38,7 @@ def automatic_radius(rows: Rows, target: int, nearest_only: bool) -> LeaderPhase
     rng = np.random.default_rng(0)  # the result is to depend on the rows alone
     distinct = None
     if not _surely_has_more_distinct(rows, TOLERANCE * target):
-        distinct = leader_phase(rows, 0.0, nearest_only, most=TOLERANCE * target)
+        distinct = leader_phase(rows, 0.0, nearest_only, max_subclusters=TOLERANCE * target)
         if distinct.rows_seen == rows.shape[0]:
             return distinct
     spacing, exponent = _spacing(rows.take(uniform_ids(rows, target + _PROBE_ROWS, rng)), rng)
@@ -84,7 +84,7 @@ def _search(
     """Extrapolate until the radius is bracketed, then bisect. Radius 0 must be too small."""
     too_small, too_large, misses = 0.0, None, 0
     while True:
-        phase = leader_phase(rows, radius, nearest_only, most=TOLERANCE * target)
+        phase = leader_phase(rows, radius, nearest_only, max_subclusters=TOLERANCE * target)
         share_seen = phase.rows_seen / rows.shape[0]
         if share_seen < 1:
             too_small = radius

@@ -40,7 +40,8 @@ def _fit_distinct(
     xp, (k, width) = rows.xp, first.centers.shape
     most = min(max(_MAX_DISTINCT, _MAX_DISTINCT_PER_CENTER * k), _MAX_DISTINCT_VALUES // width)
     # At radius 0, the subclusters of BIRCH's leader phase are the distinct rows.
-    if most <= k or (phase := leader_phase(rows, 0.0, True, most=most)).rows_seen < rows.shape[0]:
+    phase = leader_phase(rows, 0.0, True, max_subclusters=most) if most > k else None
+    if phase is None or phase.rows_seen < rows.shape[0]:
         return None
     distinct = as_rows(rows, phase.subclusters)
     del phase

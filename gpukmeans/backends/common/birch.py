@@ -61,7 +61,7 @@ def leader_phase(
                 mass[label], scatter[label], weight, distances[label]
             )
             centers[label, :] = center_with(centers[label, :], points[row, :], weight, mass[label])
-        elif count < limits.most:
+        elif count < limits.max_subclusters:
             mass = xp.concat([mass, xp.full(1, weight, dtype=xp.float64)])
             scatter = xp.concat([scatter, xp.zeros(1, dtype=xp.float64)])
             centers = xp.concat([centers, points[row : row + 1, :]])

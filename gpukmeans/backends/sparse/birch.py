@@ -185,7 +185,7 @@ def _insert_rows(
         _load_row(rows, index, state, row, count)
         label, distance = _search(state, row, count, weight, limits)
         if label == NO_INDEX:
-            if count >= limits.most:
+            if count >= limits.max_subclusters:
                 return index, count
             label, distance, count = count, 0.0, count + 1
         mass, scatter = state.mass[label], state.scatter[label]

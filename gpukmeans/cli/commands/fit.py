@@ -28,7 +28,7 @@ from gpukmeans.utils.text import counted, install_command
 _LIBRARY_OPTIONS = "device", "metric", "refine", "seed", "scale"
 # The Dunn index may compare all pairs of rows, so it is skipped above this many rows² × columns.
 # The limit is an estimate of what takes seconds, and was not measured.
-_MOST_WORK_FOR_DUNN = 1e10
+_MAX_WORK_FOR_DUNN = 1e10
 
 
 def run(arguments: Namespace) -> int:
@@ -111,7 +111,7 @@ def _cluster(values: np.ndarray, arguments: Namespace, init: Any) -> tuple[Any, 
 
 def _dunn(rows: LabelledRows, device: str) -> float | None:
     model, table, labels = rows
-    if len(labels) * table.values.size > _MOST_WORK_FOR_DUNN:
+    if len(labels) * table.values.size > _MAX_WORK_FOR_DUNN:
         return None
     if not 2 <= np.count_nonzero(model.counts) < len(labels):
         return None

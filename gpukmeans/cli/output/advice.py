@@ -11,7 +11,7 @@ from gpukmeans.utils.text import listed
 
 # A column may hold category codes if it has at most this many distinct whole numbers, with this
 # many rows for each on average. Both are rules of thumb, and decide only whether a note is shown.
-_MOST_CODES = 10
+_MAX_CODES = 10
 _ROWS_PER_CODE = 10
 _RECENT_DAYS = range(36_526, 49_310)  # a spreadsheet's numbers for the years 2000 to 2034
 
@@ -36,7 +36,7 @@ def advice(columns: ColumnSelection, choice: Any) -> Iterator[str]:
 
 
 def _may_be_codes(sample: np.ndarray) -> bool:
-    most = min(_MOST_CODES, len(sample) // _ROWS_PER_CODE)
+    most = min(_MAX_CODES, len(sample) // _ROWS_PER_CODE)
     return is_whole(sample) and 2 <= len(np.unique(sample)) <= most
 
 

@@ -18,7 +18,7 @@ _T = TypeVar("_T")
 _ROW_GROUP = 122_880  # the rows in one of DuckDB's row groups, and the most in a block
 # These two bound the memory of the blocks in progress. They are estimates that were not measured.
 _CELLS_PER_BLOCK = 1 << 22
-_MOST_THREADS = 8
+_MAX_THREADS = 8
 
 
 def connect(scratch: Path) -> Database:
@@ -59,7 +59,7 @@ def in_parallel(
             return work(cursor, block)
 
     threads = database.sql("SELECT current_setting('threads')").fetchall()[0][0]
-    pool = ThreadPoolExecutor(min(threads, _MOST_THREADS))
+    pool = ThreadPoolExecutor(min(threads, _MAX_THREADS))
     try:
         yield pool.map(task, row_blocks(rows, width, min(_CELLS_PER_BLOCK, _ROW_GROUP * width)))
     finally:

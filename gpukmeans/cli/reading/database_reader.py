@@ -11,12 +11,12 @@ import numpy as np
 
 from gpukmeans.cli.reading.database import Database, in_parallel, literal, row_blocks
 from gpukmeans.cli.reading.number_format import FormatEvidence, NumberFormat, is_missing
-from gpukmeans.cli.reading.reader import MOST_CATEGORIES, Column, Numbers, Reader, unique_names
+from gpukmeans.cli.reading.reader import MAX_CATEGORIES, Column, Numbers, Reader, unique_names
 from gpukmeans.utils.text import counted, listed, quoted
 
-MOST_COLUMNS = 10_000
+MAX_COLUMNS = 10_000
 # The sample from which the columns' types are guessed. Its size is an estimate, not measured.
-_SAMPLE_CELLS, _FEWEST_SAMPLE_ROWS, _MOST_SAMPLE_ROWS = 10_000, 30, 1000
+_SAMPLE_CELLS, _MIN_SAMPLE_ROWS, _MAX_SAMPLE_ROWS = 10_000, 30, 1000
 _TRANSPOSED_CELLS = 1 << 17  # 1 MB of float64, meant to fit in the cache
 _PARSED_CELLS = 1 << 16  # how many cells Python fetches at once, and remembers the values of
 _NUMERIC_TYPE = re.compile(r"u?(tiny|small|big|huge)int|u?integer|float|double|decimal")
@@ -95,7 +95,7 @@ class DatabaseReader(Reader):
         """For each of these columns, the filled cells of evenly spaced rows."""
         if not positions:
             return {}
-        wanted = min(max(_SAMPLE_CELLS // len(positions), _FEWEST_SAMPLE_ROWS), _MOST_SAMPLE_ROWS)
+        wanted = min(max(_SAMPLE_CELLS // len(positions), _MIN_SAMPLE_ROWS), _MAX_SAMPLE_ROWS)
         step = self.rows // wanted | 1
         names = ", ".join(f"c{position}" for position in positions)
         rows = self.database.sql(f"SELECT {names} FROM cells WHERE rowid % {step} = 0").fetchall()
@@ -103,7 +103,7 @@ class DatabaseReader(Reader):
         samples = {}
         for position, cells in zip(positions, zip(*rows, strict=True), strict=True):
             samples[position] = self._filled(cells)
-            if step > 1 and len(samples[position]) < _FEWEST_SAMPLE_ROWS // 3:
+            if step > 1 and len(samples[position]) < _MIN_SAMPLE_ROWS // 3:
                 # The column is mostly empty, so search it for filled cells.
                 is_filled = f"lower(trim(c{position})) NOT IN ({words})"
                 query = f"SELECT c{position} FROM cells WHERE {is_filled} LIMIT {wanted}"
@@ -131,14 +131,14 @@ class DatabaseReader(Reader):
 
 
 def check_width(width: int) -> None:
-    if width > MOST_COLUMNS:
+    if width > MAX_COLUMNS:
         raise ValueError(
-            f"it has {counted(width, 'column')}, and the limit is {MOST_COLUMNS:,}; save it as .npy"
+            f"it has {counted(width, 'column')}, and the limit is {MAX_COLUMNS:,}; save it as .npy"
         )
 
 
 def _text_column(position: int, name: str, cells: Sequence[str]) -> Column:
-    categorical = 2 <= len(set(cells)) <= min(MOST_CATEGORIES, len(cells) // 2)
+    categorical = 2 <= len(set(cells)) <= min(MAX_CATEGORIES, len(cells) // 2)
     content = "text" if cells else "empty"
     return Column(position, name, content, NumberFormat(), categorical=categorical)
 

@@ -21,7 +21,7 @@ from gpukmeans.utils.text import counted, listed, quoted
 
 # These sizes bound the memory in use. They are estimates that were not measured.
 _BUFFER_BYTES = 1 << 16  # for each column; without a buffer, PyArrow reads a whole row group
-_MOST_BATCH_ROWS = 1 << 19
+_MAX_BATCH_ROWS = 1 << 19
 _MEMORY_DIVISOR = 3  # DuckDB may take a third of the free memory, and spills the rest to disk
 
 
@@ -119,7 +119,7 @@ def _batch_rows(metadata: Any) -> int:
         return 1
     values = sum(group.column(at).num_values for at in range(group.num_columns))
     size = max(group.total_byte_size, 8 * values, 1)
-    return min(max(1, BATCH_BYTES * group.num_rows // size), _MOST_BATCH_ROWS)
+    return min(max(1, BATCH_BYTES * group.num_rows // size), _MAX_BATCH_ROWS)
 
 
 def _value_type(list_type: Any) -> Any:

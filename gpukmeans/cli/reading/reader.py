@@ -13,7 +13,7 @@ from gpukmeans.cli.reading.number_format import MISSING_WORDS, NumberFormat
 from gpukmeans.utils.text import generated_name
 
 NO_CLUSTER = -1
-MOST_CATEGORIES = 30  # a rule of thumb: a column with more distinct values holds no classes
+MAX_CATEGORIES = 30  # a rule of thumb: a column with more distinct values holds no classes
 YEARS = range(1900, 2101)
 BATCH_BYTES = 1 << 25  # the size of an Arrow batch: an estimate that was not measured
 

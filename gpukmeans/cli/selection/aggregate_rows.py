@@ -12,8 +12,8 @@ import numpy as np
 from gpukmeans.cli.reading.reader import Reader
 
 _LAST_ROWS = 50  # how far up to look, past any footnotes
-_MOST_AGGREGATE_ROWS = 3
-_FEWEST_OTHER_ROWS_IF_NAMED, _FEWEST_OTHER_ROWS = 2, 5
+_MAX_AGGREGATE_ROWS = 3
+_MIN_OTHER_ROWS_IF_NAMED, _MIN_OTHER_ROWS = 2, 5
 _TOLERANCE_IF_NAMED, _TOLERANCE = 1e-2, 1e-5  # relative, since a spreadsheet rounds what it shows
 _AGGREGATE_WORD = re.compile(
     r"(grand |sub)?(totals?|totale|totaal|sum|summe|somme|gesamt|mean|average|avg)\b.{0,20}",
@@ -31,7 +31,7 @@ def find_aggregate_rows(
     """
     last = np.arange(max(0, reader.rows - _LAST_ROWS), reader.rows)
     last = last[~np.isnan(take(last)).all(axis=1)].tolist()
-    candidates = [last[-count:] for count in range(_MOST_AGGREGATE_ROWS, 0, -1) if last]
+    candidates = [last[-count:] for count in range(_MAX_AGGREGATE_ROWS, 0, -1) if last]
     for rows in *candidates, [0]:
         values, others = take(np.array(rows)).astype(np.float64), reader.rows - len(rows)
         with np.errstate(all="ignore"):
@@ -48,7 +48,7 @@ def _is_aggregate(
 ) -> bool:
     """Whether at least half of the row's nonzero values are the sums or means of `others` rows."""
     named = any(map(_AGGREGATE_WORD.fullmatch, reader.row_texts(row)))
-    if others < (_FEWEST_OTHER_ROWS_IF_NAMED if named else _FEWEST_OTHER_ROWS):
+    if others < (_MIN_OTHER_ROWS_IF_NAMED if named else _MIN_OTHER_ROWS):
         return False
     nonzero = np.isfinite(values) & (values != 0)
     matches = np.isclose(values, sums, _TOLERANCE_IF_NAMED if named else _TOLERANCE, 0)

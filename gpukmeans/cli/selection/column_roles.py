@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gpukmeans.cli.reading.reader import MOST_CATEGORIES, YEARS, Column
+from gpukmeans.cli.reading.reader import MAX_CATEGORIES, YEARS, Column
 
 CLASS, CATEGORY = "a class label, by its name", "a category, by its name"
 _A_DATE = "a date, by its name"
@@ -42,7 +42,7 @@ _YEAR = re.compile(r"year|yr")
 _ROW_NUMBER = re.compile(r"unnamed|index level|#|index|idx|row ?(names?|n[or]|num(ber)?)?|sl? ?no")
 
 _NEARLY_ALL = 0.9  # the share of distinct values that confirms a name such as "account"
-_FEWEST_TO_TRUST = 20  # fewer values may all differ by chance
+_MIN_TO_TRUST = 20  # fewer values may all differ by chance
 _LONG_NUMBER = 1e7  # numbers of one length, with eight digits or more, look like IDs
 # Among n whole numbers drawn from a range of length s, about n² / 2s pairs are equal. If 7 are
 # expected, the chance of none is e⁻⁷, or one in a thousand, so a column with none is an ID.
@@ -66,7 +66,7 @@ def by_name_and_codes(column: Column, sample: np.ndarray) -> str | None:
     words, codes = _words(column), np.unique(sample)
     if len(codes) and _DAY.fullmatch(words) and lie_in(codes, _SERIAL_DAYS):
         return _A_DATE
-    if not 0 < len(codes) <= min(MOST_CATEGORIES, len(sample) // 2):
+    if not 0 < len(codes) <= min(MAX_CATEGORIES, len(sample) // 2):
         return None
     if _YEAR.fullmatch(words) and lie_in(codes, YEARS):
         return _A_DATE
@@ -96,7 +96,7 @@ def by_values(
         return None
     words, leading = _words(column), column.position == 0
     distinct = len(np.unique(sample)) / len(sample)
-    trusted = leading or len(sample) >= _FEWEST_TO_TRUST
+    trusted = leading or len(sample) >= _MIN_TO_TRUST
     if (leading or distinct == 1) and (_ROW_NUMBER.fullmatch(words) or (leading and unnamed)):
         return "a row number"
     if (_ID_IF_WHOLE.fullmatch(words) and not _ORDINARY_WORD.fullmatch(words)) or (
@@ -110,11 +110,11 @@ def by_values(
 
 def _numbering(values: np.ndarray, leading: bool) -> str | None:
     """Recognise a numbering among whole numbers. `leading` is true for the first column."""
-    steps, many = np.diff(values), len(values) >= _FEWEST_TO_TRUST
-    if (steps == 1).all() and (leading or len(values) >= _FEWEST_TO_TRUST // 2):
+    steps, many = np.diff(values), len(values) >= _MIN_TO_TRUST
+    if (steps == 1).all() and (leading or len(values) >= _MIN_TO_TRUST // 2):
         if values[0] in (0, 1):
             return "a row number"
-        if len(values) >= _FEWEST_TO_TRUST // 4:
+        if len(values) >= _MIN_TO_TRUST // 4:
             return "an ID: it counts up by one"
     rising = (steps > 0).all()
     if not rising and len(np.unique(values)) < len(values):

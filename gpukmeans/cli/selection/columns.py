@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from gpukmeans.cli.reading.reader import MOST_CATEGORIES, Column, Reader
+from gpukmeans.cli.reading.reader import MAX_CATEGORIES, Column, Reader
 from gpukmeans.cli.selection import column_roles
 from gpukmeans.cli.selection.column_names import ColumnNames
 from gpukmeans.cli.selection.numeric_cells import NumericCells
@@ -93,7 +93,7 @@ class ColumnSelection:
 
     def _holds_classes(self, column: Column) -> bool:
         if self.unused[column] in (column_roles.CLASS, column_roles.CATEGORY):
-            return len(np.unique(self.cells.sample(column))) <= MOST_CATEGORIES
+            return len(np.unique(self.cells.sample(column))) <= MAX_CATEGORIES
         return column.categorical and self.unused[column] != _IGNORED
 
     def exclude_non_numeric(self) -> None:

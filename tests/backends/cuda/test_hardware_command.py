@@ -125,7 +125,7 @@ def test_the_digest_keeps_every_figure_beside_a_flood_of_failures():
     entries |= {("cuda-tests", f"test_{n}"): {"error": f"error {n} " * 99} for n in range(500)}
     entries["variants", "any"] = {"printed": ["| a | b |"] * 5000}
     text = digest.digest(entries)
-    assert len(text) < digest.MOST_CHARACTERS and "error 0" in text
+    assert len(text) < digest.MAX_CHARACTERS and "error 0" in text
     assert text.count("|1234.6|1234.6|") == len(timed) == 36 + 12
 
 

@@ -45,8 +45,8 @@ FAULT, _WHO, _EPOCH, _WARP_EPOCH, _SHARED, _SHARED_BYTES, _SHADOW, _LAST, ARRAYS
 _SINK, _SUM_BITS, _PRODUCTS, _DIRTY, EXTENTS, STATE_WORDS = 10, 12, 13, 14, 16, 256
 _SEVERAL_LANES, _SEVERAL_WARPS = 1 << 12, 1 << 13
 _BY_ATOMICS = 1 << 14
-_MOST_COPIES = 256
-_MOST_PRODUCTS = 32  # of a warp, under way at once
+_MAX_COPIES = 256
+_MAX_PRODUCTS = 32  # of a warp, under way at once
 _FLOAT16_VALUES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float64)
 
 
@@ -316,9 +316,9 @@ def _run_grid(step, parameters, state, registers, grid, shared_bytes, seed, deco
     memory, shadow = np.empty(shared_bytes + 16, np.uint8), np.empty(shared_bytes // 2, np.int64)
     state[_SHARED], state[_SHARED_BYTES] = memory.ctypes.data, shared_bytes
     state[_SHADOW] = shadow.ctypes.data
-    copies = np.empty((threads, _MOST_COPIES, 3), np.int64)
+    copies = np.empty((threads, _MAX_COPIES, 3), np.int64)
     counts, warps = np.empty((threads, 3), np.int64), np.arange(threads // 32)
-    products = np.empty((threads // 32, _MOST_PRODUCTS, 4), np.int64)
+    products = np.empty((threads // 32, _MAX_PRODUCTS, 4), np.int64)
     for block in np.random.permutation(grid[0] * grid[1]):
         shadow[:], counts[:], products[:], state[_EPOCH] = 0, 0, 0, 0
         for thread in range(threads):

@@ -76,7 +76,7 @@ def commit(
             at, point = label * width + column, read(batch.points, row * width + column)
             center = center_with(read(subclusters.centers, at), point, weight, mass)
             write(subclusters.centers, at, center)
-    elif read(subclusters.count, 0) < limits.most:
+    elif read(subclusters.count, 0) < limits.max_subclusters:
         label, mass, scatter = read(subclusters.count, 0), weight, 0.0
         write(subclusters.count, 0, label + 1)
         for column in range(width):

@@ -30,7 +30,7 @@ from gpukmeans.backends.protocol import ResidentRows, RowGroups
 _TILE = (4 if MANY_REGISTERS else 2) * F32_LANES
 # These limits are estimates, with no recorded measurement.
 _MIN_WIDTH = 32
-_LEAST_WORK = 3e7  # pairs × columns
+_MIN_WORK = 3e7  # pairs × columns
 _PAIRS_PER_FRAMING = 100  # bringing a row into the frame takes as long as this many distances
 _POINTS_AT_ONCE = 1024  # that all tiles pass over, while they are in the cache
 _VALUES_AT_ONCE = 1 << 16  # that are brought into the frame
@@ -59,7 +59,7 @@ def screened_distances(
     Returns None if the screen would not save time.
     """
     (count, width), members = rows.shape, groups.rows.shape[0]
-    if width < _MIN_WIDTH or count * members * width < _LEAST_WORK:
+    if width < _MIN_WIDTH or count * members * width < _MIN_WORK:
         return None
     ways = [_one_way(groups, wanted)]
     if rows is groups.rows:

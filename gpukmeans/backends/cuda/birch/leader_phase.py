@@ -32,24 +32,23 @@ class _Phase:
         rows: CudaRowsBase,
         subclusters: Subclusters,
         limits: BirchLimits,
-        most: int,
+        max_rows: int,
         progress: Array,
         labels: Array,
     ) -> None:
-        """A batch has `most` rows at most."""
         xp, width, capacity = rows.xp, rows.shape[1], len(subclusters.mass)
-        distances, top2s = (xp.empty((most, each), dtype=xp.float64) for each in (capacity, 3))
-        guesses = xp.empty(most, dtype=xp.int32)
-        batch = LeaderBatch(most, progress, distances, capacity, top2s, guesses)
+        distances, top2s = (xp.empty((max_rows, each), dtype=xp.float64) for each in (capacity, 3))
+        guesses = xp.empty(max_rows, dtype=xp.int32)
+        batch = LeaderBatch(max_rows, progress, distances, capacity, top2s, guesses)
         chains = Chains(
-            versions=Subclusters.zeros(xp, most, width),
-            guesses=xp.zeros(most, dtype=xp.int32),
-            next_rows=xp.zeros(most, dtype=xp.int32),
+            versions=Subclusters.zeros(xp, max_rows, width),
+            guesses=xp.zeros(max_rows, dtype=xp.int32),
+            next_rows=xp.zeros(max_rows, dtype=xp.int32),
             first_rows=xp.zeros(capacity, dtype=xp.int32),
-            distances=xp.empty((most, most), dtype=xp.float64),
+            distances=xp.empty((max_rows, max_rows), dtype=xp.float64),
             unconfirmed=xp.zeros(speculative.ROUNDS, dtype=xp.uint32),
         )
-        self.batch_rows = most
+        self.batch_rows = max_rows
         source, inputs = rows.source, (rows.source, subclusters, limits)
 
         def ranking(batch: LeaderBatch) -> list[Launch]:
@@ -61,15 +60,17 @@ class _Phase:
 
         self.speculative = ranking(batch)
         for round_ in range(speculative.ROUNDS):
-            state, by_warp = (batch, chains, round_), (1, ceil_div(most, WARPS))
+            state, by_warp = (batch, chains, round_), (1, ceil_div(max_rows, WARPS))
             self.speculative += [
                 speculative.apply_chains.bind(by_warp, source, subclusters, *state),
-                speculative.measure_versions.bind((1, ceil_div(most, TILE) ** 2), source, *state),
-                speculative.choose_again.bind((1, most), *inputs, *state),
+                speculative.measure_versions.bind(
+                    (1, ceil_div(max_rows, TILE) ** 2), source, *state
+                ),
+                speculative.choose_again.bind((1, max_rows), *inputs, *state),
             ]
         commit = speculative.commit_guesses.bind((1, 1), *inputs, batch, chains, labels)
         self.speculative.append(commit)
-        batch = batch._replace(max_rows=min(SEQUENTIAL_ROWS, most))
+        batch = batch._replace(max_rows=min(SEQUENTIAL_ROWS, max_rows))
         columns = xp.empty((width, SEQUENTIAL_ROWS), dtype=xp.float64)
         commit = commit_sequentially.bind((1, 1), *inputs, batch, columns, labels)
         self.sequential = [*ranking(batch), commit]
@@ -77,12 +78,12 @@ class _Phase:
 
 def _batch_rows(rows: CudaRowsBase, count: int) -> int:
     """The size of a speculative batch if its distances fit in memory, or else the smaller size."""
-    most = speculative.MAX_GUESSES
+    max_rows = speculative.MAX_GUESSES
     # 8 bytes a distance, and the capacity is up to 1.5 times what the next batches could need.
-    needed = 12 * most * (count + _BATCHES_PER_WAIT * most)
+    needed = 12 * max_rows * (count + _BATCHES_PER_WAIT * max_rows)
     limit = rows.setting.memory_limit
     fits = needed <= _MAX_DISTANCE_BYTES and (limit is None or 2 * needed <= limit)
-    return most if fits else SEQUENTIAL_ROWS
+    return max_rows if fits else SEQUENTIAL_ROWS
 
 
 def leader_phase(
@@ -90,16 +91,16 @@ def leader_phase(
 ) -> tuple[Subclusters, Array]:
     xp, (size, width), count = rows.xp, rows.shape, len(before.mass)
     # Plain Python types, so that one compiled kernel serves all callers.
-    squared_radius, max_mass = float(limits.squared_radius), float(limits.max_mass)
-    limits = BirchLimits(squared_radius, max_mass, bool(limits.nearest_only), int(limits.most))
+    squared_radius, max_mass, nearest_only, max_count = limits
+    limits = BirchLimits(float(squared_radius), float(max_mass), bool(nearest_only), int(max_count))
     labels, progress = xp.empty(size, dtype=xp.int32), xp.asarray(np.array([count, 0, 0], np.int64))
     subclusters, phase, labelled, is_full, pause, next_pause = before, None, 0, False, 0, 1
     while labelled < size and not is_full:
         left, each = size - labelled, min(_batch_rows(rows, count), size)
-        most = max(count, min(count + min(left, _BATCHES_PER_WAIT * each), limits.most))
-        if phase is None or most > len(subclusters.mass) or each != phase.batch_rows:
+        needed = max(count, min(count + min(left, _BATCHES_PER_WAIT * each), max_count))
+        if phase is None or needed > len(subclusters.mass) or each != phase.batch_rows:
             smaller, phase = subclusters, None  # so that the pool can reuse its memory
-            subclusters = Subclusters.zeros(xp, min(most + most // 2, count + left), width)
+            subclusters = Subclusters.zeros(xp, min(needed + needed // 2, count + left), width)
             for field, old in zip(subclusters, smaller, strict=True):
                 field[:count] = old[:count]
             phase = _Phase(rows, subclusters, limits, each, progress, labels)

@@ -89,7 +89,7 @@ def commit_sequentially(
             if joins:
                 mass, scatter = mass_and_scatter_with(*held, weight, distance)
         if not joins:
-            if count >= limits.most:
+            if count >= limits.max_subclusters:
                 break
             label, count = np.int32(count), count + 1
         center = shifted(subclusters.centers, label * width)

@@ -231,7 +231,7 @@ def commit_guesses(
     ptx.barrier()
     if label >= count:
         label = count + _opened_before(openings, label - count)
-    if opens and label == max(count, limits.most):
+    if opens and label == max(count, limits.max_subclusters):
         stop[0] = place
     ptx.barrier()
     committed = np.int64(stop[0])

@@ -13,11 +13,11 @@ from gpukmeans.cli.reading.number_format import NumberFormat, is_number
 from gpukmeans.cli.reading.reader import YEARS
 from gpukmeans.cli.reading.text.records import Record
 
-_FEWEST_FOR_PATTERN = 3  # any two numbers are in rising or falling order
+_MIN_FOR_PATTERN = 3  # any two numbers are in rising or falling order
 _LONG_RUN = 10  # this many numbers are hardly ever in order by chance
 _COMPARED_ROWS = 50
 _MANY_FRACTIONS = 20  # if none of this many numbers is whole, a row of whole numbers stands out
-_FEWEST_ROWS_FOR_RANGE = 4
+_MIN_ROWS_FOR_RANGE = 4
 _CLOSE = 0.01  # codes and day numbers differ by less than this share of their size
 # 2020, 20201 for a quarter, 202001 for a month or a week, and 20200131
 _PERIOD = re.compile(r"(\d{4})([1-4]|0[1-9]|[1-4]\d|5[0-3]|(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01]))?")
@@ -25,13 +25,13 @@ _PERIOD = re.compile(r"(\d{4})([1-4]|0[1-9]|[1-4]\d|5[0-3]|(0[1-9]|1[0-2])(0[1-9
 
 def are_dates(first: Record, below: Sequence[Record]) -> bool:
     """Whether the row holds years, months or days in order, and the rows below do not."""
-    return len(_values(first)) >= _FEWEST_FOR_PATTERN and _stands_out(_are_dates, first, below)
+    return len(_values(first)) >= _MIN_FOR_PATTERN and _stands_out(_are_dates, first, below)
 
 
 def are_names(first: Record, below: Sequence[Record]) -> bool:
     """Whether the row is the header. Raises if it is unlike the others but could still be data."""
     values, others = _values(first), [v for row in below[:_COMPARED_ROWS] for v in _values(row)]
-    has_repeats = len(set(values)) < min(len(values), _FEWEST_FOR_PATTERN)
+    has_repeats = len(set(values)) < min(len(values), _MIN_FOR_PATTERN)
     if has_repeats or (len(values) < 2 and not any(map(_is_date, values))):
         return False
     corner = first.cells[0].strip()
@@ -39,7 +39,7 @@ def are_names(first: Record, below: Sequence[Record]) -> bool:
     has_pattern = any(_stands_out(pattern, first, below) for pattern in patterns)
     whole = sum(map(float.is_integer, others))
     above_fractions = all(map(float.is_integer, values)) and 4 * whole < len(others)
-    in_order = above_fractions and len(values) >= _FEWEST_FOR_PATTERN and _is_monotonic(values)
+    in_order = above_fractions and len(values) >= _MIN_FOR_PATTERN and _is_monotonic(values)
     lacks_name = not corner and all(row.cells[0].strip() for row in below)
     if (has_pattern and (above_fractions or lacks_name)) or (in_order and not is_number(corner)):
         return True
@@ -58,14 +58,14 @@ def _may_be_names(first: Record, below: Sequence[Record]) -> bool:
     has_word = len(values) < sum(bool(cell.strip()) for cell in first.cells)
     if len(values) == 1:
         return _stands_out(lambda row: all(map(_is_date, row)), first, below)
-    if len(values) < _FEWEST_FOR_PATTERN and not has_word:
+    if len(values) < _MIN_FOR_PATTERN and not has_word:
         return False
     if _stands_out(_are_close, first, below) or (
         has_word and _stands_out(_is_evenly_spaced, first, below)
     ):
         return True
     rows = [row for row in map(_values, below) if len(row) == len(values)]
-    if len(rows) < _FEWEST_ROWS_FOR_RANGE or not all(map(float.is_integer, values)):
+    if len(rows) < _MIN_ROWS_FOR_RANGE or not all(map(float.is_integer, values)):
         return False
     # The first row of sorted data is also outside the others' range, but only by a step.
     margin = 2 / len(rows) if has_word and _is_monotonic(values) else 1
@@ -113,7 +113,7 @@ def _are_close(values: list[float]) -> bool:
 def _is_evenly_spaced(values: list[float]) -> bool:
     """As in 36,38,40 or 01.2020,02.2020,03.2020."""
     steps = {round(step, 9) for step in _steps(values)}
-    return len(values) >= _FEWEST_FOR_PATTERN and len(steps) == 1
+    return len(values) >= _MIN_FOR_PATTERN and len(steps) == 1
 
 
 def _is_long_run(values: list[float]) -> bool:
@@ -122,13 +122,11 @@ def _is_long_run(values: list[float]) -> bool:
 
 def _rises(values: list[float]) -> bool:
     """Whether there are enough values and they rise, as times and doses do."""
-    return len(values) > _FEWEST_FOR_PATTERN and min(_steps(values)) > 0
+    return len(values) > _MIN_FOR_PATTERN and min(_steps(values)) > 0
 
 
 def _counts_up(values: list[float]) -> bool:
     """Whether the values rise in equal steps. A short row must also count by 1 from 0 or 1."""
     if len(steps := _steps(values)) != 1 or min(steps) <= 0:
         return False
-    return len(values) > _FEWEST_FOR_PATTERN or (
-        steps == {1} and values[0] in range(len(values) - 1)
-    )
+    return len(values) > _MIN_FOR_PATTERN or (steps == {1} and values[0] in range(len(values) - 1))

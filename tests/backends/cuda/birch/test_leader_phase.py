@@ -65,7 +65,7 @@ def test_leader_phase_goes_on_and_stops_at_its_limit(cupy, more):
     values = np.random.default_rng(0).normal(size=(900, 3)).astype(np.float32)
     limits = BirchLimits(0.03, np.inf, True, 2**31 - 1)
     before = birch.leader_phase(both(values[:50])[1], Subclusters.zeros(np, 0, 3), limits)[0]
-    limits = limits._replace(most=len(before.mass) + more)
+    limits = limits._replace(max_subclusters=len(before.mass) + more)
     (rows, reference), sent = both(values[50:]), Subclusters(*map(send, before))
     expected = birch.leader_phase(reference, before, limits)
     assert len(expected[1]) < 850
