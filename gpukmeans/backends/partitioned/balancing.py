@@ -1,6 +1,5 @@
 """Which worker of a Dask cluster gets which chunks, and in how many groups."""
 
-import heapq
 import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -18,25 +17,25 @@ def distribute_chunks(
 ) -> Layout:
     """The chunks for each worker, given the workers that hold each chunk now.
 
-    A chunk stays where it is, unless that would overload the worker. The others go, one by one, to
-    the worker with the least load, which is its number of rows for each thread.
+    A worker's *load* is its number of rows for each thread. A chunk stays where it is, unless that
+    would overload the worker. The others go, largest first, to where they leave the least load.
     """
-    mean_load = sum(sizes) / sum(threads.values())
+    # No layout has a lower peak. The second term counts if there are few chunks for each worker.
+    target = max(sum(sizes) / sum(threads.values()), max(sizes) / max(threads.values()))
     loads = dict.fromkeys(threads, 0.0)
     chunks_of, to_move = defaultdict(list), []
-    for index, size in enumerate(sizes):
+    for index, size in sorted(enumerate(sizes), key=lambda chunk: -chunk[1]):
         alive = [worker for worker in locations[index] if worker in loads]
         worker = min(alive, key=loads.__getitem__, default=None)
-        if worker is not None and loads[worker] + size / 2 / threads[worker] <= mean_load:
+        if worker is not None and loads[worker] + size / 2 / threads[worker] <= target:
             chunks_of[worker].append(index)
             loads[worker] += size / threads[worker]
         else:
             to_move.append(index)
-    heap = sorted((load, worker) for worker, load in loads.items())
     for index in to_move:
-        load, worker = heap[0]
+        load, worker = min((loads[each] + sizes[index] / threads[each], each) for each in loads)
         chunks_of[worker].append(index)
-        heapq.heapreplace(heap, (load + sizes[index] / threads[worker], worker))
+        loads[worker] = load
     return {worker: sorted(indices) for worker, indices in chunks_of.items()}
 
 

@@ -10,6 +10,18 @@ def test_chunks_move_only_to_even_out_the_load():
     assert distribute_chunks(sizes, ["a"] * 4, {"a": 1, "b": 3}) == {"a": [0], "b": [1, 2, 3]}
 
 
+def test_chunks_that_have_a_worker_each_stay_there_although_others_are_idle():
+    assert distribute_chunks([5, 5], "hg", dict.fromkeys("abcdefgh", 4)) == {"h": [0], "g": [1]}
+
+
+def test_a_chunk_does_not_move_to_a_worker_that_would_take_longer_over_it():
+    assert distribute_chunks([5] * 4, [""] * 4, {"a": 1, "b": 16}) == {"b": [0, 1, 2, 3]}
+
+
+def test_small_chunks_make_way_for_a_large_one():
+    assert distribute_chunks([2, 2, 9], "aaa", {"a": 1, "b": 1}) == {"a": [2], "b": [0, 1]}
+
+
 def test_a_new_worker_gets_its_share_and_the_other_chunks_stay_with_their_caches():
     layout, copies = {"a": [0, 1, 2], "b": [3, 4, 5]}, ["b"] * 6
     found = rebalance(layout, [5] * 6, copies, dict.fromkeys("abc", 1))
