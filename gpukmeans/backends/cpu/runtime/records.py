@@ -155,8 +155,10 @@ class Records:
 
     def _derive(self, records: np.ndarray) -> None:
         """Make all the workers' records from that of thread 1."""
-        results = self._results
-        row = (0, 0) if results is None else (results[1].ctypes.data, results.strides[0])
+        results, row = self._results, (0, 0)
+        # An empty array has strides too, and they lead into the memory of other arrays.
+        if results is not None and results.size:
+            row = results[1].ctypes.data, results.strides[0]
         found: dict[int, int] = {}
         _unshared_arrays(self._recorded[0], self._recorded[1], found)
         assert 2 * 3 * len(found) <= RECORD_WORDS - MAX_END  # each may be passed twice

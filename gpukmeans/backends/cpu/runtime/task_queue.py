@@ -24,7 +24,6 @@ the queue, which is then a *record*. Any thread can `replay` a record without th
 as the caller keeps the arguments alive.
 """
 
-import sys
 from typing import Any
 
 import numpy as np
@@ -34,7 +33,7 @@ from numba.core import cgutils
 from numba.core.imputils import RefType, iternext_impl
 from numba.extending import lower_builtin, models, register_model
 
-from gpukmeans.backends.cpu.runtime.emitter import I8, I32, I64, Emitter, intrinsic, typed
+from gpukmeans.backends.cpu.runtime.emitter import I8, I64, Emitter, intrinsic, typed
 
 NEXT, STOP, LINK, VICTIM, ENTRY, END, PENDING, WORKSPACE = range(8)
 ARGUMENTS = 16  # keeps the arguments off the cache lines that other threads write to
@@ -132,50 +131,3 @@ def replay(_: Any, address: Any) -> Any:
         e.build.call(e.build.inttoptr(entry, _REPLAY.as_pointer()), [queue])
 
     return typed(types.void, (address,), emit)
-
-
-@intrinsic
-def atomic_load(_: Any, array: Any, offset: Any) -> Any:
-    """Read an int64 with acquire order, which shows all that its writer wrote before it."""
-
-    def emit(e: Emitter) -> Any:
-        return e.build.load_atomic(e.address(0, e.number(1)), "acquire", 8)
-
-    return typed(types.int64, (array, offset), emit)
-
-
-@intrinsic
-def compare_and_swap(_: Any, array: Any, offset: Any, old: Any, new: Any) -> Any:
-    """Atomically replace an int64 if it is `old`. Returns whether it was."""
-
-    def emit(e: Emitter) -> Any:
-        pair = e.build.cmpxchg(e.address(0, e.number(1)), e.number(2), e.number(3), "seq_cst")
-        return e.build.extract_value(pair, 1)
-
-    return typed(types.boolean, (array, offset, old, new), emit)
-
-
-@intrinsic
-def yield_cpu(_: Any) -> Any:
-    """Let any other thread that is ready have this core."""
-    name = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
-    return typed(types.void, (), lambda e: e.call(name, I32))
-
-
-@intrinsic
-def acquire(_: Any, lock: Any) -> Any:
-    """Sleep until the lock at this address, from `PyThread_allocate_lock`, is free, and take it."""
-
-    def emit(e: Emitter) -> None:
-        e.call("PyThread_acquire_lock", I32, e.build.inttoptr(e.number(0), I8.as_pointer()), I32(1))
-
-    return typed(types.void, (lock,), emit)
-
-
-@intrinsic
-def release(_: Any, lock: Any) -> Any:
-    def emit(e: Emitter) -> None:
-        pointer = e.build.inttoptr(e.number(0), I8.as_pointer())
-        e.call("PyThread_release_lock", ir.VoidType(), pointer)
-
-    return typed(types.void, (lock,), emit)

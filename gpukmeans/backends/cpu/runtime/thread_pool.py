@@ -32,12 +32,14 @@ from gpukmeans.backends.cpu.runtime import task_queue
 from gpukmeans.backends.cpu.runtime.compiler import helper, kernel
 from gpukmeans.backends.cpu.runtime.records import replay_in_workspace
 from gpukmeans.backends.cpu.runtime.simd import read, write
-from gpukmeans.backends.cpu.runtime.task_queue import (
-    RECORD_WORDS,
-    address_of,
+from gpukmeans.backends.cpu.runtime.synchronization import (
+    acquire,
     atomic_load,
     compare_and_swap,
+    release,
+    yield_cpu,
 )
+from gpukmeans.backends.cpu.runtime.task_queue import RECORD_WORDS, address_of
 from gpukmeans.utils.interrupts import deferred_interrupt
 
 _MAILBOX_WORDS = 16  # so that no two mailboxes share a cache line
@@ -63,14 +65,14 @@ def _wake_children(mailboxes: Any, parent: int) -> None:
     for child in range(first, stop, _MAILBOX_WORDS):
         call = atomic_load(mailboxes, child)
         if call > _BUSY and call & _ASLEEP and compare_and_swap(mailboxes, child, call, call - 1):
-            task_queue.release(read(mailboxes, child + _LOCK))
+            release(read(mailboxes, child + _LOCK))
 
 
 @kernel
 def _run_worker(mailboxes: Any, mailbox: int) -> None:
     """Replay the calls that are posted to a mailbox, for as long as the process lives."""
     while True:
-        task_queue.acquire(read(mailboxes, mailbox + _LOCK))
+        acquire(read(mailboxes, mailbox + _LOCK))
         spins = 0
         while spins < _MAX_SPINS or not compare_and_swap(mailboxes, mailbox, _SPINNING, _ASLEEP):
             call = atomic_load(mailboxes, mailbox)
@@ -82,7 +84,7 @@ def _run_worker(mailboxes: Any, mailbox: int) -> None:
                     compare_and_swap(mailboxes, mailbox, _BUSY, _SPINNING)
                 spins = 0
             elif spins % _SPINS_PER_YIELD == 0:
-                task_queue.yield_cpu()
+                yield_cpu()
 
 
 @kernel
@@ -112,7 +114,7 @@ def _run_tasks(records: Any, used: int, start: int, stop: int, mailboxes: Any) -
         while atomic_load(mailboxes, mailbox) == _BUSY:
             spins += 1
             if spins % _SPINS_PER_YIELD == 0:
-                task_queue.yield_cpu()
+                yield_cpu()
     return used == 1 or compare_and_swap(mailboxes, 0, _BUSY, 0)
 
 

@@ -11,7 +11,8 @@ import gpukmeans
 from gpukmeans.backends.cpu.runtime import thread_pool
 from gpukmeans.backends.cpu.runtime.compiler import kernel
 from gpukmeans.backends.cpu.runtime.launch import Launch
-from gpukmeans.backends.cpu.runtime.task_queue import atomic_load, claimed, yield_cpu
+from gpukmeans.backends.cpu.runtime.synchronization import atomic_load, yield_cpu
+from gpukmeans.backends.cpu.runtime.task_queue import claimed
 from gpukmeans.utils.caching import cached_property
 from tests.support.data import noise
 from tests.support.processes import python
@@ -82,6 +83,13 @@ def test_every_worker_gets_the_call_with_its_own_workspace(threads):
         launch(range(threads), 1e7)
         assert sorted(seen.tolist()) == [[task, 100 + task] for task in range(threads)]
     assert asked == [0, 1]
+
+
+def test_workspace_that_lies_beside_empty_results_is_not_taken_for_them():
+    arrived, memory = np.zeros(4, np.int64), np.full((4, 2), -1.0)
+    launch = Launch(meet, 4, lambda thread: (arrived, np.full(1, 0), memory[thread]), memory[:, :0])
+    launch(range(4), 1e7)
+    assert arrived.all() and (memory[1:] == -1).all()  # each worker wrote to a copy
 
 
 @pytest.mark.parametrize("width, k", [(4, 20), (32, 100), (130, 300)])
