@@ -90,6 +90,27 @@ def test_only_the_kernel_is_compiled_and_only_subroutines_stay_calls():
     assert re.findall(r'^define internal .*@"?(\w+)', code, re.M) == ["describe"]
 
 
+def test_what_would_be_miscompiled_is_refused():
+    def catch(index):
+        try:
+            return (1, 2)[index]
+        except Exception:
+            return -1
+
+    def count(start, stop, step):
+        total = 0
+        for _ in range(start, stop, step):
+            total += 1
+        return total
+
+    with pytest.raises(errors.TypingError, match="cannot use `try`"):
+        kernel(catch)(5)
+    bounds = 0, 2**31 - 1, 2**30
+    with pytest.raises(errors.TypingError, match="could overflow"):
+        kernel(count)(*map(np.int32, bounds))
+    assert kernel(count)(*bounds) == 2
+
+
 def test_a_kernel_cannot_call_a_kernel():
     @kernel
     def inner(values):

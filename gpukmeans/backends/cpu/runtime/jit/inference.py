@@ -3,7 +3,16 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from numba.core import analysis, bytecode, funcdesc, interpreter, ir_utils, ssa, typed_passes
+from numba.core import (
+    analysis,
+    bytecode,
+    errors,
+    funcdesc,
+    interpreter,
+    ir_utils,
+    ssa,
+    typed_passes,
+)
 from numba.core.rewrites.static_getitem import RewriteConstGetitems
 
 
@@ -28,6 +37,8 @@ def _mark_constant_indices(code: Any) -> None:
 
 
 def infer(context: Any, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Typed:
+    if function.__code__.co_exceptiontable:  # Numba would accept it, and no handler would ever run
+        raise errors.TypingError(f"{function.__name__} cannot use `try` or `with` in a kernel.")
     identity = bytecode.FunctionIdentity.from_function(function)
     code = interpreter.Interpreter(identity).interpret(bytecode.ByteCode(identity))
     analysis.dead_branch_prune(code, arguments)

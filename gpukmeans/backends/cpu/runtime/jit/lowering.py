@@ -5,7 +5,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import analysis, cgutils, lowering
+from numba.core import analysis, cgutils, errors, lowering
 from numba.core import ir as numba_ir
 
 from gpukmeans.backends.cpu.runtime.jit.arguments import Packer
@@ -77,6 +77,8 @@ class _Lower(lowering.Lower):
             return super().lower_call(resty, expr)
         values = self.fold_call_args(callee, signature, expr.args, expr.vararg, expr.kws)
         number = values[0].type
+        if len(values) == 3 and number.width < 64:  # the index is advanced before it is tested
+            raise errors.TypingError("A range with a step could overflow 32 bits; use int64.")
         bounds = [number(0), *values] if len(values) == 1 else values
         result = cgutils.make_anonymous_struct(self.builder, [*bounds, number(1)][:3])
         return self.context.cast(self.builder, result, signature.return_type, resty)
