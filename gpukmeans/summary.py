@@ -143,9 +143,9 @@ def summarize(
     birch = Birch() if birch is None else birch
     if not isinstance(birch, Birch):
         raise TypeError(f"birch must be a Birch, such as Birch(radius=0.5), not {birch!r}")
-    table = as_table(X)
-    weights = as_weights(sample_weight, table.values.shape[0])
     setting = options.setting(metric, threads, memory_limit)
+    table = as_table(X, threads=setting.threads)
+    weights = as_weights(sample_weight, table.values.shape[0])
     needs = birch_needs(table.values.shape, 0) if birch.radius is None else ()
     with place(table, weights, setting, device, _TYPICAL_SUBCLUSTERS, needs=needs) as rows:
         found = find_subclusters(rows, birch.radius, birch.max_size, birch.rule)

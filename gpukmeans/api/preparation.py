@@ -26,7 +26,7 @@ def prepare(
 ) -> FitInput:
     if scale is not None:
         options.one_of(scale, "scale", ("standard",))
-    threads = options.setting("euclidean", threads, None).threads  # the metric is not yet known
+    threads = options.thread_count(threads)
     if isinstance(init, Clustering):
         return _from_model(X, k, init, metric, scale, sample_weight, threads)
     table = as_table(X, threads=threads)

@@ -8,7 +8,8 @@ from gpukmeans.backends.datatypes import LARGEST_VALUE, LARGEST_WEIGHT
 from gpukmeans.inputs.dataframes import is_dataframe
 from gpukmeans.inputs.options import MAX_CLUSTERS
 from gpukmeans.inputs.origins import NUMPY, to_numpy, view_array
-from gpukmeans.inputs.tables import Table, as_host_array, as_table, check_values
+from gpukmeans.inputs.tables import Table, as_host_array, as_table
+from gpukmeans.inputs.values import check_values
 
 _UNIT_LENGTH_ULPS = 4  # a margin for the rounding of a centre that is already normalised
 # Products with a weight must not underflow, so weights below the first limit become 0. The largest

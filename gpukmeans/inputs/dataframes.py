@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from gpukmeans.backends.datatypes import LARGEST_VALUE
+from gpukmeans.inputs.values import first_out_of_range, range_error
 from gpukmeans.utils.blocks import map_row_blocks
 from gpukmeans.utils.interrupts import deferred_interrupt
 from gpukmeans.utils.text import listed
@@ -57,12 +58,8 @@ def read_dataframe(
     else:
         pairs = zip(wrapped.iter_columns(), columns, strict=True)
         values = _stack_columns([_numbers(*pair, name, categories) for pair in pairs], threads)
-    if (
-        values.dtype.kind == "f"
-        and values.size
-        and not _is_contiguous_and_in_range(values, threads)
-    ):
-        _check_values(values, columns, name)
+    if values.dtype.kind == "f":
+        _check_values(values, columns, name, threads)
     return values, columns
 
 
@@ -160,8 +157,7 @@ def _sparse_values(wrapped: Any, columns: Sequence[str], name: str, categories: 
             dense = _numbers(series, column, name, categories)
             rows.append(np.flatnonzero(dense))
             values.append(dense[rows[-1]])
-        if values[-1].size:
-            _check_values(values[-1][:, None], [column], name, rows[-1])
+        _check_values(values[-1][:, None], [column], name, rows=rows[-1])
     starts = np.cumsum([0, *map(len, rows)])
     return csc_array((np.concatenate(values), np.concatenate(rows), starts), wrapped.shape)
 
@@ -169,7 +165,7 @@ def _sparse_values(wrapped: Any, columns: Sequence[str], name: str, categories: 
 def _read_dask(df: Any, name: str, wanted: tuple[str, ...] | None) -> tuple[Any, tuple[str, ...]]:
     import dask
 
-    from gpukmeans.utils.dask_arrays import from_delayed
+    from gpukmeans.utils.dask_arrays import count_rows, from_delayed
 
     empty, columns = read_dataframe(df._meta, name, wanted)
     # Dask's dtypes are only a guess. If float32 cannot hold the guess, the fit is in float64
@@ -177,7 +173,7 @@ def _read_dask(df: Any, name: str, wanted: tuple[str, ...] | None) -> tuple[Any,
     empty = np.empty(empty.shape, empty.dtype if np.can_cast(empty.dtype, np.float32) else float)
     read = dask.delayed(partial(_partition_values, name=name, columns=columns, dtype=empty.dtype))
     chunks = [read(partition) for partition in df.to_delayed()]
-    return from_delayed(chunks, dask.compute(*map(dask.delayed(len), chunks)), empty), columns
+    return from_delayed(chunks, count_rows(chunks), empty), columns
 
 
 def _partition_values(
@@ -197,32 +193,16 @@ def _partition_values(
     return cast
 
 
-def _is_in_range(values: np.ndarray) -> bool:
-    return float(values.min()) >= -LARGEST_VALUE and float(values.max()) <= LARGEST_VALUE
-
-
-def _is_contiguous_and_in_range(values: np.ndarray, threads: int) -> bool:
-    if not values.flags.forc:
-        return False
-    flat = values.ravel(order="K")
-    return all(map_row_blocks(lambda block: _is_in_range(flat[block]), (len(flat), 1), threads))
-
-
 def _check_values(
-    values: np.ndarray, columns: Sequence[str], name: str, rows: np.ndarray | None = None
+    values: np.ndarray, columns: Sequence[str], name: str, threads: int = 1, rows: Any = None
 ) -> None:
     """Raise for NaN or a huge value. For a sparse column, `rows` gives each value's row."""
-    if _is_in_range(values):
-        return
-    row, column = np.argwhere(~(np.abs(values) <= np.float64(LARGEST_VALUE)))[0]
-    place, value = f"column {columns[column]!r} of {name}", values[row, column]
-    row = row if rows is None else rows[row]
-    if np.isnan(value):
-        raise ValueError(f"{place} has a missing value (NaN) in row {row}")
-    raise ValueError(
-        f"{place} holds {value} in row {row}; "
-        f"values must be finite and at most {LARGEST_VALUE:g} in size"
-    )
+    if found := first_out_of_range(values, LARGEST_VALUE, threads):
+        column = f"column {columns[found[1]]!r} of {name}"
+        row = f"row {found[0] if rows is None else rows[found[0]]}"
+        if np.isnan(values[found]):
+            raise ValueError(f"{column} has a missing value (NaN) in {row}")
+        raise range_error(column, values[found], row, LARGEST_VALUE)
 
 
 def _positions(columns: Sequence[str], wanted: Sequence[str], name: str) -> list[int]:

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from gpukmeans.utils.blocks import row_blocks
+
 _VALUES_AT_ONCE = 1 << 16  # keeps the temporary arrays of `function` small; not measured
 
 
@@ -25,8 +27,6 @@ class Derived:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         out = np.empty(self.shape, self.dtype if dtype is None else dtype)
-        step = max(1, _VALUES_AT_ONCE // self._values.shape[1])
-        for start in range(0, len(out), step):
-            rows = slice(start, start + step)
+        for rows in row_blocks(len(out), self._values.shape[1], _VALUES_AT_ONCE):
             out[rows] = self._function(np.asarray(self._values[rows]))
         return out

@@ -8,6 +8,7 @@ import numpy as np
 
 from gpukmeans.inputs.dataframes import column_names, is_a
 from gpukmeans.inputs.shards import join_shards
+from gpukmeans.inputs.values import is_missing
 
 _MISSING = -1
 _OTHER_DATAFRAMES = ("polars", "DataFrame"), ("pyarrow", "Table"), ("pyarrow", "RecordBatch")
@@ -91,12 +92,8 @@ def _is_list(cell: Any) -> bool:
 
 def _holds_lists(cells: np.ndarray) -> bool:
     """Whether the first cell that is not missing is a list."""
-    filled = (cell for cell in cells if _is_list(cell) or not _is_missing(cell))
+    filled = (cell for cell in cells if _is_list(cell) or not is_missing(cell))
     return _is_list(next(filled, None))
-
-
-def _is_missing(cell: Any) -> bool:
-    return cell is None or type(cell).__name__ == "NAType" or cell != cell
 
 
 def _chunks(column: Any) -> Iterator[_Chunk]:

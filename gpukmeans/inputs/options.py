@@ -64,15 +64,19 @@ def seed_number(seed: Any) -> int:
     return whole_number(seed, "seed", 0)
 
 
+def thread_count(threads: Any) -> int:
+    if threads is None:
+        return default_threads()
+    return whole_number(threads, "threads", 1, MAX_THREADS)
+
+
 def setting(metric: Any, threads: Any, memory_limit: Any) -> Setting:
     if isinstance(memory_limit, float) and memory_limit.is_integer():
         memory_limit = int(memory_limit)  # 2e9 is how people write it
     cosine = one_of(metric, "metric", ("euclidean", "cosine")) == "cosine"
-    if threads is not None:
-        threads = whole_number(threads, "threads", 1, MAX_THREADS)
     if memory_limit is not None:
         memory_limit = whole_number(memory_limit, "memory_limit", 1)
-    return Setting(cosine, threads or default_threads(), memory_limit)
+    return Setting(cosine, thread_count(threads), memory_limit)
 
 
 def size_limits(

@@ -35,12 +35,18 @@ class Origin:
         return dask.array.from_array(self.restore(array), (self.row_chunks,), name=False)
 
 
-def to_numpy(array: Any) -> np.ndarray:
+def materialize(array: Any) -> Any:
+    """The array in NumPy or CuPy. A lazy one is computed."""
     if is_dask_array(array):
         array = array.compute()
         if is_cupy_array(array):  # Dask's threads have their own current streams
             array.device.synchronize()
-    return array.get() if is_cupy_array(array) else np.asarray(array)
+    return array if is_cupy_array(array) else np.asarray(array)
+
+
+def to_numpy(array: Any) -> np.ndarray:
+    array = materialize(array)
+    return array.get() if is_cupy_array(array) else array
 
 
 def _numpy_copy(array: Any) -> np.ndarray:
@@ -74,8 +80,9 @@ def view_array(data: Any, name: str) -> tuple[Any, Origin]:
     if is_jax_array(data):
         return _view_jax(data)
     if is_dask_array(data):
-        # `compute_chunk_sizes` works in place, so it gets a copy.
-        data = data.copy().compute_chunk_sizes() if np.isnan(data.size) else data
+        from gpukmeans.utils.dask_arrays import with_known_sizes
+
+        data = with_known_sizes(data)
         return data, Origin(_numpy_copy, on_host=False, row_chunks=data.chunks[0])
     return data, NUMPY
 

@@ -9,7 +9,8 @@ from array_api_compat import is_dask_array
 
 from gpukmeans.backends.datatypes import LARGEST_VALUE
 from gpukmeans.inputs.origins import to_numpy
-from gpukmeans.inputs.tables import Table, check_values
+from gpukmeans.inputs.tables import Table
+from gpukmeans.inputs.values import check_values
 
 # The blocks depend only on the number of columns, so the result is the same bit for bit however
 # the rows are stored. Their size is an estimate that was not measured.

@@ -122,16 +122,6 @@ def _check_shape(shape: tuple[int, ...], name: str) -> None:
         raise ValueError(f"{name} has {shape[1]:,} columns; the limit is {MAX_COLUMNS:,}")
 
 
-def check_values(rows: np.ndarray, name: str, limit: float, first_row: int = 0) -> None:
-    """Raise for NaN or a value beyond ±`limit`, in rows that no backend has scanned."""
-    if not (float(rows.min()) >= -limit and float(rows.max()) <= limit):
-        row, column = np.argwhere(~(np.abs(rows.astype(np.float64)) <= limit))[0]
-        raise ValueError(
-            f"{name} holds {rows[row, column]} in row {first_row + row}, column {column}; "
-            f"values must be finite and at most {limit:g} in size"
-        )
-
-
 def as_host_array(data: Any, name: str) -> np.ndarray:
     if isinstance(data, np.ma.MaskedArray) and np.ma.is_masked(data):
         position = tuple(np.argwhere(np.ma.getmaskarray(data))[0].tolist())

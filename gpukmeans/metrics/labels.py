@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from gpukmeans.inputs.origins import to_numpy, view_array
+from gpukmeans.inputs.values import is_missing
 
 
 def as_labels(labels: Any, count: int) -> np.ndarray:
@@ -20,7 +21,7 @@ def as_labels(labels: Any, count: int) -> np.ndarray:
         # Objects may not be sortable, so number them in order of appearance.
         numbers: dict[Any, int] = {}
         codes = np.array([numbers.setdefault(label, len(numbers)) for label in given], np.int32)
-        missing = np.array([_is_missing(label) for label in numbers])[codes]
+        missing = np.array([is_missing(label) for label in numbers])[codes]
     else:
         codes, missing = renumbered(given), given != given
     missing |= np.ma.getmaskarray(labels) if np.ma.is_masked(labels) else False
@@ -34,9 +35,3 @@ def renumbered(labels: np.ndarray) -> np.ndarray:
     if labels.dtype.kind == "i" and labels.min() >= 0 and labels.max() < len(labels):
         return (np.cumsum(np.bincount(labels) > 0, dtype=np.int32) - 1)[labels]
     return np.unique(labels, return_inverse=True)[1].astype(np.int32)
-
-
-def _is_missing(label: Any) -> bool:
-    # pandas' NA compares as NA, which is neither true nor false.
-    is_itself = label == label
-    return label is None or not (isinstance(is_itself, bool | np.bool_) and is_itself)

@@ -16,6 +16,7 @@ from gpukmeans.algorithms.inertia import cost_grid
 from gpukmeans.backends.common.exact import Span, divide, double_length, grid, limb_total
 from gpukmeans.backends.datatypes import MASS, Array
 from gpukmeans.backends.protocol import ResidentRows, Rows
+from gpukmeans.utils.blocks import row_blocks
 from gpukmeans.utils.caching import cached_property
 
 # Sizes of the blocks that are worked on at a time. They are estimates, not measurements.
@@ -64,8 +65,7 @@ class Partition:
         sums, flow = map(self.rows.to_host, totals)
         # `Rows.means` would round these to the result dtype, and normalise them under cosine.
         means = np.empty((self.k, self.rows.shape[1]))
-        step = max(1, _VALUES_PER_DIVISION // means.shape[1])
-        for some in (slice(start, start + step) for start in range(0, self.k, step)):
+        for some in row_blocks(*means.shape, _VALUES_PER_DIVISION):
             high, low = double_length(sums[some, :, : means.shape[1]].mT)
             means[some] = divide(high, low, *double_length(flow[some, None, :]))
         return limb_total(flow), means

@@ -55,7 +55,8 @@ def inertia(
     >>> gpukmeans.metrics.inertia(X, [[0, 1], [10, 1]])
     4.0
     """
-    table, setting = as_table(X), options.setting(metric, threads, memory_limit)
+    setting = options.setting(metric, threads, memory_limit)
+    table = as_table(X, threads=setting.threads)
     count, width = table.values.shape
     centers = in_column_order(centers, table, "centers")
     given = as_centers(centers, "centers", setting.cosine).astype(np.float64)
@@ -253,7 +254,8 @@ def _placed(
 
     `paired` estimates the work: it is how many rows are compared pair by pair, or None for all.
     """
-    table, setting = as_table(X), options.setting(metric, threads, memory_limit)
+    setting = options.setting(metric, threads, memory_limit)
+    table = as_table(X, threads=setting.threads)
     count = table.values.shape[0]
     codes = as_labels(labels, count)
     _check_clusters(codes, "labels")

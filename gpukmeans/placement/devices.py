@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from array_api_compat import is_cupy_array, is_dask_array
+from array_api_compat import is_cupy_array
 
+from gpukmeans.backends import cuda
 from gpukmeans.backends.datatypes import Array
 from gpukmeans.backends.resident import ResidentRowsBase
+from gpukmeans.inputs.origins import materialize
 from gpukmeans.memory import free
 from gpukmeans.utils.blocks import map_row_blocks
 from gpukmeans.utils.caching import cached_property
@@ -59,11 +61,11 @@ class Cpu:
     def send(self, values: Any, threads: int = 1) -> Array:
         if self.reads_in_place(values):
             return np.asarray(values)
-        values = _materialize(values)
+        values = materialize(values)
         if is_cupy_array(values):
             values.device.synchronize()  # they may come from a stream of one of Dask's threads
             values = values.get()
-        values, dtype = np.asarray(values), values.dtype.newbyteorder("=")
+        dtype = values.dtype.newbyteorder("=")
         if threads == 1 or values.ndim != 2 or self.reads_in_place(values):
             return np.require(values, dtype, ["C", "A"])
         copy = np.empty(values.shape, dtype)
@@ -93,8 +95,8 @@ class Gpu:
 
     @contextmanager
     def activate(self) -> Iterator["Gpu"]:
-        gpu = Gpu(_cuda().current_gpu()) if self.number is None else self
-        with _cuda().using(gpu.number):
+        gpu = Gpu(cuda.current_gpu()) if self.number is None else self
+        with cuda.using(gpu.number):
             yield gpu
 
     @contextmanager
@@ -111,7 +113,7 @@ class Gpu:
         return cupy.cuda.Stream(non_blocking=True)
 
     def free_bytes(self) -> int:
-        return _cuda().free_bytes()
+        return cuda.free_bytes()
 
     def screen_bytes(self, width: int) -> int:
         return 2 * width + _SCREEN_BYTES_PER_ROW  # with the float16 copy that tensor cores read
@@ -122,20 +124,4 @@ class Gpu:
         )
 
     def send(self, values: Any, threads: int = 1) -> Array:
-        return _cuda().send(_materialize(values), self.number, threads)
-
-
-def _cuda() -> Any:
-    from gpukmeans.backends import cuda
-
-    return cuda
-
-
-def _materialize(values: Any) -> Any:
-    """The values as a NumPy or CuPy array. Lazy ones are computed."""
-    if is_dask_array(values):
-        values = values.compute()
-        if is_cupy_array(values):  # Dask's threads have their own current streams
-            values.device.synchronize()
-        return values
-    return values if is_cupy_array(values) else np.asarray(values)
+        return cuda.send(materialize(values), self.number, threads)

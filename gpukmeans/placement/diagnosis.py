@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from gpukmeans.backends import cuda
-from gpukmeans.inputs import options
 from gpukmeans.placement.selection import parse_device
+from gpukmeans.utils.threads import default_threads
 
 _INT8_INSTRUCTIONS = {"vnni": "VNNI", "pairs": "AVX2", "dotprod": "dotprod"}
 
@@ -28,7 +28,7 @@ def devices() -> list[DeviceInfo]:
 def _cpu() -> DeviceInfo:
     from gpukmeans.backends.cpu.runtime import features
 
-    threads = options.setting("euclidean", None, None).threads
+    threads = default_threads()
     instructions = _INT8_INSTRUCTIONS.get(features.BYTE_PRODUCTS or "")
     int8 = f"int8 screen through {instructions}" if instructions else "no int8 instructions"
     vectors = f"{32 * features.F32_LANES}-bit vectors"

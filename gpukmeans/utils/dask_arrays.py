@@ -13,6 +13,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import dask
 import dask.array as da
 import numpy as np
 from dask.core import flatten
@@ -55,6 +56,20 @@ def from_delayed(chunks: Sequence[Delayed], sizes: Sequence[int], empty: Any) ->
     return _from_tasks([(_same, chunk.key) for chunk in chunks], chunks, sizes, empty)
 
 
+def count_rows(chunks: Sequence[Delayed]) -> tuple[int, ...]:
+    return dask.compute(*map(dask.delayed(len), chunks))
+
+
+def with_known_sizes(array: Any) -> Any:
+    """The array with the sizes of its chunks, which are computed if they are unknown."""
+    if not np.isnan(array.size):
+        return array
+    if hasattr(array, "compute_chunk_sizes"):  # it keeps the keys, and so any persisted chunks
+        return array.copy().compute_chunk_sizes()
+    chunks = to_delayed(array.rechunk(dict.fromkeys(range(1, array.ndim), -1)))
+    return from_delayed(chunks, count_rows(chunks), empty_chunk(array))
+
+
 def _same(chunk: Any) -> Any:
     return chunk
 
@@ -67,7 +82,7 @@ def map_chunks(array: Any, functions: Sequence[Callable[[Any], Any]], empty: Any
 
 def empty_chunk(array: Any) -> Any:
     """An array of the chunks' library, dtype and width, with no rows."""
-    return array._meta.reshape(0, array.shape[1])
+    return array._meta.reshape(0, *array.shape[1:])
 
 
 def take_rows(array: Any, ids: np.ndarray) -> Any:

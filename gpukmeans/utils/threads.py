@@ -21,7 +21,7 @@ _DASK_HASH_SEED = "6640"  # Dask sets PYTHONHASHSEED to this whenever it sets OM
 
 
 def default_threads() -> int:
-    threads = _OMP_NUM_THREADS or max(1, _usable_cpus() // _concurrent_dask_tasks())
+    threads = _OMP_NUM_THREADS or max(1, _usable_cpus() // (dask_worker_threads() or 1))
     return min(threads, _limit.threads)
 
 
@@ -59,14 +59,14 @@ def _windows_affinity() -> int:
     return len(psutil.Process().cpu_affinity()) or os.cpu_count() or 1
 
 
-def _concurrent_dask_tasks() -> int:
-    """Within a Dask task, the number of tasks that its worker runs at once. Otherwise 1."""
+def dask_worker_threads() -> int | None:
+    """Within a task on a Dask worker, the number of tasks that it runs at once. Otherwise None."""
     if get_worker := getattr(sys.modules.get("distributed"), "get_worker", None):
         try:
             return get_worker().state.nthreads
         except ValueError:  # not within a task
             pass
-    return 1
+    return None
 
 
 def _read_omp_num_threads() -> int:

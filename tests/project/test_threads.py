@@ -22,7 +22,7 @@ CLUSTER = {"n_workers": 1, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:
 
 
 def used(asked=None):
-    return options.setting("euclidean", asked, None).threads
+    return options.thread_count(asked)
 
 
 @pytest.fixture(autouse=True)

@@ -1,8 +1,6 @@
 """Dask arrays: their chunks as parts, lazy results, and the rows of a job with no Dask cluster."""
 
-import sys
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -22,6 +20,7 @@ from gpukmeans.memory import budget
 from gpukmeans.memory.budget import Keep, PartPlan
 from gpukmeans.memory.estimate import MemoryEstimate
 from gpukmeans.utils.dask_arrays import empty_chunk, map_chunks, row_ranges, to_delayed
+from gpukmeans.utils.threads import dask_worker_threads
 
 # Small chunks are merged up to this size, since each request has a fixed cost for each part. The
 # size is an estimate that was not measured.
@@ -104,20 +103,13 @@ def _answer_chunk(
     if not chunk.shape[0]:
         return _as_array_like(empty_answer, chunk)
     # Dask may run all chunks at once in this process, so they split its threads.
-    setting = replace(setting, threads=max(1, _own_threads(setting) // chunk_count))
+    threads = dask_worker_threads() or setting.threads
+    setting = replace(setting, threads=max(1, threads // chunk_count))
     with device.activate() as device:
         plan = PartPlan(first_row, first_row + chunk.shape[0], Keep.NOTHING, setting.memory_limit)
         part = Part(chunk, weights, plan, setting, device)
         answer = part.answer(request)
         return _as_array_like(answer, chunk) if is_cupy_array(chunk) else part.to_host(answer)
-
-
-def _own_threads(setting: Setting) -> int:
-    """The threads of the Dask worker that runs this task, or else those of the caller."""
-    if distributed := sys.modules.get("distributed"):
-        with suppress(ValueError):  # not on a worker
-            return distributed.get_worker().state.nthreads
-    return setting.threads
 
 
 def _as_array_like(array: Any, chunk: Any) -> Any:

@@ -13,6 +13,8 @@ from typing import TypeVar
 
 import duckdb
 
+from gpukmeans.utils.blocks import row_blocks
+
 Database = duckdb.DuckDBPyConnection
 _T = TypeVar("_T")
 _ROW_GROUP = 122_880  # the rows in one of DuckDB's row groups, and the most in a block
@@ -36,12 +38,6 @@ def connect(scratch: Path) -> Database:
         "SET enable_external_access = false"
     )
     return database
-
-
-def row_blocks(rows: int, width: int, cells: int = 1 << 20) -> Iterator[slice]:
-    """Consecutive slices of rows, each of about `cells` cells, to bound temporary arrays."""
-    step = max(1, cells // width)
-    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
 @contextmanager

@@ -9,9 +9,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from gpukmeans.cli.reading.database import Database, in_parallel, literal, row_blocks
+from gpukmeans.cli.reading.database import Database, in_parallel, literal
 from gpukmeans.cli.reading.number_format import FormatEvidence, NumberFormat, is_missing
 from gpukmeans.cli.reading.reader import MAX_CATEGORIES, Column, Numbers, Reader, unique_names
+from gpukmeans.utils.blocks import row_blocks
 from gpukmeans.utils.text import counted, listed, quoted
 
 MAX_COLUMNS = 10_000

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from gpukmeans.cli.reading.database import Database, row_blocks
+from gpukmeans.cli.reading.database import Database
 from gpukmeans.cli.reading.database_reader import check_width
 from gpukmeans.cli.reading.reader import BATCH_BYTES, Column, Numbers
 from gpukmeans.cli.reading.sharded import ShardedReader, load_pyarrow, naming_shard
 from gpukmeans.inputs.shards import join_shards
+from gpukmeans.utils.blocks import row_blocks
 from gpukmeans.utils.text import counted, generated_name
 
 

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gpukmeans.cli.reading.database import row_blocks
 from gpukmeans.cli.reading.number_format import NumberFormat
 from gpukmeans.cli.reading.reader import Column, Reader
 from gpukmeans.cli.selection.aggregate_rows import find_aggregate_rows
+from gpukmeans.utils.blocks import row_blocks
 
 # Limits on the sample from which a column's role is guessed. They are estimates, not measured.
 _SAMPLE_CELLS = 1 << 20

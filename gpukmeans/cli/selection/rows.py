@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukmeans.cli.reading.database import row_blocks
 from gpukmeans.cli.reading.reader import NO_CLUSTER, Column, Reader
 from gpukmeans.cli.selection.columns import ColumnSelection
 from gpukmeans.cli.selection.numeric_cells import NumericCells
+from gpukmeans.utils.blocks import row_blocks
 from gpukmeans.utils.text import counted, listed, quoted
 
 _LARGEST_VALUE = 1e100  # below this, the sum of squares of any real file stays finite

@@ -8,6 +8,7 @@ from pathlib import Path
 import dask.array as da
 import dask.dataframe as dd
 import distributed
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 from numpy.testing import assert_array_equal
@@ -59,6 +60,15 @@ def check_other_fits():
     assert_array_equal(lazy.predict(rows).compute(), plain.labels_)
 
 
+def check_unknown_chunk_sizes():
+    rows, masses = da.from_array(X, (2000, 9)), da.from_array(weights(), 2000)
+    unknown = (np.nan,) * rows.numblocks[0]
+    rows = rows.map_blocks(lambda chunk: chunk[::2], chunks=(unknown, rows.chunks[1]))
+    masses = masses.map_blocks(lambda chunk: chunk[::2], chunks=(unknown,))
+    expected = gpukmeans.fit(X[::2], K, sample_weight=weights()[::2], **QUICK)
+    assert_same_fit(gpukmeans.fit(rows, K, sample_weight=masses, **QUICK), expected)
+
+
 def check_frames():
     frame = pd.DataFrame(X).add_prefix("x")
     model, lazy = gpukmeans.fit(frame, K, **QUICK), dd.from_pandas(frame, 3)
@@ -72,6 +82,7 @@ def check_frames():
 def check_all():
     check_arrays()
     check_other_fits()
+    check_unknown_chunk_sizes()
     check_frames()
 
 

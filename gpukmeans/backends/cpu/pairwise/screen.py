@@ -26,6 +26,7 @@ from gpukmeans.backends.cpu.runtime.memory import aligned_zeros
 from gpukmeans.backends.cpu.runtime.simd import convert, load, read, splat, sqrt, store, write
 from gpukmeans.backends.cpu.runtime.task_queue import claimed
 from gpukmeans.backends.protocol import ResidentRows, RowGroups
+from gpukmeans.utils.blocks import row_blocks
 
 _TILE = (4 if MANY_REGISTERS else 2) * F32_LANES
 # These limits are estimates, with no recorded measurement.
@@ -116,11 +117,11 @@ def _in_own_frame(rows: Any) -> tuple[Frame, RowsInFrame]:
 
 
 def _rows_in_frame(rows: ResidentRows, frame: Frame) -> RowsInFrame:
-    points, step = np.empty(rows.shape, np.float32), max(1, _VALUES_AT_ONCE // rows.shape[1])
-    for start in range(0, len(points), step):
-        some = rows.like(rows.values[start : start + step], None).points()
+    points = np.empty(rows.shape, np.float32)
+    for block in row_blocks(*rows.shape, _VALUES_AT_ONCE):
+        some = rows.like(rows.values[block], None).points()
         some -= frame.origin
-        np.multiply(some, frame.scale, out=points[start : start + step])
+        np.multiply(some, frame.scale, out=points[block])
     lengths = np.sqrt(np.einsum("ij,ij->i", points, points), dtype=np.float64)
     slacks = np.where(lengths < REACH, lengths * LENGTH_ERROR + frame.floor, np.inf)
     weights = np.ones(len(points)) if rows.weights is None else rows.weights

@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import re
-import tempfile
 import time
 import zipfile
 import zlib
@@ -23,6 +22,7 @@ import numpy as np
 from gpukmeans.backends.common import birch, bounds, exact, integers
 from gpukmeans.backends.common.digest import source_digest
 from gpukmeans.errors import DeviceError
+from gpukmeans.utils.files import atomic_write
 from gpukmeans.utils.terminal import CompileNotice
 
 if not hasattr(np, "row_stack"):  # NumPy 2.5 dropped it, and numba-cuda 0.30 still looks it up
@@ -113,12 +113,9 @@ def _toolchain() -> list[str]:
 
 def _store(binary: Binary, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        with zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED) as archive:
-            archive.writestr("text.json", json.dumps(binary[:3]))
-            archive.writestr("kernel.cubin", binary.cubin)
-        draft.replace(path)
+    with atomic_write(path) as draft, zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("text.json", json.dumps(binary[:3]))
+        archive.writestr("kernel.cubin", binary.cubin)
 
 
 def _drop_old_entries(folder: Path) -> None:
