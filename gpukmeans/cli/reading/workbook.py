@@ -7,6 +7,7 @@ from typing import Any
 
 from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
+from gpukmeans.cli.reading.number_format import FormatEvidence
 from gpukmeans.cli.reading.text.reader import TextReader
 from gpukmeans.utils.text import listed, quoted
 
@@ -30,7 +31,7 @@ class WorkbookReader(TextReader):
         super().read(copy)
 
     def _sheet(self, workbook: Any) -> Any:
-        """The sheet of `--sheet`, or else the only visible one that has cells."""
+        """The sheet of `--sheet`, or else the only visible one that has cells, or numbers."""
         sheets = [each for each in workbook.sheets_metadata if each.typ == SheetTypeEnum.WorkSheet]
         read = partial(workbook.get_sheet_by_name, load_merged_cells=False)
         if (asked := self.options.sheet) is not None:
@@ -42,10 +43,18 @@ class WorkbookReader(TextReader):
         filled = [sheet for sheet in map(read, visible) if sheet.height]
         if not filled:
             raise ValueError("it is empty")
-        if len(filled) > 1:
+        if len(filled) == 1:
+            return filled[0]
+        if len(numeric := [*filter(_has_numbers, filled)]) != 1:
             names = [quoted(sheet.name) for sheet in filled]
             raise ValueError(f"it has the sheets {listed(names)}; choose one with --sheet")
-        return filled[0]
+        self.notes.append(f"Read the sheet {quoted(numeric[0].name)}, since no other has numbers.")
+        return numeric[0]
+
+
+def _has_numbers(sheet: Any) -> bool:
+    cells = (_as_typed(cell, ".") for row in sheet.iter_rows() for cell in row)
+    return any(FormatEvidence.of([cell]).numbers for cell in cells if cell)
 
 
 def _as_typed(cell: Any, mark: str) -> str:

@@ -35,9 +35,16 @@ def test_numbers_are_never_ambiguous_and_a_bad_cell_is_named_by_its_row(shell):
     assert "line 4, column 'y'" in shell.error("fit", workbook(a=cells), "-k", 1)
 
 
-def test_one_of_several_sheets_must_be_chosen(shell):
-    data = workbook(Notes=[["From the shop"]], Sales=[HEADER, *rows(float)])
-    assert "'Notes', 'Sales'; choose one with --sheet" in shell.error("fit", data, "-k", 3)
+def test_a_sheet_without_numbers_is_passed_over(shell):
+    notes = [[], [None, "Exported from the shop's 3 tills", date(2020, 1, 2), True]]
+    report = shell.report("fit", workbook(Notes=notes, Sales=[HEADER, *rows(float)]), "-k", 3)
+    assert report["centers"] == shell.fit(CLEAN)["centers"] and "'Sales'" in report["notes"][0]
+
+
+@pytest.mark.parametrize("cell", [12, "1,5", "12 kg"])
+def test_one_of_several_sheets_with_numbers_must_be_chosen(shell, cell):
+    data = workbook(Stock=[["weight"], [cell]], Sales=[HEADER, *rows(float)])
+    assert "'Stock', 'Sales'; choose one with --sheet" in shell.error("fit", data, "-k", 3)
     assert shell.report("fit", data, "-k", 3, "--sheet", "Sales")["rows_used"] == 30
     assert "none of its sheets" in shell.error("fit", data, "-k", 3, "--sheet", "Costs")
     assert "is for a workbook" in shell.fit_error(CLEAN, "--sheet", "Sales")
