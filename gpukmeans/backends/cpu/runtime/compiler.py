@@ -6,18 +6,19 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
-from numba import njit
-from numba.core import event
+from numba.core import config, event
+from numba.core.registry import CPUDispatcher
 
 from gpukmeans.backends.common import bounds, exact, integers
 from gpukmeans.backends.common.digest import source_digest
 from gpukmeans.backends.cpu.runtime.cache import KernelCache
 from gpukmeans.backends.cpu.runtime.jit.pipeline import KernelCompiler, register_helper
+from gpukmeans.errors import DeviceError
 from gpukmeans.utils.interrupts import deferred_interrupt
 from gpukmeans.utils.terminal import CompileNotice
 
 # Numba's runtime (NRT) is off, so that threads do not contend for reference counts.
-_OPTIONS: dict[str, Any] = {"_nrt": False, "pipeline_class": KernelCompiler}
+_OPTIONS = {"nopython": True, "_nrt": False}
 
 _DIGEST = source_digest("cuda", "partitioned")  # of all backends but these
 _notice = CompileNotice("kernels for this CPU")
@@ -35,7 +36,8 @@ def kernel(function: Callable[..., Any]) -> Any:
     """
     # Numba notices changes to a kernel's own file only, not to the code that it calls.
     function.__qualname__ += f"_{_DIGEST}"
-    compiled = njit(**_OPTIONS)(function)
+    # Under NUMBA_DISABLE_JIT, `njit` would return the function, whose intrinsics Python cannot run.
+    compiled: Any = CPUDispatcher(function, {}, dict(_OPTIONS), KernelCompiler)
     with suppress(RuntimeError):  # no folder can be written to
         compiled._cache = KernelCache(function, _DIGEST)
     compiled._compiler.compile = _after_cache_miss()(compiled._compiler.compile)
@@ -47,6 +49,8 @@ def kernel(function: Callable[..., Any]) -> Any:
 def _after_cache_miss() -> Iterator[None]:
     if not may_compile.get():
         raise NotCompiled
+    if config.DISABLE_JIT:
+        raise DeviceError("this job needs Numba's compiler, so unset NUMBA_DISABLE_JIT")
     with _notice.compiling(), _no_garbage_collection():
         yield
 

@@ -9,6 +9,7 @@ import pytest
 from numba.core import config, errors, event
 
 from gpukmeans.backends.cpu.runtime.compiler import helper, kernel, subroutine
+from gpukmeans.errors import DeviceError
 
 
 @pytest.fixture(autouse=True)
@@ -109,6 +110,13 @@ def test_what_would_be_miscompiled_is_refused():
     with pytest.raises(errors.TypingError, match="could overflow"):
         kernel(count)(*map(np.int32, bounds))
     assert kernel(count)(*bounds) == 2
+
+
+def test_a_disabled_compiler_is_named(monkeypatch):
+    monkeypatch.setattr(config, "DISABLE_JIT", 1)
+    compiled = kernel(lambda: 1)
+    with pytest.raises(DeviceError, match="unset NUMBA_DISABLE_JIT"):
+        compiled()
 
 
 def test_a_kernel_cannot_call_a_kernel():
