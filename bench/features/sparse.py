@@ -15,7 +15,7 @@ from bench.features.cases import Contenders, Feature
 from gpukmeans.typing import Refine
 
 _WORDS_PER_COLUMN = 100
-_MOST_DOCUMENTS = 100_000
+_MAX_DOCUMENTS = 100_000
 
 
 def documents(X: np.ndarray, topics: int) -> Any:
@@ -51,10 +51,10 @@ def _feature(name: str, prepare: Callable[[Any, int], Contenders], most_rows: in
 
 
 FEATURES = [
-    _feature("fit, k-means++", partial(_fits, 0, 1), _MOST_DOCUMENTS),
+    _feature("fit, k-means++", partial(_fits, 0, 1), _MAX_DOCUMENTS),
     _feature("default fit, against 10 starts", partial(_fits, "auto", 10), 3000),
-    _feature("predict", partial(_method, "predict"), _MOST_DOCUMENTS),
-    _feature("transform", partial(_method, "transform"), _MOST_DOCUMENTS),
+    _feature("predict", partial(_method, "predict"), _MAX_DOCUMENTS),
+    _feature("transform", partial(_method, "transform"), _MAX_DOCUMENTS),
     _feature("silhouette", partial(measures.index, "silhouette"), measures.PAIRED_ROWS),
     _feature("summarize", measures.summaries, 1000),
 ]

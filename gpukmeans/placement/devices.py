@@ -95,9 +95,11 @@ class Gpu:
 
     @contextmanager
     def activate(self) -> Iterator["Gpu"]:
-        gpu = Gpu(cuda.current_gpu()) if self.number is None else self
-        with cuda.using(gpu.number):
-            yield gpu
+        with cuda.using(number := self._actual_number()):
+            yield Gpu(number) if self.number is None else self
+
+    def _actual_number(self) -> int:
+        return cuda.current_gpu() if self.number is None else self.number
 
     @contextmanager
     def background_copies(self) -> Iterator[None]:
@@ -124,4 +126,4 @@ class Gpu:
         )
 
     def send(self, values: Any, threads: int = 1) -> Array:
-        return cuda.send(materialize(values), self.number, threads)
+        return cuda.send(materialize(values), self._actual_number(), threads)

@@ -16,7 +16,7 @@ from gpukmeans.backends.cpu.runtime.compiler import helper, kernel, subroutine
 from gpukmeans.backends.cpu.runtime.features import F32_LANES
 from gpukmeans.backends.cpu.runtime.simd import lowest_bit, read, splat, write
 from gpukmeans.backends.datatypes import BirchLimits, Subclusters
-from gpukmeans.backends.sparse.distances import Csr, entries_of, point_at
+from gpukmeans.backends.sparse.distances import Csr, entries_of, point_at, rounding_error
 from gpukmeans.backends.sparse.products import MIN_SQUARE, copy_point, multiply
 
 _WORD = 64  # columns in one word of a mask
@@ -126,8 +126,7 @@ def _load_row(rows: Csr, index: int, state: _State, row: _Row, count: int) -> No
     for slot in range(0, count, F32_LANES):
         panel = state.panels[slot // F32_LANES]
         multiply(rows, index, row.entries, panel, 0, splat(0.0, F32_LANES), row.lower[slot:])
-    # The same bound as `Centers.epsilon`.
-    error = (row.point.size + 16) * 2.0**-50
+    error = rounding_error(row.point.size)
     for label in range(count):
         both = square + read(state.squares, label)
         lower = both * (1 - error) - 2 * read(row.lower, label) - MIN_SQUARE

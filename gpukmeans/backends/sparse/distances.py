@@ -83,6 +83,12 @@ def describe(queue: Any, centers: Centers, lanes: Any) -> None:
 
 
 @helper
+def rounding_error(width: int) -> float:
+    """`Centers.epsilon`. The definition and the kernels sum up to d terms, to 2(‖x‖² + ‖c‖²)."""
+    return (width + 16) * 2.0**-50
+
+
+@helper
 def entries_of(rows: Csr, row: int) -> range:
     return range(np.int64(read(rows.starts, row)), np.int64(read(rows.starts, row + 1)))
 

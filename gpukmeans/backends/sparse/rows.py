@@ -115,8 +115,7 @@ class SparseRows(ResidentRowsBase):
         columns, starts = np.empty(m * list_size + width + 1, np.int32), np.empty(m, np.int64)
         columns[m * list_size :] = np.arange(width + 1)
         squares, lengths = np.full((2, slots), np.inf), np.ones(slots)
-        # Both the definition and the kernels sum up to d terms, to at most 2(‖x‖² + ‖c‖²).
-        epsilon = (width + 16) * 2.0**-50
+        epsilon = distances.rounding_error(width)
         centers = Centers(read_only(values), squares, lengths, columns, starts, list_size, epsilon)
         self._run(describe, m, values.size / 2, lambda _: (centers, np.empty(2 * F64_LANES)))
         return centers

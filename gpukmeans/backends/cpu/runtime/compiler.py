@@ -49,7 +49,7 @@ def kernel(function: Callable[..., Any]) -> Any:
 def _after_cache_miss() -> Iterator[None]:
     if not may_compile.get():
         raise NotCompiled
-    if config.DISABLE_JIT:
+    if config.DISABLE_JIT:  # type: ignore[attr-defined]
         raise DeviceError("this job needs Numba's compiler, so unset NUMBA_DISABLE_JIT")
     with _notice.compiling(), _no_garbage_collection():
         yield

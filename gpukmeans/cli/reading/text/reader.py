@@ -79,6 +79,7 @@ class TextReader(DatabaseReader):
         """Return the encoding to read in, and set `encoding`, the one to write in."""
         with path.open("rb") as file:
             content = b"".join(checked_blocks(file))
+        # chardet would take a damaged file with this mark for Windows-1252.
         has_mark = content.startswith(codecs.BOM_UTF8)
         name = self.options.encoding or ("utf-8-sig" if has_mark else _detect_encoding(content))
         if name not in _UNICODE:
