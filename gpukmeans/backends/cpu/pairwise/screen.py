@@ -26,11 +26,12 @@ from gpukmeans.backends.cpu.runtime.memory import aligned_zeros
 from gpukmeans.backends.cpu.runtime.simd import convert, load, read, splat, sqrt, store, write
 from gpukmeans.backends.cpu.runtime.task_queue import claimed
 from gpukmeans.backends.protocol import ResidentRows, RowGroups
+from gpukmeans.utils.blocks import row_blocks
 
 _TILE = (4 if MANY_REGISTERS else 2) * F32_LANES
 # These limits are estimates, with no recorded measurement.
 _MIN_WIDTH = 32
-_LEAST_WORK = 3e7  # pairs × columns
+_MIN_WORK = 3e7  # pairs × columns
 _PAIRS_PER_FRAMING = 100  # bringing a row into the frame takes as long as this many distances
 _POINTS_AT_ONCE = 1024  # that all tiles pass over, while they are in the cache
 _VALUES_AT_ONCE = 1 << 16  # that are brought into the frame
@@ -59,7 +60,7 @@ def screened_distances(
     Returns None if the screen would not save time.
     """
     (count, width), members = rows.shape, groups.rows.shape[0]
-    if width < _MIN_WIDTH or count * members * width < _LEAST_WORK:
+    if width < _MIN_WIDTH or count * members * width < _MIN_WORK:
         return None
     ways = [_one_way(groups, wanted)]
     if rows is groups.rows:
@@ -116,11 +117,11 @@ def _in_own_frame(rows: Any) -> tuple[Frame, RowsInFrame]:
 
 
 def _rows_in_frame(rows: ResidentRows, frame: Frame) -> RowsInFrame:
-    points, step = np.empty(rows.shape, np.float32), max(1, _VALUES_AT_ONCE // rows.shape[1])
-    for start in range(0, len(points), step):
-        some = rows.like(rows.values[start : start + step], None).points()
+    points = np.empty(rows.shape, np.float32)
+    for block in row_blocks(*rows.shape, _VALUES_AT_ONCE):
+        some = rows.like(rows.values[block], None).points()
         some -= frame.origin
-        np.multiply(some, frame.scale, out=points[start : start + step])
+        np.multiply(some, frame.scale, out=points[block])
     lengths = np.sqrt(np.einsum("ij,ij->i", points, points), dtype=np.float64)
     slacks = np.where(lengths < REACH, lengths * LENGTH_ERROR + frame.floor, np.inf)
     weights = np.ones(len(points)) if rows.weights is None else rows.weights
