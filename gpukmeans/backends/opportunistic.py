@@ -7,12 +7,12 @@ rule of the ski-rental problem: it loses at most twice as much time as the best 
 
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from gpukmeans.backends.common.moving_averages import ArrayAverages
-from gpukmeans.backends.cpu.rows import CpuAssignment, CpuRows
+from gpukmeans.backends.cpu.rows import CpuRows
 from gpukmeans.backends.cpu.runtime.compiler import NotCompiled, may_compile
 from gpukmeans.backends.datatypes import Totals
 from gpukmeans.backends.protocol import MovingAverages
@@ -80,25 +80,31 @@ class OpportunisticRows(CpuRows):
 
 
 class OpportunisticAssignment(ResidentAssignmentBase):
-    """A `CpuAssignment` until one of its kernels is missing, and then an `UncompiledAssignment`."""
+    """The CPU's assignment until a kernel is missing, and then an `UncompiledAssignment`."""
 
     rows: OpportunisticRows
 
     def __init__(self, rows: OpportunisticRows, problems: int, k: int) -> None:
         self.rows, self._shape = rows, (problems, k)
-        self._compiled: CpuAssignment | None = None
+        self._compiled: ResidentAssignmentBase | None = None
         self._uncompiled: UncompiledAssignment | None = None
+        self._centers: np.ndarray | None = None  # of the last compiled pass
+
+    @property
+    def labels(self) -> np.ndarray:  # type: ignore[override]
+        return cast(ResidentAssignmentBase, self._uncompiled or self._compiled).labels
 
     def assign(self, centers: np.ndarray, active: np.ndarray) -> Totals:
         rows = self.rows
-        # A pass that fails may have changed some labels already.
-        before = None if self._compiled is None else self.labels.copy()
         if self._uncompiled is None:
             token = may_compile.set(numpy_time.repays_compiling)
             try:
-                self._compiled = self._compiled or CpuAssignment(rows, *self._shape)
-                self.labels = self._compiled.labels
-                return self._compiled.assign(centers, active)
+                self._compiled = self._compiled or CpuRows.bounded_assignment(rows, *self._shape)
+                totals = self._compiled.assign(centers, active)
+                if self._centers is None:
+                    self._centers = centers.copy()
+                np.copyto(self._centers, centers, where=active[:, None, None])
+                return totals
             except NotCompiled:
                 self._compiled = None
             finally:
@@ -106,9 +112,8 @@ class OpportunisticAssignment(ResidentAssignmentBase):
         started = time.perf_counter()
         if self._uncompiled is None:
             self._uncompiled = UncompiledAssignment(rows.uncompiled, *self._shape)
-            if before is not None:
-                self._uncompiled.relabel(before)
+            if self._centers is not None:  # the pass that failed may have changed some labels
+                self._uncompiled.assign(self._centers, np.ones_like(active))
         totals = self._uncompiled.assign(centers, active)
-        self.labels = self._uncompiled.labels
         numpy_time.add_since(started)
         return totals

@@ -9,7 +9,8 @@ import numpy as np
 
 from gpukmeans.backends.common.bounds import Frame, frame_of
 from gpukmeans.backends.common.integers import ceil_div
-from gpukmeans.backends.cpu.assign import quantize_int8, quantize_int16
+from gpukmeans.backends.cpu.assign import direct_int16, quantize_int8, quantize_int16
+from gpukmeans.backends.cpu.assign.direct import TileWorkspace
 from gpukmeans.backends.cpu.assign.quantize_int8 import GemmLayout, GemmRows
 from gpukmeans.backends.cpu.assign.quantize_int16 import Int16Quantizer
 from gpukmeans.backends.cpu.runtime.launch import run, task_range
@@ -28,6 +29,7 @@ _MAX_FRAME_VALUE = 1e80
 class CpuRowsBase(ResidentRowsBase):
     suits_int16 = True  # until a search finds too many rows that int16 cannot decide
     _int16_codes: np.ndarray | None = None
+    _int16_columns: np.ndarray | None = None
 
     @cached_property
     def grids(self) -> tuple[np.ndarray, np.ndarray]:
@@ -84,12 +86,27 @@ class CpuRowsBase(ResidentRowsBase):
             self._int16_codes = words
         return self._int16_codes
 
+    def int16_columns(self, quantizer: Int16Quantizer, make: bool) -> np.ndarray | None:
+        """`int16_codes`, but stored by column."""
+        if make and self._int16_columns is None:
+            size = direct_int16.ROWS_PER_TASK, self.shape[1]
+            columns = direct_int16.column_buffer(len(self.values), quantizer)
+            self.run(
+                direct_int16.encode_columns,
+                task_range(len(self.values), direct_int16.ROWS_PER_TASK),
+                len(self.values) * 2 + self.values.size / 4,
+                lambda _: (self.source, quantizer, TileWorkspace.of(*size), columns),
+            )
+            self._int16_columns = columns
+        return self._int16_columns
+
     def abandon_int16(self) -> None:
-        self.suits_int16, self._int16_codes = False, None
+        self.suits_int16, self._int16_codes, self._int16_columns = False, None, None
 
     @property
     def is_encoded(self) -> bool:
-        return bool(self._gemm_rows) or self._int16_codes is not None
+        has_int16 = self._int16_codes is not None or self._int16_columns is not None
+        return has_int16 or bool(self._gemm_rows)
 
     @cached_property
     def _gemm_rows(self) -> dict[GemmLayout, GemmRows]:

@@ -1,10 +1,12 @@
 """`protocol.ResidentRows` and its assignment, for dense rows on the CPU."""
 
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 
 from gpukmeans.backends.cpu.assign.direct import HUGE_DISTANCE
+from gpukmeans.backends.cpu.assign.distinct import distinct_rows
 from gpukmeans.backends.cpu.assign.search import Search
 from gpukmeans.backends.cpu.base import CpuRowsBase
 from gpukmeans.backends.cpu.pairwise import distances
@@ -30,11 +32,14 @@ from gpukmeans.backends.datatypes import (
 )
 from gpukmeans.backends.protocol import MovingAverages
 from gpukmeans.backends.resident import ResidentAssignmentBase
+from gpukmeans.utils.caching import cached_property
 
 # These limits are estimates, with no recorded measurement.
 _MAX_ROWS_FOR_CACHE = 1 << 14  # with more rows, encoding the centres is a small part of the pass
 _MAX_SWAPPED_ROWS = 4  # so few rows would leave most vector lanes empty
 _MAX_SWAPPED_VALUES = 1 << 17  # rows × centres × columns
+
+_MERGING_BYTES = 32  # for each row, in the arrays of `distinct_rows` and in the labels of all rows
 
 
 class CpuRows(CpuRowsBase):
@@ -176,8 +181,26 @@ class CpuRows(CpuRowsBase):
 
         return shortlists(self, request)
 
-    def bounded_assignment(self, problems: int, k: int) -> "CpuAssignment":
-        return CpuAssignment(self, problems, k)
+    def bounded_assignment(self, problems: int, k: int) -> ResidentAssignmentBase:
+        if self._merged is None:
+            return CpuAssignment(self, problems, k)
+        return MergedAssignment(self, *self._merged, problems, k)
+
+    @cached_property
+    def _merged(self) -> tuple["CpuRows", np.ndarray] | None:
+        """If most rows are copies: the distinct rows, and which of them stands for each row."""
+        limit = self.setting.memory_limit
+        needed = self.values.nbytes + _MERGING_BYTES * self.shape[0]
+        has_room = limit is None or needed <= limit // 2  # the other half is for the assignment
+        if self.weights is not None or self.tables > 1 or not has_room:
+            return None
+        if (found := distinct_rows(self)) is None:
+            return None
+        values, copies = np.take(self.values, found.ids, axis=0), found.copies.astype(np.float64)
+        setting = self.setting if limit is None else replace(self.setting, memory_limit=limit // 2)
+        merged = CpuRows(values, copies, setting, profile=self.profile)
+        merged.source, merged.frame = merged.source._replace(counts_copies=True), self.frame
+        return merged, found.inverse
 
 
 class CpuAssignment(ResidentAssignmentBase):
@@ -193,3 +216,24 @@ class CpuAssignment(ResidentAssignmentBase):
     def assign(self, centers: np.ndarray, active: np.ndarray) -> Totals:
         self._search.relabel(centers, active)
         return self._totals.update()
+
+
+class MergedAssignment(ResidentAssignmentBase):
+    """Labels and sums each distinct row once. The totals have the bits of those of all rows."""
+
+    def __init__(
+        self, rows: CpuRows, merged: CpuRows, inverse: np.ndarray, problems: int, k: int
+    ) -> None:
+        self.rows, self._inverse = rows, inverse
+        self._merged = CpuAssignment(merged, problems, k)
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        return np.take(self._merged.labels, self._inverse, axis=1)
+
+    def assign(self, centers: np.ndarray, active: np.ndarray) -> Totals:
+        vars(self).pop("labels", None)
+        return self._merged.assign(centers, active)
+
+    def scatter(self, centers: np.ndarray, cost_grid: list[float]) -> np.ndarray:
+        return self._merged.scatter(centers, cost_grid)

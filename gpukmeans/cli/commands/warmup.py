@@ -13,7 +13,7 @@ from gpukmeans import metrics
 from gpukmeans.placement.small_jobs import always_compiling
 
 # (rows, columns, k). Between them they take every screen, the swap search and annealing.
-_SHAPES = (500, 3, 3), (30_000, 4, 16), (30_000, 40, 80), (15_000, 200, 300)
+_SHAPES = (500, 3, 3), (70_000, 4, 16), (30_000, 40, 80), (15_000, 200, 300)
 _STREAMED_SHAPE = 400_000, 4, 256
 _STREAMED_LIMIT = 16_000_000  # too few bytes to hold the bounds of those rows
 _FEW_ROWS = 3000  # for the slower methods, whose kernels do not depend on the number of rows

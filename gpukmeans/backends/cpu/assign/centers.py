@@ -11,7 +11,7 @@ from gpukmeans.backends.cpu.assign.direct import to_frame
 from gpukmeans.backends.cpu.assign.gemm import Panels
 from gpukmeans.backends.cpu.assign.quantize_int8 import GemmLayout
 from gpukmeans.backends.cpu.assign.quantize_int16 import Int16Centers, Int16Quantizer
-from gpukmeans.backends.cpu.assign.routing import Route, Screen
+from gpukmeans.backends.cpu.assign.routing import INT16_SCREENS, Route, Screen
 from gpukmeans.backends.cpu.runtime import simd
 from gpukmeans.backends.cpu.runtime.compiler import kernel
 from gpukmeans.backends.cpu.runtime.features import F32_LANES, F64_LANES
@@ -93,7 +93,7 @@ class SearchCenters:
             self.in_frame = np.empty(centers.shape, np.float32)
             shared = self.values, frame, self.in_frame
             self._encoders = [(Launch(_put_in_frame, threads, lambda _: shared), range(problems))]
-        elif route.screen is Screen.INT16:
+        elif route.screen in INT16_SCREENS:
             self._encoders = [self._int16_encoder(route, movable, threads)]
         else:
             order = self._order(route, reorders=movable)[0]

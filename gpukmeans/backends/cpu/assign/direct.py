@@ -60,14 +60,14 @@ class ExactWorkspace(NamedTuple):
         )
 
 
-class DifferencesWorkspace(NamedTuple):
-    """One thread's workspace for `assign_differences`."""
+class TileWorkspace(NamedTuple):
+    """One thread's workspace for `stage_scaled`."""
 
     ids: Any
     columns: Any
 
     @classmethod
-    def of(cls, block: int, width: int) -> "DifferencesWorkspace":
+    def of(cls, block: int, width: int) -> "TileWorkspace":
         return cls(
             np.empty(block + SCREEN_TILE, np.int64),
             aligned_zeros((width + F64_LANES, SCREEN_TILE), np.float32),
@@ -186,23 +186,29 @@ def _find_unsure(state: SearchState, problem: int, first: int, count: int, ids: 
 
 
 @helper
-def _stage_in_frame(
-    source: Source, frame: Frame, space: DifferencesWorkspace, at: int, count: int
-) -> Any:
-    """Transpose a tile of the listed rows, in the frame. Returns their squared lengths.
-
-    The rows are not clamped. One that overflows is beyond `REACH`, so its bounds prove nothing.
-    """
+def stage_scaled(
+    source: Source, origin: Any, scale: float, space: TileWorkspace, at: int, count: int
+) -> None:
+    """Transpose a tile of the `count` listed rows, as (point − origin) × scale in float32."""
     width = source.values.shape[1]
     for lane in range(0, SCREEN_TILE, F64_LANES):
         prefetch_rows(source, space.ids, at + lane + SCREEN_TILE, count)
         for column in range(0, width, F64_LANES):
-            origin = simd.repeat_vector(load_part(frame.origin, column, width - column, F64_LANES))
-            square = (point_square(source, space.ids, at + lane, column) - origin) * frame.scale
+            own = simd.repeat_vector(load_part(origin, column, width - column, F64_LANES))
+            square = (point_square(source, space.ids, at + lane, column) - own) * scale
             rounded = simd.convert(square, np.float32)
             simd.store_columns(space.columns, column * SCREEN_TILE + lane, SCREEN_TILE, rounded)
+
+
+@helper
+def _stage_in_frame(source: Source, frame: Frame, space: TileWorkspace, at: int, count: int) -> Any:
+    """`stage_scaled` in the frame. Returns the rows' squared lengths.
+
+    The rows are not clamped. One that overflows is beyond `REACH`, so its bounds prove nothing.
+    """
+    stage_scaled(source, frame.origin, frame.scale, space, at, count)
     lengths = simd.splat(np.float32(0), SCREEN_TILE)
-    for column in range(width):
+    for column in range(source.values.shape[1]):
         lengths = simd.add_square(lengths, load(space.columns, column * SCREEN_TILE, SCREEN_TILE))
     return lengths
 
@@ -213,7 +219,7 @@ def assign_differences(
     stack: Source,
     state: SearchState,
     exact: ExactWorkspace,
-    space: DifferencesWorkspace,
+    space: TileWorkspace,
     centers: Any,
     error: float,
 ) -> None:

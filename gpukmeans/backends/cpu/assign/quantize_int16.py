@@ -94,10 +94,21 @@ class Int16Centers(NamedTuple):
 
 
 @helper
+def _rounded(steps: Any, limit: float) -> Any:
+    """Float32 coordinates as codes within ±`limit`, in the low half of an int32. NaN is clamped."""
+    return simd.as_int32(simd.minimum(simd.maximum(steps, -limit), limit) + ROUNDER)
+
+
+@helper
 def _codes(steps: Any, limit: float) -> Any:
-    """Round coordinates to int16 within ±`limit`, two to a word. NaN is clamped as well."""
-    clamped = simd.minimum(simd.maximum(simd.convert(steps, np.float32), -limit), limit)
-    return simd.as_int32(simd.convert(simd.as_int32(clamped + ROUNDER), np.int16))
+    """The words for consecutive float64 coordinates of one point."""
+    return simd.as_int32(simd.convert(_rounded(simd.convert(steps, np.float32), limit), np.int16))
+
+
+@helper
+def words_of(first: Any, second: Any) -> Any:
+    """The words for two float32 coordinates of a row in each lane."""
+    return _rounded(first, LIMIT) & 0xFFFF | _rounded(second, LIMIT) * 0x10000
 
 
 @helper

@@ -8,7 +8,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from gpukmeans.backends.common.integers import ceil_div
-from gpukmeans.backends.cpu.assign import quantize_int16
+from gpukmeans.backends.cpu.assign import direct_int16, quantize_int16
 from gpukmeans.backends.cpu.assign.gemm import PANEL
 from gpukmeans.backends.cpu.assign.quantize_int8 import MAX_INT8_COLUMNS
 from gpukmeans.backends.cpu.runtime.features import BYTE_PRODUCTS, F32_LANES, IS_ARM, PAIR_PRODUCTS
@@ -22,6 +22,9 @@ _CACHED_CENTER_ROWS = 4096  # encoded centres that later calls reuse count as se
 _NARROW_COLUMNS = 12  # unless int16 wins, float32 differences win up to this width,
 _DIFFERENCES_COLUMNS = 128  # and up to this one
 _DIFFERENCES_WORK = 6000  # if the work is at most this
+# Up to this work and width, int16 wins without bounds: in repeated passes, and in a single one.
+_DIRECT_INT16_SHAPE, _SINGLE_DIRECT_INT16_SHAPE = (900, 32), (2500, 64)
+_SINGLE_DIRECT_INT16_WORK = 130  # with less, encoding the rows costs more than it saves in one pass
 _INT16_WORK = 700  # int16 needs at least this work, or twice as much in a single pass
 _INT16_SHAPES = {80: math.inf, 200: 256, 512: 16}  # up to each d, the most k at which it wins
 _INT16_SINGLE_WORK = 60_000 if BYTE_PRODUCTS == "vnni" else math.inf  # any shape, without groups
@@ -35,6 +38,7 @@ if IS_ARM:
     _INT16_WORK, _INT16_SINGLE_WORK, _INT16_SINGLE_CENTERS = 128, 0, 32
     _INT16_SHAPES = {24: math.inf, 64: 32, 256: 16}
     _INT8_COLUMNS = 24
+    _DIRECT_INT16_SHAPE = _SINGLE_DIRECT_INT16_SHAPE = 0, 0  # its instructions were not counted
 
 # The sizes of blocks and groups. These, the memory allowance and the times in `Route.nanoseconds`
 # are estimates, with no recorded measurement.
@@ -55,15 +59,21 @@ _MIN_CANDIDATES, _CENTERS_PER_CANDIDATE = 4, 64  # for `Route.max_candidates`
 # Memory. The bounds and cached codes of a row may take roughly what the row does in float32.
 _SPARE_BYTES_PER_COLUMN, _SPARE_BYTES = 3, 40
 _BYTES_PER_ROW = 29  # two labels, the upper bound, `float32_passes` and the final distances
+_BOUND_BYTES = 5  # of those
+_COLUMN_CODE_BYTES = 6  # int16 codes by column take two bytes a column, and this
 _CODE_BYTES = F32_LANES + 16  # int8 codes take a byte a column, and this for padding and `stats`
 
 
 class Screen(Enum):
     NONE = "float64 differences"
     DIFFERENCES = "float32 differences"
+    DIRECT_INT16 = "int16 dot products, without bounds"
     INT16 = "int16 dot products"
     FLOAT32 = "float32 dot products"
     INT8 = "int8 dot products"
+
+
+INT16_SCREENS = Screen.DIRECT_INT16, Screen.INT16
 
 
 class Route(NamedTuple):
@@ -89,6 +99,12 @@ def choose(
     """The route for one pass, or for `repeated` passes with moving centres."""
     total_rows, work = max(count * problems, _CACHED_CENTER_ROWS * caches_centers), k * (width + 2)
     screen = choose_screen(total_rows, width, k, repeated, suits_int16)
+    if screen is Screen.DIRECT_INT16:
+        # It pays in repeated passes only if the codes are cached. They take the place of bounds.
+        needed = 2 * width + _COLUMN_CODE_BYTES + (_BYTES_PER_ROW - _BOUND_BYTES) * problems
+        if not repeated or memory_limit is None or needed <= memory_limit // count:
+            return _direct_int16_route(count, width, k, keeps_codes=repeated)
+        screen = choose_screen(total_rows, width, k, repeated, False)
     if screen in (Screen.NONE, Screen.DIFFERENCES):
         nanoseconds = (work / F32_LANES + 2 * width + 8) * (0.6 if screen is Screen.NONE else 0.2)
         steps = min(max(int(_DIRECT_NANOSECONDS / nanoseconds), 1), _MAX_DIRECT_STEPS)
@@ -121,6 +137,17 @@ def choose(
     )
 
 
+def _direct_int16_route(count: int, width: int, k: int, keeps_codes: bool) -> Route:
+    block = min(_MAX_INT16_BLOCK_ROWS, count // _MIN_BLOCKS + 1)
+    return Route(
+        Screen.DIRECT_INT16,
+        block=ceil_div(block, _BLOCK_STEP) * _BLOCK_STEP,
+        nanoseconds=(k + 4) * (width + 8) * 0.05 / F32_LANES + (not keeps_codes) * (2 + width / 8),
+        group_size=ceil_div(k, quantize_int16.QUAD) * quantize_int16.QUAD,
+        keeps_codes=keeps_codes,
+    )
+
+
 def _int16_route(
     count: int, width: int, k: int, problems: int, repeated: bool, spare: int
 ) -> Route:
@@ -141,6 +168,14 @@ def _int16_route(
     )
 
 
+def _direct_int16_wins(width: int, k: int, repeated: bool) -> bool:
+    work = k * (width + 2)
+    if not PAIR_PRODUCTS or k > direct_int16.MAX_CENTERS:
+        return False
+    max_work, max_width = _DIRECT_INT16_SHAPE if repeated else _SINGLE_DIRECT_INT16_SHAPE
+    return (0 if repeated else _SINGLE_DIRECT_INT16_WORK) <= work <= max_work and width <= max_width
+
+
 def _int16_wins(count: int, width: int, k: int, repeated: bool) -> bool:
     work = k * (width + 2)
     if not PAIR_PRODUCTS or width > quantize_int16.MAX_COLUMNS or k > quantize_int16.MAX_CENTERS:
@@ -157,6 +192,8 @@ def choose_screen(count: int, width: int, k: int, repeated: bool, suits_int16: b
     is_small = count * work < (_SMALL_PASS if repeated else _SMALL_SINGLE_PASS)
     if is_small or count <= _FEW_ROWS or k < 2:
         return Screen.NONE
+    if suits_int16 and _direct_int16_wins(width, k, repeated):
+        return Screen.DIRECT_INT16
     if suits_int16 and _int16_wins(count, width, k, repeated):
         return Screen.INT16
     if width <= _NARROW_COLUMNS or (width <= _DIFFERENCES_COLUMNS and work <= _DIFFERENCES_WORK):

@@ -7,12 +7,13 @@ import numpy as np
 
 from gpukmeans.backends.common.bounds import Frame, difference_error
 from gpukmeans.backends.common.integers import ceil_div
-from gpukmeans.backends.cpu.assign import direct, routing
+from gpukmeans.backends.cpu.assign import direct, direct_int16, routing
 from gpukmeans.backends.cpu.assign.centers import SearchCenters
 from gpukmeans.backends.cpu.assign.gemm import PANEL
 from gpukmeans.backends.cpu.assign.quantize_int8 import GemmRows
 from gpukmeans.backends.cpu.assign.routing import Screen
 from gpukmeans.backends.cpu.assign.state import SearchState
+from gpukmeans.backends.cpu.assign.tiles_int16 import Budget
 from gpukmeans.backends.cpu.assign.yinyang_gemm import CenterGroups, GemmWorkspace, assign_gemm
 from gpukmeans.backends.cpu.assign.yinyang_int16 import Int16Workspace, assign_int16
 from gpukmeans.backends.cpu.base import CpuRowsBase
@@ -68,7 +69,7 @@ class Search:
         else:
             self.centers.move_to(centers, self.active)
         self._launch(*self._work)
-        if self.route.screen is Screen.INT16 and self._failed[0]:
+        if self.route.screen in routing.INT16_SCREENS and self._failed[0]:
             self._abandon_int16()
 
     def _abandon_int16(self) -> None:
@@ -93,7 +94,7 @@ class Search:
             route = self._with_even_tasks(route, threads)
         self.route = route
         keeps_bounds = route.screen in (Screen.FLOAT32, Screen.INT8) or (
-            repeated and route.screen is not Screen.NONE
+            repeated and route.screen in (Screen.DIFFERENCES, Screen.INT16)
         )
         bounded, by_group = count if keeps_bounds else 0, route.screen is Screen.INT16
         self.upper = np.empty((problems, bounded), np.float32)
@@ -146,6 +147,8 @@ class Search:
             kernel = direct.assign_exactly
         elif self.route.screen is Screen.DIFFERENCES:
             kernel, extras = direct.assign_differences, self._differences_extras()
+        elif self.route.screen is Screen.DIRECT_INT16:
+            kernel, extras = direct_int16.assign_direct_int16, self._direct_int16_extras()
         elif self.route.screen is Screen.INT16:
             kernel, extras = assign_int16, self._int16_extras()
         else:
@@ -159,7 +162,21 @@ class Search:
     def _differences_extras(self) -> Extras:
         block, width = self.route.block, self.rows.shape[1]
         shared = self.centers.in_frame, difference_error(width)
-        return lambda: (direct.DifferencesWorkspace.of(block, width), *shared)
+        return lambda: (direct.TileWorkspace.of(block, width), *shared)
+
+    def _direct_int16_extras(self) -> Extras:
+        block, quantizer, codes = self.route.block, self.centers.quantizer, self.centers.int16
+        self._failed = failed = np.zeros(1, bool)
+        columns = self.rows.int16_columns(quantizer, make=self.route.keeps_codes)
+        return lambda: (
+            direct.TileWorkspace.of(block, self.rows.shape[1]),
+            np.empty(codes.biases.shape[1], np.int32),
+            Budget.of(failed),
+            quantizer,
+            codes,
+            direct_int16.column_buffer(block, quantizer) if columns is None else columns,
+            columns is not None,
+        )
 
     def _int16_extras(self) -> Extras:
         block, quantizer = self.route.block, self.centers.quantizer

@@ -3,8 +3,7 @@
 Each row keeps a lower bound for each group of centres. A row whose label the bounds do not prove is
 screened against its own group and those that might hold a nearer centre. Its two least keys usually
 prove its label. If they do not, it is screened again to list the centres that the keys cannot rule
-out, and exact distances decide among them. If that is needed too often, the kernel gives up, and
-`search` repeats the pass with another screen.
+out, and exact distances decide among them. If that is needed too often, the kernel gives up.
 
 A *member* is a row's position in its block. Only the dot products run over lists of members. All
 other steps run over the whole block, under masks.
@@ -18,7 +17,6 @@ from gpukmeans.backends.common.bounds import is_pruned, loosen_lower, loosen_upp
 from gpukmeans.backends.common.integers import ceil_div
 from gpukmeans.backends.cpu.assign.direct import ExactWorkspace, label_exactly
 from gpukmeans.backends.cpu.assign.quantize_int16 import (
-    ABSENT,
     ABSENT_KEY,
     LIMIT,
     NO_KEY,
@@ -31,23 +29,27 @@ from gpukmeans.backends.cpu.assign.quantize_int16 import (
     upper_bounds,
 )
 from gpukmeans.backends.cpu.assign.state import SearchState, start_task
+from gpukmeans.backends.cpu.assign.tiles_int16 import (
+    DIRECT_SPEEDUP,
+    TILE,
+    Budget,
+    add_squares,
+    credit,
+    is_affordable,
+    quad_scores,
+    without_excluded,
+)
 from gpukmeans.backends.cpu.pairwise.distances import Pairs, measure_pairs, pad
 from gpukmeans.backends.cpu.runtime import simd
 from gpukmeans.backends.cpu.runtime.compiler import helper, kernel, subroutine
-from gpukmeans.backends.cpu.runtime.dot_products import add_pair_products
 from gpukmeans.backends.cpu.runtime.features import F32_LANES, F64_LANES
 from gpukmeans.backends.cpu.runtime.memory import aligned_zeros
 from gpukmeans.backends.cpu.runtime.simd import load, load_part, read, store, store_part, write
 from gpukmeans.backends.cpu.runtime.source import Source, prefetch_run, table_of, table_start
 from gpukmeans.backends.cpu.runtime.task_queue import claimed
 
-TILE = 2 * F32_LANES
 _OUTSIDE = -1  # the key of a row that is too long for the quantizer
-# These are estimates, with no recorded measurement.
-_PAIRS = 512  # exact distances that are computed at a time
-_DISTANCE_COST = 48  # an exact distance costs as much as this many centres do in a float32 screen
-_ROW_COST = 96  # and that screen's overhead for a row as much as this many
-_DIRECT_SPEEDUP = 3  # of `label_exactly` over `measure_pairs`, since it loads each row only once
+_PAIRS = 512  # exact distances that are computed at a time; an estimate
 
 # The rows of `Int16Workspace.planes`, each with a number for every member.
 _FOUND, _FOUND_SECOND = 0, 1  # the least keys in the group just screened
@@ -66,8 +68,7 @@ class Int16Workspace(NamedTuple):
     keys: Any  # (2, TILE)
     pairs: Pairs
     nearest: Any  # (block,) the least exact distance so far
-    excess: Any  # (1,) how many exact distances this thread has computed beyond its budget
-    failed: Any  # (1,) shared by all threads: set if int16 does not suit the data
+    budget: Budget
 
     @classmethod
     def of(cls, block: int, quantizer: Int16Quantizer, failed: np.ndarray) -> "Int16Workspace":
@@ -80,9 +81,16 @@ class Int16Workspace(NamedTuple):
             aligned_zeros((2, TILE), np.int32),
             Pairs.of(_PAIRS + QUAD * TILE),
             np.empty(block),
-            np.zeros(1, np.int64),
-            failed,
+            Budget.of(failed),
         )
+
+
+class Codes(NamedTuple):
+    """What a block is screened with."""
+
+    quantizer: Int16Quantizer
+    centers: Int16Centers
+    words: Any  # of the block's rows
 
 
 class Block(NamedTuple):
@@ -162,8 +170,8 @@ def _list_for_group(state: SearchState, block: Block, group: int, space: Int16Wo
 
 
 @helper
-def _stage(
-    state: SearchState, block: Block, screen: Any, at: int, listed: int, space: Int16Workspace
+def _load_tile(
+    state: SearchState, block: Block, screen: Codes, at: int, listed: int, space: Int16Workspace
 ) -> Any:
     """Transpose a tile of the listed rows.
 
@@ -172,17 +180,16 @@ def _stage(
     quantizer, codes, words = screen
     for lane in range(0, TILE, F32_LANES):
         for word in range(0, quantizer.words, F64_LANES):
-            squares = simd.load_words(words, space.members, at + lane, quantizer.words, word)
-            simd.store_columns(space.columns, word * TILE + lane, TILE, squares)
+            loaded = simd.load_words(words, space.members, at + lane, quantizer.words, word)
+            simd.store_columns(space.columns, word * TILE + lane, TILE, loaded)
     if quantizer.words >= 2 * F32_LANES:
         for ahead in range(at + TILE, min(at + 2 * TILE, listed)):
             prefetch_run(words, read(space.members, ahead) * quantizer.words, quantizer.words)
-    zeros = total = simd.splat(np.int32(0), TILE)
+    total = simd.splat(np.int32(0), TILE)
     for word in range(quantizer.words):
-        pairs = load(space.columns, word * TILE, TILE)
-        total = simd.minimum(total + add_pair_products(zeros, pairs, pairs), LIMIT**2)
+        total = add_squares(total, load(space.columns, word * TILE, TILE))
     if not state.excluded.size:
-        return total, zeros - 1
+        return total, simd.splat(np.int32(-1), TILE)
     centers = simd.gather(state.excluded, block.base, load(space.members, at, TILE))
     return total, simd.gather(codes.place_of, block.problem * codes.place_of.shape[1], centers)
 
@@ -195,48 +202,37 @@ def _places(codes: Int16Centers, group: int) -> range:
 
 @helper
 def _quad_keys(
-    state: SearchState, codes: Int16Centers, problem: int, place: int, staged: Any, columns: Any
+    state: SearchState, codes: Int16Centers, problem: int, place: int, tile: Any, columns: Any
 ) -> Any:
-    """The keys of the staged rows for the QUAD centres from `place` on."""
-    (squares, excluded), words = staged, codes.words.shape[2]
-    start, biases = problem * codes.biases.shape[1] + place, (squares + 1) >> 1
-    sum0, sum1 = biases + read(codes.biases, start), biases + read(codes.biases, start + 1)
-    sum2, sum3 = biases + read(codes.biases, start + 2), biases + read(codes.biases, start + 3)
-    for word in range(words):
-        x, at = load(columns, word * TILE, TILE), start * words + word * QUAD
-        sum0 = add_pair_products(sum0, x, read(codes.words, at))
-        sum1 = add_pair_products(sum1, x, read(codes.words, at + 1))
-        sum2 = add_pair_products(sum2, x, read(codes.words, at + 2))
-        sum3 = add_pair_products(sum3, x, read(codes.words, at + 3))
+    """The keys of the tile rows for the QUAD centres from `place` on."""
+    squares, excluded = tile
+    scores = quad_scores(codes, problem, place, (squares + 1) >> 1, columns, 0)
     if state.excluded.size:
-        sum0 = simd.select(excluded == place, ABSENT, sum0)
-        sum1 = simd.select(excluded == place + 1, ABSENT, sum1)
-        sum2 = simd.select(excluded == place + 2, ABSENT, sum2)
-        sum3 = simd.select(excluded == place + 3, ABSENT, sum3)
+        scores = without_excluded(scores, place, excluded)
     return (
-        keys_of(sum0, place, codes),
-        keys_of(sum1, place + 1, codes),
-        keys_of(sum2, place + 2, codes),
-        keys_of(sum3, place + 3, codes),
+        keys_of(scores[0], place, codes),
+        keys_of(scores[1], place + 1, codes),
+        keys_of(scores[2], place + 2, codes),
+        keys_of(scores[3], place + 3, codes),
     )
 
 
 @helper
 def _find_least_keys(
-    state: SearchState, block: Block, screen: Any, group: int, listed: int, space: Int16Workspace
+    state: SearchState, block: Block, screen: Codes, group: int, listed: int, space: Int16Workspace
 ) -> None:
     """Find the listed members' two least keys in a group."""
-    codes, stride = screen[1], space.planes.shape[1]
+    codes, stride = screen.centers, space.planes.shape[1]
     pad(space.members, listed, TILE)
     for at in range(0, listed, TILE):
-        staged = _stage(state, block, screen, at, listed, space)
+        tile = _load_tile(state, block, screen, at, listed, space)
         least = second = simd.splat(NO_KEY, TILE)
         for place in _places(codes, group):
-            found = _quad_keys(state, codes, block.problem, place, staged, space.columns)
+            found = _quad_keys(state, codes, block.problem, place, tile, space.columns)
             for i in range(QUAD):
                 second = simd.minimum(simd.maximum(found[i], least), second)
                 least = simd.minimum(found[i], least)
-        least = simd.select(staged[0] < LIMIT**2, least, _OUTSIDE)
+        least = simd.select(tile[0] < LIMIT**2, least, _OUTSIDE)
         if listed == block.size:
             _put(space, _FOUND, at, least)
             _put(space, _FOUND_SECOND, at, second)
@@ -251,7 +247,7 @@ def _find_least_keys(
 
 @helper
 def _merge(
-    state: SearchState, block: Block, screen: Any, group: int, space: Int16Workspace
+    state: SearchState, block: Block, screen: Codes, group: int, space: Int16Workspace
 ) -> None:
     """Merge a group's two least keys into the overall two, and renew the group's lower bounds."""
     (quantizer, codes, _), start = screen, _lower_start(state, block, group)
@@ -272,7 +268,7 @@ def _merge(
 
 @helper
 def _decide(
-    state: SearchState, block: Block, screen: Any, space: Int16Workspace, outside: Any
+    state: SearchState, block: Block, screen: Codes, space: Int16Workspace, outside: Any
 ) -> Any:
     """Label the members by their least keys.
 
@@ -342,29 +338,11 @@ def _keep_nearest(
 
 
 @helper
-def _is_affordable(state: SearchState, distances: int, space: Int16Workspace) -> bool:
-    """Count exact distances, and mark the pass as failed if they far exceed the budget.
-
-    The allowed excess is the budget of a quarter of all rows and a few more, which is an estimate.
-    """
-    space.excess[0] += distances
-    if space.excess[0] > _budget(state, state.labels.size // 4 + 256):
-        space.failed[0] = True
-    return not space.failed[0]
-
-
-@helper
-def _budget(state: SearchState, rows: int) -> int:
-    """The number of exact distances that cost as much as a float32 screen of `rows` rows."""
-    return rows * (state.centers.shape[1] + _ROW_COST) // _DISTANCE_COST
-
-
-@helper
 def _recheck(
     source: Source,
     state: SearchState,
     block: Block,
-    screen: Any,
+    screen: Codes,
     listed: int,
     space: Int16Workspace,
 ) -> None:
@@ -378,13 +356,13 @@ def _recheck(
             listed = _list_for_group(state, block, group, space)
         pad(space.members, listed, TILE)
         for at in range(0, listed, TILE):
-            staged = _stage(state, block, screen, at, listed, space)
+            tile = _load_tile(state, block, screen, at, listed, space)
             members = load(space.members, at, TILE)
             bits = simd.gather(space.planes, _UPPER * space.planes.shape[1], members)
             upper = simd.as_float32(bits)
             present = (1 << min(TILE, listed - at)) - 1
             for place in _places(codes, group):
-                found = _quad_keys(state, codes, block.problem, place, staged, space.columns)
+                found = _quad_keys(state, codes, block.problem, place, tile, space.columns)
                 least = simd.minimum(found[0], found[1])
                 least = simd.minimum(least, simd.minimum(found[2], found[3]))
                 is_out = is_pruned(lower_bounds(least, codes, quantizer), upper)
@@ -401,11 +379,11 @@ def _recheck(
                         write(pairs.centers, paired, center)
                         pending, paired = pending & (pending - 1), paired + 1
                 if paired >= _PAIRS:
-                    if not _is_affordable(state, paired, space):
+                    if not is_affordable(state, paired, space.budget):
                         return
                     _keep_nearest(source, state, block, paired, space)
                     paired = 0
-    space.excess[0] += paired
+    space.budget.excess[0] += paired
     _keep_nearest(source, state, block, paired, space)
 
 
@@ -425,13 +403,13 @@ def assign_int16(
     """`words` holds the codes of all rows if `is_cache`, and else is a buffer for one block."""
     for task in claimed(queue):
         problem, first, size = start_task(state, task)
-        if space.failed[0]:
+        if space.budget.failed[0]:
             continue
         block = Block(problem, first, size, problem * state.labels.shape[1] + first)
         source = table_of(stack, problem, state.labels.shape)
         listed = _find_unsure(state, block, group_of, space)
         slot = table_start(stack, problem, state.labels.shape) + first if is_cache else 0
-        screen = quantizer, codes, words[slot * quantizer.words :]
+        screen = Codes(quantizer, codes, words[slot * quantizer.words :])
         if not is_cache:
             encode_members(source, first, space.members, listed, quantizer, words)
         groups = state.lower.shape[1] if listed else 0
@@ -442,7 +420,7 @@ def assign_int16(
                 _find_least_keys(state, block, screen, group, listed, space)
                 _merge(state, block, screen, group, space)
         listed, outside = _decide(state, block, screen, space, exact.ids)
-        space.excess[0] = max(0, space.excess[0] - _budget(state, size))
+        credit(state, size, space.budget)
         _recheck(source, state, block, screen, listed, space)
-        if _is_affordable(state, outside * state.centers.shape[1] // _DIRECT_SPEEDUP, space):
+        if is_affordable(state, outside * state.centers.shape[1] // DIRECT_SPEEDUP, space.budget):
             label_exactly(source, state, problem, outside, exact)

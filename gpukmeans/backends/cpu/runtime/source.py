@@ -30,6 +30,7 @@ class Source(NamedTuple):
     dtype: int  # an index into `loader.DTYPES`
     lengths: Any  # (n,) under the cosine metric, else empty
     weights: Any  # (n,), or empty
+    counts_copies: bool = False  # each weight is a number of equal rows, and sums as they would
 
 
 EMPTY = read_only(np.empty(0))
@@ -53,12 +54,17 @@ def table_of(stack: Source, problem: int, shape: tuple[int, int]) -> Source:
     first = table_start(stack, problem, shape)
     stop = first + shape[1]
     lengths, weights = stack.lengths[first:stop], stack.weights[first:stop]
-    return Source(stack.values[first:stop], stack.dtype, lengths, weights)
+    return Source(stack.values[first:stop], stack.dtype, lengths, weights, stack.counts_copies)
 
 
 @helper
 def weight_of(rows: Any, row: int) -> float:
     return read(rows.weights, row) if rows.weights.size else 1.0
+
+
+@helper
+def copies_of(source: Source, row: int) -> float:
+    return read(source.weights, row) if source.counts_copies else 1.0
 
 
 @helper

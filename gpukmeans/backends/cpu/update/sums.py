@@ -18,7 +18,14 @@ from gpukmeans.backends.cpu.runtime.launch import task_range, thread_sums
 from gpukmeans.backends.cpu.runtime.loader import load_some_values, load_values
 from gpukmeans.backends.cpu.runtime.memory import read_only
 from gpukmeans.backends.cpu.runtime.simd import load_part, read, store, write
-from gpukmeans.backends.cpu.runtime.source import Source, prefetch_row, table_of, weight_of
+from gpukmeans.backends.cpu.runtime.source import (
+    Source,
+    copies_of,
+    prefetch_row,
+    rows_ahead,
+    table_of,
+    weight_of,
+)
 from gpukmeans.backends.cpu.runtime.task_queue import claimed
 from gpukmeans.backends.datatypes import GAINED, LOST, MASS, Totals
 
@@ -26,15 +33,14 @@ from gpukmeans.backends.datatypes import GAINED, LOST, MASS, Totals
 _ROWS_PER_SEGMENT_TASK = 1 << 13
 ROWS_PER_COMPARISON = 1 << 12  # labels that are compared at a time; the list of moves fits in L1
 _STRIDE = 4 * F64_LANES  # columns that are split into limbs together
-_PREFETCHED_WIDTH = 8  # narrower rows are not prefetched
-_MOVES_AHEAD = 4  # how far ahead to prefetch
+_MIN_MOVES_AHEAD, _MAX_MOVES_AHEAD = 4, 16  # how far ahead to prefetch wide rows, and narrow ones
 
 
 @helper
-def _add_number(limbs: Any, at: int, grid: Any, value: float) -> None:
+def _add_number(limbs: Any, at: int, grid: Any, value: float, copies: float) -> None:
     for index in range(grid.size):
         limb, value = split(value, read(grid, index))
-        write(limbs, at + index, read(limbs, at + index) + limb)
+        write(limbs, at + index, read(limbs, at + index) + copies * limb)
 
 
 @helper
@@ -54,17 +60,19 @@ def _move_columns(
     last, stride = grid.size - 1, sums.shape[3]
     if source.lengths.size:
         point = point / read(source.lengths, row)
-    if source.weights.size:
+    if source.weights.size and not source.counts_copies:
         point, error = two_product(read(source.weights, row), point)
         for index in range(last):
             high, point = split(point, read(grid, index))
             low, error = split(error, read(grid, index))
             _transfer(sums, target + index * stride, origin + index * stride, high + low)
         point = point + error
-    else:
+    else:  # a multiple of a limb is exact, as the sum of its copies would be
+        copies = copies_of(source, row)
         for index in range(last):
             limb, point = split(point, read(grid, index))
-            _transfer(sums, target + index * stride, origin + index * stride, limb)
+            _transfer(sums, target + index * stride, origin + index * stride, limb * copies)
+        point = point * copies
     _transfer(sums, target + last * stride, origin + last * stride, point)  # the last limb
 
 
@@ -89,7 +97,7 @@ def move_row(source: Source, row: int, totals: Totals, new: int, old: int, grids
         _transfer(totals.flow, gainer + MASS * limbs, loser + MASS * limbs, amount)
         _transfer(totals.flow, gainer + GAINED * limbs, -1, amount)
         _transfer(totals.flow, loser + LOST * limbs, -1, amount)
-    _transfer(totals.counts, new, old, simd.splat(1, 1))
+    _transfer(totals.counts, new, old, simd.splat(int(copies_of(source, row)), 1))
 
 
 @helper
@@ -123,6 +131,7 @@ def move_rows(
     their clusters differ. The sums' width is a multiple of F64_LANES, and `found` is workspace.
     """
     (problems, count), k, width = after.shape, totals.counts.shape[1], stack.values.shape[1]
+    lead = min(max(rows_ahead(stack.values), _MIN_MOVES_AHEAD), _MAX_MOVES_AHEAD)
     for task in claimed(queue):
         start = task // (problems * shares) * rows_per_task
         problem, share = task // shares % problems, task % shares
@@ -137,10 +146,11 @@ def move_rows(
                     at = first + read(found, move)
                     write(found, moves, at - first)
                     moves += (low <= read(before, at) < high) | (low <= read(after, at) < high)
+            for move in range(min(lead, moves)):
+                prefetch_row(source.values, first - base + read(found, move), width)
             for move in range(moves):
-                if width >= _PREFETCHED_WIDTH:
-                    ahead = first - base + read(found, min(move + _MOVES_AHEAD, moves - 1))
-                    prefetch_row(source.values, ahead, width)
+                ahead = first - base + read(found, min(move + lead, moves - 1))
+                prefetch_row(source.values, ahead, width)
                 at = first + read(found, move)
                 new, old = read(after, at), read(before, at)
                 new = problem * k + new if low <= new < high else -1
@@ -159,7 +169,9 @@ def _segment_sum(queue: Any, stack: Source, labels: Any, terms: Any, grid: Any, 
         for row in range(first, min(first + _ROWS_PER_SEGMENT_TASK, count)):
             at = problem * count + row
             cluster = problem * k + read(labels, at)
-            _add_number(limbs, cluster * grid.size, grid, weight_of(source, row) * read(terms, at))
+            weight = 1.0 if source.counts_copies else weight_of(source, row)
+            term, copies = weight * read(terms, at), copies_of(source, row)
+            _add_number(limbs, cluster * grid.size, grid, term, copies)
 
 
 def segment_sum(

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 import gpukmeans
 from gpukmeans.backends.common.bounds import REACH
 from gpukmeans.backends.cpu.assign import routing
-from gpukmeans.backends.cpu.assign.routing import Screen
+from gpukmeans.backends.cpu.assign.routing import INT16_SCREENS, Screen
 from gpukmeans.backends.cpu.assign.search import Search
 from gpukmeans.backends.cpu.rows import CpuRows
 from gpukmeans.backends.cpu.runtime.features import BYTE_PRODUCTS, PAIR_PRODUCTS
@@ -20,13 +20,14 @@ from gpukmeans.backends.reference import ReferenceRows
 from tests.support import oracle
 from tests.support.data import HARD_KINDS, blobs, hard, noise
 
-_HAS_INSTRUCTIONS = {Screen.INT8: BYTE_PRODUCTS, Screen.INT16: PAIR_PRODUCTS}
+_HAS_INSTRUCTIONS = {Screen.INT8: BYTE_PRODUCTS} | dict.fromkeys(INT16_SCREENS, PAIR_PRODUCTS)
 
 
 @pytest.fixture(params=[s for s in Screen if _HAS_INSTRUCTIONS.get(s, True)], ids=lambda s: s.name)
 def screen(request, monkeypatch):
     def choose_screen(count, width, k, repeated, suits_int16):
-        return request.param if suits_int16 or request.param is not Screen.INT16 else Screen.FLOAT32
+        is_abandoned = request.param in INT16_SCREENS and not suits_int16
+        return Screen.FLOAT32 if is_abandoned else request.param
 
     monkeypatch.setattr(routing, "choose_screen", choose_screen)
     monkeypatch.setattr(routing, "_GROUPED_ROWS", 0)
@@ -110,6 +111,18 @@ def test_rounding_errors_that_all_point_one_way(screen):
     follow_moving_centres(np.r_[X, -X].astype(np.float32), 20, "euclidean", None, rng)
 
 
+@pytest.mark.parametrize("width", [1, 2, 9])
+def test_rows_within_a_few_int16_steps_of_a_tie(screen, width):
+    rng = np.random.default_rng(0)
+    for _ in range(20):
+        X = rng.normal(size=(2000, width))
+        centers = X[1:7].copy()
+        shares = 0.5 + rng.normal(0, 3e-4, (150, 1))  # few enough for int16 not to give up
+        X[-150:] = centers[0] + shares * (centers[1] - centers[0])
+        labels = CpuRows(X, None, Setting()).nearest(centers[None])[0]
+        assert_array_equal(labels, oracle.labels(X, centers))
+
+
 @pytest.mark.parametrize("kind", HARD_KINDS)
 def test_gains_equal_the_references(screen, kind):
     X, weights = hard(kind, 150, 30), np.arange(150) % 7 * 0.3
@@ -160,10 +173,11 @@ def test_transform_rounds_as_the_definition_beside_float32_ties():
 
 
 @pytest.mark.skipif(not PAIR_PRODUCTS, reason="this CPU has no int16 screen")
-def test_a_search_abandons_int16_midway_without_losing_its_sums():
-    X, _ = blobs(6000, 24, 40, spread=1e-5)
+@pytest.mark.parametrize("width", [8, 24], ids=["without bounds", "with bounds"])
+def test_a_search_abandons_int16_midway_without_losing_its_sums(width):
+    X, _ = blobs(6000, width, 40, spread=1e-5)
     rows, both = CpuRows(X, None, Setting(threads=2)), np.ones(2, bool)
-    assignment, centers = rows.new_assignment(2, 40), np.float64([noise(40, 24)] * 2) * X.std()
+    assignment, centers = rows.new_assignment(2, 40), np.float64([noise(40, width)] * 2) * X.std()
     assignment.assign(centers, both)
     assert rows.suits_int16
     centers[1] = X[np.argsort(X[:, 0])[:40]]  # too close together for int16
