@@ -78,9 +78,9 @@ class Churn(NamedTuple):
 class Steps(NamedTuple):
     """Lloyd steps with no test of convergence: first over-relaxed ones, and then plain ones.
 
-    An over-relaxed step moves each centre `factor` times the way to its cluster's mean. At 2 that is
-    a reflection. The mirror image costs what the old centre did, so the inertia still never rises,
-    but a centre that has a long way to drift does so twice as fast.
+    An over-relaxed step moves each centre `factor` times the way to its cluster's mean. At 2 that
+    is a reflection. The mirror image costs what the old centre did, so the inertia still never
+    rises, but a centre that has a long way to drift does so twice as fast.
     """
 
     over_relaxed: int
@@ -157,7 +157,7 @@ class BirchLimits(NamedTuple):
     squared_radius: float
     max_mass: float  # infinite for no limit
     nearest_only: bool  # try only the nearest subcluster, rather than the nearest that accepts
-    most: int  # subclusters; the phase stops before a row that would open one more
+    max_subclusters: int  # the phase stops before a row that would open one more
 
 
 class ShortlistRequest(NamedTuple):

@@ -7,7 +7,7 @@ rule of the ski-rental problem: it loses at most twice as much time as the best 
 
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from gpukmeans.backends.common.moving_averages import ArrayAverages
 from gpukmeans.backends.cpu.rows import CpuRows
 from gpukmeans.backends.cpu.runtime.compiler import NotCompiled, may_compile
 from gpukmeans.backends.cpu.small_tables import SmallAssignment
-from gpukmeans.backends.datatypes import Totals
+from gpukmeans.backends.datatypes import Steps, Totals
 from gpukmeans.backends.protocol import MovingAverages
 from gpukmeans.backends.resident import ResidentAssignmentBase
 from gpukmeans.backends.uncompiled import UncompiledAssignment, UncompiledRows, numpy_time
@@ -82,7 +82,7 @@ class OpportunisticRows(CpuRows):
 
 
 class OpportunisticAssignment(ResidentAssignmentBase):
-    """The CPU's assignment until one of its kernels is missing, then an `UncompiledAssignment`."""
+    """The CPU's assignment until a kernel is missing, and then an `UncompiledAssignment`."""
 
     rows: OpportunisticRows
 
@@ -90,17 +90,23 @@ class OpportunisticAssignment(ResidentAssignmentBase):
         self.rows, self._shape = rows, (problems, k)
         self._compiled: ResidentAssignmentBase | None = None
         self._uncompiled: UncompiledAssignment | None = None
+        self._centers: np.ndarray | None = None  # of the last compiled pass
+
+    @property
+    def labels(self) -> np.ndarray:  # type: ignore[override]
+        return cast(ResidentAssignmentBase, self._uncompiled or self._compiled).labels
 
     def assign(self, centers: np.ndarray, active: np.ndarray) -> Totals:
         rows = self.rows
-        # A pass that fails may have changed some labels already.
-        before = None if self._compiled is None else self.labels.copy()
         if self._uncompiled is None:
             token = may_compile.set(numpy_time.repays_compiling)
             try:
                 self._compiled = self._compiled or CpuRows.bounded_assignment(rows, *self._shape)
-                self.labels = self._compiled.labels
-                return self._compiled.assign(centers, active)
+                totals = self._compiled.assign(centers, active)
+                if self._centers is None:
+                    self._centers = centers.copy()
+                np.copyto(self._centers, centers, where=active[:, None, None])
+                return totals
             except NotCompiled:
                 self._compiled = None
             finally:
@@ -108,14 +114,18 @@ class OpportunisticAssignment(ResidentAssignmentBase):
         started = time.perf_counter()
         if self._uncompiled is None:
             self._uncompiled = UncompiledAssignment(rows.uncompiled, *self._shape)
-            if before is not None:
-                self._uncompiled.relabel(before)
+            if self._centers is not None:  # the pass that failed may have changed some labels
+                self._uncompiled.assign(self._centers, np.ones_like(active))
         totals = self._uncompiled.assign(centers, active)
-        self.labels = self._uncompiled.labels
         numpy_time.add_since(started)
         return totals
 
-    def take_steps(self, *arguments: Any) -> tuple[np.ndarray, Totals]:  # type: ignore[override]
-        if isinstance(self._compiled, SmallAssignment):  # it has one kernel, which `assign` has run
-            return self._compiled.take_steps(*arguments)
-        return super().take_steps(*arguments)
+    def take_steps(
+        self, centers: np.ndarray, totals: Totals, steps: Steps, active: np.ndarray
+    ) -> tuple[np.ndarray, Totals]:
+        if not isinstance(self._compiled, SmallAssignment):
+            return super().take_steps(centers, totals, steps, active)
+        # It has a single kernel, which `assign` has already run.
+        centers, totals = self._compiled.take_steps(centers, totals, steps, active)
+        self._centers = centers.copy()
+        return centers, totals

@@ -15,13 +15,13 @@ import threadpoolctl
 
 from gpukmeans.utils.cgroups import cgroup_folders
 
-MOST_THREADS = 1024  # only guards against a mistaken argument
+MAX_THREADS = 1024  # only guards against a mistaken argument
 _QUOTA_FILES = {1: ("cpu.cfs_quota_us", "cpu.cfs_period_us"), 2: ("cpu.max",)}  # by cgroup version
 _DASK_HASH_SEED = "6640"  # Dask sets PYTHONHASHSEED to this whenever it sets OMP_NUM_THREADS
 
 
 def default_threads() -> int:
-    threads = _OMP_NUM_THREADS or max(1, _usable_cpus() // _concurrent_dask_tasks())
+    threads = _OMP_NUM_THREADS or max(1, _usable_cpus() // (dask_worker_threads() or 1))
     return min(threads, _limit.threads)
 
 
@@ -41,7 +41,7 @@ def _usable_cpus() -> int:
 @cache
 def _cpu_quota(root: Path = Path("/")) -> int:
     """The least quota of this process's cgroups, rounded up to whole CPUs."""
-    cpus = MOST_THREADS
+    cpus = MAX_THREADS
     for folder, version in cgroup_folders("cpu", root):
         with suppress(OSError, ValueError):  # not visible from here, or "max"
             text = " ".join((folder / name).read_text() for name in _QUOTA_FILES[version])
@@ -59,14 +59,14 @@ def _windows_affinity() -> int:
     return len(psutil.Process().cpu_affinity()) or os.cpu_count() or 1
 
 
-def _concurrent_dask_tasks() -> int:
-    """Within a Dask task, the number of tasks that its worker runs at once. Otherwise 1."""
+def dask_worker_threads() -> int | None:
+    """Within a task on a Dask worker, the number of tasks that it runs at once. Otherwise None."""
     if get_worker := getattr(sys.modules.get("distributed"), "get_worker", None):
         try:
             return get_worker().state.nthreads
         except ValueError:  # not within a task
             pass
-    return 1
+    return None
 
 
 def _read_omp_num_threads() -> int:
@@ -80,7 +80,7 @@ def _read_omp_num_threads() -> int:
         initial = {} if sys.platform == "win32" else psutil.Process().environ()
         value = initial.get("OMP_NUM_THREADS", "")
     first = value.partition(",")[0].strip()
-    return min(int(first), MOST_THREADS) if first.isdecimal() else 0
+    return min(int(first), MAX_THREADS) if first.isdecimal() else 0
 
 
 def _has_started_dask_workers() -> bool:
@@ -94,7 +94,7 @@ def _has_started_dask_workers() -> bool:
 class _Limit(threading.local):
     """The limit from `threadpoolctl`. As with OpenMP, it holds for the thread that set it."""
 
-    threads = MOST_THREADS
+    threads = MAX_THREADS
 
 
 class _Controller(threadpoolctl.LibController):
@@ -111,7 +111,7 @@ class _Controller(threadpoolctl.LibController):
 
     def set_num_threads(self, num_threads: int) -> None:
         # A limit ends by setting the earlier count again, which must not stay on as a limit.
-        _limit.threads = MOST_THREADS
+        _limit.threads = MAX_THREADS
         if 0 < num_threads < default_threads():
             _limit.threads = num_threads
 
