@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gpukmeans.algorithms.annealing import anneal, regions
+from gpukmeans.algorithms.annealing import anneal, regions, short_run
 from gpukmeans.algorithms.lloyd import Iteration, Lloyd, Solution, Watcher
 from gpukmeans.algorithms.local_search.refine import has_small_clusters, refine, refine_needs
 from gpukmeans.algorithms.one_column import is_solvable, one_column_needs, optimal_centers
@@ -63,6 +63,9 @@ class Plan:
     def anneals(self, shape: tuple[int, int], k: int) -> bool:
         return not self.has_given_centers and self.refines and anneal.suits_annealing(shape, k)
 
+    def may_anneal_briefly(self, shape: tuple[int, int], k: int) -> bool:
+        return self.refine is None and short_run.suits_shape(shape, k)
+
     def needs(self, shape: tuple[int, int], k: int) -> Needs:
         """The memory that `cluster` needs for a table of this shape."""
         count, width = shape
@@ -80,7 +83,13 @@ class Plan:
         plain = *self.seeding_needs(shape, k), Stage(clusters=k * restarts_at_once(count, self))
         if not self.refines or k == 1:
             return plain
-        return *plain, *refine_needs(shape, k, self.refine), *imbalance.refit_needs(shape, k)
+        briefly = short_run.short_run_needs(k) if self.may_anneal_briefly(shape, k) else ()
+        return (
+            *plain,
+            *refine_needs(shape, k, self.refine),
+            *briefly,
+            *imbalance.refit_needs(shape, k),
+        )
 
     def sample_needs(self, shape: tuple[int, int], k: int) -> Needs:
         """The memory that a fit on a sample of this shape needs, with the sample itself."""
@@ -125,7 +134,7 @@ def cluster_each(
     else:
         solutions = _best_descents(rows, k, plan, rngs, watch)
         if plan.refines and not is_stopped(watch):
-            solutions = refine(rows, solutions, plan.refine, plan.max_iter, plan.tol, rngs, watch)
+            solutions = _improve(rows, solutions, plan, rngs, watch)
     if not plan.refines or k == 1:
         return solutions
     return [
@@ -155,6 +164,23 @@ def _best_descents(
         if is_stopped(watch):
             break
     return best
+
+
+def _improve(
+    rows: Rows, starts: list[Solution], plan: Plan, rngs: Generators, watch: StickyWatcher | None
+) -> list[Solution]:
+    """Leave each table's local minimum, by local search or by a short annealing run."""
+    tables, limits = tables_of(rows), (plan.max_iter, plan.tol)
+    if plan.may_anneal_briefly(rows.shape, starts[0].centers.shape[0]):
+        overlaps = [*map(short_run.clusters_overlap, tables, starts)]
+        if any(overlaps):
+            return [
+                short_run.anneal_briefly(table, start, *limits, rng, watch)
+                if overlap
+                else refine(table, [start], None, *limits, [rng], watch)[0]
+                for table, start, rng, overlap in zip(tables, starts, rngs, overlaps, strict=True)
+            ]
+    return refine(rows, starts, plan.refine, *limits, rngs, watch)
 
 
 def _best_annealing(

@@ -33,7 +33,7 @@ _MIN_ROWS_PER_CENTER = 4
 _MIN_CENTERS = 64
 _MIN_CENTERS_IF_FEW_VALUES = 256
 _FEW_CENTER_VALUES = 1 << 14  # k × d
-_MAX_COLUMNS = 1 << 13  # wider rows are mostly sparse, and a step's k × d work outweighs a pass
+MAX_COLUMNS = 1 << 13  # wider rows are mostly sparse, and a step's k × d work outweighs a pass
 
 _BATCHES_PER_PASS = 12
 _MAX_BATCH_ROWS_PER_CENTER = 512  # more rows would hardly make a step more exact
@@ -89,7 +89,7 @@ def suits_annealing(shape: tuple[int, int], k: int) -> bool:
     count, width = shape
     min_centers = _MIN_CENTERS if k * width >= _FEW_CENTER_VALUES else _MIN_CENTERS_IF_FEW_VALUES
     has_rows = count >= max(_MIN_ROWS, _MIN_ROWS_PER_CENTER * k)
-    return k >= min_centers and has_rows and width <= _MAX_COLUMNS
+    return k >= min_centers and has_rows and width <= MAX_COLUMNS
 
 
 def default_polishing_rounds(count: int, k: int) -> int:

@@ -3,8 +3,9 @@
 The budget is counted in estimated work, never by the clock, so the result does not depend on the
 machine. A unit of work is about a nanosecond on one CPU core.
 
-The numbers and formulas here are estimates, for which no measurement is recorded.
-`python -m bench.quality` shows their joint effect on inertia and time.
+The numbers for medium tables were found by varying each in turn, for the least time at a given
+inertia on the sets of `python -m bench.quality --tables medium_sets`. The others are estimates, for
+which no measurement is recorded. The other tables of `bench.quality` show their joint effect.
 """
 
 import math
@@ -14,21 +15,43 @@ import numpy as np
 
 from gpukmeans.backends.datatypes import Steps
 
+# A table is *medium* between these numbers of rows. Its search is a few rounds with relaxation.
+_MAX_TINY_ROWS, _MAX_MEDIUM_ROWS = 1280, 12_000
+
 # The Lloyd steps that follow the swaps of a trial:
-_OVER_RELAXED_STEPS, _OVER_RELAXED_STEPS_ON_SUMMARY = 5, 8
-_PLAIN_STEPS = 2
+_STEPS, _STEPS_ON_SUMMARY, _MEDIUM_STEPS = Steps(5, 2), Steps(8, 2), Steps(4, 1)
 
 _MAX_TRIALS = 24
 _MIN_TRIALS_IF_ROUNDS_GIVEN = 4
+_MIN_MEDIUM_TRIALS = 4
 _HARTIGAN_ROWS_PER_CENTER = 32  # with fewer, each trial ends with a round of Hartigan moves
-_TINY_ROWS = 2000  # up to here rounds are so cheap that they run even if no swap looks promising
 
 # One step of all trials may take a fixed amount of work plus some for each row, up to a limit.
 _STEP_WORK, _STEP_WORK_PER_ROW = 50_000, 25
 _SUMMARY_STEP_WORK, _SUMMARY_STEP_WORK_PER_ROW = 25_000, 4
 _MAX_STEP_WORK = 120_000
 _LARGE_STEP_SHARE = 1 / 8  # or it may take this share of a pass over all rows, if that is more
-_MIN_SEARCH_WORK = 2e7  # the whole search may always take this much
+_MIN_SEARCH_WORK = 2e7  # the whole search may always take this much,
+_SHARE_OF_LLOYD = 0.5  # or this share of the first descent's work,
+_FREE_ROUNDS = 2  # and then so many rounds more
+
+# The rounds worth making, and the failures worth waiting out, grow with the *doublings* of k and of
+# the rows. The rows are counted in units of `_ROWS_UNIT`.
+_ROWS_UNIT = 500
+_BASE_ROUNDS, _ROUNDS_PER_K_DOUBLING, _ROUNDS_PER_ROWS_DOUBLING = 1.2, 0.5, 2
+_BASE_PATIENCE, _PATIENCE_PER_ROWS_DOUBLING, _MAX_PATIENCE = 2, 0.5, 4
+
+_MEDIUM_STEP_WORK = 120_000
+_MIN_MEDIUM_ROUNDS, _MEDIUM_ROUNDS_PER_K_DOUBLING = 2, 0.75
+_MEDIUM_PATIENCE = 2
+_NOISY_TRIALS, _NOISY_STEPS = 2, 48
+_MAX_NOISY_VALUES = 4096  # k × d; wider centres gain little from noise, and would need much of it
+
+# The work of a Lloyd step for one row: a fixed part, a part for reading each column, and a part for
+# each of the k × d values of the centres. Many values go to a faster screen, which has a setup.
+_ROW_WORK, _COLUMN_WORK = 3, 1 / 4
+_VALUE_WORK, _SCREEN_WORK, _SCREENED_VALUE_WORK = 1 / 200, 20, 1 / 1000
+_ROWS_PER_CENTER = 10  # updating a centre takes as long as labelling so many rows
 
 
 class Budget(NamedTuple):
@@ -36,10 +59,10 @@ class Budget(NamedTuple):
     steps: Steps  # in a trial
     rounds: np.ndarray  # (t,) the most for each table
     patience: float  # so many failed rounds in a row end the search
-    moves_rows: bool  # whether each trial ends with a round of Hartigan moves
-    stops_early: bool  # whether the search ends as soon as `Swaps.can_improve` is false
+    moves_rows: bool = False  # whether each trial ends with a round of Hartigan moves
+    stops_early: bool = False  # whether the search ends as soon as `Swaps.can_improve` is false
     noisy_trials: int = 0  # in a relaxation, which follows every other round
-    noisy_steps: int = 0
+    noisy_steps: int = 0  # in such a trial
 
     @classmethod
     def of(
@@ -50,27 +73,43 @@ class Budget(NamedTuple):
         Lloyd has taken `n_iter` iterations on each table. Unless `rounds` are given, small data
         gets a fixed amount of work, and large data about half of what Lloyd has taken.
         """
-        count, (row_work, trial_work) = shape[0], _step_work(shape, k)
+        (count, width), (row_work, trial_work) = shape, _step_work(shape, k)
         is_summary, trials = count < all_rows, trial_count(shape, k, all_rows, rounds)
-        steps = _OVER_RELAXED_STEPS_ON_SUMMARY if is_summary else _OVER_RELAXED_STEPS
+        steps = _STEPS_ON_SUMMARY if is_summary else _STEPS
         if rounds is not None:
-            limits = np.full(len(n_iter), float(rounds))
+            steps = steps._replace(over_relaxed=2 * steps.over_relaxed)
+            return cls(trials, steps, np.full(len(n_iter), rounds * 1.0), math.inf, not is_summary)
+        if is_medium(all_rows):
+            most = max(_MIN_MEDIUM_ROUNDS, math.floor(_MEDIUM_ROUNDS_PER_K_DOUBLING * math.log2(k)))
             return cls(
-                trials, Steps(2 * steps, _PLAIN_STEPS), limits, math.inf, not is_summary, False
+                trials,
+                _MEDIUM_STEPS,
+                rounds=np.full(len(n_iter), most),
+                patience=_MEDIUM_PATIENCE,
+                stops_early=True,
+                noisy_trials=_NOISY_TRIALS * (k * width <= _MAX_NOISY_VALUES),
+                noisy_steps=_NOISY_STEPS,
             )
 
-        # The rounds worth making grow with the logarithms of k and of the rows.
-        log_rows = math.log2(1 + all_rows / 500)
-        allowance = np.maximum(_MIN_SEARCH_WORK, all_rows * row_work / 2 * np.array(n_iter))
-        affordable = 2 + allowance / (trials * trial_work * (steps + _PLAIN_STEPS))
+        doublings = math.log2(1 + all_rows / _ROWS_UNIT)
+        worthwhile = _BASE_ROUNDS + _ROUNDS_PER_K_DOUBLING * math.log2(k)
+        worthwhile += _ROUNDS_PER_ROWS_DOUBLING * doublings
+        lloyd_work = all_rows * row_work * np.array(n_iter)
+        allowance = np.maximum(_MIN_SEARCH_WORK, _SHARE_OF_LLOYD * lloyd_work)
+        round_work = trials * trial_work * (steps.over_relaxed + steps.plain)
+        patience = _BASE_PATIENCE + _PATIENCE_PER_ROWS_DOUBLING * doublings
         return cls(
             trials,
-            Steps(steps, _PLAIN_STEPS),
-            rounds=np.floor(np.minimum(1.2 + math.log2(k) / 2 + 2 * log_rows, affordable)),
-            patience=min(2 + log_rows / 2, 4, k - 1),
+            steps,
+            rounds=np.floor(np.minimum(worthwhile, _FREE_ROUNDS + allowance / round_work)),
+            patience=min(patience, _MAX_PATIENCE, k - 1),
             moves_rows=count < _HARTIGAN_ROWS_PER_CENTER * k and trials > 1 and not is_summary,
-            stops_early=all_rows > _TINY_ROWS,
+            stops_early=all_rows > _MAX_TINY_ROWS,  # tiny rounds are too cheap to be worth saving
         )
+
+
+def is_medium(count: int) -> bool:
+    return _MAX_TINY_ROWS < count <= _MAX_MEDIUM_ROWS
 
 
 def trial_count(shape: tuple[int, int], k: int, all_rows: int, rounds: int | None) -> int:
@@ -84,11 +123,14 @@ def trial_count(shape: tuple[int, int], k: int, all_rows: int, rounds: int | Non
     trials = min(int(work / trial_work), _MAX_TRIALS)
     if rounds is not None:
         return max(trials, _MIN_TRIALS_IF_ROUNDS_GIVEN)
+    if is_medium(all_rows):
+        trials = min(max(int(_MEDIUM_STEP_WORK / trial_work), _MIN_MEDIUM_TRIALS), _MAX_TRIALS)
     return min(max(trials, 1), 3 * k - 2)  # few centres allow only few different swaps
 
 
 def _step_work(shape: tuple[int, int], k: int) -> tuple[float, float]:
-    """The work of a Lloyd step for one row, and for a trial. A centre counts as 10 rows."""
+    """The work of a Lloyd step for one row, and for a trial."""
     count, width = shape
-    row_work = 3 + width / 4 + min(width * k / 200, 20 + width * k / 1000)
-    return row_work, (count + 10 * k) * row_work
+    to_centers = min(k * width * _VALUE_WORK, _SCREEN_WORK + k * width * _SCREENED_VALUE_WORK)
+    row_work = _ROW_WORK + width * _COLUMN_WORK + to_centers
+    return row_work, (count + _ROWS_PER_CENTER * k) * row_work

@@ -4,16 +4,17 @@ Swaps on large data are tried on a *summary*: the means of many small subcluster
 mass. For centres that cut no subcluster, its inertia differs from that of all rows by a constant.
 """
 
+from functools import partial
 from typing import Any
 
 from gpukmeans.algorithms import sampling
 from gpukmeans.algorithms.lloyd import Lloyd, Solution, Watcher
-from gpukmeans.algorithms.local_search.budget import Budget, trial_count
+from gpukmeans.algorithms.local_search.budget import Budget, is_medium, trial_count
 from gpukmeans.algorithms.local_search.hartigan import run_hartigan
 from gpukmeans.algorithms.local_search.subclusters import subcluster_means
 from gpukmeans.algorithms.local_search.swap_search import search_swaps
 from gpukmeans.algorithms.sampling import Generators
-from gpukmeans.backends.datatypes import Array
+from gpukmeans.backends.datatypes import Array, Steps
 from gpukmeans.backends.protocol import ResidentRows, Rows
 from gpukmeans.memory.stages import Needs, Stage
 
@@ -28,7 +29,8 @@ _SMALL_CLUSTER_ROWS = 128
 # With more columns, centres cut many subclusters: a summary of few such rows was measured to cost
 # 0.1 to 0.4% of inertia.
 _NARROW_COLUMNS = 32
-_MIN_REDUCTION = 4  # few rows are summarised only if the summary is so many times smaller
+_MIN_MEDIUM_SUBCLUSTERS, _MEDIUM_SUBCLUSTERS_PER_CENTER = 384, 20
+_MIN_REDUCTION = 2  # few rows are summarised only if the summary is so many times smaller
 
 # The size of a summary. It follows the number of rows within limits, unless k asks for more.
 _WIDE_ROWS_PER_SUBCLUSTER, _NARROW_ROWS_PER_SUBCLUSTER = 8, 12
@@ -41,8 +43,9 @@ _SAMPLED_ROWS_PER_SUBCLUSTER = 8  # where a sample of sparse rows takes the summ
 # The descents that end an automatic search:
 _FINAL_ITERATIONS = 40  # or twice those of the first descent, if that is more
 _FINAL_TOL_SHARE = 0.25
-# Rows that were summarised have larger clusters, in which Hartigan moves gain less.
-_HARTIGAN_ROUNDS, _HARTIGAN_ROUNDS_IF_SUMMARY = 8, 4
+_SETTLING_STEPS = Steps(6, 1, 1.8)
+_HARTIGAN_ROUNDS = 8
+_HARTIGAN_ROUND_ROWS = 256
 
 
 def refine(
@@ -62,30 +65,50 @@ def refine(
     if k == 1 or not any(start.inertia for start in starts):
         return starts
     centers = rows.xp.stack([start.centers for start in starts])
-    has_few_rows = _has_few_rows(rows.shape, k)
-    rows = sampling.gather(rows) if has_few_rows else rows
+    rows = sampling.gather(rows) if _has_few_rows(rows.shape, k) else rows
     searched = _rows_to_search(rows, centers, rounds is None, rngs)
-
-    def is_stopped(centers: Array) -> bool:
-        return watch is not None and watch(starts[0].history[-1], centers[0, ...])
-
-    n_iter = [len(start.history) for start in starts]
     if searched is not None:
+        n_iter = [len(start.history) for start in starts]
         budget = Budget.of(searched.shape, k, count, n_iter, rounds)
-        centers = search_swaps(searched, centers, budget, rngs, is_stopped)
+        centers = search_swaps(searched, centers, budget, rngs, partial(_is_stopped, watch, starts))
+    return descend_again(rows, starts, centers, rounds, max_iter, tol, watch)
+
+
+def descend_again(
+    rows: Rows,
+    starts: list[Solution],
+    centers: Array,
+    rounds: int | None,
+    max_iter: int,
+    tol: float,
+    watch: Watcher | None,
+) -> list[Solution]:
+    """The end of `refine`: descend from the (t, k, d) centres that a search has found."""
+    (count, _), k = rows.shape, centers.shape[1]
     limits, final_tol = [max_iter] * len(starts), 0.0
     if rounds is None:
-        limits = [min(max_iter, max(_FINAL_ITERATIONS, 2 * taken)) for taken in n_iter]
+        limits = [min(max_iter, max(_FINAL_ITERATIONS, 2 * len(own.history))) for own in starts]
         final_tol = tol * _FINAL_TOL_SHARE
-    lloyd: Lloyd[Any] = Lloyd(rows, centers)  # the rows are resident if they are few
-    lloyd.descend(limits, final_tol, watch)
-    if has_few_rows and not is_stopped(lloyd.centers):
-        run_hartigan(lloyd, _HARTIGAN_ROUNDS if searched is rows else _HARTIGAN_ROUNDS_IF_SUMMARY)
+    has_few_rows = _has_few_rows(rows.shape, k)
+    lloyd: Lloyd[Any] = Lloyd(sampling.gather(rows) if has_few_rows else rows, centers)
+    hartigan_rounds = _HARTIGAN_ROUNDS * has_few_rows
+    if rounds is None and is_medium(count) and has_few_rows:
+        lloyd.take_steps(_SETTLING_STEPS)
+        hartigan_rounds = min(_HARTIGAN_ROUNDS, _HARTIGAN_ROUND_ROWS * k // count)
+    else:
+        lloyd.descend(limits, final_tol, watch)
+    if hartigan_rounds and not _is_stopped(watch, starts, lloyd.centers):
+        run_hartigan(lloyd, hartigan_rounds)
+    if has_few_rows:
         lloyd.descend(limits, final_tol, watch)
     return [
         result.with_history_of(start) if result.inertia < start.inertia else start
         for start, result in zip(starts, lloyd.finish(), strict=True)
     ]
+
+
+def _is_stopped(watch: Watcher | None, starts: list[Solution], centers: Array) -> bool:
+    return watch is not None and watch(starts[0].history[-1], centers[0, ...])
 
 
 def refine_needs(shape: tuple[int, int], k: int, rounds: int | None) -> Needs:
@@ -112,13 +135,17 @@ def _has_few_rows(shape: tuple[int, int], k: int) -> bool:
 def _summary_size(shape: tuple[int, int], k: int, is_automatic: bool) -> int | None:
     """The number of subclusters. None is a search of all rows, and 0 is no search at all."""
     count, width = shape
+    if is_automatic and is_medium(count):
+        size = max(_MIN_MEDIUM_SUBCLUSTERS, _MEDIUM_SUBCLUSTERS_PER_CENTER * k)
+        if count > _MIN_REDUCTION * size and size * width <= _MAX_SUMMARY_VALUES:
+            return size
     if is_narrow := width <= _NARROW_COLUMNS:
         size = max(count // _NARROW_ROWS_PER_SUBCLUSTER, _MIN_SUBCLUSTERS_IF_NARROW)
     else:
         size = count // _WIDE_ROWS_PER_SUBCLUSTER
     size = max(min(size, _MAX_SUBCLUSTERS_FOR_SMALL_K), _SUBCLUSTERS_PER_CENTER * k)
     size, min_size = min(size, _MAX_SUMMARY_VALUES // width), _MIN_SUBCLUSTERS_PER_CENTER * k
-    summary_pays = is_automatic and is_narrow and count > _MIN_REDUCTION * size
+    summary_pays = is_automatic and is_narrow and count > 4 * size
     if _has_few_rows(shape, k) and not summary_pays:
         return None
     return 0 if is_automatic and size < min_size else max(size, min_size)

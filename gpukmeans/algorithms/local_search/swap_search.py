@@ -84,7 +84,7 @@ def search_swaps(
         typical = np.maximum(1.0, (typical + counts[each_table, winners] * has_gained) / 2)
         # Failures do not end the search before trial 1 is down to a single swap.
         running &= (done < budget.rounds) & ((failures < budget.patience) | (counts[:, 1] > 1))
-        if budget.noisy_steps and done % _ROUNDS_PER_RELAXATION == 1 and running.any():
+        if budget.noisy_trials and done % _ROUNDS_PER_RELAXATION == 1 and running.any():
             centers = relax(rows, centers, lowest, budget, rngs, running)
     return best
 
