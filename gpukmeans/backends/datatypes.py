@@ -89,6 +89,15 @@ class Steps(NamedTuple):
     noise: Array | None = None  # (over_relaxed, b, k, d) added to the centres; 0 where inactive
 
 
+class TwoNearest(NamedTuple):
+    """All are (b, n). A row's *runner-up* is the nearest centre other than its own."""
+
+    labels: Array
+    distances: Array
+    runner_ups: Array
+    runner_up_distances: Array
+
+
 class Picks(NamedTuple):
     """Chosen rows of one problem."""
 

@@ -68,6 +68,7 @@ class OpportunisticRows(CpuRows):
     shortlists = _or_numpy(CpuRows.shortlists)
     sides = _or_numpy(CpuRows.sides)
     totals = _or_numpy(CpuRows.totals)
+    two_nearest = _or_numpy(CpuRows.two_nearest)
     unsquared_distances = _or_numpy(CpuRows.unsquared_distances)
     update_min_distances = _or_numpy(CpuRows.update_min_distances)
 

@@ -40,6 +40,7 @@ from gpukmeans.backends.datatypes import (
     Steps,
     Subclusters,
     Totals,
+    TwoNearest,
 )
 from gpukmeans.utils.caching import cached_property
 
@@ -194,6 +195,9 @@ class ResidentRows(Rows, Protocol):
 
     def nearest(self, centers: Array, excluded: Array | None = None) -> Array:
         """(b, n) int32 labels against (b, k, d) centres, skipping the (b, n) `excluded` ones."""
+
+    def two_nearest(self, centers: Array, labels: Array | None = None) -> TwoNearest:
+        """Each row's own centre and its runner-up. Its own is the nearest, unless `labels` say."""
 
     def checked_labels(self, centers: Array, cache: dict[Any, Any] | None) -> Array:
         """(n,) labels against (k, d) centres, of rows that may not have been checked yet.

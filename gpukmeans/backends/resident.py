@@ -44,6 +44,7 @@ from gpukmeans.backends.datatypes import (
     Steps,
     Subclusters,
     Totals,
+    TwoNearest,
 )
 from gpukmeans.backends.protocol import (
     GeneralAverages,
@@ -135,6 +136,12 @@ class ResidentRowsBase(ABC):
             centers.append(taken.as_centers()[:, None, :])
             distances = self.update_min_distances(distances, centers[-1])
         return xp.concat(centers, axis=1), xp.concat(farthest, axis=1), distances
+
+    def two_nearest(self, centers: Array, labels: Array | None = None) -> TwoNearest:
+        labels = self.nearest(centers) if labels is None else labels
+        runner_ups = self.nearest(centers, excluded=labels)
+        distances = self.own_distances(centers, labels)
+        return TwoNearest(labels, distances, runner_ups, self.own_distances(centers, runner_ups))
 
     def update_min_distances(self, distances: Array | None, centers: Array) -> Array:
         fresh = self.own_distances(centers, self.nearest(centers))

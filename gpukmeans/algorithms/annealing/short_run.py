@@ -22,7 +22,7 @@ _MIN_CENTERS = 10  # with fewer, a round of swaps tries a good share of all that
 _MIN_ROWS_PER_CENTER = 4
 # The mean distance between neighbouring centres, over that of the rows to their centres. It is
 # about 6 for evenly spread rows of two columns, and below 1 for embeddings.
-_MAX_SEPARATION = 2.5
+_MAX_SEPARATION = 1.4
 _STEPS, _BATCHES_PER_PASS = 32, 8
 
 

@@ -19,7 +19,7 @@ from gpukmeans.backends.datatypes import Steps
 _MAX_TINY_ROWS, _MAX_MEDIUM_ROWS = 1280, 12_000
 
 # The Lloyd steps that follow the swaps of a trial:
-_STEPS, _STEPS_ON_SUMMARY, _MEDIUM_STEPS = Steps(5, 2), Steps(8, 2), Steps(4, 1)
+_STEPS, _STEPS_ON_SUMMARY, _MEDIUM_STEPS = Steps(5, 2), Steps(8, 2), Steps(7, 1)
 
 _MAX_TRIALS = 24
 _MIN_TRIALS_IF_ROUNDS_GIVEN = 4
@@ -44,8 +44,10 @@ _BASE_PATIENCE, _PATIENCE_PER_ROWS_DOUBLING, _MAX_PATIENCE = 2, 0.5, 4
 _MEDIUM_STEP_WORK = 120_000
 _MIN_MEDIUM_ROUNDS, _MEDIUM_ROUNDS_PER_K_DOUBLING = 2, 0.75
 _MEDIUM_PATIENCE = 2
+_FEW_CENTERS = 8  # up to here one round tries most swaps, so its failure ends the search
 _NOISY_TRIALS, _NOISY_STEPS = 2, 48
-_MAX_NOISY_VALUES = 4096  # k × d; wider centres gain little from noise, and would need much of it
+_MAX_NOISY_COLUMNS = 12  # wider centres gain little from noise
+_MAX_NOISY_CENTERS = 512  # bounds the memory of the noise at 5 MB
 
 # The work of a Lloyd step for one row: a fixed part, a part for reading each column, and a part for
 # each of the k × d values of the centres. Many values go to a faster screen, which has a setup.
@@ -85,9 +87,10 @@ class Budget(NamedTuple):
                 trials,
                 _MEDIUM_STEPS,
                 rounds=np.full(len(n_iter), most),
-                patience=_MEDIUM_PATIENCE,
+                patience=1 if k <= _FEW_CENTERS else _MEDIUM_PATIENCE,
                 stops_early=True,
-                noisy_trials=_NOISY_TRIALS * (k * width <= _MAX_NOISY_VALUES),
+                noisy_trials=_NOISY_TRIALS
+                * (width <= _MAX_NOISY_COLUMNS and k <= _MAX_NOISY_CENTERS),
                 noisy_steps=_NOISY_STEPS,
             )
 

@@ -14,9 +14,8 @@ from functools import partial
 import numpy as np
 
 from gpukmeans.algorithms.lloyd import Lloyd
-from gpukmeans.algorithms.local_search.two_nearest import TwoNearest
 from gpukmeans.backends.common.exact import TINIEST
-from gpukmeans.backends.datatypes import Array, Totals
+from gpukmeans.backends.datatypes import Array, Totals, TwoNearest
 from gpukmeans.backends.protocol import ResidentRows
 
 # A round makes this share of the paying moves, since two rows that trade places can undo each
@@ -81,7 +80,7 @@ def move_costs(
 
     The last two are (b, n), and per unit of the row's weight. A row that is alone saves nothing.
     """
-    xp, nearest, (problems, k) = rows.xp, TwoNearest.of(rows, centers, labels), mass.shape
+    xp, nearest, (problems, k) = rows.xp, rows.two_nearest(centers, labels), mass.shape
     weights = 1.0 if rows.weights is None else rows.by_problem(rows.weights, problems)
     flat_mass, offsets = xp.reshape(mass, (-1,)), xp.arange(0, problems * k, k)[:, None]
     own, other = (

@@ -29,7 +29,12 @@ _SMALL_CLUSTER_ROWS = 128
 # With more columns, centres cut many subclusters: a summary of few such rows was measured to cost
 # 0.1 to 0.4% of inertia.
 _NARROW_COLUMNS = 32
-_MIN_MEDIUM_SUBCLUSTERS, _MEDIUM_SUBCLUSTERS_PER_CENTER = 384, 20
+_MIN_MEDIUM, _MAX_MEDIUM, _MEDIUM_ROWS_PER_SUBCLUSTER, _MEDIUM_SUBCLUSTERS_PER_CENTER = (
+    192,
+    512,
+    16,
+    20,
+)
 _MIN_REDUCTION = 2  # few rows are summarised only if the summary is so many times smaller
 
 # The size of a summary. It follows the number of rows within limits, unless k asks for more.
@@ -45,7 +50,7 @@ _FINAL_ITERATIONS = 40  # or twice those of the first descent, if that is more
 _FINAL_TOL_SHARE = 0.25
 _SETTLING_STEPS = Steps(6, 1, 1.8)
 _HARTIGAN_ROUNDS = 8
-_HARTIGAN_ROUND_ROWS = 256
+_HARTIGAN_ROUND_ROWS = 80
 
 
 def refine(
@@ -84,7 +89,7 @@ def descend_again(
     watch: Watcher | None,
 ) -> list[Solution]:
     """The end of `refine`: descend from the (t, k, d) centres that a search has found."""
-    (count, _), k = rows.shape, centers.shape[1]
+    (count, width), k = rows.shape, centers.shape[1]
     limits, final_tol = [max_iter] * len(starts), 0.0
     if rounds is None:
         limits = [min(max_iter, max(_FINAL_ITERATIONS, 2 * len(own.history))) for own in starts]
@@ -94,7 +99,7 @@ def descend_again(
     hartigan_rounds = _HARTIGAN_ROUNDS * has_few_rows
     if rounds is None and is_medium(count) and has_few_rows:
         lloyd.take_steps(_SETTLING_STEPS)
-        hartigan_rounds = min(_HARTIGAN_ROUNDS, _HARTIGAN_ROUND_ROWS * k // count)
+        hartigan_rounds = min(_HARTIGAN_ROUNDS, int(_HARTIGAN_ROUND_ROWS * width**0.5 * k / count))
     else:
         lloyd.descend(limits, final_tol, watch)
     if hartigan_rounds and not _is_stopped(watch, starts, lloyd.centers):
@@ -136,7 +141,8 @@ def _summary_size(shape: tuple[int, int], k: int, is_automatic: bool) -> int | N
     """The number of subclusters. None is a search of all rows, and 0 is no search at all."""
     count, width = shape
     if is_automatic and is_medium(count):
-        size = max(_MIN_MEDIUM_SUBCLUSTERS, _MEDIUM_SUBCLUSTERS_PER_CENTER * k)
+        size = min(max(count // _MEDIUM_ROWS_PER_SUBCLUSTER, _MIN_MEDIUM), _MAX_MEDIUM)
+        size = max(size, _MEDIUM_SUBCLUSTERS_PER_CENTER * k)
         if count > _MIN_REDUCTION * size and size * width <= _MAX_SUMMARY_VALUES:
             return size
     if is_narrow := width <= _NARROW_COLUMNS:

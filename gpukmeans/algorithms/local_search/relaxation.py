@@ -28,12 +28,12 @@ def relax(
     rngs: Generators,
     running: np.ndarray,
 ) -> Array:
-    """The best (t, k, d) centres of a few noisy trials and of trial 0, which has no noise.
+    """(t, k, d) centres: those of each table's best noisy trial, if it ends below its (t,) inertia.
 
-    Only the (t,) running tables take part. `inertias` are about those of the centres.
+    Other tables, and those that are not running, keep their `centers`.
     """
     xp, (tables, k, width) = rows.xp, centers.shape
-    steps, trials = budget.noisy_steps, 1 + budget.noisy_trials
+    steps, trials = budget.noisy_steps, budget.noisy_trials
     lloyd = Lloyd(rows, xp.repeat(centers, trials, axis=0))
     mass, inertias = rows.to_host(lloyd.mass())[::trials], np.where(running, inertias, 0.0)
     # A shift by this length along each column costs a cluster the mean scatter.
@@ -43,8 +43,8 @@ def relax(
     noise = np.zeros((steps, tables, trials, k * width))
     for table in running.nonzero()[0].tolist():
         scales = ranges[:, None, None] * lengths[table].repeat(width)
-        noise[:, table, 1:] = (rngs[table].random((steps, trials - 1, k * width)) - 0.5) * scales
+        noise[:, table] = (rngs[table].random((steps, trials, k * width)) - 0.5) * scales
     noise = xp.asarray(noise.reshape(steps, -1, k, width))
     lloyd.take_steps(Steps(steps, _PLAIN_STEPS, _FACTOR, noise), xp.asarray(running.repeat(trials)))
-    winners = trial_scatter(lloyd, inertias).sum(axis=2).argmin(axis=1)
-    return take_centers(lloyd, centers, running, winners[:, None])
+    found = trial_scatter(lloyd, inertias).sum(axis=2)
+    return take_centers(lloyd, centers, found.min(axis=1) < inertias, found.argmin(axis=1)[:, None])

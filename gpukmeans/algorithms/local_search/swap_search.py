@@ -85,7 +85,7 @@ def search_swaps(
         # Failures do not end the search before trial 1 is down to a single swap.
         running &= (done < budget.rounds) & ((failures < budget.patience) | (counts[:, 1] > 1))
         if budget.noisy_trials and done % _ROUNDS_PER_RELAXATION == 1 and running.any():
-            centers = relax(rows, centers, lowest, budget, rngs, running)
+            centers = relax(rows, centers, best_inertias, budget, rngs, running)
     return best
 
 

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpukmeans.algorithms.local_search.two_nearest import TwoNearest
 from gpukmeans.backends.common.exact import TINIEST, round_centers
 from gpukmeans.backends.datatypes import Array
 from gpukmeans.backends.protocol import ResidentRows
@@ -39,7 +38,7 @@ class Swaps:
     def __init__(self, rows: ResidentRows, centers: Array) -> None:
         xp, (tables, k, _) = rows.xp, centers.shape
         self.rows, self.centers = rows, centers
-        nearest = TwoNearest.of(rows, centers, rows.nearest(centers))
+        nearest = rows.two_nearest(centers)
         costs = xp.stack([nearest.distances, nearest.runner_up_distances - nearest.distances])
         if rows.weights is not None:
             costs *= rows.by_problem(rows.weights, tables)

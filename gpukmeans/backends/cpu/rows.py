@@ -31,6 +31,7 @@ from gpukmeans.backends.datatypes import (
     Shortlists,
     Subclusters,
     Totals,
+    TwoNearest,
 )
 from gpukmeans.backends.protocol import MovingAverages
 from gpukmeans.backends.resident import ResidentAssignmentBase
@@ -155,6 +156,12 @@ class CpuRows(CpuRowsBase):
     @cached_property
     def _tiles(self) -> np.ndarray:
         return small_tables.transposed_tiles(self)
+
+    def two_nearest(self, centers: np.ndarray, labels: np.ndarray | None = None) -> TwoNearest:
+        problems, k, _ = centers.shape
+        if k > 1 and self._takes_small_kernels and small_tables.suits(self, problems, k):
+            return small_tables.two_nearest(self, self._tiles, centers, labels)
+        return super().two_nearest(centers, labels)
 
     def greedy_rounds(
         self, rounds: GreedyRounds, distances: np.ndarray, seeds: Seeds

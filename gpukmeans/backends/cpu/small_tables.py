@@ -1,7 +1,8 @@
-"""The assignment of tables so small that a screen's calls would cost more than it saves.
+"""Labels and Lloyd steps for tables so small that a screen's calls would cost more than it saves.
 
-The points are transposed once, and each pass computes all exact distances. A task is a problem: it
-labels the rows and updates the sums, and can take many steps in one call. It is for Euclidean rows.
+The points are transposed once, and each pass computes all exact distances. A task is a problem, so
+it can label the rows, update the sums and move the centres many times in one call. These kernels
+are for Euclidean rows only.
 """
 
 from typing import Any, NamedTuple
@@ -23,7 +24,7 @@ from gpukmeans.backends.cpu.runtime.task_queue import claimed
 from gpukmeans.backends.cpu.update.incremental_sums import zero_totals
 from gpukmeans.backends.cpu.update.means import collapsed_flow, round_center
 from gpukmeans.backends.cpu.update.sums import move_row
-from gpukmeans.backends.datatypes import GAINED, LOST, MASS, Steps, Totals
+from gpukmeans.backends.datatypes import GAINED, LOST, MASS, Steps, Totals, TwoNearest
 from gpukmeans.backends.resident import ResidentAssignmentBase
 
 # Beyond these estimated times, a `Search` was as fast, in timings of fits both ways on the sets of
@@ -85,18 +86,23 @@ def _clear_exchanges(totals: Totals, problem: int) -> None:
 
 
 @helper
+def _nearest(columns: Any, centers: Any) -> Any:
+    least = simd.splat(np.inf, EXACT_TILE)
+    nearest = simd.full_int32(least, 0)
+    for center in range(0, len(centers), 4):
+        found = four_distances(columns, least, centers, center, len(centers))
+        for i in range(4):  # a repeat of the last centre is never nearer
+            nearest = simd.select(found[i] < least, center + i, nearest)
+            least = simd.minimum(found[i], least)
+    return nearest
+
+
+@helper
 def _find_moves(tiles: Any, centers: Any, labels: Any, moves: Any) -> int:
     """List the rows whose nearest centre is not their label in moves[0], and that in moves[1]."""
-    count, k, listed = len(labels), len(centers), 0
+    count, listed = len(labels), 0
     for tile in range(len(tiles)):
-        first, columns = tile * EXACT_TILE, tiles[tile]
-        least = simd.splat(np.inf, EXACT_TILE)
-        nearest = simd.full_int32(least, 0)
-        for center in range(0, k, 4):
-            found = four_distances(columns, least, centers, center, k)
-            for i in range(4):  # a repeat of the last centre is never nearer
-                nearest = simd.select(found[i] < least, center + i, nearest)
-                least = simd.minimum(found[i], least)
+        first, nearest = tile * EXACT_TILE, _nearest(tiles[tile], centers)
         ids = simd.iota(np.int32(first), EXACT_TILE)
         is_moved = (nearest != load_part(labels, first, count - first, EXACT_TILE)) & (ids < count)
         store(moves, moves.shape[1] + first, nearest)
@@ -131,6 +137,44 @@ def _take_steps(
                 write(labels, row, new)
                 old = problem * k + old if old >= 0 else -1
                 move_row(source, row, totals, problem * k + new, old, grids)
+
+
+@kernel
+def _two_nearest(queue: Any, stack: Any, centers: Any, has_labels: bool, out: TwoNearest) -> None:
+    (problems, count), k = out.labels.shape, centers.shape[1]
+    for problem in claimed(queue):
+        tiles, own_centers = stack[problem * len(stack) // problems], centers[problem]
+        for tile in range(len(tiles)):
+            at, size = problem * count + tile * EXACT_TILE, count - tile * EXACT_TILE
+            runner_ups = labels = load_part(out.labels, at, size, EXACT_TILE)
+            if not has_labels:
+                labels = _nearest(tiles[tile], own_centers)
+            own = least = simd.splat(np.inf, EXACT_TILE)
+            for center in range(0, k, 4):
+                found = four_distances(tiles[tile], least, own_centers, center, k)
+                for i in range(4):
+                    is_own = labels == min(center + i, k - 1)
+                    own, other = (
+                        simd.select(is_own, found[i], own),
+                        simd.select(is_own, np.inf, found[i]),
+                    )
+                    runner_ups = simd.select(other < least, center + i, runner_ups)
+                    least = simd.minimum(other, least)
+            store_part(out.labels, at, labels, size)
+            store_part(out.distances, at, own, size)
+            store_part(out.runner_ups, at, runner_ups, size)
+            store_part(out.runner_up_distances, at, least, size)
+
+
+def two_nearest(
+    rows: CpuRowsBase, tiles: np.ndarray, centers: np.ndarray, labels: np.ndarray | None
+) -> TwoNearest:
+    (problems, k, width), shape = centers.shape, (len(centers), rows.shape[0])
+    own = np.zeros(shape, np.int32) if labels is None else labels.astype(np.int32, order="C")
+    out = TwoNearest(own, np.empty(shape), np.empty(shape, np.int32), np.empty(shape))
+    shared = tiles, read_only(centers), labels is not None, out
+    rows.run(_two_nearest, range(problems), own.size * _row_nanoseconds(width, k), lambda _: shared)
+    return out
 
 
 def _row_nanoseconds(width: int, k: int) -> float:
