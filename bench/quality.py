@@ -29,6 +29,19 @@ _LARGE_SETS = {
     "shuttle": 10,
     "skin": 10,
 }
+# The name of a set, how many of its rows to take, and the values of k.
+_MEDIUM_SETS = (
+    ("pcb3038", 3038, (5, 25, 100)),
+    ("s4", 5000, (15,)),
+    ("a3", 7500, (12, 50)),
+    ("skin", 2500, (10,)),
+    ("page_blocks", 5473, (5, 30)),
+    ("eeg_eye_state", 6000, (12,)),
+    ("pendigits", 10_992, (3, 10, 50)),
+    ("letter", 4000, (26, 150)),
+    ("glove_twitter_25d", 11_925, (8, 200)),
+    ("sift_5k", 5000, (16, 64)),
+)
 Contender = Callable[[int], np.ndarray]
 
 
@@ -108,6 +121,26 @@ def large_sets(seeds: int) -> Iterator[Row]:
         }
 
 
+def medium_sets(seeds: int) -> Iterator[Row]:
+    """The default fit against scikit-learn's single start, on 2,000 to 12,000 rows"""
+    for name, count, ks in _MEDIUM_SETS:
+        X = public_set(name)["X"].astype(np.float64)
+        X = X[np.sort(np.random.default_rng(0).choice(len(X), count, replace=False))]
+        for k in ks:
+            calls = contenders(X, k)
+            both = {who: calls[who] for who in ("ours", "scikit-learn")}
+            ours, theirs = race(both, seeds, rest=0.05).values()
+            reference = statistics.mean(inertia_of(X, centers) for centers in theirs.results)
+            yield {
+                "set": name,
+                "shape": f"{count} × {X.shape[1]}",
+                "k": k,
+                "ms": 1000 * ours.seconds,
+                "inertia above scikit-learn's, %": _gap(X, ours.results, reference),
+                "ratio": theirs.seconds / ours.seconds,
+            }
+
+
 def _finds_all(centers: np.ndarray, true: np.ndarray) -> bool:
     """Whether the centroid index of Fränti et al. (2014) is 0."""
     distances = ((centers[:, None] - true) ** 2).sum(axis=2)
@@ -127,7 +160,8 @@ def true_clusters(seeds: int) -> Iterator[Row]:
 
 
 def main() -> None:
-    tables = {table.__name__: table for table in (optima, long_search, large_sets, true_clusters)}
+    functions = optima, long_search, medium_sets, large_sets, true_clusters
+    tables = {table.__name__: table for table in functions}
     parser = argparse.ArgumentParser(prog="python -m bench.quality", description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
     parser.add_argument("--seeds", type=int, default=10)

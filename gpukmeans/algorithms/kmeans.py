@@ -3,6 +3,7 @@
 - One column is solved exactly (`one_column.py`).
 - Large data is annealed (`annealing/`).
 - Other data gets seeding, Lloyd and local search (`seeding/`, `lloyd.py`, `local_search/`).
+  Where the clusters of a medium table overlap, a short annealing run replaces the search.
 
 After the last two, a result that looks like a known poor minimum gets a second fit (`refits/`).
 The tables of a stack go through seeding, Lloyd and local search together.
@@ -63,7 +64,7 @@ class Plan:
     def anneals(self, shape: tuple[int, int], k: int) -> bool:
         return not self.has_given_centers and self.refines and anneal.suits_annealing(shape, k)
 
-    def may_anneal_briefly(self, shape: tuple[int, int], k: int) -> bool:
+    def allows_short_run(self, shape: tuple[int, int], k: int) -> bool:
         return self.refine is None and short_run.suits_shape(shape, k)
 
     def needs(self, shape: tuple[int, int], k: int) -> Needs:
@@ -83,11 +84,11 @@ class Plan:
         plain = *self.seeding_needs(shape, k), Stage(clusters=k * restarts_at_once(count, self))
         if not self.refines or k == 1:
             return plain
-        briefly = short_run.short_run_needs(k) if self.may_anneal_briefly(shape, k) else ()
+        short = short_run.short_run_needs(k) if self.allows_short_run(shape, k) else ()
         return (
             *plain,
             *refine_needs(shape, k, self.refine),
-            *briefly,
+            *short,
             *imbalance.refit_needs(shape, k),
         )
 
@@ -171,11 +172,11 @@ def _improve(
 ) -> list[Solution]:
     """Leave each table's local minimum, by local search or by a short annealing run."""
     tables, limits = tables_of(rows), (plan.max_iter, plan.tol)
-    if plan.may_anneal_briefly(rows.shape, starts[0].centers.shape[0]):
+    if plan.allows_short_run(rows.shape, starts[0].centers.shape[0]):
         overlaps = [*map(short_run.clusters_overlap, tables, starts)]
         if any(overlaps):
             return [
-                short_run.anneal_briefly(table, start, *limits, rng, watch)
+                short_run.improve(table, start, *limits, rng, watch)
                 if overlap
                 else refine(table, [start], None, *limits, [rng], watch)[0]
                 for table, start, rng, overlap in zip(tables, starts, rngs, overlaps, strict=True)
@@ -216,7 +217,9 @@ def _refit(
 ) -> Solution:
     """For one table, the better of its first fit and a second one, if the first calls for that."""
     second = duplicates.refit(rows, first, plan.max_iter, rng)
-    if second is None and not plan.anneals(rows.shape, first.centers.shape[0]):
+    # Annealing has already split the heavy clusters, unless they were far apart and need no split.
+    job = rows.shape, first.centers.shape[0]
+    if second is None and not (plan.anneals(*job) or plan.allows_short_run(*job)):
         second = imbalance.refit(rows, first, rng, anneal.StopRule(plan.max_iter, plan.tol, watch))
     return first if second is None else better(first, second.with_history_of(first))
 

@@ -2,7 +2,8 @@
 
 An iteration moves each centre to the mean of its rows, and then gives each row to its nearest
 centre. The backend's `Assignment` does the second step, with whatever bounds make it fast. This is
-the only Lloyd loop: restarts, swap trials and the tables of a stack are all problems of it.
+the only loop that tests convergence: restarts and the tables of a stack are all problems of it. A
+fixed number of steps, as in a swap trial, is left to the assignment, which may take all at once.
 """
 
 import math

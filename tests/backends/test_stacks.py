@@ -9,6 +9,7 @@ import gpukmeans
 from gpukmeans.algorithms.sampling import centers_on, pad_centers
 from gpukmeans.api import batch
 from gpukmeans.backends.common.exact import limb_total
+from gpukmeans.backends.cpu import small_tables
 from gpukmeans.backends.cpu.assign import routing
 from gpukmeans.backends.cpu.assign.routing import Screen
 from gpukmeans.backends.cpu.rows import CpuRows
@@ -49,6 +50,7 @@ def test_each_problem_reads_its_own_table(screen, cosine, monkeypatch):
             pytest.skip("this host has no int8 products")
         kind, send = CpuRows, np.asarray
         monkeypatch.setattr(routing, "choose_screen", lambda *_, **__: screen)
+        monkeypatch.setattr(small_tables, "suits", lambda *_: False)
     stack = kind(send(values.reshape(-1, WIDTH)), send(weights.ravel()), setting, tables=TABLES)
     found = answers(stack, send(centers.reshape(-1, K, WIDTH)))
     for array, *own in zip(found, *expected, strict=True):

@@ -8,6 +8,8 @@ The numbers were found by varying each in turn, for the least time at a given in
 `python -m bench.quality --tables medium_sets`.
 """
 
+import math
+
 import numpy as np
 
 from gpukmeans.algorithms.annealing.anneal import MAX_COLUMNS, Annealing, annealing_needs
@@ -23,7 +25,11 @@ _MIN_ROWS_PER_CENTER = 4
 # The mean distance between neighbouring centres, over that of the rows to their centres. It is
 # about 6 for evenly spread rows of two columns, and below 1 for embeddings.
 _MAX_SEPARATION = 1.4
-_STEPS, _BATCHES_PER_PASS = 32, 8
+# Small clusters leave little to summarise, so swaps are slow, and annealing wins up to this.
+_SMALL_CLUSTER_ROWS, _MAX_SEPARATION_IF_SMALL = 64, 2.5
+_BATCHES_PER_PASS = 8
+# If a pass is little work, n × k × d, the time goes to each step's calls, so there are fewer steps.
+_STEPS, _STEPS_IF_LITTLE_WORK, _LITTLE_WORK = 56, 32, 6e6
 
 
 def suits_shape(shape: tuple[int, int], k: int) -> bool:
@@ -42,10 +48,12 @@ def clusters_overlap(rows: Rows, solution: Solution) -> bool:
     as_rows = rows.like(xp.astype(solution.centers, rows.centers_dtype), None)
     own = xp.arange(centers.shape[1], dtype=xp.int32)[None, :]
     gaps = as_rows.own_distances(centers, as_rows.nearest(centers, excluded=own))
-    return bool(rows.to_host(gaps * solution.mass).sum() < _MAX_SEPARATION * solution.inertia)
+    are_small = rows.shape[0] <= _SMALL_CLUSTER_ROWS * centers.shape[1]
+    limit = _MAX_SEPARATION_IF_SMALL if are_small else _MAX_SEPARATION
+    return bool(rows.to_host(gaps * solution.mass).sum() < limit * solution.inertia)
 
 
-def anneal_briefly(
+def improve(
     rows: Rows,
     start: Solution,
     max_iter: int,
@@ -54,7 +62,9 @@ def anneal_briefly(
     watch: Watcher | None,
 ) -> Solution:
     """For one table, a solution of less inertia than the `start`, or else that start."""
-    annealing = Annealing(rows, start.centers, rng, _BATCHES_PER_PASS, _STEPS)
+    work = rows.shape[0] * math.prod(start.centers.shape)
+    steps = _STEPS_IF_LITTLE_WORK if work <= _LITTLE_WORK else _STEPS
+    annealing = Annealing(rows, start.centers, rng, _BATCHES_PER_PASS, steps)
     for _, record in annealing:
         if watch and record and watch(start.history[-1], start.centers):
             return start

@@ -1,1 +1,1 @@
-"""Local search after Lloyd: centre swaps and Hartigan moves. `refine.py` is the entry point."""
+"""Local search after Lloyd: swaps, relaxation and Hartigan moves. It starts in `refine.py`."""

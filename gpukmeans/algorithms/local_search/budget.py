@@ -9,6 +9,7 @@ which no measurement is recorded. The other tables of `bench.quality` show their
 """
 
 import math
+from bisect import bisect
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +24,8 @@ _STEPS, _STEPS_ON_SUMMARY, _MEDIUM_STEPS = Steps(5, 2), Steps(8, 2), Steps(7, 1)
 
 _MAX_TRIALS = 24
 _MIN_TRIALS_IF_ROUNDS_GIVEN = 4
-_MIN_MEDIUM_TRIALS = 4
+# Few centres allow only few different swaps, so the trials are at most so many × k, less 2.
+_TRIALS_PER_CENTER, _MEDIUM_TRIALS_PER_CENTER = 3, 5
 _HARTIGAN_ROWS_PER_CENTER = 32  # with fewer, each trial ends with a round of Hartigan moves
 
 # One step of all trials may take a fixed amount of work plus some for each row, up to a limit.
@@ -35,19 +37,21 @@ _MIN_SEARCH_WORK = 2e7  # the whole search may always take this much,
 _SHARE_OF_LLOYD = 0.5  # or this share of the first descent's work,
 _FREE_ROUNDS = 2  # and then so many rounds more
 
-# The rounds worth making, and the failures worth waiting out, grow with the *doublings* of k and of
-# the rows. The rows are counted in units of `_ROWS_UNIT`.
+# The rounds worth making, and the failures worth waiting out, grow each time that k doubles, and
+# each time that the rows do, counted in units of `_ROWS_UNIT`.
 _ROWS_UNIT = 500
 _BASE_ROUNDS, _ROUNDS_PER_K_DOUBLING, _ROUNDS_PER_ROWS_DOUBLING = 1.2, 0.5, 2
 _BASE_PATIENCE, _PATIENCE_PER_ROWS_DOUBLING, _MAX_PATIENCE = 2, 0.5, 4
 
-_MEDIUM_STEP_WORK = 120_000
-_MIN_MEDIUM_ROUNDS, _MEDIUM_ROUNDS_PER_K_DOUBLING = 2, 0.75
+# Medium tables:
+_MEDIUM_STEP_WORK, _MIN_MEDIUM_TRIALS = 120_000, 2
+_MEDIUM_ROUNDS, _CENTERS_FOR_ANOTHER_ROUND = 2, (16, 28)
 _MEDIUM_PATIENCE = 2
-_FEW_CENTERS = 8  # up to here one round tries most swaps, so its failure ends the search
-_NOISY_TRIALS, _NOISY_STEPS = 2, 48
+_EASY_CENTERS, _EASY_VALUES = 8, 1 << 15  # within both, one failed round ends the search
+_NOISY_STEPS = 48
+_NOISY_TRIALS, _CHEAP_TRIAL_WORK = 2, 20_000  # a relaxation has one trial if a step is more work
 _MAX_NOISY_COLUMNS = 12  # wider centres gain little from noise
-_MAX_NOISY_CENTERS = 512  # bounds the memory of the noise at 5 MB
+_MAX_NOISY_CENTERS = 512  # bounds the memory of the noise
 
 # The work of a Lloyd step for one row: a fixed part, a part for reading each column, and a part for
 # each of the k × d values of the centres. Many values go to a faster screen, which has a setup.
@@ -75,24 +79,14 @@ class Budget(NamedTuple):
         Lloyd has taken `n_iter` iterations on each table. Unless `rounds` are given, small data
         gets a fixed amount of work, and large data about half of what Lloyd has taken.
         """
-        (count, width), (row_work, trial_work) = shape, _step_work(shape, k)
+        count, (row_work, trial_work) = shape[0], _step_work(shape, k)
         is_summary, trials = count < all_rows, trial_count(shape, k, all_rows, rounds)
         steps = _STEPS_ON_SUMMARY if is_summary else _STEPS
         if rounds is not None:
             steps = steps._replace(over_relaxed=2 * steps.over_relaxed)
             return cls(trials, steps, np.full(len(n_iter), rounds * 1.0), math.inf, not is_summary)
         if is_medium(all_rows):
-            most = max(_MIN_MEDIUM_ROUNDS, math.floor(_MEDIUM_ROUNDS_PER_K_DOUBLING * math.log2(k)))
-            return cls(
-                trials,
-                _MEDIUM_STEPS,
-                rounds=np.full(len(n_iter), most),
-                patience=1 if k <= _FEW_CENTERS else _MEDIUM_PATIENCE,
-                stops_early=True,
-                noisy_trials=_NOISY_TRIALS
-                * (width <= _MAX_NOISY_COLUMNS and k <= _MAX_NOISY_CENTERS),
-                noisy_steps=_NOISY_STEPS,
-            )
+            return cls._for_medium_table(shape, k, all_rows, len(n_iter))
 
         doublings = math.log2(1 + all_rows / _ROWS_UNIT)
         worthwhile = _BASE_ROUNDS + _ROUNDS_PER_K_DOUBLING * math.log2(k)
@@ -108,6 +102,24 @@ class Budget(NamedTuple):
             patience=min(patience, _MAX_PATIENCE, k - 1),
             moves_rows=count < _HARTIGAN_ROWS_PER_CENTER * k and trials > 1 and not is_summary,
             stops_early=all_rows > _MAX_TINY_ROWS,  # tiny rounds are too cheap to be worth saving
+        )
+
+    @classmethod
+    def _for_medium_table(
+        cls, shape: tuple[int, int], k: int, all_rows: int, tables: int
+    ) -> "Budget":
+        width, trial_work = shape[1], _step_work(shape, k)[1]
+        rounds = _MEDIUM_ROUNDS + bisect(_CENTERS_FOR_ANOTHER_ROUND, k)
+        is_easy = k <= _EASY_CENTERS and all_rows * width <= _EASY_VALUES
+        noisy_trials = _NOISY_TRIALS if trial_work <= _CHEAP_TRIAL_WORK else 1
+        return cls(
+            trial_count(shape, k, all_rows, None),
+            _MEDIUM_STEPS,
+            rounds=np.full(tables, rounds),
+            patience=1 if is_easy else _MEDIUM_PATIENCE,
+            stops_early=True,
+            noisy_trials=noisy_trials * (width <= _MAX_NOISY_COLUMNS and k <= _MAX_NOISY_CENTERS),
+            noisy_steps=_NOISY_STEPS,
         )
 
 
@@ -127,8 +139,9 @@ def trial_count(shape: tuple[int, int], k: int, all_rows: int, rounds: int | Non
     if rounds is not None:
         return max(trials, _MIN_TRIALS_IF_ROUNDS_GIVEN)
     if is_medium(all_rows):
-        trials = min(max(int(_MEDIUM_STEP_WORK / trial_work), _MIN_MEDIUM_TRIALS), _MAX_TRIALS)
-    return min(max(trials, 1), 3 * k - 2)  # few centres allow only few different swaps
+        trials = max(int(_MEDIUM_STEP_WORK / trial_work), _MIN_MEDIUM_TRIALS)
+        return min(trials, _MAX_TRIALS, _MEDIUM_TRIALS_PER_CENTER * k - 2)
+    return min(max(trials, 1), _TRIALS_PER_CENTER * k - 2)
 
 
 def _step_work(shape: tuple[int, int], k: int) -> tuple[float, float]:

@@ -4,6 +4,7 @@ Swaps on large data are tried on a *summary*: the means of many small subcluster
 mass. For centres that cut no subcluster, its inertia differs from that of all rows by a constant.
 """
 
+import math
 from functools import partial
 from typing import Any
 
@@ -26,16 +27,10 @@ from gpukmeans.memory.stages import Needs, Stage
 _FEW_ROWS, _FEW_VALUES = 12_000, 1 << 20
 _SMALL_CLUSTER_ROWS = 128
 
-# With more columns, centres cut many subclusters: a summary of few such rows was measured to cost
-# 0.1 to 0.4% of inertia.
+# With more columns, centres cut many subclusters: with many centres, a summary of few such rows was
+# measured to cost 0.1 to 0.4% of inertia.
 _NARROW_COLUMNS = 32
-_MIN_MEDIUM, _MAX_MEDIUM, _MEDIUM_ROWS_PER_SUBCLUSTER, _MEDIUM_SUBCLUSTERS_PER_CENTER = (
-    192,
-    512,
-    16,
-    20,
-)
-_MIN_REDUCTION = 2  # few rows are summarised only if the summary is so many times smaller
+_MIN_REDUCTION = 4  # few rows are summarised only if the summary is so many times smaller
 
 # The size of a summary. It follows the number of rows within limits, unless k asks for more.
 _WIDE_ROWS_PER_SUBCLUSTER, _NARROW_ROWS_PER_SUBCLUSTER = 8, 12
@@ -48,9 +43,16 @@ _SAMPLED_ROWS_PER_SUBCLUSTER = 8  # where a sample of sparse rows takes the summ
 # The descents that end an automatic search:
 _FINAL_ITERATIONS = 40  # or twice those of the first descent, if that is more
 _FINAL_TOL_SHARE = 0.25
-_SETTLING_STEPS = Steps(6, 1, 1.8)
 _HARTIGAN_ROUNDS = 8
-_HARTIGAN_ROUND_ROWS = 80
+
+# For medium tables, found as `budget.py` says. The size of a summary, by the rule above:
+_MEDIUM_ROWS_PER_SUBCLUSTER, _MEDIUM_SUBCLUSTERS_PER_CENTER = 16, 20
+_MIN_MEDIUM_SUBCLUSTERS, _MAX_MEDIUM_SUBCLUSTERS_FOR_SMALL_K = 192, 512
+_MIN_MEDIUM_REDUCTION = 2
+_MEDIUM_FINAL_STEPS = Steps(over_relaxed=6, plain=1, factor=1.8)
+# Hartigan moves gain more in smaller and wider clusters. A table gets one round if its clusters
+# have so many rows × √d, two with half as many, and so on.
+_ROWS_FOR_HARTIGAN_ROUND = 80
 
 
 def refine(
@@ -96,16 +98,17 @@ def descend_again(
         final_tol = tol * _FINAL_TOL_SHARE
     has_few_rows = _has_few_rows(rows.shape, k)
     lloyd: Lloyd[Any] = Lloyd(sampling.gather(rows) if has_few_rows else rows, centers)
-    hartigan_rounds = _HARTIGAN_ROUNDS * has_few_rows
-    if rounds is None and is_medium(count) and has_few_rows:
-        lloyd.take_steps(_SETTLING_STEPS)
-        hartigan_rounds = min(_HARTIGAN_ROUNDS, int(_HARTIGAN_ROUND_ROWS * width**0.5 * k / count))
-    else:
-        lloyd.descend(limits, final_tol, watch)
-    if hartigan_rounds and not _is_stopped(watch, starts, lloyd.centers):
-        run_hartigan(lloyd, hartigan_rounds)
     if has_few_rows:
-        lloyd.descend(limits, final_tol, watch)
+        hartigan_rounds = _HARTIGAN_ROUNDS
+        if rounds is None and is_medium(count):
+            lloyd.take_steps(_MEDIUM_FINAL_STEPS)
+            worthwhile = int(_ROWS_FOR_HARTIGAN_ROUND * math.sqrt(width) * k / count)
+            hartigan_rounds = min(hartigan_rounds, worthwhile)
+        else:
+            lloyd.descend(limits, final_tol, watch)
+        if not _is_stopped(watch, starts, lloyd.centers):
+            run_hartigan(lloyd, hartigan_rounds)
+    lloyd.descend(limits, final_tol, watch)
     return [
         result.with_history_of(start) if result.inertia < start.inertia else start
         for start, result in zip(starts, lloyd.finish(), strict=True)
@@ -141,9 +144,10 @@ def _summary_size(shape: tuple[int, int], k: int, is_automatic: bool) -> int | N
     """The number of subclusters. None is a search of all rows, and 0 is no search at all."""
     count, width = shape
     if is_automatic and is_medium(count):
-        size = min(max(count // _MEDIUM_ROWS_PER_SUBCLUSTER, _MIN_MEDIUM), _MAX_MEDIUM)
+        size = max(count // _MEDIUM_ROWS_PER_SUBCLUSTER, _MIN_MEDIUM_SUBCLUSTERS)
+        size = min(size, _MAX_MEDIUM_SUBCLUSTERS_FOR_SMALL_K)
         size = max(size, _MEDIUM_SUBCLUSTERS_PER_CENTER * k)
-        if count > _MIN_REDUCTION * size and size * width <= _MAX_SUMMARY_VALUES:
+        if count > _MIN_MEDIUM_REDUCTION * size and size * width <= _MAX_SUMMARY_VALUES:
             return size
     if is_narrow := width <= _NARROW_COLUMNS:
         size = max(count // _NARROW_ROWS_PER_SUBCLUSTER, _MIN_SUBCLUSTERS_IF_NARROW)
@@ -151,7 +155,7 @@ def _summary_size(shape: tuple[int, int], k: int, is_automatic: bool) -> int | N
         size = count // _WIDE_ROWS_PER_SUBCLUSTER
     size = max(min(size, _MAX_SUBCLUSTERS_FOR_SMALL_K), _SUBCLUSTERS_PER_CENTER * k)
     size, min_size = min(size, _MAX_SUMMARY_VALUES // width), _MIN_SUBCLUSTERS_PER_CENTER * k
-    summary_pays = is_automatic and is_narrow and count > 4 * size
+    summary_pays = is_automatic and is_narrow and count > _MIN_REDUCTION * size
     if _has_few_rows(shape, k) and not summary_pays:
         return None
     return 0 if is_automatic and size < min_size else max(size, min_size)
@@ -162,7 +166,7 @@ def _rows_to_search(
 ) -> ResidentRows | None:
     """What the swaps are tried on: all rows, a summary, or nothing."""
     size = _summary_size(rows.shape, centers.shape[1], is_automatic)
-    if size is None:
+    if size is None or (rows.is_sparse and _has_few_rows(rows.shape, centers.shape[1])):
         return sampling.gather(rows)
     return _summarize(rows, centers, size, rngs) if size else None
 

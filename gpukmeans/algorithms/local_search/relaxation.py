@@ -12,12 +12,15 @@ from gpukmeans.algorithms.lloyd import Lloyd
 from gpukmeans.algorithms.local_search.budget import Budget
 from gpukmeans.algorithms.local_search.trials import take_centers, trial_scatter
 from gpukmeans.algorithms.sampling import Generators
+from gpukmeans.backends.common.exact import TINIEST
 from gpukmeans.backends.datatypes import Array, Steps
 from gpukmeans.backends.protocol import ResidentRows
 
+# The first two were found as `budget.py` says for medium tables.
 _FACTOR = 1.8  # of the over-relaxed steps; at 2 they would never lose what the noise adds
 _NOISE = 0.45  # in the first step, as a share of the radius of a cluster of mean scatter
 _PLAIN_STEPS = 2
+_MIN_MASS_SHARE = 1e-4  # of the heaviest cluster's; lighter ones get no more noise than this
 
 
 def relax(
@@ -36,8 +39,9 @@ def relax(
     steps, trials = budget.noisy_steps, budget.noisy_trials
     lloyd = Lloyd(rows, xp.repeat(centers, trials, axis=0))
     mass, inertias = rows.to_host(lloyd.mass())[::trials], np.where(running, inertias, 0.0)
+    mass = np.maximum(mass, _MIN_MASS_SHARE * mass.max(axis=1, keepdims=True) + TINIEST)
     # A shift by this length along each column costs a cluster the mean scatter.
-    lengths = np.sqrt(inertias / (k * width))[:, None] / np.sqrt(np.where(mass > 0, mass, np.inf))
+    lengths = np.sqrt(inertias / (k * width))[:, None] / np.sqrt(mass)
     # Uniform noise is the cheapest to draw. Over a range of √12 its variance is 1.
     ranges = _NOISE * math.sqrt(12) / steps * np.arange(steps, 0, -1)
     noise = np.zeros((steps, tables, trials, k * width))

@@ -2,7 +2,7 @@
 
 A *trial* makes some swaps (`swaps.py`) and then takes a few Lloyd steps. Trial 0 of each round
 swaps nothing but takes the same steps, so a swap is credited only with its own gain. Trials that
-gain in different places are combined for the next round.
+gain in different places are combined for the next round, and `relaxation.py` may improve on that.
 
 Each of t tables has m trials, and stops on its own. The host waits for the device only to choose
 the swaps and to judge them.
@@ -32,7 +32,7 @@ _MIN_CENTERS_PER_SWAP = 3  # a trial swaps at most one centre in so many
 _MIN_MULTIPLE, _MAX_MULTIPLE = 0.35, 2.0
 _MAX_NOISE = 1.0  # the standard deviation that is added to the logs of a trial's scores
 _FAILURES_TO_FULL_NOISE = 3  # of trial 1
-_ROUNDS_PER_RELAXATION = 2
+_ROUNDS_PER_RELAXATION = 2  # the first follows round 1, if the budget has any
 # A trial has changed a cluster if its centre's shift costs this share of the cluster's scatter
 # plus the mean scatter.
 _MAJOR_SHIFT = 0.15

@@ -18,7 +18,7 @@ _UNITS_PER_CLUSTER = 2.0**30  # a cluster's cost as an integer weight; 2**24 suc
 
 # These are estimates, for which no measurement is recorded.
 _SPLIT_GAIN = 0.7  # the share of its scatter that a split saves, if a cluster is really two
-_MAX_LOSS_OVER_SCATTER = 3.0  # beyond this, no Lloyd steps are expected to make a swap pay
+_MAX_LOSS_OVER_SCATTER = 4.0  # beyond this, no Lloyd steps are expected to make a swap pay
 # A new centre goes on a drawn row of the cluster. In many dimensions it would win only that row, so
 # there it goes this share of the way from the old centre, and cuts the cluster near its middle.
 _MANY_COLUMNS, _SPLIT_STEP = 16, 0.3

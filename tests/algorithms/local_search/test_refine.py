@@ -5,7 +5,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import gpukmeans
-from tests.algorithms.assertions import assert_default_fit_is_valid
+from gpukmeans.algorithms.local_search import budget, swap_search
+from tests.algorithms.assertions import assert_default_fit_is_valid, assert_same
 from tests.support import backends, oracle
 from tests.support.data import HARD_KINDS, grid_of_clusters, hard, noise
 
@@ -39,7 +40,7 @@ def test_the_default_finds_every_cluster(rows_each):
 @pytest.mark.parametrize("kind", HARD_KINDS)
 @pytest.mark.parametrize(
     ("count", "width", "metric"),
-    [(200, 3, "cosine"), (300, 20, "euclidean"), (12_500, 2, "euclidean")],
+    [(200, 3, "cosine"), (300, 20, "euclidean"), (1500, 2, "euclidean"), (12_500, 2, "euclidean")],
 )
 def test_refining_is_never_worse_and_keeps_the_promises(kind, count, width, metric):
     result, plain = assert_default_fit_is_valid(hard(kind, count, width), 8, metric)
@@ -64,3 +65,23 @@ def test_few_wide_rows_get_the_same_summary_in_parts(monkeypatch):
     expected = gpukmeans.fit(X, 4, seed=0)
     backends.BACKENDS["parts"](monkeypatch)
     assert_array_equal(gpukmeans.fit(X, 4, seed=0).centers, expected.centers)
+
+
+def test_relaxation_lowers_the_inertia_of_evenly_spread_rows(monkeypatch):
+    X = np.random.default_rng(0).random((3000, 2))
+    relaxed = sum(gpukmeans.fit(X, 60, seed=seed).inertia for seed in range(6))
+    monkeypatch.setattr(swap_search, "relax", lambda rows, centers, *_: centers)
+    assert relaxed < 0.995 * sum(gpukmeans.fit(X, 60, seed=seed).inertia for seed in range(6))
+
+
+def test_relaxation_is_the_same_on_every_backend(backend, monkeypatch):
+    monkeypatch.setattr(budget, "_MAX_TINY_ROWS", 0)
+    monkeypatch.setattr(budget, "_MAX_TRIALS", 2)
+    monkeypatch.setattr(budget, "_NOISY_STEPS", 3)
+    monkeypatch.setattr(budget, "_EASY_CENTERS", 0)
+    calls, relax = [], swap_search.relax
+    monkeypatch.setattr(swap_search, "relax", lambda *given: calls.append(1) or relax(*given))
+    result = gpukmeans.fit(noise(60, 2), 5, max_iter=2, seed=0)
+    assert calls
+    backends.BACKENDS["cpu"](monkeypatch)
+    assert_same(result, gpukmeans.fit(noise(60, 2), 5, max_iter=2, seed=0, device="cpu"))

@@ -112,14 +112,14 @@ def test_one_hot_rows_are_seeded_many_centres_a_round(monkeypatch):
 
 
 @pytest.fixture
-def small_regions(monkeypatch):
-    monkeypatch.setattr(d2, "_REGION_ROWS", 64)
-    monkeypatch.setattr(d2, "_CENTERS_BEFORE_REGIONS", 8)
+def small_strata(monkeypatch):
+    monkeypatch.setattr(d2, "_STRATUM_ROWS", 64)
+    monkeypatch.setattr(d2, "_CENTERS_BEFORE_STRATA", 8)
 
 
-@pytest.mark.usefixtures("small_regions")
+@pytest.mark.usefixtures("small_strata")
 @pytest.mark.parametrize("name", ["cuda", "strict", "parts", "sparse"])
-def test_seeding_by_regions_is_the_same_on_every_backend(name, monkeypatch):
+def test_seeding_by_strata_is_the_same_on_every_backend(name, monkeypatch):
     X, options = noise(200, 3), {"sample_weight": np.arange(200) % 4 * 0.3, "seed": 0}
     expected = gpukmeans.seed_centers(X, 16, **options)
     if name == "sparse":
@@ -129,16 +129,16 @@ def test_seeding_by_regions_is_the_same_on_every_backend(name, monkeypatch):
     assert_array_equal(gpukmeans.seed_centers(X, 16, **options), expected)
 
 
-@pytest.mark.usefixtures("small_regions")
+@pytest.mark.usefixtures("small_strata")
 @pytest.mark.parametrize("kind", ["duplicates", "every scale", "far groups", "ties"])
-def test_seeding_by_regions_repeats_a_row_only_when_none_is_left(kind):
+def test_seeding_by_strata_repeats_a_row_only_when_none_is_left(kind):
     X = np.stack([hard(kind, 900, 3, seed=seed) for seed in range(2)])
     for table, start in enumerate(gpukmeans.fit_batch(X, 40, max_iter=0, seed=0)):
         assert len(np.unique(start.centers, axis=0)) == min(40, len(np.unique(X[table], axis=0)))
         assert_array_equal(start.centers, gpukmeans.seed_centers(X[table], 40, seed=table))
 
 
-def test_seeding_by_regions_is_still_greedy():
+def test_seeding_by_strata_is_still_greedy():
     X = noise(30_000, 2)
     greedy, plain = (gpukmeans.fit(X, 2500, init=i, max_iter=0, seed=0) for i in ("auto", "d2"))
     assert greedy.inertia < 0.85 * plain.inertia

@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 
 import gpukmeans
 from gpukmeans.backends.common.bounds import REACH
+from gpukmeans.backends.cpu import small_tables
 from gpukmeans.backends.cpu.assign import routing
 from gpukmeans.backends.cpu.assign.routing import INT16_SCREENS, Screen
 from gpukmeans.backends.cpu.assign.search import Search
@@ -31,6 +32,7 @@ def screen(request, monkeypatch):
 
     monkeypatch.setattr(routing, "choose_screen", choose_screen)
     monkeypatch.setattr(routing, "_GROUPED_ROWS", 0)
+    monkeypatch.setattr(small_tables, "suits", lambda *_: False)
     return request.param
 
 
