@@ -10,7 +10,7 @@ import numpy as np
 from gpukmeans.backends.common.bounds import Frame, frame_of
 from gpukmeans.backends.common.integers import ceil_div
 from gpukmeans.backends.cpu.assign import direct_int16, quantize_int8, quantize_int16
-from gpukmeans.backends.cpu.assign.direct import TileWorkspace
+from gpukmeans.backends.cpu.assign.direct import StagingWorkspace
 from gpukmeans.backends.cpu.assign.quantize_int8 import GemmLayout, GemmRows
 from gpukmeans.backends.cpu.assign.quantize_int16 import Int16Quantizer
 from gpukmeans.backends.cpu.runtime.launch import run, task_range
@@ -95,7 +95,7 @@ class CpuRowsBase(ResidentRowsBase):
                 direct_int16.encode_columns,
                 task_range(len(self.values), direct_int16.ROWS_PER_TASK),
                 len(self.values) * 2 + self.values.size / 4,
-                lambda _: (self.source, quantizer, TileWorkspace.of(*size), columns),
+                lambda _: (self.source, quantizer, StagingWorkspace.of(*size), columns),
             )
             self._int16_columns = columns
         return self._int16_columns

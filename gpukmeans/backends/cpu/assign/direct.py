@@ -60,14 +60,14 @@ class ExactWorkspace(NamedTuple):
         )
 
 
-class TileWorkspace(NamedTuple):
+class StagingWorkspace(NamedTuple):
     """One thread's workspace for `stage_scaled`."""
 
     ids: Any
     columns: Any
 
     @classmethod
-    def of(cls, block: int, width: int) -> "TileWorkspace":
+    def of(cls, block: int, width: int) -> "StagingWorkspace":
         return cls(
             np.empty(block + SCREEN_TILE, np.int64),
             aligned_zeros((width + F64_LANES, SCREEN_TILE), np.float32),
@@ -187,7 +187,7 @@ def _find_unsure(state: SearchState, problem: int, first: int, count: int, ids: 
 
 @helper
 def stage_scaled(
-    source: Source, origin: Any, scale: float, space: TileWorkspace, at: int, count: int
+    source: Source, origin: Any, scale: float, space: StagingWorkspace, at: int, count: int
 ) -> None:
     """Transpose a tile of the `count` listed rows, as (point − origin) × scale in float32."""
     width = source.values.shape[1]
@@ -201,7 +201,9 @@ def stage_scaled(
 
 
 @helper
-def _stage_in_frame(source: Source, frame: Frame, space: TileWorkspace, at: int, count: int) -> Any:
+def _stage_in_frame(
+    source: Source, frame: Frame, space: StagingWorkspace, at: int, count: int
+) -> Any:
     """`stage_scaled` in the frame. Returns the rows' squared lengths.
 
     The rows are not clamped. One that overflows is beyond `REACH`, so its bounds prove nothing.
@@ -219,7 +221,7 @@ def assign_differences(
     stack: Source,
     state: SearchState,
     exact: ExactWorkspace,
-    space: TileWorkspace,
+    space: StagingWorkspace,
     centers: Any,
     error: float,
 ) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 from gpukmeans.backends.common.integers import ceil_div
 from gpukmeans.backends.cpu.assign.direct import (
     ExactWorkspace,
-    TileWorkspace,
+    StagingWorkspace,
     label_exactly,
     stage_scaled,
 )
@@ -66,7 +66,7 @@ def _encode_columns(
     first: int,
     count: int,
     quantizer: Int16Quantizer,
-    space: TileWorkspace,
+    space: StagingWorkspace,
     columns: Any,
     start: int,
 ) -> None:
@@ -85,7 +85,7 @@ def _encode_columns(
 
 @kernel
 def encode_columns(
-    queue: Any, source: Source, quantizer: Int16Quantizer, space: TileWorkspace, columns: Any
+    queue: Any, source: Source, quantizer: Int16Quantizer, space: StagingWorkspace, columns: Any
 ) -> None:
     """Encode all rows."""
     for task in claimed(queue):
@@ -142,7 +142,7 @@ def assign_direct_int16(
     stack: Source,
     state: SearchState,
     exact: ExactWorkspace,
-    space: TileWorkspace,
+    space: StagingWorkspace,
     tags: Any,
     budget: Budget,
     quantizer: Int16Quantizer,

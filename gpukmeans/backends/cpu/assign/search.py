@@ -162,14 +162,14 @@ class Search:
     def _differences_extras(self) -> Extras:
         block, width = self.route.block, self.rows.shape[1]
         shared = self.centers.in_frame, difference_error(width)
-        return lambda: (direct.TileWorkspace.of(block, width), *shared)
+        return lambda: (direct.StagingWorkspace.of(block, width), *shared)
 
     def _direct_int16_extras(self) -> Extras:
         block, quantizer, codes = self.route.block, self.centers.quantizer, self.centers.int16
         self._failed = failed = np.zeros(1, bool)
         columns = self.rows.int16_columns(quantizer, make=self.route.keeps_codes)
         return lambda: (
-            direct.TileWorkspace.of(block, self.rows.shape[1]),
+            direct.StagingWorkspace.of(block, self.rows.shape[1]),
             np.empty(codes.biases.shape[1], np.int32),
             Budget.of(failed),
             quantizer,
