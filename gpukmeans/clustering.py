@@ -14,7 +14,8 @@ from array_api_compat import is_dask_array
 from gpukmeans import storage
 from gpukmeans.algorithms import minibatch
 from gpukmeans.algorithms.lloyd import Iteration, Solution
-from gpukmeans.backends.protocol import Rows
+from gpukmeans.backends.datatypes import RunningMeans
+from gpukmeans.backends.protocol import Labeller, Rows
 from gpukmeans.inputs import options
 from gpukmeans.inputs.arguments import as_centers, as_nonnegative, as_scaling, as_weights
 from gpukmeans.inputs.origins import NUMPY, Origin, to_numpy, view_array
@@ -25,8 +26,10 @@ from gpukmeans.prediction.predict import Centers, Request
 from gpukmeans.storage import Model
 from gpukmeans.typing import Device, Metric, Seed
 from gpukmeans.utils.caching import cached_property
+from gpukmeans.utils.threads import MOST_THREADS
 
 _FLOAT32_MAX_EXPONENT = np.finfo(np.float32).maxexp
+_MAX_SCALED_VALUES = 1 << 14
 _COUNTS_AT_EACH_END = 4  # that `repr` shows of a long list of clusters
 
 
@@ -306,11 +309,34 @@ class Clustering:
         >>> model.predict([[1.0], [8.0]], return_distance=True)
         (array([0, 1], dtype=int32), array([1., 2.]))
         """
+        is_plain = min_size is max_size is memory_limit is None and balanced is False
+        if is_plain and (answer := self._predict_again(X, return_distance, device, threads)):
+            return answer if return_distance else answer[0]
         request = self._request(X, device, threads, memory_limit)
         k, count = len(self._model.centers), request.table.values.shape[0]
         if limits := options.size_limits(min_size, max_size, balanced, k, count):
             request = request._replace(limits=limits)
         return request.labels_and_distances() if return_distance else request.labels()
+
+    def _predict_again(self, X: Any, measures: bool, device: Any, threads: Any) -> Any:
+        """Predict for a small NumPy array with what an earlier call has left in the cache.
+
+        Returns None if the general path is needed, which also raises all errors about `X`.
+        """
+        centers, model = self.__dict__.get("_centers"), self._model
+        if not (centers and type(X) is np.ndarray and (labeller := centers.cache.get(Labeller))):
+            return None
+        if X.shape[1:] != model.centers.shape[1:] or device not in ("auto", "cpu"):
+            return None
+        if threads is not None:
+            options.whole_number(threads, "threads", 1, MOST_THREADS)
+        if model.scaling is not None:
+            if X.size > _MAX_SCALED_VALUES or X.dtype.kind not in "fiu":
+                return None
+            X = (X - model.scaling[0]) / model.scaling[1]
+        if (found := labeller.predict(X, measures)) is None or not measures:
+            return None if found is None else (found,)
+        return found[0], found[1].astype(np.promote_types(X.dtype, model.centers.dtype), copy=False)
 
     def transform(
         self,
@@ -473,12 +499,16 @@ class Clustering:
             downcasts = float32_centers and not rows.float32_centers
             if downcasts and rows.profile.points.high >= _FLOAT32_MAX_EXPONENT:
                 raise ValueError("batch holds values too large for the model's float32 centres")
+            if rows.resident is not None and setting.memory_limit is None:
+                rows.resident.reuse_searches(k, self._updates)
             state = self._centers.values, model.mass, model.counts
-            means = minibatch.RunningMeans(*map(rows.xp.asarray, state))
+            means = RunningMeans(*map(rows.xp.asarray, state))
             solution = minibatch.update(
                 rows, means, float32_centers, reassign, seed, compute_labels
             )
-            return self._from_solution(solution, rows, table, seed, model)
+            updated = self._from_solution(solution, rows, table, seed, model)
+        vars(updated)["_updates"] = self._updates
+        return updated
 
     def describe(
         self,
@@ -608,6 +638,11 @@ class Clustering:
     def _centers(self) -> Centers:
         centers = self._model.centers
         return Centers(centers.astype(np.float64, copy=False), centers.itemsize == 4, {})
+
+    @cached_property
+    def _updates(self) -> dict[Any, Any]:
+        """The cache of `reuse_searches`. It suits any centres, so updated models share it."""
+        return {}
 
 
 def warn_of_empty_clusters(result: Clustering) -> None:

@@ -10,24 +10,26 @@ ways:
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from gpukmeans.algorithms.annealing import anneal
 from gpukmeans.algorithms.inertia import cost_grid, inertias
 from gpukmeans.algorithms.kmeans import Plan, cluster
-from gpukmeans.algorithms.lloyd import Iteration, Lloyd, Solution, Watcher, mass_of
+from gpukmeans.algorithms.lloyd import Iteration, Lloyd, Solution, Watcher
 from gpukmeans.algorithms.reassignment import lengths_of, reassign_centers
 from gpukmeans.algorithms.sampling import uniform_ids
-from gpukmeans.backends.common.exact import ONES, TINIEST, grid, limb_total, round_centers
-from gpukmeans.backends.datatypes import Array, Totals
+from gpukmeans.backends.common.exact import ONES, TINIEST, grid, round_centers
+from gpukmeans.backends.common.running_means import add_totals
+from gpukmeans.backends.datatypes import Array, RunningMeans
 from gpukmeans.backends.protocol import ResidentRows, Rows
 from gpukmeans.memory.stages import Needs, Stage
 
 # A stride of this share of the rows spreads any run of draws evenly, even over sorted rows.
 _GOLDEN_SECTION = (5**0.5 - 1) / 2
 _COPIES_OF_CENTERS = 3  # that the arithmetic of a step holds, beside those of Lloyd
+_FSUM_ROWS = 2048
 
 # The numbers below are estimates, for which no measurement is recorded. The mini-batch table of
 # `python -m bench.large` shows their joint effect.
@@ -76,14 +78,6 @@ class Schedule:
         return *start, Stage(averages=k * self.anneals(plan, k)), steps
 
 
-class RunningMeans(NamedTuple):
-    """Running means, with the weight and the number of the rows that are in them."""
-
-    centers: Array  # (k, d)
-    mass: Array  # (k,)
-    counts: Array  # (k,)
-
-
 def update_needs(k: int) -> Needs:
     return (Stage(clusters=k, centers=_COPIES_OF_CENTERS * k),)
 
@@ -92,14 +86,23 @@ def update(
     rows: Rows, means: RunningMeans, float32_centers: bool, reassign: float, seed: int, label: bool
 ) -> Solution:
     """One step with all the rows as its batch. With `label`, they are then labelled again."""
-    lloyd = Lloyd(rows, means.centers[None, ...], once=not label)
-    means, step = _add_batch(rows, lloyd.totals, means, float32_centers)
-    if reassign:
+    resident, old = rows.resident, means.centers[None, ...]
+    rounds = float32_centers and not rows.setting.cosine
+    if resident is None:
+        lloyd = Lloyd(rows, old, once=not label)
+        added = add_totals(rows, lloyd.totals, means, rounds)
+    else:
+        added = resident.add_to_means(resident.nearest(old)[0, :], means, rounds)
+    means, step = _finish_step(rows, means, *added, float32_centers)
+    if reassign and _has_light_centers(rows, means, reassign):
         means = _reassign(rows, means, float32_centers, reassign, np.random.default_rng(seed))
     if not label:
         return _without_labels(means, None, [step], False)
-    lloyd.move_to(means.centers[None, ...])
-    labels, (inertia,) = lloyd.assignment.labels_of(0), inertias(rows, lloyd.scatter())
+    if resident is None:
+        lloyd.move_to(means.centers[None, ...])
+        labels, (inertia,) = lloyd.assignment.labels_of(0), inertias(rows, lloyd.scatter())
+    else:
+        labels, inertia = _labels_and_inertia(resident, means.centers)
     return Solution(means.centers, labels, means.counts, means.mass, inertia, [step], False)
 
 
@@ -127,6 +130,7 @@ def cluster_in_batches(
     # `tol` limits the shift in one step of the paper's method, so it rules out rounds and decay.
     max_steps = 1 if schedule.tol else _max_round_rows(sample) // size
     power = 0 if schedule.tol else _STEP_WEIGHT_POWER
+    rounds = rows.float32_centers and not rows.setting.cosine
     del sample, start
     history: list[Iteration] = []
     is_stopped = converged = False
@@ -141,7 +145,8 @@ def cluster_in_batches(
         distances = batch.own_distances(old, labels)[0, :]
         costs = xp.mean(xp.reshape(distances, (steps, size)), axis=1)
         means = means._replace(mass=means.mass * ((done + 1) / (done + 1 + steps)) ** power)
-        means, record = _add_batch(batch, batch.totals(labels, k), means, rows.float32_centers)
+        added = batch.add_to_means(labels[0, :], means, rounds)
+        means, record = _finish_step(batch, means, *added, rows.float32_centers)
         history += [Iteration(record.churn / steps, record.moved / steps)] * steps
 
         converged = trend.has_stalled(rows.to_host(costs)) or bool(
@@ -214,24 +219,25 @@ def _reassign(
     return RunningMeans(centers, mass, means.counts)
 
 
-def _add_batch(
-    rows: Rows, totals: Totals, means: RunningMeans, float32_centers: bool
+def _has_light_centers(rows: Rows, means: RunningMeans, ratio: float) -> bool:
+    """Whether `reassign_centers` may move any. Asking first saves making a random generator."""
+    mass = rows.to_host(means.mass)
+    return mass.min() < ratio * mass.max()
+
+
+def _finish_step(
+    rows: Rows, old: RunningMeans, new: RunningMeans, gained: Array, float32_centers: bool
 ) -> tuple[RunningMeans, Iteration]:
-    """Add a batch's totals to the running means. The record gives the batch's share of them."""
-    xp, gained = rows.xp, mass_of(totals)[0, :]
-    mass = means.mass + gained
-    divisors = xp.where(gained > 0, mass, 1.0)[:, None]
-    centers = means.centers * xp.where(gained > 0, means.mass, 1.0)[:, None]
-    centers += limb_total(xp.matrix_transpose(xp.asarray(totals.sums)[0, :, :, : rows.shape[1]]))
-    centers /= divisors
+    """Normalise the result of `add_to_means` if need be, and record the batch's share of it."""
+    xp = rows.xp
     if rows.setting.cosine:
-        lengths = lengths_of(xp, centers)
+        lengths = lengths_of(xp, new.centers)
         moves = (gained[:, None] > 0) & (lengths > 0)
-        centers = xp.where(moves, centers / xp.where(moves, lengths, 1.0), means.centers)
-    shares = xp.stack([xp.max(gained / (mass + TINIEST)), xp.sum(gained) / xp.sum(mass)])
-    centers = round_centers(xp, centers, float32_centers)
-    counts = means.counts + totals.counts[0, :]
-    return RunningMeans(centers, mass, counts), Iteration(*rows.to_host(shares).tolist())
+        centers = xp.where(moves, new.centers / xp.where(moves, lengths, 1.0), old.centers)
+        new = new._replace(centers=round_centers(xp, centers, float32_centers))
+    gained, mass = rows.to_host(gained), rows.to_host(new.mass)
+    churn, moved = (gained / (mass + TINIEST)).max(), gained.sum() / mass.sum()
+    return new, Iteration(float(churn), float(moved))
 
 
 def _without_labels(
@@ -253,13 +259,24 @@ def _label(rows: Rows, means: RunningMeans) -> Solution:
         return lloyd.best_solutions(lloyd.scatter())[0]
     # This gives the same answer, without the bounds and sums that only a next iteration would use.
     rows = rows.resident
-    labels, term_grid = rows.nearest(centers), cost_grid(rows, centers)
-    scatter = rows.segment_sum(labels, rows.own_distances(centers, labels), k, term_grid)
+    labels, inertia = _labels_and_inertia(rows, means.centers)
+    labels = labels[None, :]
     ones = xp.ones(labels.shape, dtype=xp.float64)
     unweighted = rows if rows.weights is None else rows.like(rows.values, None)
     counts = unweighted.segment_sum(labels, ones, k, grid(ONES, rows.shape[0]))
-    counts, (inertia,) = xp.astype(counts[0, :, 0], xp.int64), inertias(rows, scatter)
+    counts = xp.astype(counts[0, :, 0], xp.int64)
     return Solution(means.centers, labels[0, :], counts, means.mass, inertia, [], False)
+
+
+def _labels_and_inertia(rows: ResidentRows, centers: Array) -> tuple[Array, float]:
+    k, centers = centers.shape[0], centers[None, ...]
+    labels = rows.nearest(centers)
+    distances = rows.own_distances(centers, labels)
+    if rows.shape[0] <= _FSUM_ROWS:  # `fsum` is exact too, and needs no grid
+        costs = distances[0, :] if rows.weights is None else distances[0, :] * rows.weights
+        return labels[0, :], math.fsum(rows.to_host(costs).data)
+    scatter = rows.segment_sum(labels, distances, k, cost_grid(rows, centers))
+    return labels[0, :], inertias(rows, scatter)[0]
 
 
 def _mean_variance(rows: ResidentRows) -> float:

@@ -30,6 +30,7 @@ from gpukmeans.backends.datatypes import (
     Merge,
     Picks,
     Profile,
+    RunningMeans,
     SeedCandidates,
     Seeds,
     Setting,
@@ -196,7 +197,14 @@ class ResidentRows(Rows, Protocol):
     def checked_labels(self, centers: Array, cache: dict[Any, Any] | None) -> Array:
         """(n,) labels against (k, d) centres, of rows that may not have been checked yet.
 
-        A backend may store in `cache` what speeds up the next call with the same centres.
+        A backend may store in `cache` what speeds up the next call with the same centres. It may
+        leave a `Labeller` there, under that class as the key.
+        """
+
+    def reuse_searches(self, k: int, cache: dict[Any, Any]) -> None:
+        """A hint that `nearest` will serve k moving centres, as it did for earlier batches.
+
+        A backend may store in `cache` what speeds up the next batch. The rows must be checked.
         """
 
     def own_distances(self, centers: Array, labels: Array) -> Array:
@@ -233,6 +241,14 @@ class ResidentRows(Rows, Protocol):
     def totals(self, labels: Array, k: int) -> Totals:
         """The totals of any (b, n) labels. All weight counts as gained."""
 
+    def add_to_means(
+        self, labels: Array, means: RunningMeans, rounds: bool
+    ) -> tuple[RunningMeans, Array]:
+        """The means with these rows added by (n,) label, and the (k,) weight that each gained.
+
+        The centres are rounded to float32 if `rounds`, and are never normalised.
+        """
+
     def segment_sum(self, labels: Array, terms: Array, k: int, term_grid: list[float]) -> Array:
         """(b, k, limbs) sums by (b, n) label of the rounded products weight × (b, n) `terms`."""
 
@@ -265,6 +281,16 @@ class ResidentRows(Rows, Protocol):
 
         Returns the (b, count, d) centres, how far those rows were, and the new (b, n) `distances`.
         It may overwrite the old ones.
+        """
+
+
+class Labeller(Protocol):
+    """Labels small arrays on the host against fixed centres, at a low cost for each call."""
+
+    def predict(self, values: np.ndarray, measures: bool) -> Any:
+        """The (n,) labels of (n, d) values, paired with float64 unsquared distances if `measures`.
+
+        Returns None wherever it is not prepared for such values, or they might be bad.
         """
 
 

@@ -18,6 +18,7 @@ from gpukmeans.backends.common import (
     churn,
     d2_sampling,
     pairwise,
+    running_means,
     seed_selection,
     shortlists,
 )
@@ -34,6 +35,7 @@ from gpukmeans.backends.datatypes import (
     Draws,
     Merge,
     Profile,
+    RunningMeans,
     SeedCandidates,
     Seeds,
     Setting,
@@ -151,6 +153,15 @@ class ResidentRowsBase(ABC):
 
     def new_averages(self, centers: Array, mass: float) -> MovingAverages:
         return self.general_averages(self, centers, mass)
+
+    def add_to_means(
+        self, labels: Array, means: RunningMeans, rounds: bool
+    ) -> tuple[RunningMeans, Array]:
+        totals = self.totals(labels[None, :], means.centers.shape[0])
+        return running_means.add_totals(self, totals, means, rounds)
+
+    def reuse_searches(self, k: int, cache: dict[Any, Any]) -> None:
+        return None
 
     def sides(self, poles: Array, labels: Array) -> Array:
         distances = self.own_distances(poles, self.xp.stack([labels, labels]))

@@ -1,10 +1,11 @@
 """`protocol.ResidentRows` and its assignment, for dense rows on the CPU."""
 
+from collections import defaultdict
 from typing import Any, Self
 
 import numpy as np
 
-from gpukmeans.backends.cpu.assign.direct import HUGE_DISTANCE
+from gpukmeans.backends.cpu.assign import reusable
 from gpukmeans.backends.cpu.assign.search import Search
 from gpukmeans.backends.cpu.base import CpuRowsBase
 from gpukmeans.backends.cpu.pairwise import distances
@@ -13,28 +14,23 @@ from gpukmeans.backends.cpu.runtime.launch import FLOAT64_NANOSECONDS, task_rang
 from gpukmeans.backends.cpu.runtime.memory import read_only
 from gpukmeans.backends.cpu.runtime.source import VALUES_PER_SCAN, scan, source_of
 from gpukmeans.backends.cpu.seeding import d2_sampling, gains, seed_selection
-from gpukmeans.backends.cpu.update import means, moving_averages, sides, sums
+from gpukmeans.backends.cpu.update import means, moving_averages, running_means, sides, sums
 from gpukmeans.backends.cpu.update.incremental_sums import IncrementalTotals
 from gpukmeans.backends.cpu.update.minibatch_steps import SteppingAverages
 from gpukmeans.backends.datatypes import (
     BirchLimits,
     Churn,
     Draws,
+    RunningMeans,
     SeedCandidates,
     Seeds,
-    Setting,
     ShortlistRequest,
     Shortlists,
     Subclusters,
     Totals,
 )
-from gpukmeans.backends.protocol import MovingAverages
+from gpukmeans.backends.protocol import Labeller, MovingAverages
 from gpukmeans.backends.resident import ResidentAssignmentBase
-
-# These limits are estimates, with no recorded measurement.
-_MAX_ROWS_FOR_CACHE = 1 << 14  # with more rows, encoding the centres is a small part of the pass
-_MAX_SWAPPED_ROWS = 4  # so few rows would leave most vector lanes empty
-_MAX_SWAPPED_VALUES = 1 << 17  # rows × centres × columns
 
 
 class CpuRows(CpuRowsBase):
@@ -43,6 +39,7 @@ class CpuRows(CpuRowsBase):
     xp = np
     device = "cpu"
     general_averages = moving_averages.CpuAverages
+    _moving: tuple[int, reusable.Pools] | None = None  # what `reuse_searches` was given
 
     def to_host(self, array: Any) -> np.ndarray:
         return array
@@ -57,34 +54,34 @@ class CpuRows(CpuRowsBase):
     def nearest(self, centers: np.ndarray, excluded: np.ndarray | None = None) -> np.ndarray:
         if centers.shape[1] == 1:
             return np.zeros((len(centers), self.shape[0]), np.int32)
+        if self._moving and excluded is None and centers.shape[:2] == (1, self._moving[0]):
+            return reusable.follow(self._moving[1], self, centers)
         return self._search(centers, excluded).labels
 
-    def _search(self, centers: np.ndarray, excluded: Any = None, cache: Any = None) -> Search:
-        search = Search(self, len(centers), centers.shape[1], False, excluded, cache)
+    def _search(self, centers: np.ndarray, excluded: Any = None) -> Search:
+        search = Search(self, len(centers), centers.shape[1], False, excluded)
         search.relabel(centers, True)
         return search
 
+    def reuse_searches(self, k: int, cache: dict[Any, Any]) -> None:
+        count, width = self.values.shape
+        if count <= reusable.MAX_ROWS and k * width <= reusable.MAX_MOVING_VALUES:
+            self._moving = k, cache.setdefault(Search, defaultdict(list))
+
     def checked_labels(self, centers: np.ndarray, cache: dict[Any, Any] | None) -> np.ndarray:
         """A bad value puts its row far from every centre, so only such a row calls for a scan."""
-        count, k = len(self.values), len(centers)
-        if k == 1:
+        if len(centers) == 1:
             return super().checked_labels(centers, cache)
         if self.setting.cosine:  # normalising a row would hide a value that is too large
             self.check()
-        if count * centers.size <= _MAX_SWAPPED_VALUES and count <= _MAX_SWAPPED_ROWS:
-            # Swap the roles of rows and centres, so that the centres fill the vector lanes.
-            first = np.zeros((count, k), np.int32)
-            found = CpuRows(centers, None, Setting()).own_distances(self.points()[:, None], first)
-            labels = found.argmin(axis=1).astype(np.int32)
-            needs_check = not found.max() < HUGE_DISTANCE
-        else:
-            # Rows that are already encoded use their own frame, not that of the cached centres.
-            use_cache = count <= _MAX_ROWS_FOR_CACHE and not self.is_encoded
-            search = self._search(centers[None], cache=cache if use_cache else None)
-            labels, needs_check = search.labels[0], search.needs_check[0]
-        if needs_check:
+        if cache is not None and len(self.values) <= reusable.MAX_ROWS:
+            if Labeller not in cache:
+                cache[Labeller] = reusable.FixedSearches(centers, self.setting.cosine)
+            return cache[Labeller].checked_labels(self)
+        search = self._search(centers[None])
+        if search.needs_check[0]:
             self.check()
-        return labels
+        return search.labels[0]
 
     def own_distances(self, centers: np.ndarray, labels: np.ndarray) -> np.ndarray:
         out = np.empty(labels.shape)
@@ -141,6 +138,13 @@ class CpuRows(CpuRowsBase):
         active = np.ones(len(labels), bool)
         unlabelled = np.full(labels.shape, -1, np.int32)
         return IncrementalTotals(self, unlabelled, labels, active, k, once=True).update()
+
+    def add_to_means(
+        self, labels: np.ndarray, means: RunningMeans, rounds: bool
+    ) -> tuple[RunningMeans, np.ndarray]:
+        if len(labels) > reusable.MAX_ROWS:  # these are better read in their own order
+            return super().add_to_means(labels, means, rounds)
+        return running_means.add_to_means(self, labels, means, rounds)
 
     def means(self, totals: Totals, centers: np.ndarray, stale: np.ndarray) -> np.ndarray:
         return means.means(self, totals, centers, stale)

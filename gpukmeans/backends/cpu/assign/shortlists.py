@@ -2,20 +2,22 @@
 
 The screen bounds each distance from below. Rounding is monotonic, so the operations that turn a
 distance into a net cost turn its bound into a bound on the net cost. Exact distances are computed
-only for the pairs that this bound does not rule out.
+only for the pairs that this bound does not rule out. Where no margin limits a list, upper bounds
+from the first panels give it a limit before any centre is measured.
 """
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukmeans.backends.common.bounds import DOWN, Frame
+from gpukmeans.backends.common.bounds import DOWN, REACH, UP, Frame, loosen_upper
 from gpukmeans.backends.cpu.assign import gemm, routing
 from gpukmeans.backends.cpu.assign.gemm import PANEL, TILE_ROWS, Panels, TileWorkspace
 from gpukmeans.backends.cpu.assign.quantize_int8 import GemmLayout, GemmRows
 from gpukmeans.backends.cpu.assign.routing import Screen
 from gpukmeans.backends.cpu.base import CpuRowsBase
 from gpukmeans.backends.cpu.pairwise.distances import Pairs, append_pairs, measure_pairs
+from gpukmeans.backends.cpu.runtime import simd
 from gpukmeans.backends.cpu.runtime.compiler import helper, kernel
 from gpukmeans.backends.cpu.runtime.launch import FLOAT32_NANOSECONDS, task_range
 from gpukmeans.backends.cpu.runtime.memory import read_only
@@ -25,22 +27,30 @@ from gpukmeans.backends.cpu.runtime.task_queue import claimed
 from gpukmeans.backends.datatypes import ShortlistRequest, Shortlists
 
 _ROWS_PER_TASK = 128  # an estimate, with no recorded measurement
+_FIRST_PANELS = 256 // PANEL
 
 
 class _ListWorkspace(NamedTuple):
     tile: TileWorkspace
     pairs: Pairs
     limits: Any  # for each row of a task: no centre of a higher net cost can be listed
+    highs: Any  # (rows, PANEL) for each lane, an upper bound on its least net cost in any panel
 
     @classmethod
     def of(cls) -> "_ListWorkspace":
-        return cls(TileWorkspace.of(), Pairs.of(_ROWS_PER_TASK * PANEL), np.empty(_ROWS_PER_TASK))
+        pairs, highs = Pairs.of(_ROWS_PER_TASK * PANEL), np.empty((_ROWS_PER_TASK, PANEL))
+        return cls(TileWorkspace.of(), pairs, np.empty(_ROWS_PER_TASK), highs)
 
 
 @helper
 def _net_cost(request: ShortlistRequest, lists: Shortlists, at: int) -> float:
     center = read(lists.centers, at)
     return read(lists.costs, at) - read(request.prices, center) if center >= 0 else np.inf
+
+
+@helper
+def _prices(request: ShortlistRequest, panel: int) -> Any:
+    return load_part(request.prices, panel * PANEL, len(request.prices) - panel * PANEL, PANEL)
 
 
 @helper
@@ -69,6 +79,42 @@ def _start_lists(
 
 
 @helper
+def _first_limits(
+    source: Source,
+    request: ShortlistRequest,
+    screen: tuple[Frame, Panels, GemmRows],
+    first: int,
+    stop: int,
+    space: _ListWorkspace,
+) -> None:
+    """Limit each list by upper bounds. Lanes hold different centres, so any few can fill a list."""
+    (frame, panels, rows), (tile, _, limits, highs) = screen, space
+    unit, slack = UP / frame.scale, 2.5 * panels.layout.square_error
+    for panel in range(min(panels.words.shape[1], _FIRST_PANELS)):
+        centers = simd.load(panels.center_in, panel * PANEL, PANEL)
+        prices = _prices(request, panel)
+        for start in range(first, stop, TILE_ROWS):
+            for row in gemm.multiply_range(rows, start, stop, panels, panel, tile):
+                lows = gemm.low_squares(rows, row, panels, panel, tile, row - start)
+                # These were lowered by one error bound, so the true values are at most two above.
+                lengths = gemm.squared_lengths(rows, row, panels, panel)
+                squares = simd.multiply_add(lengths, slack, lows)
+                uppers = loosen_upper(simd.sqrt(squares), gemm.errors(rows, row, panels, panel))
+                holds = (uppers < REACH) & (centers >= 0) & (centers != read(request.labels, row))
+                roots, at = convert(uppers, np.float64) * unit, (row - first) * PANEL
+                net = simd.select(holds, roots * roots * weight_of(source, row) - prices, np.inf)
+                if panel:
+                    net = simd.minimum(net, simd.load(highs, at, PANEL))
+                simd.store(highs, at, net)
+    for row in range(stop - first):
+        write(limits, row, -np.inf)
+    for _ in range(1, request.length):  # each round takes the next larger of the lanes' bounds
+        for row in range(stop - first):
+            net = simd.load(highs, row * PANEL, PANEL)
+            write(limits, row, simd.reduce_min(simd.select(net > read(limits, row), net, np.inf)))
+
+
+@helper
 def _close_pairs(
     source: Source,
     request: ShortlistRequest,
@@ -79,9 +125,9 @@ def _close_pairs(
     space: _ListWorkspace,
 ) -> int:
     """List the pairs of a row and a panel's centre whose net cost might be within the limit."""
-    (frame, panels, rows), (tile, pairs, limits) = screen, space
+    (frame, panels, rows), (tile, pairs, limits, _) = screen, space
     paired, present = 0, gemm.used_lanes(panels, panel)
-    prices = load_part(request.prices, panel * PANEL, len(request.prices) - panel * PANEL, PANEL)
+    prices = _prices(request, panel)
     unit = DOWN / frame.scale
     for start in range(first, stop, TILE_ROWS):
         for row in gemm.multiply_range(rows, start, stop, panels, panel, tile):
@@ -130,6 +176,8 @@ def _fill_lists(
         first = task * _ROWS_PER_TASK
         stop = min(first + _ROWS_PER_TASK, len(request.labels))
         _start_lists(source, request, lists, first, stop, space)
+        if request.margin == np.inf and length <= PANEL:
+            _first_limits(source, request, screen, first, stop, space)
         for panel in range(screen[1].words.shape[1]):
             paired = _close_pairs(source, request, screen, panel, first, stop, space)
             measure_pairs(source, request.centers, pairs, paired, pairs.distances, 0)

@@ -36,9 +36,17 @@ for _rule in batches.SCALAR_RULES:
     helper(_rule)
 
 
-class _Members(NamedTuple):
+class Members(NamedTuple):
     rows: Any  # the ids of the batch's rows, sorted by cluster
     edges: Any  # (k + 1,) where each cluster's rows start
+
+    @classmethod
+    def of(cls, count: int, k: int) -> "Members":
+        return cls(np.empty(count, np.int64), np.empty(k + 1, np.int64))
+
+
+def clusters_per_task(count: int, k: int) -> int:
+    return max(1, _ROWS_PER_TASK * k // (count + k))
 
 
 class _StepWorkspace(NamedTuple):
@@ -71,7 +79,7 @@ def _copy_batch(queue: Any, values: Any, batch: Batch, first: int, ids: Any, out
 
 
 @kernel
-def _sort_by_label(ids: Any, labels: Any, members: _Members) -> None:
+def sort_by_label(ids: Any, labels: Any, members: Members) -> None:
     edges = members.edges
     for cluster in range(edges.size):
         edges[cluster] = 0
@@ -85,7 +93,7 @@ def _sort_by_label(ids: Any, labels: Any, members: _Members) -> None:
 
 
 @helper
-def _clear(totals: Totals) -> None:
+def clear(totals: Totals) -> None:
     for at in range(0, totals.sums.size, F64_LANES):
         store(totals.sums, at, splat(0.0, F64_LANES))
     for at in range(totals.flow.size):
@@ -98,7 +106,7 @@ def _step(
     source: Source,
     grids: Any,
     averages: Averages,
-    members: _Members,
+    members: Members,
     factors: Any,
     per_task: int,
     space: _StepWorkspace,
@@ -119,7 +127,7 @@ def _step(
                 averages, cluster, space.totals, 0, factors[0], factors[1]
             )
             if start < stop:
-                _clear(space.totals)
+                clear(space.totals)
 
 
 class SteppingAverages(CpuAverages):
@@ -138,8 +146,8 @@ class SteppingAverages(CpuAverages):
         affordable = size if limit is None else limit // (_COPY_SHARE * rows.values[0].nbytes)
         self._copy = np.empty_like(rows.values[: min(size, max(affordable, _MIN_COPIED_ROWS))])
         self._ids, self._labels = np.empty(size, np.int64), np.empty(size, np.int32)
-        self._members = _Members(np.empty(size, np.int64), np.empty(k + 1, np.int64))
-        per_task = max(1, _ROWS_PER_TASK * k // (size + k))
+        self._members = Members.of(size, k)
+        per_task = clusters_per_task(size, k)
         shared = rows.source, rows.grids, self.averages, self._members, self._factors, per_task
 
         def arguments(thread: int) -> tuple[Any, ...]:
@@ -158,7 +166,7 @@ class SteppingAverages(CpuAverages):
         for first in range(0, count, len(self._copy)):
             piece = slice(first, first + len(self._copy))
             labels[piece] = self._copy_rows(batch, first, ids[piece]).nearest(self.centers[None])[0]
-        _sort_by_label(ids, labels, self._members)
+        sort_by_label(ids, labels, self._members)
         return Totals(None, None, None)
 
     def _copy_rows(self, batch: Batch, first: int, ids: np.ndarray) -> CpuRowsBase:

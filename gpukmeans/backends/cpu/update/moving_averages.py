@@ -69,22 +69,28 @@ def set_poles(averages: Averages, cluster: int, poles: Any, place: int) -> None:
 
 
 @helper
+def collapsed_sums(totals: Totals, cluster: int, column: int, count: int, mass: float) -> Any:
+    """`limb_total` of a vector of a cluster's sums. They are not read if its `mass` is zero."""
+    limbs, stride = totals.sums.shape[2:]
+    high = low = splat(0.0, F64_LANES)
+    for limb in range(limbs if mass else 0):
+        part = load_part(totals.sums, (cluster * limbs + limb) * stride + column, count, F64_LANES)
+        if limbs > 2:
+            high, low = add_limb(high, low, part)
+        else:
+            high = high + part
+    return high
+
+
+@helper
 def _blend_half(averages: Averages, half: int, totals: Totals, place: int, kept: float) -> None:
-    width, (limbs, stride) = averages.centers.shape[1], totals.sums.shape[2:]
-    gained = collapsed_flow(totals.flow, place, MASS)[0]
+    width, gained = averages.centers.shape[1], collapsed_flow(totals.flow, place, MASS)[0]
     write(averages.mass, half, read(averages.mass, half) * kept + gained)
     for column in range(0, width, F64_LANES):
         at, count = half * width + column, width - column
-        high = low = splat(0.0, F64_LANES)
-        for limb in range(limbs if gained else 0):
-            start = (place * limbs + limb) * stride + column
-            part = load_part(totals.sums, start, count, F64_LANES)
-            if limbs > 2:
-                high, low = add_limb(high, low, part)
-            else:
-                high = high + part
+        added = collapsed_sums(totals, place, column, count, gained)
         old = load_part(averages.sums, at, count, F64_LANES)
-        store_part(averages.sums, at, old * kept + high, count)
+        store_part(averages.sums, at, old * kept + added, count)
 
 
 @subroutine

@@ -1,0 +1,177 @@
+"""Searches that outlive their rows, so that a model's next small batch needs no setting up.
+
+Choosing a route and a frame, allocating the workspace and checking the types of a kernel's
+arguments take far longer than labelling a few rows. A search serves one call at a time: the caller
+takes it from a pool, and puts it back only if the call succeeds.
+"""
+
+import weakref
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gpukmeans.backends.cpu.assign.routing import Screen
+from gpukmeans.backends.cpu.assign.search import CenterCache, Search
+from gpukmeans.backends.cpu.assign.state import SearchState
+from gpukmeans.backends.cpu.base import CpuRowsBase
+from gpukmeans.backends.cpu.pairwise.distances import PAIRS_PER_TASK, Pairs, own_distances
+from gpukmeans.backends.cpu.runtime.launch import run, threads_for_one_call
+from gpukmeans.backends.cpu.runtime.loader import DTYPES
+from gpukmeans.backends.cpu.runtime.source import EMPTY
+from gpukmeans.backends.cpu.runtime.task_queue import NEXT, STOP, serial_queue
+from gpukmeans.backends.datatypes import LARGEST_VALUE
+
+# These limits are estimates, with no recorded measurement.
+MAX_ROWS = 1 << 14  # with more, setting up is a small part of a pass
+MAX_MOVING_VALUES = 1 << 21  # in centres that move, whose copies stay in memory with the model
+_MIN_INT16_ROWS = 16  # it holds a row in each lane, so fewer rows would leave most lanes empty
+_PASSES_PER_FRAME = 256  # a stream may drift away from a frame, which would slow the screens
+
+_DTYPE_NUMBERS = {dtype: number for number, dtype in enumerate(DTYPES)}
+_LABELS = SearchState._fields.index("labels")
+_BYTE, _LABEL = np.dtype(np.uint8), np.dtype(np.int32)
+
+
+def _unchecked(kernel: Any) -> Any:
+    """A kernel's one compiled form, which does not check its arguments' types, or else None."""
+    loaded = [*kernel.overloads.values()]
+    return loaded[0].entry_point if len(loaded) == 1 else None
+
+
+class _ReusableSearch(Search):
+    """It labels `rows`, and can then label other batches of up to as many rows.
+
+    Without a `cache`, its (1, k, d) centres may move.
+    """
+
+    def __init__(self, rows: CpuRowsBase, centers: np.ndarray, cache: CenterCache | None) -> None:
+        self.capacity = len(rows.values)
+        # With no memory to spare, a route keeps one lower bound for each row, and no codes.
+        setting = replace(rows.setting, memory_limit=0)
+        first = type(rows)(rows.values, None, setting, profile=rows._profile)
+        first.lengths, first.suits_int16 = rows.lengths, self.capacity >= _MIN_INT16_ROWS
+        super().__init__(first, 1, centers.shape[1], cache is None, None, cache)
+        self.relabel(centers, True)
+
+        assert self._launch is not None
+        self._kernel, arguments = self._launch.kernel, [*map(self._launch._arguments, range(2))]
+        self._entry, state = _unchecked(self._kernel), arguments[0][1]
+        self._before, self._after = state[:_LABELS], state[_LABELS + 1 :]
+        self._workspaces = [own[2:] for own in arguments]
+        self._may_fail = self.route.screen is Screen.INT16
+        self._queue, self._pairs = serial_queue(range(0)), Pairs.of(PAIRS_PER_TASK)
+        self._measure: Any = None
+        work = self.capacity * self.route.nanoseconds
+        self.is_brief = self.capacity <= self.route.block or threads_for_one_call(2, work) == 1
+        self._fresh[0], self.passes, self._labelled = True, 1, weakref.ref(rows)
+        del self.rows, self._launch  # they hold the caller's array
+
+    def label(self, source: Any, labels: np.ndarray, threads: int) -> bool:
+        """Fill (1, n) `labels`. Returns False if the screen has given up on these rows."""
+        state, tasks = (*self._before, labels, *self._after), -(-labels.size // self.route.block)
+        if self.is_brief and self._entry:
+            queue = self._queue
+            queue[NEXT], queue[STOP] = 0, tasks
+            self._entry(queue, source, state, *self._workspaces[0])
+        else:
+            shared, work = (source, SearchState(*state)), labels.size * self.route.nanoseconds
+            run(self._kernel, range(tasks), work, threads, lambda t: shared + self._workspaces[t])
+        return not (self._may_fail and self._failed[0])
+
+    def follow(self, rows: CpuRowsBase, centers: np.ndarray) -> bool:
+        """Renew `labels` for other centres. If the rows are the same, their bounds still serve."""
+        self._fresh[0] = is_new = self._labelled() is not rows
+        self.labels = np.empty((1, len(rows.values)), _LABEL) if is_new else self.labels.copy()
+        self.passes, self._labelled = self.passes + 1, weakref.ref(rows)
+        self.centers.move_to(centers, self.active)
+        return self.label(rows.source, self.labels, rows.setting.threads)
+
+    def predict(self, values: np.ndarray, cosine: bool, measures: bool) -> Any:
+        """`Labeller.predict`, for contiguous values of a dtype that kernels read."""
+        if measures or cosine:
+            self._measure = self._measure or _unchecked(own_distances)
+            if not self._measure:
+                return None
+        raw = np.ndarray((*values.shape, values.itemsize), _BYTE, values)
+        source = raw, _DTYPE_NUMBERS[values.dtype], EMPTY, EMPTY
+        if cosine:
+            origin, labels = np.zeros((1, 1, raw.shape[1])), np.zeros((1, len(raw)), _LABEL)
+            lengths = self._distances(source, origin, labels)
+            # Normalising would hide a value that is too large. A length of zero gives NaN.
+            if not lengths[lengths.argmax()] < LARGEST_VALUE / 2:
+                return None
+            source = *source[:2], lengths, EMPTY
+        else:
+            labels = np.empty((1, len(raw)), _LABEL)
+        if not self.label(source, labels, 1) or self.needs_check[0]:
+            return None
+        if measures:
+            return labels[0], self._distances(source, self.centers.values, labels)
+        return labels[0]
+
+    def _distances(self, source: Any, centers: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """(n,) unsquared `own_distances`."""
+        queue, squares = self._queue, np.empty(labels.shape)
+        queue[NEXT], queue[STOP] = 0, -(-labels.size // PAIRS_PER_TASK)
+        self._measure(queue, source, centers, labels, squares, self._pairs)
+        return np.sqrt(squares[0])
+
+
+Pools = defaultdict[Any, list[_ReusableSearch]]  # the idle searches for each size of batch
+
+
+def _take(pool: list[_ReusableSearch], count: int) -> _ReusableSearch | None:
+    """An idle search for `count` rows. One that is too small is dropped, to be replaced."""
+    try:
+        search = pool.pop()
+    except IndexError:
+        return None
+    return search if count <= search.capacity else None
+
+
+class FixedSearches:
+    """The protocol's `Labeller`, for (k, d) centres."""
+
+    def __init__(self, centers: np.ndarray, cosine: bool) -> None:
+        self._centers, self._cosine = centers[None], cosine
+        self._encoded: CenterCache = {}
+        self._pools: Pools = defaultdict(list)
+
+    def checked_labels(self, rows: CpuRowsBase) -> np.ndarray:
+        count = len(rows.values)
+        pool, labels = self._pools[count.bit_length()], np.empty((1, count), _LABEL)
+        search = _take(pool, count)
+        if not (search and search.label(rows.source, labels, rows.setting.threads)):
+            search = _ReusableSearch(rows, self._centers, self._encoded)
+            labels = search.labels
+        if search.needs_check[0]:
+            rows.check()
+            search.needs_check[0] = False
+        pool.append(search)
+        return labels[0]
+
+    def predict(self, values: np.ndarray, measures: bool) -> Any:
+        pool = self._pools[len(values).bit_length()]
+        if values.dtype not in _DTYPE_NUMBERS or not (search := _take(pool, len(values))):
+            return None
+        found = None
+        if search.is_brief and values.flags.aligned:
+            found = search.predict(np.ascontiguousarray(values), self._cosine, measures)
+        pool.append(search)
+        return found
+
+
+def follow(pools: Pools, rows: CpuRowsBase, centers: np.ndarray) -> np.ndarray:
+    """The (1, n) labels of checked rows, for (1, k, d) centres that may differ in each call."""
+    count = len(rows.values)
+    pool = pools[count.bit_length(), rows.setting.threads]
+    search = _take(pool, count)
+    if not (search and search.passes < _PASSES_PER_FRAME and search.follow(rows, centers)):
+        search = _ReusableSearch(rows, centers, None)
+    labels = search.labels
+    if search.route.screen is not Screen.NONE:
+        rows.frame = search.centers.frame  # for other searches of these rows
+    pool.append(search)
+    return labels
