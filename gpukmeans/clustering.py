@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import warnings
 from collections.abc import Sequence
@@ -554,6 +555,12 @@ class Clustering:
         if description.warning:
             warnings.warn(description.warning, stacklevel=2)
         return description
+
+    def _inertia(self, X: np.ndarray, sample_weight: Any, device: str) -> float:
+        """`metrics.inertia` of a few rows, with the cached centres. `fsum` is exact too."""
+        weights = as_weights(sample_weight, len(X))
+        squares = self._request(X, device, None, None).squared_distances()
+        return math.fsum((squares if weights is None else squares * weights).data)
 
     def _label_rows(self, X: Any, device: str, threads: Any, memory_limit: Any) -> LabelledRows:
         request = self._request(X, device, threads, memory_limit)

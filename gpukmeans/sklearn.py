@@ -43,6 +43,7 @@ _COUNT = Interval(Integral, 1, None, closed="left")
 _NATURAL = Interval(Integral, 0, None, closed="left")
 _SHARE = Interval(Real, 0, 1, closed="both")
 _DLPACK_CPU = 1
+_MAX_ROWS_SCORED_BY_MODEL = 4096  # an estimate of where `metrics.inertia` becomes faster
 # The model behind each estimator's predictions. scikit-learn forbids `predict` to change the
 # estimator, so it cannot be cached there.
 _MODELS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
@@ -208,9 +209,11 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
         >>> KMeans(2).fit(X).score(X)
         -4.0
         """
-        check_is_fitted(self)
-        X = self._check_rows(X, reset=False)
-        options = {"sample_weight": _weights(sample_weight, X), "metric": self.metric}
+        X = self._check_new_rows(X)
+        weights = _weights(sample_weight, X)
+        if type(X) is np.ndarray and len(X) <= _MAX_ROWS_SCORED_BY_MODEL:
+            return -self._call(self._model()._inertia, X, weights)
+        options = {"sample_weight": weights, "metric": self.metric}
         return -self._call(gpukmeans.metrics.inertia, X, self.cluster_centers_, **options)
 
     def __sklearn_tags__(self) -> Any:
@@ -224,6 +227,11 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
     @property
     def _n_features_out(self) -> int:
         return len(self.cluster_centers_)
+
+    def _check_new_rows(self, X: Any) -> Any:
+        if not self.__sklearn_is_fitted__():  # the check itself is slow
+            check_is_fitted(self)
+        return self._check_rows(X, reset=False)
 
     def _check_rows(self, X: Any, reset: bool) -> Any:
         if not reset and self._is_matching_array(X):
@@ -251,7 +259,7 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
         return read_dataframe(frame, name, wanted if by_name else None, categories=True)[0]
 
     def _is_matching_array(self, X: Any) -> bool:
-        is_plain = type(X) is np.ndarray and X.dtype.kind == "f" and X.size > 0
+        is_plain = type(X) is np.ndarray and X.dtype.kind in "fiu" and X.size > 0
         has_names = hasattr(self, "feature_names_in_")
         return is_plain and not has_names and X.shape[1:] == (getattr(self, "n_features_in_", 0),)
 
@@ -266,22 +274,29 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
             raise
 
     def _per_row(self, method: Callable[..., Any], X: Any) -> Any:
-        check_is_fitted(self)
-        X = self._check_rows(X, reset=False)
+        X = self._check_new_rows(X)
         answer = self._call(method.__get__(self._model()), X)
         return answer if _is_on_gpu_or_dask(X) else np.asarray(answer)
 
-    def _model(self) -> gpukmeans.Clustering:
-        """A model with the present centres. It is reused, because it caches their encoding."""
-        centers, (seen, model) = self.cluster_centers_, _MODELS.get(self, (None, None))
-        is_plain = type(centers) is np.ndarray
-        is_alike = is_plain and model and model.metric == self.metric
-        if is_alike and seen.dtype == centers.dtype and np.array_equal(seen, centers):
+    def _model(self, mass: np.ndarray | None = None) -> gpukmeans.Clustering:
+        """A model with the present centres, and any given mass. It is reused for its caches."""
+        centers, (form, seen, model) = self.cluster_centers_, _MODELS.get(self, (None,) * 3)
+        if (
+            type(centers) is np.ndarray
+            and form == (centers.dtype, centers.shape, self.metric)
+            and seen == np.ascontiguousarray(centers).data
+            and (mass is None or mass.tobytes() == model.mass.tobytes())
+        ):
             return model
-        model = gpukmeans.Clustering.from_centers(centers, metric=self.metric)
-        if is_plain:
-            _MODELS[self] = centers.copy(), model
+        model = gpukmeans.Clustering.from_centers(centers, metric=self.metric, mass=mass)
+        self._remember(model)
         return model
+
+    def _remember(self, model: gpukmeans.Clustering) -> None:
+        """Keep the model of the present centres, with their bytes, which show any later change."""
+        if type(centers := self.cluster_centers_) is np.ndarray and centers.dtype.kind in "fiu":
+            form = centers.dtype, centers.shape, self.metric
+            _MODELS[self] = form, bytearray(np.ascontiguousarray(centers).data), model
 
     def _start_fit(self, X: Any) -> Any:
         """Check the parameters and `X`, and resolve `n_init`. Returns the checked `X`."""
@@ -666,11 +681,8 @@ class MiniBatchKMeans(_Estimator):
             X = self._check_rows(X, reset=False)
         else:
             X = self._start_partial_fit(X, sample_weight)
-        model = gpukmeans.Clustering.from_centers(
-            self.cluster_centers_, metric=self.metric, mass=self._mass
-        )
         result = self._call(
-            model.update,
+            self._model(self._mass).update,
             X,
             sample_weight=_weights(sample_weight, X),
             reassign=self.reassignment_ratio,
@@ -679,6 +691,7 @@ class MiniBatchKMeans(_Estimator):
         ).to_numpy()
         self._store_result(result, None)
         self._mass = result.mass
+        self._remember(result)
         self.n_steps_ += 1
         return self
 

@@ -7,16 +7,31 @@ import numpy as np
 from gpukmeans.backends.datatypes import Array, ShortlistRequest
 from gpukmeans.backends.protocol import ResidentRows
 
+_MAX_SORTED_DISTANCES = 2048  # an estimate: sorting so few takes less than setting up a screen
+
 
 def nearest_centers(part: ResidentRows, centers: Array, m: int, dtype: Any) -> Array:
-    """(n, 2m) ids and then unsquared distances, in the dtype of the distances.
+    """(n, 2m) ids and then unsquared distances, in the dtype of the distances."""
+    xp = part.xp
+    part.check()
+    if part.has_exact_distances and part.shape[0] * centers.shape[0] <= _MAX_SORTED_DISTANCES:
+        squares = part.distances(centers)
+        ids = xp.argsort(squares, axis=1, stable=True)[:, :m]
+        squares = xp.take_along_axis(squares, ids, axis=1)
+    else:
+        ids, squares = _from_shortlists(part, centers, m)
+    both = ids[:, :m], xp.sqrt(squares[:, :m])
+    return xp.concat([xp.astype(array, dtype) for array in both], axis=1)
+
+
+def _from_shortlists(part: ResidentRows, centers: Array, m: int) -> tuple[Array, Array]:
+    """(n, m + 1) ids and distances, of which the first m are the nearest.
 
     It asks for shortlists without prices. A shortlist begins with a centre that the caller names.
     With exact distances any centre will do, because the list is then sorted. With inexact ones the
     sort could disagree with `predict`, so the list begins with the row's label instead.
     """
     xp = part.xp
-    part.check()
     first = xp.zeros(part.shape[0], dtype=xp.int32)
     first = first if part.has_exact_distances else part.nearest(centers[None, ...])[0, :]
     prices = xp.zeros(centers.shape[0], dtype=xp.float64)
@@ -24,8 +39,7 @@ def nearest_centers(part: ResidentRows, centers: Array, m: int, dtype: Any) -> A
     if part.has_exact_distances:
         order = xp.argsort(squares, axis=1, stable=True)
         ids, squares = (xp.take_along_axis(array, order, axis=1) for array in (ids, squares))
-    both = ids[:, :m], xp.sqrt(squares[:, :m])
-    return xp.concat([xp.astype(array, dtype) for array in both], axis=1)
+    return ids, squares
 
 
 class NearestRows(NamedTuple):

@@ -47,6 +47,10 @@ class Request(NamedTuple):
         function = partial(_labels_and_distances, limits=self.limits)
         return self._run(function, _BYTES_PER_PAIR, _split_label_column)
 
+    def squared_distances(self) -> Any:
+        """From each row to its nearest centre, in float64."""
+        return self._run(_own_squares, _BYTES_PER_PAIR)[0]
+
     def distances(self) -> Any:
         return self._run(_distances, _BYTES_PER_DISTANCE * len(self.centers.values))[0]
 
@@ -121,6 +125,11 @@ def _labels_and_distances(part: ResidentRows, centers: Centers, limits: SizeLimi
     both[:, 0] = xp.astype(labels, dtype)
     both[:, 1] = xp.astype(xp.sqrt(squares[0, :]), dtype, copy=False)
     return both
+
+
+def _own_squares(part: ResidentRows, centers: Centers) -> Array:
+    labels = _nearest_labels(part, centers)[None, :]
+    return part.own_distances(part.xp.asarray(centers.values)[None, ...], labels)[0, :]
 
 
 def _split_label_column(both: Array) -> tuple[Array, Array]:

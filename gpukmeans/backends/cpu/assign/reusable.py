@@ -17,7 +17,7 @@ from gpukmeans.backends.cpu.assign.search import CenterCache, Search
 from gpukmeans.backends.cpu.assign.state import SearchState
 from gpukmeans.backends.cpu.base import CpuRowsBase
 from gpukmeans.backends.cpu.pairwise.distances import PAIRS_PER_TASK, Pairs, own_distances
-from gpukmeans.backends.cpu.runtime.launch import run, threads_for_one_call
+from gpukmeans.backends.cpu.runtime.launch import run
 from gpukmeans.backends.cpu.runtime.loader import DTYPES
 from gpukmeans.backends.cpu.runtime.source import EMPTY
 from gpukmeans.backends.cpu.runtime.task_queue import NEXT, STOP, serial_queue
@@ -27,6 +27,7 @@ from gpukmeans.backends.datatypes import LARGEST_VALUE
 MAX_ROWS = 1 << 14  # with more, setting up is a small part of a pass
 MAX_MOVING_VALUES = 1 << 21  # in centres that move, whose copies stay in memory with the model
 _MIN_INT16_ROWS = 16  # it holds a row in each lane, so fewer rows would leave most lanes empty
+_BRIEF_NANOSECONDS = 100_000  # threads would save less than the general path to them takes
 _PASSES_PER_FRAME = 256  # a stream may drift away from a frame, which would slow the screens
 
 _DTYPE_NUMBERS = {dtype: number for number, dtype in enumerate(DTYPES)}
@@ -64,7 +65,7 @@ class _ReusableSearch(Search):
         self._queue, self._pairs = serial_queue(range(0)), Pairs.of(PAIRS_PER_TASK)
         self._measure: Any = None
         work = self.capacity * self.route.nanoseconds
-        self.is_brief = self.capacity <= self.route.block or threads_for_one_call(2, work) == 1
+        self.is_brief = self.capacity <= self.route.block or work < _BRIEF_NANOSECONDS
         self._fresh[0], self.passes, self._labelled = True, 1, weakref.ref(rows)
         del self.rows, self._launch  # they hold the caller's array
 
