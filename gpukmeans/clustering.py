@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import warnings
 from collections.abc import Sequence
@@ -13,10 +12,9 @@ import numpy as np
 from array_api_compat import is_dask_array
 
 from gpukmeans import storage
-from gpukmeans.algorithms import minibatch
+from gpukmeans.algorithms import minibatch, small_inertia
 from gpukmeans.algorithms.lloyd import Iteration, Solution
-from gpukmeans.backends.datatypes import RunningMeans
-from gpukmeans.backends.protocol import Labeller, Rows
+from gpukmeans.backends.protocol import Rows, RunningMeans
 from gpukmeans.inputs import options
 from gpukmeans.inputs.arguments import as_centers, as_nonnegative, as_scaling, as_weights
 from gpukmeans.inputs.origins import NUMPY, Origin, to_numpy, view_array
@@ -24,13 +22,13 @@ from gpukmeans.inputs.tables import Table, as_table, unscale
 from gpukmeans.placement.selection import place
 from gpukmeans.prediction.description import Description, LabelledRows, describe
 from gpukmeans.prediction.predict import Centers, Request
+from gpukmeans.prediction.shortcut import predict_again
 from gpukmeans.storage import Model
 from gpukmeans.typing import Device, Metric, Seed
 from gpukmeans.utils.caching import cached_property
 from gpukmeans.utils.threads import MOST_THREADS
 
 _FLOAT32_MAX_EXPONENT = np.finfo(np.float32).maxexp
-_MAX_SCALED_VALUES = 1 << 14
 _COUNTS_AT_EACH_END = 4  # that `repr` shows of a long list of clusters
 
 
@@ -310,34 +308,17 @@ class Clustering:
         >>> model.predict([[1.0], [8.0]], return_distance=True)
         (array([0, 1], dtype=int32), array([1., 2.]))
         """
-        is_plain = min_size is max_size is memory_limit is None and balanced is False
-        if is_plain and (answer := self._predict_again(X, return_distance, device, threads)):
-            return answer if return_distance else answer[0]
+        has_no_limits = min_size is max_size is memory_limit is None and balanced is False
+        if has_no_limits and device in ("auto", "cpu"):
+            if threads is not None:
+                options.whole_number(threads, "threads", 1, MOST_THREADS)
+            if (found := predict_again(self._model, self._centers, X, return_distance)) is not None:
+                return found
         request = self._request(X, device, threads, memory_limit)
         k, count = len(self._model.centers), request.table.values.shape[0]
         if limits := options.size_limits(min_size, max_size, balanced, k, count):
             request = request._replace(limits=limits)
         return request.labels_and_distances() if return_distance else request.labels()
-
-    def _predict_again(self, X: Any, measures: bool, device: Any, threads: Any) -> Any:
-        """Predict for a small NumPy array with what an earlier call has left in the cache.
-
-        Returns None if the general path is needed, which also raises all errors about `X`.
-        """
-        centers, model = self.__dict__.get("_centers"), self._model
-        if not (centers and type(X) is np.ndarray and (labeller := centers.cache.get(Labeller))):
-            return None
-        if X.shape[1:] != model.centers.shape[1:] or device not in ("auto", "cpu"):
-            return None
-        if threads is not None:
-            options.whole_number(threads, "threads", 1, MOST_THREADS)
-        if model.scaling is not None:
-            if X.size > _MAX_SCALED_VALUES or X.dtype.kind not in "fiu":
-                return None
-            X = (X - model.scaling[0]) / model.scaling[1]
-        if (found := labeller.predict(X, measures)) is None or not measures:
-            return None if found is None else (found,)
-        return found[0], found[1].astype(np.promote_types(X.dtype, model.centers.dtype), copy=False)
 
     def transform(
         self,
@@ -557,10 +538,10 @@ class Clustering:
         return description
 
     def _inertia(self, X: np.ndarray, sample_weight: Any, device: str) -> float:
-        """`metrics.inertia` of a few rows, with the cached centres. `fsum` is exact too."""
+        """`metrics.inertia` of a few rows, with the cached centres."""
         weights = as_weights(sample_weight, len(X))
         squares = self._request(X, device, None, None).squared_distances()
-        return math.fsum((squares if weights is None else squares * weights).data)
+        return small_inertia.inertia(squares, weights)
 
     def _label_rows(self, X: Any, device: str, threads: Any, memory_limit: Any) -> LabelledRows:
         request = self._request(X, device, threads, memory_limit)
@@ -635,11 +616,9 @@ class Clustering:
         return table if model.scaling is None else table.scaled(model.scaling)
 
     def _request(self, X: Any, device: str, threads: Any, memory_limit: Any) -> Request:
-        # Caching the quantized centres pays only if the model is used again, so the first call
-        # goes without the cache.
-        centers = self._centers if "_centers" in vars(self) else Centers(*self._centers[:2])
         setting = options.setting(self.metric, threads, memory_limit)
-        return Request(self._matching_table(X, threads=setting.threads), centers, setting, device)
+        table = self._matching_table(X, threads=setting.threads)
+        return Request(table, self._centers, setting, device)
 
     @cached_property
     def _centers(self) -> Centers:

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from gpukmeans.algorithms import small_inertia
 from gpukmeans.algorithms.annealing import anneal
 from gpukmeans.algorithms.inertia import cost_grid, inertias
 from gpukmeans.algorithms.kmeans import Plan, cluster
@@ -22,14 +23,13 @@ from gpukmeans.algorithms.reassignment import lengths_of, reassign_centers
 from gpukmeans.algorithms.sampling import uniform_ids
 from gpukmeans.backends.common.exact import ONES, TINIEST, grid, round_centers
 from gpukmeans.backends.common.running_means import add_totals
-from gpukmeans.backends.datatypes import Array, RunningMeans
-from gpukmeans.backends.protocol import ResidentRows, Rows
+from gpukmeans.backends.datatypes import Array
+from gpukmeans.backends.protocol import ResidentRows, Rows, RunningMeans
 from gpukmeans.memory.stages import Needs, Stage
 
 # A stride of this share of the rows spreads any run of draws evenly, even over sorted rows.
 _GOLDEN_SECTION = (5**0.5 - 1) / 2
 _COPIES_OF_CENTERS = 3  # that the arithmetic of a step holds, beside those of Lloyd
-_FSUM_ROWS = 2048
 
 # The numbers below are estimates, for which no measurement is recorded. The mini-batch table of
 # `python -m bench.large` shows their joint effect.
@@ -236,8 +236,8 @@ def _finish_step(
         centers = xp.where(moves, new.centers / xp.where(moves, lengths, 1.0), old.centers)
         new = new._replace(centers=round_centers(xp, centers, float32_centers))
     gained, mass = rows.to_host(gained), rows.to_host(new.mass)
-    churn, moved = (gained / (mass + TINIEST)).max(), gained.sum() / mass.sum()
-    return new, Iteration(float(churn), float(moved))
+    shares = gained / (mass + TINIEST)
+    return new, Iteration(shares.item(shares.argmax()), float(gained.sum() / mass.sum()))
 
 
 def _without_labels(
@@ -272,9 +272,9 @@ def _labels_and_inertia(rows: ResidentRows, centers: Array) -> tuple[Array, floa
     k, centers = centers.shape[0], centers[None, ...]
     labels = rows.nearest(centers)
     distances = rows.own_distances(centers, labels)
-    if rows.shape[0] <= _FSUM_ROWS:  # `fsum` is exact too, and needs no grid
-        costs = distances[0, :] if rows.weights is None else distances[0, :] * rows.weights
-        return labels[0, :], math.fsum(rows.to_host(costs).data)
+    if rows.shape[0] <= small_inertia.MAX_ROWS:
+        weights = None if rows.weights is None else rows.to_host(rows.weights)
+        return labels[0, :], small_inertia.inertia(rows.to_host(distances)[0], weights)
     scatter = rows.segment_sum(labels, distances, k, cost_grid(rows, centers))
     return labels[0, :], inertias(rows, scatter)[0]
 

@@ -64,14 +64,6 @@ class Totals(NamedTuple):
         return Totals(*map(operator.add, self, other))
 
 
-class RunningMeans(NamedTuple):
-    """Running means, with the weight and the number of the rows that are in them."""
-
-    centers: Array  # (k, d)
-    mass: Array  # (k,)
-    counts: Array  # (k,)
-
-
 EMPTIED = 2.0**60  # the churn of a cluster that has lost all its weight
 
 

@@ -17,7 +17,7 @@ No result depends on the backend, the number of threads, the memory limit or the
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -30,7 +30,6 @@ from gpukmeans.backends.datatypes import (
     Merge,
     Picks,
     Profile,
-    RunningMeans,
     SeedCandidates,
     Seeds,
     Setting,
@@ -41,6 +40,14 @@ from gpukmeans.backends.datatypes import (
     Totals,
 )
 from gpukmeans.utils.caching import cached_property
+
+
+class RunningMeans(NamedTuple):
+    """Running means, with the weight and the number of the rows that are in them."""
+
+    centers: Array  # (k, d)
+    mass: Array  # (k,)
+    counts: Array  # (k,)
 
 
 class Rows(Protocol):
@@ -204,7 +211,8 @@ class ResidentRows(Rows, Protocol):
     def reuse_searches(self, k: int, cache: dict[Any, Any]) -> None:
         """A hint that `nearest` will serve k moving centres, as it did for earlier batches.
 
-        A backend may store in `cache` what speeds up the next batch. The rows must be checked.
+        A backend may store in `cache` what speeds up the next batch. The rows must be checked, and
+        the caller must not write to the centres that it passes or to the labels that it gets.
         """
 
     def own_distances(self, centers: Array, labels: Array) -> Array:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import cache
 from typing import Any, Self
 
 import numpy as np
@@ -35,7 +36,6 @@ from gpukmeans.backends.datatypes import (
     Draws,
     Merge,
     Profile,
-    RunningMeans,
     SeedCandidates,
     Seeds,
     Setting,
@@ -50,10 +50,18 @@ from gpukmeans.backends.protocol import (
     ResidentRows,
     RowGroups,
     Rows,
+    RunningMeans,
 )
 from gpukmeans.utils.caching import cached_property
 
 _VALUES_PER_SEARCH = 1 << 20  # caps the memory that the search for a bad value takes
+
+
+@cache
+def _format_of(xp: Any, dtype: Any) -> tuple[int, bool]:
+    if xp.isdtype(dtype, "integral"):
+        return xp.iinfo(dtype).bits, True
+    return 1 - int(math.log2(xp.finfo(dtype).eps)), False
 
 
 class ResidentRowsBase(ABC):
@@ -192,10 +200,7 @@ class ResidentRowsBase(ABC):
     @cached_property
     def _number_format(self) -> tuple[int, bool]:
         """The significant bits of the values' dtype, and whether it holds whole numbers only."""
-        xp, dtype = self.xp, self.values.dtype
-        if xp.isdtype(dtype, "integral"):
-            return xp.iinfo(dtype).bits, True
-        return 1 - int(math.log2(xp.finfo(dtype).eps)), False
+        return _format_of(self.xp, self.values.dtype)
 
     @property
     def float32_centers(self) -> bool:

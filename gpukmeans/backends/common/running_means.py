@@ -1,8 +1,8 @@
 """Add a batch to the running means of mini-batch k-means, in the array API."""
 
 from gpukmeans.backends.common.exact import limb_total, round_centers
-from gpukmeans.backends.datatypes import MASS, Array, RunningMeans, Totals
-from gpukmeans.backends.protocol import Rows
+from gpukmeans.backends.datatypes import MASS, Array, Totals
+from gpukmeans.backends.protocol import Rows, RunningMeans
 
 
 def add_totals(

@@ -1,6 +1,5 @@
 """`protocol.ResidentRows` and its assignment, for dense rows on the CPU."""
 
-from collections import defaultdict
 from typing import Any, Self
 
 import numpy as np
@@ -21,7 +20,6 @@ from gpukmeans.backends.datatypes import (
     BirchLimits,
     Churn,
     Draws,
-    RunningMeans,
     SeedCandidates,
     Seeds,
     ShortlistRequest,
@@ -29,7 +27,7 @@ from gpukmeans.backends.datatypes import (
     Subclusters,
     Totals,
 )
-from gpukmeans.backends.protocol import Labeller, MovingAverages
+from gpukmeans.backends.protocol import Labeller, MovingAverages, RunningMeans
 from gpukmeans.backends.resident import ResidentAssignmentBase
 
 
@@ -39,7 +37,7 @@ class CpuRows(CpuRowsBase):
     xp = np
     device = "cpu"
     general_averages = moving_averages.CpuAverages
-    _moving: tuple[int, reusable.Pools] | None = None  # what `reuse_searches` was given
+    _moving: reusable.MovingSearch | None = None
 
     def to_host(self, array: Any) -> np.ndarray:
         return array
@@ -54,8 +52,8 @@ class CpuRows(CpuRowsBase):
     def nearest(self, centers: np.ndarray, excluded: np.ndarray | None = None) -> np.ndarray:
         if centers.shape[1] == 1:
             return np.zeros((len(centers), self.shape[0]), np.int32)
-        if self._moving and excluded is None and centers.shape[:2] == (1, self._moving[0]):
-            return reusable.follow(self._moving[1], self, centers)
+        if self._moving and excluded is None and self._moving.serves(centers):
+            return self._moving.nearest(self, centers)
         return self._search(centers, excluded).labels
 
     def _search(self, centers: np.ndarray, excluded: Any = None) -> Search:
@@ -66,7 +64,7 @@ class CpuRows(CpuRowsBase):
     def reuse_searches(self, k: int, cache: dict[Any, Any]) -> None:
         count, width = self.values.shape
         if count <= reusable.MAX_ROWS and k * width <= reusable.MAX_MOVING_VALUES:
-            self._moving = k, cache.setdefault(Search, defaultdict(list))
+            self._moving = reusable.MovingSearch(k, cache)
 
     def checked_labels(self, centers: np.ndarray, cache: dict[Any, Any] | None) -> np.ndarray:
         """A bad value puts its row far from every centre, so only such a row calls for a scan."""
@@ -120,6 +118,8 @@ class CpuRows(CpuRowsBase):
         return gains.gains(self, candidates, distances, constants)
 
     def update_min_distances(self, distances: np.ndarray | None, centers: np.ndarray) -> np.ndarray:
+        if self._moving and distances is None and self._moving.serves(centers):
+            return self._moving.least_distances(self, centers)
         updated = gains.update_min_distances(self, distances, centers)
         return super().update_min_distances(distances, centers) if updated is None else updated
 

@@ -19,7 +19,7 @@ from gpukmeans.backends.cpu.base import CpuRowsBase
 from gpukmeans.backends.cpu.pairwise.distances import PAIRS_PER_TASK, Pairs, own_distances
 from gpukmeans.backends.cpu.runtime.launch import run
 from gpukmeans.backends.cpu.runtime.loader import DTYPES
-from gpukmeans.backends.cpu.runtime.source import EMPTY
+from gpukmeans.backends.cpu.runtime.source import EMPTY, Source
 from gpukmeans.backends.cpu.runtime.task_queue import NEXT, STOP, serial_queue
 from gpukmeans.backends.datatypes import LARGEST_VALUE
 
@@ -36,7 +36,10 @@ _BYTE, _LABEL = np.dtype(np.uint8), np.dtype(np.int32)
 
 
 def _unchecked(kernel: Any) -> Any:
-    """A kernel's one compiled form, which does not check its arguments' types, or else None."""
+    """A kernel's one compiled form, which does not check its arguments' types, or else None.
+
+    Arguments of another type, dimension or layout than it was compiled for would corrupt memory.
+    """
     loaded = [*kernel.overloads.values()]
     return loaded[0].entry_point if len(loaded) == 1 else None
 
@@ -54,14 +57,15 @@ class _ReusableSearch(Search):
         first = type(rows)(rows.values, None, setting, profile=rows._profile)
         first.lengths, first.suits_int16 = rows.lengths, self.capacity >= _MIN_INT16_ROWS
         super().__init__(first, 1, centers.shape[1], cache is None, None, cache)
+        self._failed = np.zeros(1, bool)
         self.relabel(centers, True)
+        self._failed[0] = False  # if a screen gave up, another has replaced it
 
-        assert self._launch is not None
+        assert self._launch is not None and not self.route.keeps_codes
         self._kernel, arguments = self._launch.kernel, [*map(self._launch._arguments, range(2))]
         self._entry, state = _unchecked(self._kernel), arguments[0][1]
         self._before, self._after = state[:_LABELS], state[_LABELS + 1 :]
         self._workspaces = [own[2:] for own in arguments]
-        self._may_fail = self.route.screen is Screen.INT16
         self._queue, self._pairs = serial_queue(range(0)), Pairs.of(PAIRS_PER_TASK)
         self._measure: Any = None
         work = self.capacity * self.route.nanoseconds
@@ -69,7 +73,7 @@ class _ReusableSearch(Search):
         self._fresh[0], self.passes, self._labelled = True, 1, weakref.ref(rows)
         del self.rows, self._launch  # they hold the caller's array
 
-    def label(self, source: Any, labels: np.ndarray, threads: int) -> bool:
+    def label(self, source: Source, labels: np.ndarray, threads: int) -> bool:
         """Fill (1, n) `labels`. Returns False if the screen has given up on these rows."""
         state, tasks = (*self._before, labels, *self._after), -(-labels.size // self.route.block)
         if self.is_brief and self._entry:
@@ -77,9 +81,9 @@ class _ReusableSearch(Search):
             queue[NEXT], queue[STOP] = 0, tasks
             self._entry(queue, source, state, *self._workspaces[0])
         else:
-            shared, work = (source, SearchState(*state)), labels.size * self.route.nanoseconds
+            shared, work = (source, SearchState._make(state)), labels.size * self.route.nanoseconds
             run(self._kernel, range(tasks), work, threads, lambda t: shared + self._workspaces[t])
-        return not (self._may_fail and self._failed[0])
+        return not self._failed[0]
 
     def follow(self, rows: CpuRowsBase, centers: np.ndarray) -> bool:
         """Renew `labels` for other centres. If the rows are the same, their bounds still serve."""
@@ -96,14 +100,14 @@ class _ReusableSearch(Search):
             if not self._measure:
                 return None
         raw = np.ndarray((*values.shape, values.itemsize), _BYTE, values)
-        source = raw, _DTYPE_NUMBERS[values.dtype], EMPTY, EMPTY
+        source = Source(raw, _DTYPE_NUMBERS[values.dtype], EMPTY, EMPTY)
         if cosine:
             origin, labels = np.zeros((1, 1, raw.shape[1])), np.zeros((1, len(raw)), _LABEL)
             lengths = self._distances(source, origin, labels)
             # Normalising would hide a value that is too large. A length of zero gives NaN.
             if not lengths[lengths.argmax()] < LARGEST_VALUE / 2:
                 return None
-            source = *source[:2], lengths, EMPTY
+            source = Source(raw, source.dtype, lengths, EMPTY)
         else:
             labels = np.empty((1, len(raw)), _LABEL)
         if not self.label(source, labels, 1) or self.needs_check[0]:
@@ -112,15 +116,12 @@ class _ReusableSearch(Search):
             return labels[0], self._distances(source, self.centers.values, labels)
         return labels[0]
 
-    def _distances(self, source: Any, centers: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    def _distances(self, source: Source, centers: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """(n,) unsquared `own_distances`."""
         queue, squares = self._queue, np.empty(labels.shape)
         queue[NEXT], queue[STOP] = 0, -(-labels.size // PAIRS_PER_TASK)
         self._measure(queue, source, centers, labels, squares, self._pairs)
         return np.sqrt(squares[0])
-
-
-Pools = defaultdict[Any, list[_ReusableSearch]]  # the idle searches for each size of batch
 
 
 def _take(pool: list[_ReusableSearch], count: int) -> _ReusableSearch | None:
@@ -138,7 +139,8 @@ class FixedSearches:
     def __init__(self, centers: np.ndarray, cosine: bool) -> None:
         self._centers, self._cosine = centers[None], cosine
         self._encoded: CenterCache = {}
-        self._pools: Pools = defaultdict(list)
+        # The idle searches, by the bit length of their capacity.
+        self._pools: defaultdict[int, list[_ReusableSearch]] = defaultdict(list)
 
     def checked_labels(self, rows: CpuRowsBase) -> np.ndarray:
         count = len(rows.values)
@@ -150,7 +152,9 @@ class FixedSearches:
         if search.needs_check[0]:
             rows.check()
             search.needs_check[0] = False
-        pool.append(search)
+        # Centres are left out of the cache if their frame is so large that it could hide bad rows.
+        if search.route.screen is Screen.NONE or search.route.screen in self._encoded:
+            pool.append(search)
         return labels[0]
 
     def predict(self, values: np.ndarray, measures: bool) -> Any:
@@ -164,15 +168,37 @@ class FixedSearches:
         return found
 
 
-def follow(pools: Pools, rows: CpuRowsBase, centers: np.ndarray) -> np.ndarray:
-    """The (1, n) labels of checked rows, for (1, k, d) centres that may differ in each call."""
-    count = len(rows.values)
-    pool = pools[count.bit_length(), rows.setting.threads]
-    search = _take(pool, count)
-    if not (search and search.passes < _PASSES_PER_FRAME and search.follow(rows, centers)):
-        search = _ReusableSearch(rows, centers, None)
-    labels = search.labels
-    if search.route.screen is not Screen.NONE:
-        rows.frame = search.centers.frame  # for other searches of these rows
-    pool.append(search)
-    return labels
+class MovingSearch:
+    """Labels one batch of checked rows against k moving centres, with the searches in a cache.
+
+    It keeps its last answers, since a step asks about the same centres several times.
+    """
+
+    def __init__(self, k: int, cache: dict[Any, Any]) -> None:
+        self._shape, self._cache = (1, k), cache
+        self._centers: np.ndarray | None = None
+        self._distances: np.ndarray | None = None
+
+    def serves(self, centers: np.ndarray) -> bool:
+        return centers.shape[:2] == self._shape
+
+    def nearest(self, rows: CpuRowsBase, centers: np.ndarray) -> np.ndarray:
+        if self._centers is not None and (self._centers == centers).all():
+            return self._labels
+        count = len(rows.values)
+        pool = self._cache.setdefault((count.bit_length(), rows.setting.threads), [])
+        search = _take(pool, count)
+        if not (search and search.passes < _PASSES_PER_FRAME and search.follow(rows, centers)):
+            search = _ReusableSearch(rows, centers, None)
+        if search.route.screen is not Screen.NONE:
+            rows.frame = search.centers.frame  # for the other searches of these rows
+        self._labels: np.ndarray = search.labels
+        self._centers, self._distances = centers, None
+        pool.append(search)
+        return self._labels
+
+    def least_distances(self, rows: CpuRowsBase, centers: np.ndarray) -> np.ndarray:
+        labels = self.nearest(rows, centers)
+        if self._distances is None:
+            self._distances = rows.own_distances(centers, labels)
+        return self._distances.copy()

@@ -27,7 +27,7 @@ from gpukmeans.backends.cpu.runtime.task_queue import claimed
 from gpukmeans.backends.datatypes import ShortlistRequest, Shortlists
 
 _ROWS_PER_TASK = 128  # an estimate, with no recorded measurement
-_FIRST_PANELS = 256 // PANEL
+_FIRST_PANELS = 256 // PANEL  # also an estimate: they are multiplied twice
 
 
 class _ListWorkspace(NamedTuple):

@@ -21,7 +21,8 @@ from gpukmeans.backends.cpu.update.means import collapsed_flow, round_center
 from gpukmeans.backends.cpu.update.minibatch_steps import Members
 from gpukmeans.backends.cpu.update.moving_averages import collapsed_sums
 from gpukmeans.backends.cpu.update.sums import move_row
-from gpukmeans.backends.datatypes import MASS, RunningMeans, Totals
+from gpukmeans.backends.datatypes import MASS, Totals
+from gpukmeans.backends.protocol import RunningMeans
 
 
 @kernel
