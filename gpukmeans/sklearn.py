@@ -43,7 +43,7 @@ _COUNT = Interval(Integral, 1, None, closed="left")
 _NATURAL = Interval(Integral, 0, None, closed="left")
 _SHARE = Interval(Real, 0, 1, closed="both")
 _DLPACK_CPU = 1
-_MAX_ROWS_SCORED_BY_MODEL = 4096  # an estimate of where `metrics.inertia` becomes faster
+_MAX_ROWS_SCORED_BY_MODEL = 1 << 14  # an estimate: with more, cached centres save little
 # The model behind each estimator's predictions. scikit-learn forbids `predict` to change the
 # estimator, so it cannot be cached there.
 _MODELS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()

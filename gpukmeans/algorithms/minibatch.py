@@ -86,23 +86,25 @@ def update(
     rows: Rows, means: RunningMeans, float32_centers: bool, reassign: float, seed: int, label: bool
 ) -> Solution:
     """One step with all the rows as its batch. With `label`, they are then labelled again."""
-    resident, old = rows.resident, means.centers[None, ...]
+    # Lloyd's bounds and sums pay for the second pass over many rows, but take long to set up.
+    small = rows.resident if rows.shape[0] <= small_inertia.MAX_ROWS else None
+    old = means.centers[None, ...]
     rounds = float32_centers and not rows.setting.cosine
-    if resident is None:
+    if small is None:
         lloyd = Lloyd(rows, old, once=not label)
         added = add_totals(rows, lloyd.totals, means, rounds)
     else:
-        added = resident.add_to_means(resident.nearest(old)[0, :], means, rounds)
+        added = small.add_to_means(small.nearest(old)[0, :], means, rounds)
     means, step = _finish_step(rows, means, *added, float32_centers)
     if reassign and _has_light_centers(rows, means, reassign):
         means = _reassign(rows, means, float32_centers, reassign, np.random.default_rng(seed))
     if not label:
         return _without_labels(means, None, [step], False)
-    if resident is None:
+    if small is None:
         lloyd.move_to(means.centers[None, ...])
         labels, (inertia,) = lloyd.assignment.labels_of(0), inertias(rows, lloyd.scatter())
     else:
-        labels, inertia = _labels_and_inertia(resident, means.centers)
+        labels, inertia = _label_small_batch(small, means.centers)
     return Solution(means.centers, labels, means.counts, means.mass, inertia, [step], False)
 
 
@@ -145,7 +147,7 @@ def cluster_in_batches(
         distances = batch.own_distances(old, labels)[0, :]
         costs = xp.mean(xp.reshape(distances, (steps, size)), axis=1)
         means = means._replace(mass=means.mass * ((done + 1) / (done + 1 + steps)) ** power)
-        added = batch.add_to_means(labels[0, :], means, rounds)
+        added = add_totals(batch, batch.totals(labels, k), means, rounds)
         means, record = _finish_step(batch, means, *added, rows.float32_centers)
         history += [Iteration(record.churn / steps, record.moved / steps)] * steps
 
@@ -259,24 +261,21 @@ def _label(rows: Rows, means: RunningMeans) -> Solution:
         return lloyd.best_solutions(lloyd.scatter())[0]
     # This gives the same answer, without the bounds and sums that only a next iteration would use.
     rows = rows.resident
-    labels, inertia = _labels_and_inertia(rows, means.centers)
-    labels = labels[None, :]
+    labels, term_grid = rows.nearest(centers), cost_grid(rows, centers)
+    scatter = rows.segment_sum(labels, rows.own_distances(centers, labels), k, term_grid)
     ones = xp.ones(labels.shape, dtype=xp.float64)
     unweighted = rows if rows.weights is None else rows.like(rows.values, None)
     counts = unweighted.segment_sum(labels, ones, k, grid(ONES, rows.shape[0]))
-    counts = xp.astype(counts[0, :, 0], xp.int64)
+    counts, (inertia,) = xp.astype(counts[0, :, 0], xp.int64), inertias(rows, scatter)
     return Solution(means.centers, labels[0, :], counts, means.mass, inertia, [], False)
 
 
-def _labels_and_inertia(rows: ResidentRows, centers: Array) -> tuple[Array, float]:
-    k, centers = centers.shape[0], centers[None, ...]
-    labels = rows.nearest(centers)
-    distances = rows.own_distances(centers, labels)
-    if rows.shape[0] <= small_inertia.MAX_ROWS:
-        weights = None if rows.weights is None else rows.to_host(rows.weights)
-        return labels[0, :], small_inertia.inertia(rows.to_host(distances)[0], weights)
-    scatter = rows.segment_sum(labels, distances, k, cost_grid(rows, centers))
-    return labels[0, :], inertias(rows, scatter)[0]
+def _label_small_batch(rows: ResidentRows, centers: Array) -> tuple[Array, float]:
+    """The labels and the inertia."""
+    labels = rows.nearest(centers[None, ...])
+    distances = rows.to_host(rows.own_distances(centers[None, ...], labels))[0]
+    weights = None if rows.weights is None else rows.to_host(rows.weights)
+    return labels[0, :], small_inertia.inertia(distances, weights)
 
 
 def _mean_variance(rows: ResidentRows) -> float:

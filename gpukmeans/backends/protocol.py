@@ -252,7 +252,7 @@ class ResidentRows(Rows, Protocol):
     def add_to_means(
         self, labels: Array, means: RunningMeans, rounds: bool
     ) -> tuple[RunningMeans, Array]:
-        """The means with these rows added by (n,) label, and the (k,) weight that each gained.
+        """The means with a small batch added by (n,) label, and the (k,) weight that each gained.
 
         The centres are rounded to float32 if `rounds`, and are never normalised.
         """

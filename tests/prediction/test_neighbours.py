@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 from gpukmeans import Clustering
+from tests.support import oracle
 from tests.support.data import noise
 
 
@@ -61,3 +62,18 @@ def test_bad_input():
             method(X, m)
         with pytest.raises(ValueError, match="X holds nan"):
             method(X * np.nan, 1)
+
+
+@pytest.mark.parametrize("width", [5, 100])
+@pytest.mark.parametrize("m", [1, 4, 40])
+def test_many_centres_with_ties_and_far_ones(width, m):
+    rng = np.random.default_rng(width)
+    X, centers = (rng.integers(3, size=(count, width)).astype(float) for count in (140, 300))
+    X[::50] *= 1e15
+    centers[5::90] *= 1e15
+    model = Clustering.from_centers(centers)
+    squares = oracle.distances(X, centers, "euclidean")
+    ids, distances = model.nearest_centers(X, m)
+    assert_array_equal(ids, squares.argsort(axis=1, kind="stable")[:, :m])
+    assert_array_equal(distances, np.sqrt(np.sort(squares)[:, :m]))
+    assert_array_equal(model.nearest_centers(X[:3], m)[0], ids[:3])

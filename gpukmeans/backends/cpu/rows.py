@@ -142,8 +142,6 @@ class CpuRows(CpuRowsBase):
     def add_to_means(
         self, labels: np.ndarray, means: RunningMeans, rounds: bool
     ) -> tuple[RunningMeans, np.ndarray]:
-        if len(labels) > reusable.MAX_ROWS:  # these are better read in their own order
-            return super().add_to_means(labels, means, rounds)
         return running_means.add_to_means(self, labels, means, rounds)
 
     def means(self, totals: Totals, centers: np.ndarray, stale: np.ndarray) -> np.ndarray:
