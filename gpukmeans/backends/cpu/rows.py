@@ -75,7 +75,7 @@ class CpuRows(CpuRowsBase):
         if cache is not None and len(self.values) <= reusable.MAX_ROWS:
             if Labeller not in cache:
                 cache[Labeller] = reusable.FixedSearches(centers, self.setting.cosine)
-            return cache[Labeller].checked_labels(self)
+            return cache[Labeller].checked_labels(self, cache)
         search = self._search(centers[None])
         if search.needs_check[0]:
             self.check()

@@ -71,7 +71,7 @@ class _ReusableSearch(Search):
         work = self.capacity * self.route.nanoseconds
         self.is_brief = self.capacity <= self.route.block or work < _BRIEF_NANOSECONDS
         self._fresh[0], self.passes, self._labelled = True, 1, weakref.ref(rows)
-        del self.rows, self._launch  # they hold the caller's array
+        del self.rows, self._launch, self._cache  # they hold the caller's rows, and this search
 
     def label(self, source: Source, labels: np.ndarray, threads: int) -> bool:
         """Fill (1, n) `labels`. Returns False if the screen has given up on these rows."""
@@ -138,22 +138,21 @@ class FixedSearches:
 
     def __init__(self, centers: np.ndarray, cosine: bool) -> None:
         self._centers, self._cosine = centers[None], cosine
-        self._encoded: CenterCache = {}
         # The idle searches, by the bit length of their capacity.
         self._pools: defaultdict[int, list[_ReusableSearch]] = defaultdict(list)
 
-    def checked_labels(self, rows: CpuRowsBase) -> np.ndarray:
+    def checked_labels(self, rows: CpuRowsBase, encoded: CenterCache) -> np.ndarray:
         count = len(rows.values)
         pool, labels = self._pools[count.bit_length()], np.empty((1, count), _LABEL)
         search = _take(pool, count)
         if not (search and search.label(rows.source, labels, rows.setting.threads)):
-            search = _ReusableSearch(rows, self._centers, self._encoded)
+            search = _ReusableSearch(rows, self._centers, encoded)
             labels = search.labels
         if search.needs_check[0]:
             rows.check()
             search.needs_check[0] = False
         # Centres are left out of the cache if their frame is so large that it could hide bad rows.
-        if search.route.screen is Screen.NONE or search.route.screen in self._encoded:
+        if search.route.screen is Screen.NONE or search.route.screen in encoded:
             pool.append(search)
         return labels[0]
 
