@@ -26,7 +26,7 @@ from gpukmeans.prediction.shortcut import predict_again
 from gpukmeans.storage import Model
 from gpukmeans.typing import Device, Metric, Seed
 from gpukmeans.utils.caching import cached_property
-from gpukmeans.utils.threads import MOST_THREADS
+from gpukmeans.utils.threads import MAX_THREADS
 
 _FLOAT32_MAX_EXPONENT = np.finfo(np.float32).maxexp
 _COUNTS_AT_EACH_END = 4  # that `repr` shows of a long list of clusters
@@ -311,7 +311,7 @@ class Clustering:
         has_no_limits = min_size is max_size is memory_limit is None and balanced is False
         if has_no_limits and device in ("auto", "cpu"):
             if threads is not None:
-                options.whole_number(threads, "threads", 1, MOST_THREADS)
+                options.whole_number(threads, "threads", 1, MAX_THREADS)
             if (found := predict_again(self._model, self._centers, X, return_distance)) is not None:
                 return found
         request = self._request(X, device, threads, memory_limit)

@@ -13,12 +13,14 @@ from typing import TypeVar
 
 import duckdb
 
+from gpukmeans.utils.blocks import row_blocks
+
 Database = duckdb.DuckDBPyConnection
 _T = TypeVar("_T")
 _ROW_GROUP = 122_880  # the rows in one of DuckDB's row groups, and the most in a block
 # These two bound the memory of the blocks in progress. They are estimates that were not measured.
 _CELLS_PER_BLOCK = 1 << 22
-_MOST_THREADS = 8
+_MAX_THREADS = 8
 
 
 def connect(scratch: Path) -> Database:
@@ -38,12 +40,6 @@ def connect(scratch: Path) -> Database:
     return database
 
 
-def row_blocks(rows: int, width: int, cells: int = 1 << 20) -> Iterator[slice]:
-    """Consecutive slices of rows, each of about `cells` cells, to bound temporary arrays."""
-    step = max(1, cells // width)
-    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
-
-
 @contextmanager
 def in_parallel(
     database: Database, work: Callable[[Database, slice], _T], rows: int, width: int
@@ -59,7 +55,7 @@ def in_parallel(
             return work(cursor, block)
 
     threads = database.sql("SELECT current_setting('threads')").fetchall()[0][0]
-    pool = ThreadPoolExecutor(min(threads, _MOST_THREADS))
+    pool = ThreadPoolExecutor(min(threads, _MAX_THREADS))
     try:
         yield pool.map(task, row_blocks(rows, width, min(_CELLS_PER_BLOCK, _ROW_GROUP * width)))
     finally:
