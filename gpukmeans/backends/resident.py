@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import cache
 from typing import Any, Self
 
 import numpy as np
@@ -18,6 +19,7 @@ from gpukmeans.backends.common import (
     churn,
     d2_sampling,
     pairwise,
+    running_means,
     seed_selection,
     shortlists,
 )
@@ -48,10 +50,18 @@ from gpukmeans.backends.protocol import (
     ResidentRows,
     RowGroups,
     Rows,
+    RunningMeans,
 )
 from gpukmeans.utils.caching import cached_property
 
 _VALUES_PER_SEARCH = 1 << 20  # caps the memory that the search for a bad value takes
+
+
+@cache
+def _format_of(xp: Any, dtype: Any) -> tuple[int, bool]:
+    if xp.isdtype(dtype, "integral"):
+        return xp.iinfo(dtype).bits, True
+    return 1 - int(math.log2(xp.finfo(dtype).eps)), False
 
 
 class ResidentRowsBase(ABC):
@@ -152,6 +162,15 @@ class ResidentRowsBase(ABC):
     def new_averages(self, centers: Array, mass: float) -> MovingAverages:
         return self.general_averages(self, centers, mass)
 
+    def add_to_means(
+        self, labels: Array, means: RunningMeans, rounds: bool
+    ) -> tuple[RunningMeans, Array]:
+        totals = self.totals(labels[None, :], means.centers.shape[0])
+        return running_means.add_totals(self, totals, means, rounds)
+
+    def reuse_searches(self, k: int, cache: dict[Any, Any]) -> None:
+        return None
+
     def sides(self, poles: Array, labels: Array) -> Array:
         distances = self.own_distances(poles, self.xp.stack([labels, labels]))
         return distances[1, :] < distances[0, :]
@@ -181,10 +200,7 @@ class ResidentRowsBase(ABC):
     @cached_property
     def _number_format(self) -> tuple[int, bool]:
         """The significant bits of the values' dtype, and whether it holds whole numbers only."""
-        xp, dtype = self.xp, self.values.dtype
-        if xp.isdtype(dtype, "integral"):
-            return xp.iinfo(dtype).bits, True
-        return 1 - int(math.log2(xp.finfo(dtype).eps)), False
+        return _format_of(self.xp, self.values.dtype)
 
     @property
     def float32_centers(self) -> bool:
