@@ -50,6 +50,7 @@ class OpportunisticRows(CpuRows):
         options: Any = {"tables": self.tables, "profile": self._profile}
         return UncompiledRows(self.values, self.weights, self.setting, **options)
 
+    add_to_means = _or_numpy(CpuRows.add_to_means)
     checked_labels = _or_numpy(CpuRows.checked_labels)
     churn = _or_numpy(CpuRows.churn)
     distances = _or_numpy(CpuRows.distances)
