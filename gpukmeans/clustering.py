@@ -12,9 +12,9 @@ import numpy as np
 from array_api_compat import is_dask_array
 
 from gpukmeans import storage
-from gpukmeans.algorithms import minibatch
+from gpukmeans.algorithms import minibatch, small_inertia
 from gpukmeans.algorithms.lloyd import Iteration, Solution
-from gpukmeans.backends.protocol import Rows
+from gpukmeans.backends.protocol import Rows, RunningMeans
 from gpukmeans.inputs import options
 from gpukmeans.inputs.arguments import as_centers, as_nonnegative, as_scaling, as_weights
 from gpukmeans.inputs.origins import NUMPY, Origin, to_numpy, view_array
@@ -22,9 +22,11 @@ from gpukmeans.inputs.tables import Table, as_table, unscale
 from gpukmeans.placement.selection import place
 from gpukmeans.prediction.description import Description, LabelledRows, describe
 from gpukmeans.prediction.predict import Centers, Request
+from gpukmeans.prediction.shortcut import predict_again
 from gpukmeans.storage import Model
 from gpukmeans.typing import Device, Metric, Seed
 from gpukmeans.utils.caching import cached_property
+from gpukmeans.utils.threads import MAX_THREADS
 
 _FLOAT32_MAX_EXPONENT = np.finfo(np.float32).maxexp
 _COUNTS_AT_EACH_END = 4  # that `repr` shows of a long list of clusters
@@ -306,6 +308,12 @@ class Clustering:
         >>> model.predict([[1.0], [8.0]], return_distance=True)
         (array([0, 1], dtype=int32), array([1., 2.]))
         """
+        has_no_limits = min_size is max_size is memory_limit is None and balanced is False
+        if has_no_limits and device in ("auto", "cpu"):
+            if threads is not None:
+                options.whole_number(threads, "threads", 1, MAX_THREADS)
+            if (found := predict_again(self._model, self._centers, X, return_distance)) is not None:
+                return found
         request = self._request(X, device, threads, memory_limit)
         k, count = len(self._model.centers), request.table.values.shape[0]
         if limits := options.size_limits(min_size, max_size, balanced, k, count):
@@ -473,12 +481,16 @@ class Clustering:
             downcasts = float32_centers and not rows.float32_centers
             if downcasts and rows.profile.points.high >= _FLOAT32_MAX_EXPONENT:
                 raise ValueError("batch holds values too large for the model's float32 centres")
+            if rows.resident is not None and setting.memory_limit is None:
+                rows.resident.reuse_searches(k, self._updates)
             state = self._centers.values, model.mass, model.counts
-            means = minibatch.RunningMeans(*map(rows.xp.asarray, state))
+            means = RunningMeans(*map(rows.xp.asarray, state))
             solution = minibatch.update(
                 rows, means, float32_centers, reassign, seed, compute_labels
             )
-            return self._from_solution(solution, rows, table, seed, model)
+            updated = self._from_solution(solution, rows, table, seed, model)
+        vars(updated)["_updates"] = self._updates
+        return updated
 
     def describe(
         self,
@@ -524,6 +536,12 @@ class Clustering:
         if description.warning:
             warnings.warn(description.warning, stacklevel=2)
         return description
+
+    def _inertia(self, X: np.ndarray, sample_weight: Any, device: str) -> float:
+        """`metrics.inertia` of a few rows, with the cached centres."""
+        weights = as_weights(sample_weight, len(X))
+        squares = self._request(X, device, None, None).squared_distances()
+        return small_inertia.inertia(squares, weights)
 
     def _label_rows(self, X: Any, device: str, threads: Any, memory_limit: Any) -> LabelledRows:
         request = self._request(X, device, threads, memory_limit)
@@ -598,16 +616,19 @@ class Clustering:
         return table if model.scaling is None else table.scaled(model.scaling)
 
     def _request(self, X: Any, device: str, threads: Any, memory_limit: Any) -> Request:
-        # Caching the quantized centres pays only if the model is used again, so the first call
-        # goes without the cache.
-        centers = self._centers if "_centers" in vars(self) else Centers(*self._centers[:2])
         setting = options.setting(self.metric, threads, memory_limit)
-        return Request(self._matching_table(X, threads=setting.threads), centers, setting, device)
+        table = self._matching_table(X, threads=setting.threads)
+        return Request(table, self._centers, setting, device)
 
     @cached_property
     def _centers(self) -> Centers:
         centers = self._model.centers
         return Centers(centers.astype(np.float64, copy=False), centers.itemsize == 4, {})
+
+    @cached_property
+    def _updates(self) -> dict[Any, Any]:
+        """The cache of `reuse_searches`. It suits any centres, so updated models share it."""
+        return {}
 
 
 def warn_of_empty_clusters(result: Clustering) -> None:

@@ -51,10 +51,12 @@ class OpportunisticRows(CpuRows):
         options: Any = {"tables": self.tables, "profile": self._profile}
         return UncompiledRows(self.values, self.weights, self.setting, **options)
 
+    add_to_means = _or_numpy(CpuRows.add_to_means)
     checked_labels = _or_numpy(CpuRows.checked_labels)
     churn = _or_numpy(CpuRows.churn)
     distances = _or_numpy(CpuRows.distances)
     draw = _or_numpy(CpuRows.draw)
+    farthest_steps = _or_numpy(CpuRows.farthest_steps)
     gains = _or_numpy(CpuRows.gains)
     greedy_rounds = _or_numpy(CpuRows.greedy_rounds)
     group_distances = _or_numpy(CpuRows.group_distances)

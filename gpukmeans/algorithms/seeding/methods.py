@@ -4,6 +4,7 @@ A seeding takes the rows, k, and a generator for each of b problems, and returns
 If it finds fewer than k for a problem, it repeats that problem's first centre.
 """
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -19,7 +20,7 @@ from gpukmeans.memory.stages import Needs
 Seeding = Callable[[Rows, int, Generators], Array]
 SeedingNeeds = Callable[[tuple[int, int], int], Needs]  # takes the shape of the rows, and k
 
-# In tables up to this size, a pass for each seed is cheap, so `farthest` runs all problems at once.
+# In tables up to this size, a pass for each seed is cheap, so `farthest` runs on all rows.
 # It affects only the speed, and is an estimate for which no measurement is recorded.
 _FEW_VALUES = 1 << 17
 
@@ -47,7 +48,7 @@ def random(rows: Rows, k: int, rngs: Generators) -> Array:
 def farthest(rows: Rows, k: int, rngs: Generators) -> Array:
     """Farthest-point traversal from a random row."""
     xp, starts = rows.xp, random(rows, 1, rngs)
-    if rows.resident is not None and len(rngs) > 1 and np.prod(rows.shape) <= _FEW_VALUES:
+    if rows.resident is not None and math.prod(rows.shape) <= _FEW_VALUES:
         return farthest_in_each(rows.resident, starts, k)
     seeds = []
     for problem, start in enumerate(xp.unstack(starts)):

@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 
 import gpukmeans
 from gpukmeans.algorithms.lloyd import Lloyd
-from gpukmeans.algorithms.seeding.methods import greedy_d2
+from gpukmeans.algorithms.seeding.methods import farthest, greedy_d2
 from gpukmeans.backends.common.exact import limb_total
 from gpukmeans.backends.cpu import small_tables
 from gpukmeans.backends.cpu.rows import CpuRows
@@ -51,10 +51,11 @@ def test_steps_and_runner_ups_equal_those_in_numpy(kind, width, is_weighted):
 
 @pytest.mark.parametrize("kind", HARD_KINDS)
 @pytest.mark.parametrize(("width", "is_weighted"), [(2, True), (64, False)])
-def test_greedy_seeds_equal_those_in_numpy(kind, width, is_weighted, monkeypatch):
+@pytest.mark.parametrize("seeding", [greedy_d2, farthest])
+def test_seeds_equal_those_in_numpy(seeding, kind, width, is_weighted, monkeypatch):
     monkeypatch.setattr(CpuRows, "select_seeds", None)  # only the separate kernels would call it
     found, expected = (
-        greedy_d2(rows, 30, np.random.default_rng(0).spawn(4))
+        seeding(rows, 30, np.random.default_rng(0).spawn(4))
         for rows in two_tables(kind, width, is_weighted)
     )
     assert_array_equal(found, expected)

@@ -54,18 +54,24 @@ class _Candidates(NamedTuple):
 
 
 @helper
+def copy_point(tiles: Any, row: int, centers: Any, center: int) -> None:
+    width = tiles.shape[1]
+    start = row // EXACT_TILE * width * EXACT_TILE + row % EXACT_TILE
+    for column in range(width):
+        write(centers, center * width + column, read(tiles, start + column * EXACT_TILE))
+
+
+@helper
 def _draw(
     tiles: Any, weights: Any, own: Any, shares: Any, ratio: float, drawn: _Candidates
 ) -> float:
     """Draw the candidates. Returns the cost of all rows."""
-    unit, width = weight_unit(largest_cost(own, weights), ratio), tiles.shape[1]
+    unit = weight_unit(largest_cost(own, weights), ratio)
     total = accumulate(own, weights, unit, drawn.ends)
     for at in range(len(shares)):
         row = row_at(drawn.ends, position_at(read(shares, at), total))
         write(drawn.to_seeds, at, read(own, row) if total and read(shares, at) < 1 else 0.0)
-        start = row // EXACT_TILE * width * EXACT_TILE + row % EXACT_TILE
-        for column in range(width):
-            write(drawn.centers, at * width + column, read(tiles, start + column * EXACT_TILE))
+        copy_point(tiles, row, drawn.centers, at)
     return total * unit
 
 
@@ -117,7 +123,7 @@ def _accept(drawn: _Candidates, m: int, considered: int, centers: Any, first: in
 
 
 @helper
-def _lower_distances(tiles: Any, own: Any, centers: Any, first: int, stop: int) -> None:
+def lower_distances(tiles: Any, own: Any, centers: Any, first: int, stop: int) -> None:
     for tile in range(len(tiles)):
         start, columns = tile * EXACT_TILE, tiles[tile]
         current = load_part(own, start, len(own) - start, EXACT_TILE)
@@ -152,7 +158,7 @@ def _rounds(
             _measure_gains(tiles, weights, own, plan.share_to_beat, 2 * cost, drawn, len(shares))
             stop = _accept(drawn, len(shares), considered, centers, first)
             write(seeds.counts, problem, stop)
-            _lower_distances(tiles, own, centers, first, stop)
+            lower_distances(tiles, own, centers, first, stop)
 
 
 def _nanoseconds(rows: CpuRowsBase, rounds: GreedyRounds) -> float:
