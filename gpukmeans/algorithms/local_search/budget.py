@@ -46,6 +46,7 @@ _BASE_PATIENCE, _PATIENCE_PER_ROWS_DOUBLING, _MAX_PATIENCE = 2, 0.5, 4
 # Medium tables:
 _MEDIUM_STEP_WORK, _MIN_MEDIUM_TRIALS = 120_000, 2
 _MEDIUM_ROUNDS, _CENTERS_FOR_ANOTHER_ROUND = 2, (16, 28)
+_MEDIUM_EXTRA_ROUNDS = 2
 _MEDIUM_PATIENCE = 2
 _EASY_CENTERS, _EASY_VALUES = 8, 1 << 15  # within both, one failed round ends the search
 _NOISY_STEPS = 48
@@ -67,6 +68,7 @@ class Budget(NamedTuple):
     patience: float  # so many failed rounds in a row end the search
     moves_rows: bool = False  # whether each trial ends with a round of Hartigan moves
     stops_early: bool = False  # whether the search ends as soon as `Swaps.can_improve` is false
+    extra_rounds: int = 0  # beyond `rounds`, each made only if the one before has gained much
     noisy_trials: int = 0  # in a relaxation, which follows every other round
     noisy_steps: int = 0  # in such a trial
 
@@ -118,6 +120,7 @@ class Budget(NamedTuple):
             rounds=np.full(tables, rounds),
             patience=1 if is_easy else _MEDIUM_PATIENCE,
             stops_early=True,
+            extra_rounds=_MEDIUM_EXTRA_ROUNDS,
             noisy_trials=noisy_trials * (width <= _MAX_NOISY_COLUMNS and k <= _MAX_NOISY_CENTERS),
             noisy_steps=_NOISY_STEPS,
         )

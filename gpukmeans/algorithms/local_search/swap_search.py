@@ -26,6 +26,7 @@ from gpukmeans.backends.protocol import ResidentRows
 # These are estimates, for which no measurement is recorded. `python -m bench.quality` shows their
 # joint effect.
 _MIN_GAIN = 1e-4  # a round that lowers the inertia by a smaller share has failed
+_LARGE_GAIN = 2e-3  # a round that lowers it by this share may be followed by an extra round
 _CENTERS_PER_SWAP = 10  # in the first round of a search with a single trial
 _MIN_CENTERS_PER_SWAP = 3  # a trial swaps at most one centre in so many
 # A trial's number of swaps is log-uniform between these multiples of the typical number.
@@ -73,7 +74,9 @@ def search_swaps(
         inertias = scatter.sum(axis=2)
         winners = inertias.argmin(axis=1)
         lowest = np.where(running, inertias[each_table, winners], np.inf)
-        has_gained = lowest < np.minimum(inertias[:, 0], best_inertias) * (1 - _MIN_GAIN)
+        to_beat = np.minimum(inertias[:, 0], best_inertias)
+        has_gained = lowest < to_beat * (1 - _MIN_GAIN)
+        max_rounds = budget.rounds + budget.extra_rounds * (lowest < to_beat * (1 - _LARGE_GAIN))
         if (is_better := lowest < best_inertias).any():
             best = take_centers(lloyd, best, is_better, winners[:, None])
             best_inertias = np.minimum(best_inertias, lowest)
@@ -83,7 +86,7 @@ def search_swaps(
         done, failures = done + 1, np.where(has_gained, 0, failures + 1)
         typical = np.maximum(1.0, (typical + counts[each_table, winners] * has_gained) / 2)
         # Failures do not end the search before trial 1 is down to a single swap.
-        running &= (done < budget.rounds) & ((failures < budget.patience) | (counts[:, 1] > 1))
+        running &= (done < max_rounds) & ((failures < budget.patience) | (counts[:, 1] > 1))
         if budget.noisy_trials and done % _ROUNDS_PER_RELAXATION == 1 and running.any():
             centers = relax(rows, centers, best_inertias, budget, rngs, running)
     return best

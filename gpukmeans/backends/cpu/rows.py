@@ -147,14 +147,24 @@ class CpuRows(CpuRowsBase):
 
     def like(self, values: np.ndarray, weights: np.ndarray | None, tables: int = 1) -> Self:
         other = super().like(values, weights, tables)
-        other._is_from_large_table = self._is_from_large_table or self.shape[0] > _MAX_SMALL_ROWS
+        other._is_from_large_table = self._is_in_large_job
         return other
 
     @property
+    def _is_in_large_job(self) -> bool:
+        """Whether these rows are a large table, a part of one, or derived from one."""
+        count = self.shape[0] if self._profile is None else self._profile.rows
+        return self._is_from_large_table or count > _MAX_SMALL_ROWS
+
+    @property
     def _takes_small_kernels(self) -> bool:
-        """They would save a large fit little on its summary, and add to its time to compile."""
-        is_small = self.shape[0] <= _MAX_SMALL_ROWS and not self._is_from_large_table
-        return is_small and not self.setting.cosine
+        """They would save a large job little on its summary, and add to its time to compile.
+
+        They read a float64 copy of the rows, which may take a quarter of the memory limit.
+        """
+        limit = self.setting.memory_limit
+        has_room = limit is None or 8 * self.values.size <= limit // 4
+        return has_room and not (self.setting.cosine or self._is_in_large_job)
 
     @cached_property
     def _tiles(self) -> np.ndarray:

@@ -182,7 +182,8 @@ def _row_nanoseconds(width: int, k: int) -> float:
 
 
 def suits(rows: CpuRowsBase, problems: int, k: int) -> bool:
-    count, row_time = rows.shape[0], _row_nanoseconds(rows.shape[1], max(k, 4))
+    count = max(rows.shape[0], EXACT_TILE)
+    row_time = _row_nanoseconds(rows.shape[1], max(k, 4))  # centres go in fours
     if count * row_time > _MAX_PASS_NANOSECONDS:
         return False
     return row_time <= _MAX_ROW_NANOSECONDS or problems * count * row_time <= _MAX_PASS_NANOSECONDS

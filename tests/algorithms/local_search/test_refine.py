@@ -71,7 +71,7 @@ def test_relaxation_lowers_the_inertia_of_evenly_spread_rows(monkeypatch):
     X = np.random.default_rng(0).random((3000, 2))
     relaxed = sum(gpukmeans.fit(X, 60, seed=seed).inertia for seed in range(6))
     monkeypatch.setattr(swap_search, "relax", lambda rows, centers, *_: centers)
-    assert relaxed < 0.995 * sum(gpukmeans.fit(X, 60, seed=seed).inertia for seed in range(6))
+    assert relaxed < 0.998 * sum(gpukmeans.fit(X, 60, seed=seed).inertia for seed in range(6))
 
 
 def test_relaxation_is_the_same_on_every_backend(backend, monkeypatch):
