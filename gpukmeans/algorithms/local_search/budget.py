@@ -49,7 +49,9 @@ _MEDIUM_ROUNDS, _CENTERS_FOR_ANOTHER_ROUND = 2, (16, 28)
 _MEDIUM_EXTRA_ROUNDS = 2
 _MEDIUM_PATIENCE = 2
 _EASY_CENTERS, _EASY_VALUES = 8, 1 << 15  # within both, one failed round ends the search
-_NOISY_STEPS = 48
+
+# Relaxation:
+_MIN_NOISY_CENTERS_IF_TINY = 16  # with fewer, the swaps of a tiny table are enough
 _NOISY_TRIALS, _CHEAP_TRIAL_WORK = 2, 20_000  # a relaxation has one trial if a step is more work
 _MAX_NOISY_COLUMNS = 12  # wider centres gain little from noise
 _MAX_NOISY_CENTERS = 512  # bounds the memory of the noise
@@ -70,7 +72,6 @@ class Budget(NamedTuple):
     stops_early: bool = False  # whether the search ends as soon as `Swaps.can_improve` is false
     extra_rounds: int = 0  # beyond `rounds`, each made only if the one before has gained much
     noisy_trials: int = 0  # in a relaxation, which follows every other round
-    noisy_steps: int = 0  # in such a trial
 
     @classmethod
     def of(
@@ -96,6 +97,8 @@ class Budget(NamedTuple):
         lloyd_work = all_rows * row_work * np.array(n_iter)
         allowance = np.maximum(_MIN_SEARCH_WORK, _SHARE_OF_LLOYD * lloyd_work)
         round_work = trials * trial_work * (steps.over_relaxed + steps.plain)
+        is_tiny = all_rows <= _MAX_TINY_ROWS
+        relaxes = is_tiny and k >= _MIN_NOISY_CENTERS_IF_TINY
         patience = _BASE_PATIENCE + _PATIENCE_PER_ROWS_DOUBLING * doublings
         return cls(
             trials,
@@ -103,17 +106,16 @@ class Budget(NamedTuple):
             rounds=np.floor(np.minimum(worthwhile, _FREE_ROUNDS + allowance / round_work)),
             patience=min(patience, _MAX_PATIENCE, k - 1),
             moves_rows=count < _HARTIGAN_ROWS_PER_CENTER * k and trials > 1 and not is_summary,
-            stops_early=all_rows > _MAX_TINY_ROWS,  # tiny rounds are too cheap to be worth saving
+            stops_early=not is_tiny,  # tiny rounds are too cheap to be worth saving
+            noisy_trials=_noisy_trial_count(shape, k) if relaxes else 0,
         )
 
     @classmethod
     def _for_medium_table(
         cls, shape: tuple[int, int], k: int, all_rows: int, tables: int
     ) -> "Budget":
-        width, trial_work = shape[1], _step_work(shape, k)[1]
         rounds = _MEDIUM_ROUNDS + bisect(_CENTERS_FOR_ANOTHER_ROUND, k)
-        is_easy = k <= _EASY_CENTERS and all_rows * width <= _EASY_VALUES
-        noisy_trials = _NOISY_TRIALS if trial_work <= _CHEAP_TRIAL_WORK else 1
+        is_easy = k <= _EASY_CENTERS and all_rows * shape[1] <= _EASY_VALUES
         return cls(
             trial_count(shape, k, all_rows, None),
             _MEDIUM_STEPS,
@@ -121,8 +123,7 @@ class Budget(NamedTuple):
             patience=1 if is_easy else _MEDIUM_PATIENCE,
             stops_early=True,
             extra_rounds=_MEDIUM_EXTRA_ROUNDS,
-            noisy_trials=noisy_trials * (width <= _MAX_NOISY_COLUMNS and k <= _MAX_NOISY_CENTERS),
-            noisy_steps=_NOISY_STEPS,
+            noisy_trials=_noisy_trial_count(shape, k),
         )
 
 
@@ -145,6 +146,12 @@ def trial_count(shape: tuple[int, int], k: int, all_rows: int, rounds: int | Non
         trials = max(int(_MEDIUM_STEP_WORK / trial_work), _MIN_MEDIUM_TRIALS)
         return min(trials, _MAX_TRIALS, _MEDIUM_TRIALS_PER_CENTER * k - 2)
     return min(max(trials, 1), _TRIALS_PER_CENTER * k - 2)
+
+
+def _noisy_trial_count(shape: tuple[int, int], k: int) -> int:
+    if shape[1] > _MAX_NOISY_COLUMNS or k > _MAX_NOISY_CENTERS:
+        return 0
+    return _NOISY_TRIALS if _step_work(shape, k)[1] <= _CHEAP_TRIAL_WORK else 1
 
 
 def _step_work(shape: tuple[int, int], k: int) -> tuple[float, float]:

@@ -9,14 +9,14 @@ import math
 import numpy as np
 
 from gpukmeans.algorithms.lloyd import Lloyd
-from gpukmeans.algorithms.local_search.budget import Budget
 from gpukmeans.algorithms.local_search.trials import take_centers, trial_scatter
 from gpukmeans.algorithms.sampling import Generators
 from gpukmeans.backends.common.exact import TINIEST
 from gpukmeans.backends.datatypes import Array, Steps
 from gpukmeans.backends.protocol import ResidentRows
 
-# The first two were found as `budget.py` says for medium tables.
+# The first three were found as `budget.py` says for medium tables.
+_NOISY_STEPS = 48
 _FACTOR = 1.8  # of the over-relaxed steps; at 2 they would never lose what the noise adds
 _NOISE = 0.45  # in the first step, as a share of the radius of a cluster of mean scatter
 _PLAIN_STEPS = 2
@@ -27,7 +27,7 @@ def relax(
     rows: ResidentRows,
     centers: Array,
     inertias: np.ndarray,
-    budget: Budget,
+    trials: int,
     rngs: Generators,
     running: np.ndarray,
 ) -> Array:
@@ -35,8 +35,7 @@ def relax(
 
     Other tables, and those that are not running, keep their `centers`.
     """
-    xp, (tables, k, width) = rows.xp, centers.shape
-    steps, trials = budget.noisy_steps, budget.noisy_trials
+    xp, (tables, k, width), steps = rows.xp, centers.shape, _NOISY_STEPS
     lloyd = Lloyd(rows, xp.repeat(centers, trials, axis=0))
     mass, inertias = rows.to_host(lloyd.mass())[::trials], np.where(running, inertias, 0.0)
     mass = np.maximum(mass, _MIN_MASS_SHARE * mass.max(axis=1, keepdims=True) + TINIEST)

@@ -26,7 +26,7 @@ from gpukmeans.backends.protocol import ResidentRows
 # These are estimates, for which no measurement is recorded. `python -m bench.quality` shows their
 # joint effect.
 _MIN_GAIN = 1e-4  # a round that lowers the inertia by a smaller share has failed
-_LARGE_GAIN = 2e-3  # a round that lowers it by this share may be followed by an extra round
+_GAIN_FOR_EXTRA_ROUND = 5e-4  # a round that lowers it by this share earns an extra one
 _CENTERS_PER_SWAP = 10  # in the first round of a search with a single trial
 _MIN_CENTERS_PER_SWAP = 3  # a trial swaps at most one centre in so many
 # A trial's number of swaps is log-uniform between these multiples of the typical number.
@@ -76,7 +76,9 @@ def search_swaps(
         lowest = np.where(running, inertias[each_table, winners], np.inf)
         to_beat = np.minimum(inertias[:, 0], best_inertias)
         has_gained = lowest < to_beat * (1 - _MIN_GAIN)
-        max_rounds = budget.rounds + budget.extra_rounds * (lowest < to_beat * (1 - _LARGE_GAIN))
+        max_rounds = budget.rounds + budget.extra_rounds * (
+            lowest < to_beat * (1 - _GAIN_FOR_EXTRA_ROUND)
+        )
         if (is_better := lowest < best_inertias).any():
             best = take_centers(lloyd, best, is_better, winners[:, None])
             best_inertias = np.minimum(best_inertias, lowest)
@@ -88,7 +90,7 @@ def search_swaps(
         # Failures do not end the search before trial 1 is down to a single swap.
         running &= (done < max_rounds) & ((failures < budget.patience) | (counts[:, 1] > 1))
         if budget.noisy_trials and done % _ROUNDS_PER_RELAXATION == 1 and running.any():
-            centers = relax(rows, centers, best_inertias, budget, rngs, running)
+            centers = relax(rows, centers, best_inertias, budget.noisy_trials, rngs, running)
     return best
 
 

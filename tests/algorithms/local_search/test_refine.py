@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import gpukmeans
-from gpukmeans.algorithms.local_search import budget, swap_search
+from gpukmeans.algorithms.local_search import budget, relaxation, swap_search
 from tests.algorithms.assertions import assert_default_fit_is_valid, assert_same
 from tests.support import backends, oracle
 from tests.support.data import HARD_KINDS, grid_of_clusters, hard, noise
@@ -77,7 +77,7 @@ def test_relaxation_lowers_the_inertia_of_evenly_spread_rows(monkeypatch):
 def test_relaxation_is_the_same_on_every_backend(backend, monkeypatch):
     monkeypatch.setattr(budget, "_MAX_TINY_ROWS", 0)
     monkeypatch.setattr(budget, "_MAX_TRIALS", 2)
-    monkeypatch.setattr(budget, "_NOISY_STEPS", 3)
+    monkeypatch.setattr(relaxation, "_NOISY_STEPS", 3)
     monkeypatch.setattr(budget, "_EASY_CENTERS", 0)
     calls, relax = [], swap_search.relax
     monkeypatch.setattr(swap_search, "relax", lambda *given: calls.append(1) or relax(*given))
