@@ -47,7 +47,7 @@ def clusters_overlap(rows: Rows, solution: Solution) -> bool:
     xp, centers = rows.xp, solution.centers[None, ...]
     as_rows = rows.like(xp.astype(solution.centers, rows.centers_dtype), None)
     own = xp.arange(centers.shape[1], dtype=xp.int32)[None, :]
-    gaps = as_rows.own_distances(centers, as_rows.nearest(centers, excluded=own))
+    gaps = as_rows.two_nearest(centers, own).runner_up_distances
     are_small = rows.shape[0] <= _SMALL_CLUSTER_ROWS * centers.shape[1]
     limit = _MAX_SEPARATION_IF_SMALL if are_small else _MAX_SEPARATION
     return bool(rows.to_host(gaps * solution.mass).sum() < limit * solution.inertia)

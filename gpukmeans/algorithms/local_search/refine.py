@@ -46,8 +46,9 @@ _FINAL_TOL_SHARE = 0.25
 _HARTIGAN_ROUNDS = 8
 
 # For medium tables, found as `budget.py` says. The size of a summary, by the rule above:
-_MEDIUM_ROWS_PER_SUBCLUSTER, _MEDIUM_SUBCLUSTERS_PER_CENTER = 16, 20
-_MIN_MEDIUM_SUBCLUSTERS, _MAX_MEDIUM_SUBCLUSTERS_FOR_SMALL_K = 192, 512
+_MEDIUM_ROWS_PER_SUBCLUSTER, _MEDIUM_SUBCLUSTERS_PER_CENTER = 10, 20
+_FEW_COLUMNS, _MEDIUM_ROWS_PER_SUBCLUSTER_IF_FEW = 4, 16  # there, centres cut few subclusters
+_MIN_MEDIUM_SUBCLUSTERS, _MAX_MEDIUM_SUBCLUSTERS_FOR_SMALL_K = 192, 640
 _MIN_MEDIUM_REDUCTION = 2
 _MEDIUM_FINAL_STEPS = Steps(over_relaxed=6, plain=1, factor=1.8)
 # Hartigan moves gain more in smaller and wider clusters. A table gets one round if its clusters
@@ -144,7 +145,12 @@ def _summary_size(shape: tuple[int, int], k: int, is_automatic: bool) -> int | N
     """The number of subclusters. None is a search of all rows, and 0 is no search at all."""
     count, width = shape
     if is_automatic and is_medium(count):
-        size = max(count // _MEDIUM_ROWS_PER_SUBCLUSTER, _MIN_MEDIUM_SUBCLUSTERS)
+        each = (
+            _MEDIUM_ROWS_PER_SUBCLUSTER_IF_FEW
+            if width <= _FEW_COLUMNS
+            else _MEDIUM_ROWS_PER_SUBCLUSTER
+        )
+        size = max(count // each, _MIN_MEDIUM_SUBCLUSTERS)
         size = min(size, _MAX_MEDIUM_SUBCLUSTERS_FOR_SMALL_K)
         size = max(size, _MEDIUM_SUBCLUSTERS_PER_CENTER * k)
         if count > _MIN_MEDIUM_REDUCTION * size and size * width <= _MAX_SUMMARY_VALUES:
