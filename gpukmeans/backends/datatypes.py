@@ -86,7 +86,7 @@ class Steps(NamedTuple):
     over_relaxed: int
     plain: int
     factor: float = 2.0
-    noise: Array | None = None  # (over_relaxed, b, k, d) added to the centres; 0 where inactive
+    noise: Array = None  # (over_relaxed, b, k, d) added to the centres, and 0 where inactive
 
 
 class TwoNearest(NamedTuple):

@@ -33,7 +33,7 @@ def farthest_steps(
     rows: CpuRowsBase, tiles: np.ndarray, distances: np.ndarray, count: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     problems, width = len(distances), rows.shape[1]
-    distances = np.require(distances, requirements="CW")
+    distances = np.require(distances, requirements=["C", "W"])
     centers, farthest = np.empty((problems, count, width)), np.empty((problems, count))
     work = distances.size * count * (width + 2) * 4 * FLOAT64_NANOSECONDS  # centres go in fours
     rows.run(_steps, range(problems), work, lambda _: (tiles, distances, centers, farthest))
