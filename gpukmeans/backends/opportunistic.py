@@ -12,7 +12,7 @@ from typing import Any, cast
 import numpy as np
 
 from gpukmeans.backends.common.moving_averages import ArrayAverages
-from gpukmeans.backends.cpu.rows import CpuRows
+from gpukmeans.backends.cpu.rows import CpuAssignment, CpuRows
 from gpukmeans.backends.cpu.runtime.compiler import NotCompiled, may_compile
 from gpukmeans.backends.cpu.small_tables import SmallAssignment
 from gpukmeans.backends.datatypes import Steps, Totals
@@ -22,8 +22,12 @@ from gpukmeans.backends.uncompiled import UncompiledAssignment, UncompiledRows, 
 from gpukmeans.utils.caching import cached_property
 
 
-def _or_numpy(compiled: Callable[..., Any]) -> Any:
-    """Wrap a method of `CpuRows`, so that it falls back on that of `UncompiledRows`."""
+def _or_numpy(compiled: Callable[..., Any], by_steps: bool = False) -> Any:
+    """Wrap a method of `CpuRows`, so that it falls back on that of `UncompiledRows`.
+
+    With `by_steps` it falls back on the separate steps that define it, whose kernels a large fit
+    may have cached. Their time counts as NumPy's, so that the faster kernel is compiled in the end.
+    """
     name = compiled.__name__
 
     def method(rows: "OpportunisticRows", *arguments: Any, **keywords: Any) -> Any:
@@ -35,8 +39,10 @@ def _or_numpy(compiled: Callable[..., Any]) -> Any:
                 rows.missing |= {name}
             finally:
                 may_compile.reset(token)
-        started = time.perf_counter()
-        result = getattr(rows.uncompiled, name)(*arguments, **keywords)
+        started, before = time.perf_counter(), numpy_time.seconds
+        fallback = super(CpuRows, rows) if by_steps else rows.uncompiled
+        result = getattr(fallback, name)(*arguments, **keywords)
+        numpy_time.seconds = before  # the steps may have added their own
         numpy_time.add_since(started)
         return result
 
@@ -56,9 +62,9 @@ class OpportunisticRows(CpuRows):
     churn = _or_numpy(CpuRows.churn)
     distances = _or_numpy(CpuRows.distances)
     draw = _or_numpy(CpuRows.draw)
-    farthest_steps = _or_numpy(CpuRows.farthest_steps)
+    farthest_steps = _or_numpy(CpuRows.farthest_steps, by_steps=True)
     gains = _or_numpy(CpuRows.gains)
-    greedy_rounds = _or_numpy(CpuRows.greedy_rounds)
+    greedy_rounds = _or_numpy(CpuRows.greedy_rounds, by_steps=True)
     group_distances = _or_numpy(CpuRows.group_distances)
     leader_phase = _or_numpy(CpuRows.leader_phase)
     magnitudes = _or_numpy(CpuRows.magnitudes)
@@ -70,7 +76,7 @@ class OpportunisticRows(CpuRows):
     shortlists = _or_numpy(CpuRows.shortlists)
     sides = _or_numpy(CpuRows.sides)
     totals = _or_numpy(CpuRows.totals)
-    two_nearest = _or_numpy(CpuRows.two_nearest)
+    two_nearest = _or_numpy(CpuRows.two_nearest, by_steps=True)
     unsquared_distances = _or_numpy(CpuRows.unsquared_distances)
     update_min_distances = _or_numpy(CpuRows.update_min_distances)
 
@@ -111,6 +117,10 @@ class OpportunisticAssignment(ResidentAssignmentBase):
                 np.copyto(self._centers, centers, where=active[:, None, None])
                 return totals
             except NotCompiled:
+                if isinstance(self._compiled, SmallAssignment) and self._centers is None:
+                    # A large fit may have cached the kernels of the general one.
+                    self._compiled = CpuAssignment(rows, *self._shape)
+                    return self.assign(centers, active)
                 self._compiled = None
             finally:
                 may_compile.reset(token)

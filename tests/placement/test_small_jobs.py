@@ -8,7 +8,10 @@ from numpy.testing import assert_array_equal
 
 import gpukmeans
 from gpukmeans.backends import uncompiled
+from gpukmeans.backends.cpu import small_tables
 from gpukmeans.backends.cpu.rows import CpuRows
+from gpukmeans.backends.cpu.runtime.compiler import NotCompiled
+from gpukmeans.backends.cpu.seeding import greedy_rounds
 from gpukmeans.backends.datatypes import Setting
 from gpukmeans.backends.opportunistic import OpportunisticRows
 from gpukmeans.backends.uncompiled import numpy_time
@@ -98,3 +101,19 @@ def test_which_jobs_are_small(default_policy, monkeypatch):
     monkeypatch.delitem(sys.modules, CpuRows.__module__)
     assert choose((500, 6), 150, ()) is uncompiled.UncompiledRows
     assert choose((50_000, 6), 1000, ()) is OpportunisticRows
+
+
+def test_general_kernels_stand_in_for_those_of_small_tables(default_policy, monkeypatch):
+    def missing(*_):
+        raise NotCompiled
+
+    X = blobs(300, 2, 4)[0]
+    with small_jobs.always_compiling():
+        expected = gpukmeans.fit(X, 4, seed=0)
+        gpukmeans.fit(X, 4, metric="cosine", seed=0)  # which takes the general kernels
+    for name in "_take_steps", "_two_nearest":
+        monkeypatch.setattr(small_tables, name, missing)
+    monkeypatch.setattr(greedy_rounds, "_rounds", missing)
+    monkeypatch.setattr(OpportunisticRows, "uncompiled", None)
+    assert_array_equal(gpukmeans.fit(X, 4, seed=0).centers, expected.centers)
+    assert numpy_time.seconds > 0
