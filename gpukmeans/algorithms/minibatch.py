@@ -21,6 +21,7 @@ from gpukmeans.algorithms.kmeans import Plan, cluster
 from gpukmeans.algorithms.lloyd import Iteration, Lloyd, Solution, Watcher
 from gpukmeans.algorithms.reassignment import lengths_of, reassign_centers
 from gpukmeans.algorithms.sampling import uniform_ids
+from gpukmeans.algorithms.seeding.d2 import d2_needs, extend_greedily
 from gpukmeans.backends.common.exact import ONES, TINIEST, grid, round_centers
 from gpukmeans.backends.common.running_means import add_totals
 from gpukmeans.backends.datatypes import Array
@@ -75,7 +76,8 @@ class Schedule:
         round_rows = max(self.batch_size, min(_MAX_ROUND_ROWS, _MAX_ROUND_VALUES // width))
         steps = update_needs(k)[0]._replace(sample=min(round_rows, self.steps * self.batch_size))
         start = plan.sample_needs((min(self.init_size, count), width), k)
-        return *start, Stage(averages=k * self.anneals(plan, k)), steps
+        refill = (stage._replace(labels=2) for stage in d2_needs(shape, k) if self.reassign)
+        return *start, Stage(averages=k * self.anneals(plan, k)), steps, *refill
 
 
 def update_needs(k: int) -> Needs:
@@ -162,7 +164,10 @@ def cluster_in_batches(
 
     means = means._replace(mass=means.mass * sampler.mean_weight)
     if label:
-        return replace(_label(rows, means), mass=means.mass, history=history, converged=converged)
+        solution = replace(_label(rows, means), mass=means.mass)
+        while schedule.reassign and (refilled := _refill(rows, solution, rng)):
+            solution = refilled
+        return replace(solution, history=history, converged=converged)
     # The trend has no level yet if a callback stopped the annealed steps.
     cost = trend.level or float(xp.mean(sampler.batch(size).least_distances(means.centers)))
     return _without_labels(means, cost * sampler.mean_weight * count, history, converged)
@@ -268,6 +273,21 @@ def _label(rows: Rows, means: RunningMeans) -> Solution:
     counts = unweighted.segment_sum(labels, ones, k, grid(ONES, rows.shape[0]))
     counts, (inertia,) = xp.astype(counts[0, :, 0], xp.int64), inertias(rows, scatter)
     return Solution(means.centers, labels[0, :], counts, means.mass, inertia, [], False)
+
+
+def _refill(rows: Rows, solution: Solution, rng: np.random.Generator) -> Solution | None:
+    """Seed the empty clusters anew. Returns None if there are none, or if that gains nothing."""
+    xp, is_empty = rows.xp, rows.to_host(solution.counts) == 0
+    if not is_empty.any() or solution.inertia == 0:
+        return None
+    order = np.argsort(is_empty, kind="stable")
+    kept = xp.take(solution.centers, xp.asarray(order[: np.count_nonzero(~is_empty)]), axis=0)
+    extended = extend_greedily(rows, kept[None, ...], len(order), [rng])[0, ...]
+    centers = xp.take(extended, xp.asarray(np.argsort(order)), axis=0)
+    mass = rows.to_host(solution.mass)
+    mass = xp.asarray(np.where(is_empty, mass[~is_empty].min(), mass))
+    refilled = _label(rows, RunningMeans(centers, mass, solution.counts))
+    return replace(refilled, mass=mass) if refilled.inertia < solution.inertia else None
 
 
 def _label_small_batch(rows: ResidentRows, centers: Array) -> tuple[Array, float]:

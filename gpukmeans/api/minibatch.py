@@ -82,7 +82,7 @@ def fit_minibatch(
     >>> gpukmeans.fit_minibatch(X * 100, 2, batch_size=32, seed=0).counts
     array([200, 200])
     """
-    table = as_table(X)
+    table = as_table(X, threads=options.thread_count(threads))
     count = table.values.shape[0]
     k = options.cluster_count(k, count)
     batch_size = min(options.whole_number(batch_size, "batch_size", 1), count)

@@ -11,6 +11,7 @@ from gpukmeans.algorithms import minibatch
 from gpukmeans.backends.cpu.rows import CpuRows
 from gpukmeans.backends.datatypes import Setting
 from tests.support import oracle
+from tests.support.backends import BACKENDS
 from tests.support.data import blobs
 
 RNG = np.random.default_rng(0)
@@ -215,3 +216,14 @@ def test_a_pass_of_batches_holds_each_row_once(count):
     sampler = minibatch._BatchSampler(rows, np.random.default_rng(0))
     drawn = np.concatenate([sampler.batch(size).values[:, 0] for size in (count + 1, count - 1)])
     assert np.bincount(drawn.astype(int)).tolist() == [2] * count
+
+
+@pytest.mark.parametrize("backend", [name for name in BACKENDS if name != "cuda"], indirect=True)
+def test_minibatch_seeds_empty_clusters_anew(backend):
+    X = np.eye(60)[np.minimum(np.random.default_rng(0).zipf(1.5, 2000), 60) - 1]
+    start = np.r_[X[:1], np.full((19, 60), 5.0)]
+    options = {"init": start, "batch_size": 2000, "max_iter": 1, "seed": 0}
+    result = gpukmeans.fit_minibatch(X, 20, **options)
+    assert result.counts.min() > 0
+    assert np.array_equal(result.labels, oracle.labels(X, result.centers))
+    assert gpukmeans.fit_minibatch(X, 20, reassign=0, **options).counts.min() == 0

@@ -49,6 +49,7 @@ def local_cluster():
             n_workers=2,
             threads_per_worker=1,
             processes=False,
+            memory_limit=None,  # a worker would count all of this process, and might pause
             silence_logs=logging.CRITICAL,
             protocol="tcp",
             host="127.0.0.1",

@@ -39,7 +39,8 @@ EMPTY = read_only(np.empty(0))
 def source_of(values: np.ndarray, lengths: Any = None, weights: Any = None) -> Source:
     optional = (EMPTY if array is None else read_only(array) for array in (lengths, weights))
     raw = read_only(values)[..., None].view(np.uint8)
-    return Source(raw, DTYPES.index(values.dtype), *optional)
+    lengths, weights = optional
+    return Source(raw, DTYPES.index(values.dtype), lengths, weights)
 
 
 @helper
