@@ -4,19 +4,16 @@ from typing import Any
 
 import numpy as np
 
+from gpukmeans.inputs.origins import to_numpy
 from gpukmeans.inputs.tables import unscale
 from gpukmeans.plot.style import AS_TEXT, cluster_colors
-from gpukmeans.prediction.description import (
-    Description,
-    LabelledRows,
-    comparable_centers,
-    sample_size,
-    sampled_points,
-)
+from gpukmeans.prediction.description import Description, LabelledRows, project, shortened
+from gpukmeans.utils.indexing import take_sorted
 from gpukmeans.utils.text import counted, printable
 
 # Layout choices, not measurements.
 _MAX_POINTS = 10_000
+_MAX_VALUES, _MIN_POINTS = 1 << 21, 16  # wide rows are fewer, to bound the time and memory
 _MAX_NUMBERED_CENTERS = 50
 _SUBSPACE_ITERATIONS = 20
 _LONG_TAIL = 4  # compress an axis whose range exceeds this many times that of its central 80%
@@ -27,9 +24,12 @@ _NUMBER_GAP = 0.06  # between the numbers of two centres, as a share of the axes
 def draw_scatter(ax: Any, rows: LabelledRows, description: Description) -> None:
     model, table, labels = rows
     (k, width), rng = model.centers.shape, np.random.default_rng(0)
-    ids, points = sampled_points(model, table, min(_MAX_POINTS, sample_size(width)))
-    points, shown = points.toarray() if table.is_sparse else points, labels[ids]
-    centers = comparable_centers(model, points, shown)
+    count = min(len(labels), _MAX_POINTS, max(_MAX_VALUES // width, _MIN_POINTS))
+    ids = np.sort(rng.choice(len(labels), count, replace=False))
+    sample, shown, centers = take_sorted(table.values, ids), labels[ids], model.centers
+    points = (sample.toarray() if table.is_sparse else to_numpy(sample)).astype(np.float64)
+    if model.metric == "cosine":
+        centers = shortened(centers, project(points, centers, shown), shown)
     if width > 2:
         points, centers, names = _project_on_principal_plane(points, centers, rng)
     else:

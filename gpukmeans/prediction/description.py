@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukmeans.inputs.origins import to_numpy
+from gpukmeans.backends.common.exact import TINIEST
+from gpukmeans.inputs.moments import Moments, float_blocks, map_spans, merged
+from gpukmeans.inputs.options import thread_count
 from gpukmeans.inputs.tables import Table, unscale
 from gpukmeans.storage import Model
-from gpukmeans.utils.indexing import take_sorted
 from gpukmeans.utils.text import (
     aligned_columns,
     display_width,
@@ -24,9 +25,6 @@ MAX_PRINTED_CLUSTERS, MAX_PRINTED_COLUMNS = 50, 40  # that are printed
 _MAX_TRAITS = 3
 _MIN_DEVIATION = 0.3  # standard deviations; less is hard to see in the rows
 _DOMINANT_SHARE = 0.9  # of the variance; one column with more draws a warning
-# Means and variances come from a sample, to bound the time and memory.
-_SAMPLE_VALUES, _MIN_SAMPLE_ROWS = 1 << 21, 16
-_SPARSE_SAMPLE_ROWS = 20_000
 
 
 class LabelledRows(NamedTuple):
@@ -107,60 +105,76 @@ class Description:
                 yield f"{cluster:>7}  {', '.join(words) or 'near the mean in every column'}"
 
 
-def describe(rows: LabelledRows) -> Description:
-    model, table, labels = rows
+def describe(rows: LabelledRows, threads: int | None = None) -> Description:
+    (model, table, labels), threads = rows, thread_count(threads)
     k, width = model.centers.shape
-    max_rows = _SPARSE_SAMPLE_ROWS if table.is_sparse else sample_size(width)
-    ids, points = sampled_points(model, table, max_rows)
-    means = points.mean(axis=0)
+    directions = model.centers if model.metric == "cosine" else None
     if table.is_sparse:
-        variances = np.maximum((points * points).mean(axis=0) - means**2, 0)
+        (_, means, spreads), projections = _sparse_statistics(table.values, labels, directions)
     else:
-        variances = (points - points[0]).var(axis=0)  # exactly 0 for a constant column
-    spreads = np.where(variances, np.sqrt(variances), np.inf)
+        spans = list(map_spans(_span_statistics, table.values, labels, threads, directions))
+        _, means, spreads = merged(moments for moments, _ in spans)
+        projections = np.concatenate([own for _, own in spans])
     columns = model.columns or table.columns or tuple(map(generated_name, range(width)))
-    warning = None
+    variances, warning = np.square(spreads / (spreads.max() or 1)), None
     if width > 1 and model.scaling is None and variances.max() > _DOMINANT_SHARE * variances.sum():
         warning = (
             f"{printable(columns[variances.argmax()])} holds over {_DOMINANT_SHARE:.0%} of the "
             "variance, so it decides the clusters almost alone. To weigh all columns alike, pass "
             'scale="standard", or --scale standard on the command line.'
         )
-    counts = np.bincount(labels, minlength=k)
-    deviations = (comparable_centers(model, points, labels[ids]) - means) / spreads
+    comparable = model.centers if directions is None else shortened(directions, projections, labels)
+    deviations = (comparable - means) / np.where(spreads, spreads, np.inf)
     centers = np.array(unscale(model.centers, model.scaling))
-    return Description(columns, counts, centers, deviations, warning)
+    return Description(columns, np.bincount(labels, minlength=k), centers, deviations, warning)
 
 
-def comparable_centers(model: Model, points: Any, labels: np.ndarray) -> np.ndarray:
-    """The centres, made comparable with the points.
+def shortened(directions: np.ndarray, projections: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Cosine centres, made comparable with points that have these projections on their own centres.
 
     A cosine centre has length 1, while the mean of its points is shorter. It is shortened to the
     projection of that mean, since otherwise it would seem to deviate in every column.
     """
-    if model.metric != "cosine":
-        return model.centers
-    if isinstance(points, np.ndarray):
-        entry_labels, products = labels, np.einsum("ij,ij->i", points, model.centers[labels])
-    else:
-        entries = points.tocoo()
-        entry_labels = labels[entries.row]
-        products = entries.data * model.centers[entry_labels, entries.col]
-    counts = np.bincount(labels, minlength=len(model.centers))
-    sums = np.bincount(entry_labels, products, len(counts))
-    return model.centers * np.where(counts, sums / np.maximum(counts, 1), 1)[:, None]
+    counts = np.bincount(labels, minlength=len(directions))
+    sums = np.bincount(labels, projections, len(counts))
+    return directions * np.where(counts, sums / np.maximum(counts, 1), 1)[:, None]
 
 
-def sample_size(width: int) -> int:
-    return max(_SAMPLE_VALUES // width, _MIN_SAMPLE_ROWS)
+def project(rows: np.ndarray, directions: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Scale float64 rows to length 1 in place, and return their projections on their centres."""
+    rows *= (np.einsum("ij,ij->i", rows, rows) ** -0.5)[:, None]
+    return np.einsum("ij,ij->i", rows, directions[labels])
 
 
-def sampled_points(model: Model, table: Table, max_rows: int) -> tuple[np.ndarray, Any]:
-    """The ids of a fixed random sample of rows, and those rows as float64 points."""
-    count = table.values.shape[0]
-    ids = np.sort(np.random.default_rng(0).choice(count, min(count, max_rows), replace=False))
-    rows = take_sorted(table.values, ids)
-    points = (rows if table.is_sparse else to_numpy(rows)).astype(np.float64)
-    if model.metric == "cosine":
-        points = points * ((points * points).sum(axis=1) ** -0.5)[:, None]
-    return ids, points
+def _span_statistics(
+    span: Any, labels: np.ndarray, _: int, directions: np.ndarray | None
+) -> tuple[Moments, np.ndarray]:
+    """The moments of the points, and their projections if the centres are `directions`."""
+    moments, projections = [], np.empty(0 if directions is None else len(labels))
+    for block, rows in float_blocks(span):
+        if directions is not None:
+            projections[block] = project(rows, directions, labels[block])
+        moments.append(Moments.of(rows))
+    return merged(moments), projections
+
+
+def _sparse_statistics(
+    matrix: Any, labels: np.ndarray, directions: np.ndarray | None
+) -> tuple[Moments, np.ndarray]:
+    """`_span_statistics` of a CSR matrix, in a time that follows its entries."""
+    count, width = matrix.shape
+    values, columns, projections = matrix.data.astype(np.float64), matrix.indices, np.empty(0)
+    if directions is not None:
+        rows = np.repeat(np.arange(count), np.diff(matrix.indptr))
+        values *= (np.bincount(rows, values**2, count) ** -0.5)[rows]
+        projections = np.bincount(rows, values * directions[labels[rows], columns], count)
+    # A column without zeros is measured from one of its values, so that a constant one is exact.
+    zeros, origins = count - np.bincount(columns, minlength=width), np.zeros(width)
+    origins[columns] = values
+    origins[zeros > 0] = 0
+    values -= origins[columns]
+    shifts = np.bincount(columns, values, width) / count
+    units = np.bincount(columns, np.abs(values), width) + TINIEST  # so that no square underflows
+    squares = np.bincount(columns, np.square((values - shifts[columns]) / units[columns]), width)
+    deviations = np.sqrt((squares + zeros * (shifts / units) ** 2) / count) * units
+    return Moments(count, origins + shifts, deviations), projections

@@ -49,7 +49,8 @@ def test_starting_centres_and_progress_are_in_own_units(model):
 
 
 def test_scaling_follows_weights_and_not_chunks(monkeypatch):
-    monkeypatch.setattr("gpukmeans.inputs.scaling._VALUES_PER_BLOCK", 128)
+    monkeypatch.setattr("gpukmeans.inputs.moments._VALUES_PER_SPAN", 400)
+    monkeypatch.setattr("gpukmeans.inputs.moments._VALUES_PER_BLOCK", 128)
     weights = GROUPS * (np.arange(300) > 70)
 
     def scaling(rows, **options):
