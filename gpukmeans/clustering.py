@@ -520,7 +520,7 @@ class Clustering:
               0  low age (-1.0)
               1  high age (+1.0)
         """
-        description = describe(self._label_rows(X, device, threads, memory_limit))
+        description = describe(self._label_rows(X, device, threads, memory_limit), threads)
         if description.warning:
             warnings.warn(description.warning, stacklevel=2)
         return description
