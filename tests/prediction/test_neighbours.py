@@ -61,3 +61,25 @@ def test_bad_input():
             method(X, m)
         with pytest.raises(ValueError, match="X holds nan"):
             method(X * np.nan, 1)
+
+
+def sparse_near_ties(metric):
+    """Binary rows, and dense centres that permute one vector, so that only rounding differs."""
+    rng = np.random.default_rng(0)
+    X = (rng.random((300, 130)) < 0.02) | np.eye(130, dtype=bool)[rng.integers(130, size=300)]
+    centers = rng.permuted(np.tile(rng.choice([0.1, 0.3], 130), (12, 1)), axis=1)
+    return X.astype(float), Clustering.from_centers(centers, metric=metric)
+
+
+def assert_sparse_equals_dense(search, X, m):
+    (ids, found), (dense_ids, expected) = search(sparse.csr_array(X), m), search(X, m)
+    assert_array_equal(ids, dense_ids, strict=True)
+    assert_allclose(found, expected, 1e-13)
+    assert_array_equal(found, np.sort(found))
+
+
+@pytest.mark.parametrize("m", [1, 4, 12])
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_sparse_rows_get_the_dense_centres_at_near_ties(metric, m):
+    X, model = sparse_near_ties(metric)
+    assert_sparse_equals_dense(model.nearest_centers, X, m)

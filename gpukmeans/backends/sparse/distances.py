@@ -154,6 +154,13 @@ def to_own(queue: Any, rows: Csr, centers: Centers, order: Any, labels: Any, out
 
 
 @kernel
+def exact_pairs(queue: Any, rows: Csr, centers: Centers, ids: Any, labels: Any, out: Any) -> None:
+    """Fill `out` with the exact distance from each of the rows `ids` to its entry of `labels`."""
+    for pair in claimed(queue):
+        write(out, pair, exact_distance(rows, read(ids, pair), centers, read(labels, pair)))
+
+
+@kernel
 def to_all(queue: Any, rows: Csr, centers: Centers, blocks: int, out: Any) -> None:
     """Fill (n, m) `out`. A task is one centre and `blocks` × `ROWS_PER_TASK` rows."""
     m = len(centers.values)

@@ -2,7 +2,7 @@
 
 Labels, sums, gains and the distances to a centre that lies on a row equal those of the dense
 backends, bit for bit. The exact distance to a dense centre takes d steps, so it is computed only
-where a label depends on it. Every other distance may differ from it in the last digits.
+where a label or a neighbour depends on it. Any other distance may differ in the last digits.
 
 With many columns, one (k, d) array can be as large as all the rows. So none is kept between calls.
 
@@ -27,12 +27,23 @@ from gpukmeans.backends.datatypes import (
     BirchLimits,
     Churn,
     Draws,
+    ShortlistRequest,
+    Shortlists,
     Subclusters,
     Totals,
 )
 from gpukmeans.backends.protocol import RowGroups
 from gpukmeans.backends.resident import ResidentRowsBase, UnboundedAssignment
-from gpukmeans.backends.sparse import assign, birch, distances, pairwise, products, seeding, update
+from gpukmeans.backends.sparse import (
+    assign,
+    birch,
+    distances,
+    neighbours,
+    pairwise,
+    products,
+    seeding,
+    update,
+)
 from gpukmeans.backends.sparse.distances import ROWS_PER_TASK, Centers, Csr, describe
 from gpukmeans.utils.caching import cached_property
 
@@ -171,6 +182,20 @@ class SparseRows(ResidentRowsBase):
         nanoseconds = 2.0 * len(centers) * (self.values.nnz + 8 * self.shape[0])
         self._run(distances.to_all, tasks, nanoseconds, lambda _: shared)
         return out
+
+    def exact_distances(self, centers: np.ndarray, ids: Any, labels: Any) -> np.ndarray:
+        """The exact distance from each of the rows `ids` to its entry of `labels`."""
+        out, width = np.empty(len(ids)), self.shape[1]
+        described = self._describe(centers, width // 4)  # a longer list would save little
+        shared = self._csr, described, ids.astype(np.int64), labels.astype(np.int64), out
+        self._run(distances.exact_pairs, len(ids), len(ids) * width, lambda _: shared)
+        return out
+
+    def shortlists(self, request: ShortlistRequest) -> Shortlists:
+        # Without prices these are the nearest centres, whose order must be exact.
+        if request.margin == np.inf and self.weights is None and not request.prices.any():
+            return neighbours.shortlists(self, request)
+        return super().shortlists(request)
 
     def unsquared_distances(self, centers: np.ndarray, dtype: Any) -> np.ndarray:
         out = np.empty((self.shape[0], len(centers)), dtype)
