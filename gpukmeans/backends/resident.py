@@ -52,6 +52,7 @@ from gpukmeans.backends.protocol import (
 from gpukmeans.utils.caching import cached_property
 
 _VALUES_PER_SEARCH = 1 << 20  # caps the memory that the search for a bad value takes
+_MIN_LENGTH = 1e-154  # the square of a shorter one loses digits to underflow
 
 
 class ResidentRowsBase(ABC):
@@ -222,9 +223,12 @@ class ResidentRowsBase(ABC):
         if not largest <= LARGEST_VALUE:
             raise ValueError(self._describe_bad_value())
         if self.lengths is not None:
-            if float(xp.min(self.lengths)) == 0:
+            if float(xp.min(self.lengths)) < _MIN_LENGTH:
                 row = self.first_row + int(xp.argmin(self.lengths))
-                raise ValueError(f"X has length zero in row {row}, so it has no cosine distance")
+                raise ValueError(
+                    f"X has length zero in row {row}, or less than {_MIN_LENGTH:g}, "
+                    "so it has no cosine distance"
+                )
             return Span.of(smallest / float(xp.max(self.lengths)), 2.0, 53)
         precision, whole = self._number_format
         span = Span.of(smallest, largest, precision)
