@@ -26,6 +26,7 @@ class Table:
     origin: Origin = NUMPY
     columns: tuple[str, ...] | None = None
     scaling: np.ndarray | None = None  # the scaling that `values` has had, if any
+    unscaled: Any = None  # and the values before it
 
     @property
     def is_sparse(self) -> bool:
@@ -46,7 +47,7 @@ class Table:
             with origins.allocating_beside(self.values):
                 offsets, scales = np.asarray(scaling, like=like)
                 values = (self.values - offsets) / scales
-        return replace(self, values=values, scaling=scaling)
+        return replace(self, values=values, scaling=scaling, unscaled=self.values)
 
 
 def unscale(rows: np.ndarray, scaling: np.ndarray | None) -> np.ndarray:

@@ -14,6 +14,7 @@ from gpukmeans.backends.datatypes import Array
 from gpukmeans.backends.protocol import ResidentRows, Rows
 from gpukmeans.inputs import options
 from gpukmeans.inputs.arguments import as_centers, as_weights, in_column_order
+from gpukmeans.inputs.resolution import check_resolution
 from gpukmeans.inputs.tables import as_table
 from gpukmeans.metrics import pairwise
 from gpukmeans.metrics.labels import as_labels, renumbered
@@ -261,6 +262,7 @@ def _placed(
     _check_clusters(codes, "labels")
     passes = count if paired is None else 1 + min(paired, count) ** 2 // count
     with place(table, None, setting, device, passes, k=int(codes.max()) + 1) as rows:
+        check_resolution(table, None, rows.profile.points, 2)
         yield rows, codes
 
 
