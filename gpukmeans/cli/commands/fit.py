@@ -29,6 +29,7 @@ _LIBRARY_OPTIONS = "device", "metric", "refine", "seed", "scale"
 # The Dunn index may compare all pairs of rows, so it is skipped above this many rows² × columns.
 # The limit is an estimate of what takes seconds, and was not measured.
 _MAX_WORK_FOR_DUNN = 1e10
+_LONGEST_INTEGER = 2**53  # that float64 is sure to hold
 
 
 def run(arguments: Namespace) -> int:
@@ -106,7 +107,14 @@ def _cluster(values: np.ndarray, arguments: Namespace, init: Any) -> tuple[Any, 
         choice = gpukmeans.choose_k(values, ks, **options)
         return choice.best, choice
     options |= arguments.sizes | {"init": init or arguments.init, "n_init": arguments.n_init}
-    return gpukmeans.fit(values, k, **options), None
+    result = gpukmeans.fit(values, k, **options)
+    # The library cannot see that numbers were rounded while they were read.
+    if not result.counts.all() and float(np.abs(result.centers).max()) >= _LONGEST_INTEGER:
+        raise ValueError(
+            f"fewer than {k} rows differ once numbers are rounded to 16 digits; lower -k, or "
+            "subtract the least value from each column of long numbers"
+        )
+    return result, None
 
 
 def _dunn(rows: LabelledRows, device: str) -> float | None:

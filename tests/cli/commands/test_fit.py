@@ -115,3 +115,8 @@ def test_limits_on_the_sizes(shell):
     assert sizes("predict", "model.npz", name, "--min-size", "1,1,28") == [1, 1, 28]
     assert "3 × 11 = 33 rows" in shell.error("fit", name, "-k", 3, "--min-size", 11)
     assert "one value of -k" in shell.error("fit", name, "-k", "auto", "--balanced")
+
+
+def test_long_numbers_that_round_to_one_are_refused(shell):
+    content = "x\n" + "".join(f"{2**60 + step}\n" for step in [0, 1, 20, 21, 40, 41] * 5)
+    assert "rounded to 16 digits" in shell.fit_error(content, "--columns", "x")
