@@ -7,6 +7,7 @@ from typing import Any
 
 from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
+from gpukmeans.cli.reading.formulas import uncalculated_cell
 from gpukmeans.cli.reading.number_format import FormatEvidence
 from gpukmeans.cli.reading.text.reader import TextReader
 from gpukmeans.utils.text import listed, quoted
@@ -22,6 +23,11 @@ class WorkbookReader(TextReader):
                 f"it is an archive, but no workbook that can be read ({error}); "
                 "unpack it, or save the sheet as CSV"
             ) from None
+        if cell := uncalculated_cell(paths[0], sheet.name):
+            raise ValueError(
+                f"the formula in {cell} has no saved value; "
+                "open the workbook in a spreadsheet, recalculate it, and save it"
+            )
         mark, copy = self.options.decimal or ".", self.scratch / "sheet"
         # Keep the empty rows at the top, so that line numbers equal the sheet's row numbers.
         rows = [[]] * (sheet.start or (0, 0))[0] + sheet.to_python()

@@ -1,10 +1,12 @@
+import re
 from datetime import date
 from pathlib import Path
+from zipfile import ZipFile
 
 import numpy as np
 import pytest
 
-from tests.cli.samples import CLEAN, HEADER, rows
+from tests.cli.samples import CLEAN, HEADER, VALUES, rows
 
 openpyxl = pytest.importorskip("openpyxl")
 
@@ -54,3 +56,33 @@ def test_other_archives_are_refused(shell):
     np.savez("data.npz", np.ones((3, 2)))
     assert "no workbook" in shell.error("fit", "data.npz", "-k", 1)
     assert "no workbook" in shell.fit_error(Path(workbook(a=[[1]])).read_bytes()[:500])
+
+
+def with_formulas(cell, is_saved_by_a_spreadsheet=False):
+    """A second sheet whose column C holds formulas, written as this XML."""
+    cells = [["x", "y", "z"], *([*row, "=1+1"] for row in VALUES.tolist())]
+    with ZipFile(workbook(Sales=cells)) as plain, ZipFile("formulas.xlsx", "w") as changed:
+        for name in plain.namelist():
+            content = re.sub("><f>.*?</c>", f"{cell}</c>", plain.read(name).decode())
+            if is_saved_by_a_spreadsheet:
+                content = content.replace('fullCalcOnLoad="1"', "")
+            changed.writestr(name, content)
+    return "formulas.xlsx"
+
+
+@pytest.mark.parametrize("cell", ["><f>1+1</f><v/>", "><f>1+1</f>", "><f>1+1</f><v>0</v>"])
+def test_a_formula_that_was_never_calculated_is_an_error(shell, cell):
+    assert "formula in C2 has no saved value" in shell.error("fit", with_formulas(cell), "-k", 3)
+
+
+@pytest.mark.parametrize(
+    ("cell", "is_saved", "values"),
+    [
+        ("><f>1+1</f><v>2</v>", False, [2]),
+        ("><f>1-1</f><v>0</v>", True, [0]),
+        (' t="str"><f>""</f><v></v>', True, []),
+    ],
+)
+def test_a_formula_counts_as_its_saved_value(shell, cell, is_saved, values):
+    report = shell.report("fit", with_formulas(cell, is_saved), "-k", 3)
+    assert report["centers"][0][2:] == values
