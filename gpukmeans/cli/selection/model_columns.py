@@ -2,12 +2,19 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 
 from gpukmeans.cli.reading.reader import Column, unique_names
+from gpukmeans.cli.reading.text.encoding import WESTERN
 from gpukmeans.cli.selection.columns import ColumnSelection
 from gpukmeans.utils.text import counted, listed, quoted
+
+_ENCODING_ADVICE = (
+    ". If letters look wrong, this file or that of the fit was read in the wrong encoding; "
+    "repeat that command with --encoding"
+)
 
 
 def match_columns(columns: ColumnSelection, names: Sequence[str] | None, width: int) -> None:
@@ -31,7 +38,7 @@ def _are_generated(names: Sequence[str]) -> bool:
 
 
 def _find(columns: ColumnSelection, names: Sequence[str]) -> None:
-    found = {name: columns.names.get(name) for name in names}
+    found = {name: columns.names.get(name) or _misread(columns, name) for name in names}
     absent = [name for name, column in found.items() if not column or column in columns.unused]
     matched = list(dict.fromkeys(column for column in found.values() if column))
     is_complete = len(matched) == len(names) and not absent
@@ -49,7 +56,17 @@ def _find(columns: ColumnSelection, names: Sequence[str]) -> None:
             f"the model needs the column {listed([*map(quoted, absent)])}, and the file gives "
             f"{listed([quoted(column.name) for column in columns.used])}; "
             "if the names differ, give the model's columns, in order, with --columns"
+            + ("" if "".join(absent).isascii() else _ENCODING_ADVICE)
         )
+
+
+def _misread(columns: ColumnSelection, name: str) -> Column | None:
+    """The column with this name's bytes, if the fit's file had too few letters to show them."""
+    if columns.reader.is_encoding_assumed:
+        for assumed in WESTERN:
+            with suppress(UnicodeError):
+                return columns.names.get(name.encode(assumed).decode(columns.reader.encoding))
+    return None
 
 
 def _take_in_order(

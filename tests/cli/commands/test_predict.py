@@ -81,3 +81,21 @@ def test_predict_never_guesses_among_nameless_columns(shell):
 def test_predict_remembers_what_is_missing(shell, cell):
     shell.fit(with_cell(4, 2, cell), f"--missing={cell}", "--save", "model.npz")
     assert shell.report("predict", "model.npz", "data.csv")["rows_used"] == 29
+
+
+@pytest.mark.parametrize(
+    ("encoding", "names"),
+    [("cp1251", ["вес", "рост"]), ("gb18030", ["身高", "体重"]), ("cp1252", ["città", "£ °C"])],
+)
+def test_a_model_of_a_file_in_a_code_page_serves_the_same_table_in_utf8(shell, encoding, names):
+    table = as_csv([names, *VALUES])
+    counts = shell.fit(table.encode(encoding), "--save", "model.npz")["counts"]
+    assert gpukmeans.load("model.npz").columns == tuple(names)
+    assert shell.report("predict", "model.npz", shell.write(table))["counts"] == counts
+
+
+def test_names_that_were_misread_match_their_bytes_or_else_the_error_says_why(shell):
+    table = as_csv([["вес", "рост"], *VALUES])
+    counts = shell.fit(table.encode("cp1251"), "--encoding", "cp1252", "--save", "m.npz")["counts"]
+    assert shell.report("predict", "m.npz", "data.csv")["counts"] == counts
+    assert "the wrong encoding" in shell.error("predict", "m.npz", shell.write(table))

@@ -1,7 +1,7 @@
 """The reader for CSV, TSV and other delimited text.
 
-It guesses the encoding here, and the delimiter and the header in the modules of those names. It
-then copies the lines of data to a scratch file, from which DuckDB loads every cell as text.
+It guesses the encoding, the delimiter and the header in the modules of those names. It then copies
+the lines of data to a scratch file, from which DuckDB loads every cell as text.
 """
 
 import codecs
@@ -20,15 +20,11 @@ from gpukmeans.cli.reading.database import file_arguments, literal
 from gpukmeans.cli.reading.database_reader import DatabaseReader, check_width
 from gpukmeans.cli.reading.reader import Column
 from gpukmeans.cli.reading.text.delimiter import find_delimiter, find_rewrite
+from gpukmeans.cli.reading.text.encoding import UNICODE, detect_encoding, display_name
 from gpukmeans.cli.reading.text.header import Layout, find_layout
 from gpukmeans.cli.reading.text.records import SPACES, TOO_LONG, Record, checked_blocks, records
 from gpukmeans.cli.reading.text.row_count import check_above_data, count_rows
-from gpukmeans.utils.interrupts import deferred_interrupt
 
-_UNICODE = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
-# Given more code pages to choose from, chardet takes a Western file with £ or °C for Polish or
-# Thai. Latin-1 has a character for every byte, so text in any code page is written back unchanged.
-_ASSUMED = {"cp1252": "Windows-1252", "iso8859-1": "Latin-1"}
 _BLOCK = 1 << 16  # characters copied at a time
 _HEAD_LINES = 200  # the delimiter and the header are guessed from these; a rule of thumb
 _RFC_4180 = """quote = '"', escape = '"', comment = '', null_padding = true"""
@@ -81,15 +77,15 @@ class TextReader(DatabaseReader):
             content = b"".join(checked_blocks(file))
         # chardet would take a damaged file with this mark for Windows-1252.
         has_mark = content.startswith(codecs.BOM_UTF8)
-        name = self.options.encoding or ("utf-8-sig" if has_mark else _detect_encoding(content))
-        if name not in _UNICODE:
+        name = self.options.encoding or ("utf-8-sig" if has_mark else detect_encoding(content))
+        if name not in UNICODE:
             self.encoding, self.is_encoding_assumed = name, not self.options.encoding
         elif has_mark or name.startswith(("utf-16", "utf-32")):
             self.encoding = "utf-8-sig"  # without the mark, Excel assumes a code page
         if self.is_encoding_assumed:
             self.notes.append(
-                f"The file is not UTF-8, and was read as {_ASSUMED[name]}. If letters look wrong "
-                "here, name its encoding with --encoding. --out keeps them either way."
+                f"The file is not UTF-8, and was read as {display_name(name)}. If letters look "
+                "wrong here, name its encoding with --encoding. --out keeps them either way."
             )
         return name
 
@@ -173,19 +169,6 @@ class TextReader(DatabaseReader):
         else:
             return error
         return ValueError(f"{self._line_of(int(record[1]) - 1, count_blank=True)}: {cause}")
-
-
-def _detect_encoding(content: bytes) -> str:
-    with deferred_interrupt():
-        import chardet  # a workbook, or a file whose encoding is given, does without it
-
-    encodings, length = [*_UNICODE, *_ASSUMED], len(content) or 1
-    found = chardet.detect(
-        content, max_bytes=length, include_encodings=encodings, no_match_encoding="iso8859-1"
-    )
-    if found["encoding"] is None:
-        raise ValueError("it is not a text table, a workbook, a Parquet file or a .npy file")
-    return codecs.lookup(found["encoding"]).name
 
 
 def _write(blocks: Iterable[str], path: Path) -> int:
