@@ -156,7 +156,7 @@ def fit(
         place(table, weights, setting, device, work, k=k, needs=needs) as rows,
         progress_watcher(progress, rows, plan, table.scaling) as watch,
     ):
-        check_resolution(table, weights, rows.profile.points, k)
+        check_resolution(table, weights, rows.profile, k)
         rng = np.random.default_rng(seed)
         if limits:
             solution = cluster_within(gather(rows), k, plan, limits, rng, watch)
@@ -210,7 +210,7 @@ def seed_centers(
     rng = np.random.default_rng(options.seed_number(seed))
     needs = _seeding_needs(init)(table.values.shape, k)
     with place(table, weights, setting, device, k, k=k, needs=needs) as rows:
-        check_resolution(table, weights, rows.profile.points, k)
+        check_resolution(table, weights, rows.profile, k)
         centers = rows.to_host(seeding(rows, k, [rng]))[0]
         dtype = np.float32 if rows.float32_centers else np.float64
         return table.origin.restore(centers.astype(dtype))

@@ -5,11 +5,13 @@ such values do no harm, so they are refused only if they leave fewer distinct ro
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from gpukmeans.backends.common.exact import Span, split
+from gpukmeans.backends.common.exact import split
+from gpukmeans.backends.datatypes import Profile
 from gpukmeans.inputs.origins import to_numpy
 from gpukmeans.inputs.tables import Table
 
@@ -19,7 +21,7 @@ _INTEGER_BITS = 48  # five fewer, so that rounding moves rows by far less than t
 _MAX_VALUES_AT_ONCE = 1 << 22  # bounds the memory
 
 _TOO_CLOSE = (
-    "X has rows that differ by less than 1e-153, which is too little for float64 distances to "
+    "X has rows that differ by less than {step:.1e}, which is too little for float64 distances to "
     "find {k} clusters; multiply X by a large number"
 )
 _TOO_LONG = (
@@ -28,15 +30,17 @@ _TOO_LONG = (
 )
 
 
-def check_resolution(table: Table, weights: np.ndarray | None, span: Span, k: int) -> None:
-    """`span` is that of the table's points. It spares ordinary data from being read again."""
-    values, high = table.values, span.high
+def check_resolution(table: Table, weights: np.ndarray | None, profile: Profile, k: int) -> None:
+    """The table's `profile` spares ordinary data from being read again."""
+    values, high = table.values, profile.points.high
+    lowest = _LOWEST_BIT - min(profile.weights.high, 0) // 2  # small weights shrink the squares
     if table.scaling is not None:
         values, high = table.unscaled, np.frexp(np.abs(table.scaling).max())[1] + 1
+    coarsen: Callable[[np.ndarray], np.ndarray]
     if high > _FLOAT_BITS and values.dtype.kind in "iu":
         coarsen, message = _round_long_integers, _TOO_LONG
-    elif span.low < _LOWEST_BIT:
-        values, coarsen, message = table.values, _round_tiny_values, _TOO_CLOSE
+    elif profile.points.low < lowest:
+        values, coarsen, message = table.values, partial(_round_to_bit, bit=lowest), _TOO_CLOSE
     else:
         return
     distinct: set[int] = set()
@@ -48,11 +52,11 @@ def check_resolution(table: Table, weights: np.ndarray | None, span: Span, k: in
         if len(distinct) < k:
             distinct |= _fingerprints(rows, lambda own: own + 0)  # -0.0 becomes 0.0
     if len(distinct) > len(measurable):
-        raise ValueError(message.format(k=k))
+        raise ValueError(message.format(k=k, step=2.0**lowest))
 
 
-def _round_tiny_values(values: np.ndarray) -> np.ndarray:
-    return split(values, 1.5 * 2.0 ** (_LOWEST_BIT + _FLOAT_BITS - 1))[0]
+def _round_to_bit(values: np.ndarray, bit: int) -> np.ndarray:
+    return split(values, 1.5 * 2.0 ** (bit + _FLOAT_BITS - 1))[0]
 
 
 def _round_long_integers(values: np.ndarray) -> np.ndarray:

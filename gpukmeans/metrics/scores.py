@@ -262,7 +262,7 @@ def _placed(
     _check_clusters(codes, "labels")
     passes = count if paired is None else 1 + min(paired, count) ** 2 // count
     with place(table, None, setting, device, passes, k=int(codes.max()) + 1) as rows:
-        check_resolution(table, None, rows.profile.points, 2)
+        check_resolution(table, None, rows.profile, 2)
         yield rows, codes
 
 

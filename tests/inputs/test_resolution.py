@@ -79,3 +79,9 @@ def test_rows_that_are_truly_equal_only_draw_the_warning(rows):
 def test_a_row_too_short_to_normalise_is_refused():
     with pytest.raises(ValueError, match="row 150, or less than 1e-154"):
         gpukmeans.fit([*X, [1e-161, 2e-161]], 3, metric="cosine")
+
+
+def test_small_weights_raise_the_limit():
+    assert_finds_the_groups(X * 1e-100, sample_weight=np.full(150, 1e-90))
+    with pytest.raises(ValueError, match=r"less than 1\.1e-109"):
+        gpukmeans.fit(X * 1e-130, 3, sample_weight=np.full(150, 1e-90))
