@@ -11,21 +11,41 @@ from xml.etree.ElementTree import Element, ParseError, fromstring, iterparse
 from zipfile import BadZipFile, ZipFile, is_zipfile
 
 _BOOK, _LINKS = "xl/workbook.xml", "xl/_rels/workbook.xml.rels"
+_ODS_CONTENT, _ODS = "content.xml", "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
 _FORMULA = re.compile(rb"[<:]f[ />]")
 
 
 def uncalculated_cell(path: Path, sheet: str) -> str | None:
-    """The first such cell of a sheet in an .xlsx or .xlsm file, such as "C2"."""
+    """Where the first such formula of a sheet is, such as "C2". Binary formats are not searched."""
     if not is_zipfile(path):
         return None
     try:
         with ZipFile(path) as archive:
-            return _search(archive, sheet) if _BOOK in archive.namelist() else None
+            if _ODS_CONTENT in (parts := archive.namelist()):
+                return _search_ods(archive, sheet)
+            return _search_xlsx(archive, sheet) if _BOOK in parts else None
     except (BadZipFile, KeyError, ParseError) as error:
         raise ValueError(f"it is damaged or cut short: {error}") from None
 
 
-def _search(archive: ZipFile, sheet: str) -> str | None:
+def _search_ods(archive: ZipFile, sheet: str) -> str | None:
+    if b":formula=" not in archive.read(_ODS_CONTENT):
+        return None
+    is_in_sheet = False
+    with archive.open(_ODS_CONTENT) as xml:
+        for event, element in iterparse(xml, ["start", "end"]):
+            if event == "start":
+                if element.tag == f"{_ODS}table":
+                    is_in_sheet = element.get(f"{_ODS}name") == sheet
+            elif element.tag == f"{_ODS}table-row":
+                for cell in element.iterfind(f"*[@{_ODS}formula]") if is_in_sheet else ():
+                    if not (len(cell) or any(key.endswith("}value-type") for key in cell.attrib)):
+                        return "a cell"
+                element.clear()
+    return None
+
+
+def _search_xlsx(archive: ZipFile, sheet: str) -> str | None:
     book = fromstring(archive.read(_BOOK))
     links = {link.get("Id"): link.attrib["Target"] for link in fromstring(archive.read(_LINKS))}
     entries = {entry.get("name"): entry.attrib for entry in book.iterfind(".//{*}sheet")}

@@ -86,3 +86,25 @@ def test_a_formula_that_was_never_calculated_is_an_error(shell, cell):
 def test_a_formula_counts_as_its_saved_value(shell, cell, is_saved, values):
     report = shell.report("fit", with_formulas(cell, is_saved), "-k", 3)
     assert report["centers"][0][2:] == values
+
+
+def test_formulas_of_an_opendocument_sheet(shell):
+    def saved(attributes):
+        spaces = (
+            f'xmlns:{name}="urn:oasis:names:tc:opendocument:xmlns:{name}:1.0"'
+            for name in ("office", "table")
+        )
+        with ZipFile("data.ods", "w") as archive:
+            archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+            archive.writestr("META-INF/manifest.xml", "<manifest/>")
+            archive.writestr(
+                "content.xml",
+                f'<office:document-content {" ".join(spaces)}><table:table table:name="a">'
+                '<table:table-row><table:table-cell office:value-type="float" office:value="7"/>'
+                f'<table:table-cell table:formula="of:=1+4" {attributes}/></table:table-row>'
+                "</table:table></office:document-content>",
+            )
+        return "fit", "data.ods", "-k", 1
+
+    assert shell.report(*saved('office:value-type="float" office:value="5"'))["centers"] == [[7, 5]]
+    assert "has no saved value" in shell.error(*saved(""))
