@@ -59,6 +59,8 @@ def _use_everything(X: Any, k: int, **where: Any) -> None:
         model.predict(rows, return_distance=True, **where)
     model.transform(few, **where)
     model.nearest_centers(few, 2, **where)
+    tied = gpukmeans.Clustering.from_centers(model.centers[[0, 0]])
+    tied.nearest_centers(few, 2, **where)
     model.update(few, **where)
     for index in metrics.silhouette, metrics.dunn, metrics.davies_bouldin:
         index(few, model.labels[:_FEW_ROWS], **where)
