@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 from gpukmeans import Clustering
+from tests.support import oracle
 from tests.support.data import noise
 
 
@@ -83,3 +84,18 @@ def assert_sparse_equals_dense(search, X, m):
 def test_sparse_rows_get_the_dense_centres_at_near_ties(metric, m):
     X, model = sparse_near_ties(metric)
     assert_sparse_equals_dense(model.nearest_centers, X, m)
+
+
+@pytest.mark.parametrize("width", [5, 100])
+@pytest.mark.parametrize("m", [1, 4, 40])
+def test_many_centres_with_ties_and_far_ones(width, m):
+    rng = np.random.default_rng(width)
+    X, centers = (rng.integers(3, size=(count, width)).astype(float) for count in (140, 300))
+    X[::50] *= 1e15
+    centers[5::90] *= 1e15
+    model = Clustering.from_centers(centers)
+    squares = oracle.distances(X, centers, "euclidean")
+    ids, distances = model.nearest_centers(X, m)
+    assert_array_equal(ids, squares.argsort(axis=1, kind="stable")[:, :m])
+    assert_array_equal(distances, np.sqrt(np.sort(squares)[:, :m]))
+    assert_array_equal(model.nearest_centers(X[:3], m)[0], ids[:3])
