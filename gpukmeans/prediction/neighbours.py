@@ -28,18 +28,14 @@ def _from_shortlists(part: ResidentRows, centers: Array, m: int) -> tuple[Array,
     """(n, m + 1) ids and distances, of which the first m are the nearest.
 
     It asks for shortlists without prices. A shortlist begins with a centre that the caller names.
-    With exact distances any centre will do, because the list is then sorted. With inexact ones the
-    sort could disagree with `predict`, so the list begins with the row's label instead.
+    Any centre will do, because the list is then sorted.
     """
     xp = part.xp
     first = xp.zeros(part.shape[0], dtype=xp.int32)
-    first = first if part.has_exact_distances else part.nearest(centers[None, ...])[0, :]
     prices = xp.zeros(centers.shape[0], dtype=xp.float64)
     ids, squares = part.shortlists(ShortlistRequest(centers, prices, first, np.inf, m + 1))
-    if part.has_exact_distances:
-        order = xp.argsort(squares, axis=1, stable=True)
-        ids, squares = (xp.take_along_axis(array, order, axis=1) for array in (ids, squares))
-    return ids, squares
+    order = xp.argsort(squares, axis=1, stable=True)
+    return xp.take_along_axis(ids, order, axis=1), xp.take_along_axis(squares, order, axis=1)
 
 
 class NearestRows(NamedTuple):
