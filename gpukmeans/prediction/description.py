@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -105,9 +105,19 @@ class Description:
                 yield f"{cluster:>7}  {', '.join(words) or 'near the mean in every column'}"
 
 
+def outline(rows: LabelledRows) -> Description:
+    """A description that does not read the rows, and so has no traits and no warning."""
+    model, table, labels = rows
+    k, width = model.centers.shape
+    columns = model.columns or table.columns or tuple(map(generated_name, range(width)))
+    centers = np.array(unscale(model.centers, model.scaling))
+    return Description(
+        columns, np.bincount(labels, minlength=k), centers, np.zeros((k, width)), None
+    )
+
+
 def describe(rows: LabelledRows, threads: int | None = None) -> Description:
     (model, table, labels), threads = rows, thread_count(threads)
-    k, width = model.centers.shape
     directions = model.centers if model.metric == "cosine" else None
     if table.is_sparse:
         (_, means, spreads), projections = _sparse_statistics(table.values, labels, directions)
@@ -115,7 +125,8 @@ def describe(rows: LabelledRows, threads: int | None = None) -> Description:
         spans = list(map_spans(_span_statistics, table.values, labels, threads, directions))
         _, means, spreads = merged(moments for moments, _ in spans)
         projections = np.concatenate([own for _, own in spans])
-    columns = model.columns or table.columns or tuple(map(generated_name, range(width)))
+    description = outline(rows)
+    columns, width = description.columns, len(means)
     variances, warning = np.square(spreads / (spreads.max() or 1)), None
     if width > 1 and model.scaling is None and variances.max() > _DOMINANT_SHARE * variances.sum():
         warning = (
@@ -125,8 +136,7 @@ def describe(rows: LabelledRows, threads: int | None = None) -> Description:
         )
     comparable = model.centers if directions is None else shortened(directions, projections, labels)
     deviations = (comparable - means) / np.where(spreads, spreads, np.inf)
-    centers = np.array(unscale(model.centers, model.scaling))
-    return Description(columns, np.bincount(labels, minlength=k), centers, deviations, warning)
+    return replace(description, deviations=deviations, warning=warning)
 
 
 def shortened(directions: np.ndarray, projections: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -163,7 +173,8 @@ def _sparse_statistics(
 ) -> tuple[Moments, np.ndarray]:
     """`_span_statistics` of a CSR matrix, in a time that follows its entries."""
     count, width = matrix.shape
-    values, columns, projections = matrix.data.astype(np.float64), matrix.indices, np.empty(0)
+    values, columns = matrix.data.astype(np.float64), matrix.indices
+    projections: np.ndarray = np.empty(0)
     if directions is not None:
         rows = np.repeat(np.arange(count), np.diff(matrix.indptr))
         values *= (np.bincount(rows, values**2, count) ** -0.5)[rows]

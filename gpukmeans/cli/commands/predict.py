@@ -24,7 +24,7 @@ def run(arguments: Namespace) -> int:
                 rows.values, True, device=arguments.device, **arguments.sizes
             )
             write_labelled(arguments, drafts, columns, rows.expand_labels(labels))
-            outcome = build_report(columns, rows, model, labels)
+            outcome = build_report(columns, rows, model, labels, is_brief=not arguments.json)
         outcome.report["inertia"] = float((distances.astype(float) ** 2).sum())
         outcome.report["model"] = arguments.model
         print_report(arguments, outcome)

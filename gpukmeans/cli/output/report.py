@@ -11,7 +11,7 @@ import numpy as np
 from gpukmeans.cli.output.report_text import as_text
 from gpukmeans.cli.selection.columns import ColumnSelection
 from gpukmeans.cli.selection.rows import RowSelection
-from gpukmeans.prediction.description import Description, LabelledRows, describe
+from gpukmeans.prediction.description import Description, LabelledRows, describe, outline
 from gpukmeans.utils.files import naming_stream
 
 
@@ -22,12 +22,22 @@ class Outcome(NamedTuple):
 
 
 def build_report(
-    columns: ColumnSelection, rows: RowSelection, model: Any, labels: np.ndarray
+    columns: ColumnSelection,
+    rows: RowSelection,
+    model: Any,
+    labels: np.ndarray,
+    is_brief: bool = False,
 ) -> Outcome:
-    """The entries that both commands have. Each command then adds its own."""
+    """The entries that both commands have. Each command then adds its own.
+
+    A brief report is only printed as text, which shows no traits of an embedding.
+    That saves a pass over the rows.
+    """
     reader = columns.reader
     labelled = LabelledRows(model._model, model._matching_table(rows.values), labels)
-    description = describe(labelled)
+    description = outline(labelled)
+    if not (is_brief and description.is_embedding):
+        description = describe(labelled)
     centers = description.centers
     report = {
         "file": reader.name,

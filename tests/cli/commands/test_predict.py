@@ -99,3 +99,12 @@ def test_names_that_were_misread_match_their_bytes_or_else_the_error_says_why(sh
     counts = shell.fit(table.encode("cp1251"), "--encoding", "cp1252", "--save", "m.npz")["counts"]
     assert shell.report("predict", "m.npz", "data.csv")["counts"] == counts
     assert "the wrong encoding" in shell.error("predict", "m.npz", shell.write(table))
+
+
+def test_the_traits_of_an_embedding_are_measured_only_for_json(shell, monkeypatch):
+    np.save("wide.npy", np.tile(VALUES, 25))
+    traits = shell.report("fit", "wide.npy", "-k", 3, "--save", "model.npz")["traits"]
+    assert any(traits) and shell.report("predict", "model.npz", "wide.npy")["traits"] == traits
+    text = shell.text("predict", "model.npz", "wide.npy")
+    monkeypatch.delattr("gpukmeans.cli.output.report.describe")
+    assert shell.text("predict", "model.npz", "wide.npy") == text
