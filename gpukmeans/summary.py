@@ -13,6 +13,7 @@ from gpukmeans.backends.common.birch import UNLABELLED
 from gpukmeans.backends.protocol import Rows
 from gpukmeans.inputs import options
 from gpukmeans.inputs.arguments import as_weights
+from gpukmeans.inputs.resolution import check_resolution
 from gpukmeans.inputs.tables import as_table
 from gpukmeans.placement.selection import place
 from gpukmeans.prediction.predict import label_rows
@@ -148,6 +149,8 @@ def summarize(
     weights = as_weights(sample_weight, table.values.shape[0])
     needs = birch_needs(table.values.shape, 0) if birch.radius is None else ()
     with place(table, weights, setting, device, _TYPICAL_SUBCLUSTERS, needs=needs) as rows:
+        if birch.radius is None:
+            check_resolution(table, weights, rows.profile, 2)
         found = find_subclusters(rows, birch.radius, birch.max_size, birch.rule)
         labels = _labels(rows, found)
         arrays = np.bincount(labels), *map(rows.to_host, found.subclusters), labels

@@ -28,6 +28,7 @@ from gpukmeans.backends.protocol import Rows
 from gpukmeans.clustering import Clustering, warn_of_empty_clusters
 from gpukmeans.inputs import options
 from gpukmeans.inputs.arguments import as_weights, in_column_order
+from gpukmeans.inputs.resolution import check_resolution
 from gpukmeans.inputs.tables import Table, as_table
 from gpukmeans.memory.stages import Needs
 from gpukmeans.placement.selection import goes_to_gpu, min_host_bytes, place
@@ -147,7 +148,7 @@ def fit_batch(
             if is_given or not number or start is not inits[number - 1]:
                 start = in_column_order(start, table)
                 plan = make_plan(k, start, n_init, refine, max_iter, tol, sample)
-            row_weights = as_weights(weights[number], table.values.shape[0])
+            row_weights = as_weights(weights[number], table.values.shape[0], k)
             own_seed = options.seed_number(seeds[number])
             problems.append(_Problem(number, table, row_weights, plan, is_given, own_seed))
 
@@ -258,6 +259,8 @@ def _fit_together(
     needs = tuple(stage.for_stack(len(stack)) for stage in stack[0].needs(k))
     passes = distances_per_row(k, plan)
     with place(table, weights, setting, device, passes, k=k * len(stack), needs=needs) as rows:
+        for problem in stack:
+            check_resolution(problem.table, problem.weights, rows.profile, k)
         if len(stack) == 1:
             solutions = cluster_each(rows, k, plan, rngs, watch)
         elif rows.resident is not None:

@@ -14,6 +14,7 @@ from gpukmeans.api.preparation import prepare
 from gpukmeans.api.progress import Bar, asks_to_stop
 from gpukmeans.clustering import Clustering, warn_of_empty_clusters
 from gpukmeans.inputs import options
+from gpukmeans.inputs.resolution import check_resolution
 from gpukmeans.metrics.choice import Choice
 from gpukmeans.metrics.k_sweep import KSweep, score_solution, sweep_needs
 from gpukmeans.metrics.stratified import StratifiedSample
@@ -28,6 +29,8 @@ _SAMPLE_ROWS_PER_CLUSTER = 20
 # Kaufman and Rousseeuw (1990) call the structure weak up to 0.5, and strong above 0.7. In one
 # column, even uniform noise scores over 0.6.
 _WEAK_SILHOUETTE, _WEAK_IN_ONE_COLUMN = 0.5, 0.7
+# Backends round a silhouette differently from about its eighth digit, which must not decide k.
+_TIED_SILHOUETTES = 1e-6
 
 
 def choose_k(
@@ -105,6 +108,7 @@ def choose_k(
         closing(Bar(False if callable(progress) else progress, "steps", 2 * len(tried))) as bar,
         place(table, weights, setting, device, passes, k=tried[-1], needs=needs) as rows,
     ):
+        check_resolution(table, weights, rows.profile, tried[-1])
         sweep = KSweep(rows, plan, seed)
         for k in tried:
             sweep.add(k, is_last=k == tried[-1])
@@ -123,7 +127,7 @@ def choose_k(
                 "no k can be recommended: a silhouette needs at least 2 clusters of distinct rows, "
                 "and more rows than clusters"
             )
-        index = int(np.nanargmax(silhouette))
+        index = int(np.argmax(silhouette >= np.nanmax(silhouette) - _TIED_SILHOUETTES))
         chosen = replace(solutions[index], labels=label_rows(rows, solutions[index].centers))
         best = Clustering._from_solution(chosen, rows, table, seed)
     warn_of_empty_clusters(best)

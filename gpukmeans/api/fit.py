@@ -204,7 +204,7 @@ def seed_centers(
     """
     table = as_table(X)
     k = options.cluster_count(k, table.values.shape[0])
-    weights = as_weights(sample_weight, table.values.shape[0])
+    weights = as_weights(sample_weight, table.values.shape[0], k)
     setting = options.setting(metric, threads, memory_limit)
     seeding = _make_seeding(in_column_order(init, table))
     rng = np.random.default_rng(options.seed_number(seed))

@@ -10,6 +10,7 @@ from gpukmeans.api.progress import Progress, progress_watcher
 from gpukmeans.clustering import Clustering
 from gpukmeans.inputs import options
 from gpukmeans.inputs.arguments import as_weights, in_column_order
+from gpukmeans.inputs.resolution import check_resolution
 from gpukmeans.inputs.tables import as_table
 from gpukmeans.placement.selection import place
 from gpukmeans.summary import Birch
@@ -99,7 +100,7 @@ def fit_minibatch(
         reassign=options.share(reassign, "reassign"),
     )
     plan = make_plan(k, in_column_order(init, table), n_init, 0, 0, schedule.tol, None)
-    weights = as_weights(sample_weight, count)
+    weights = as_weights(sample_weight, count, k)
     setting = options.setting(metric, threads, memory_limit)
     seed = options.seed_number(seed)
     needs = schedule.needs(plan, table.values.shape, k)
@@ -107,6 +108,7 @@ def fit_minibatch(
         place(table, weights, setting, device, 2 * k, k=k, needs=needs) as rows,
         progress_watcher(progress, rows, plan) as watch,
     ):
+        check_resolution(table, weights, rows.profile, k)
         rng = np.random.default_rng(seed)
         solution = cluster_in_batches(rows, k, plan, schedule, rng, compute_labels, watch)
         return Clustering._from_solution(solution, rows, table, seed)

@@ -30,10 +30,11 @@ def prepare(
     if isinstance(init, Clustering):
         return _from_model(X, k, init, metric, scale, sample_weight, threads)
     table = as_table(X, threads=threads)
-    weights = as_weights(sample_weight, table.values.shape[0])
+    count = table.values.shape[0]
+    weights = as_weights(sample_weight, count, 1 if k is None else options.cluster_count(k, count))
     init = in_column_order(init, table)
     if scale is not None:
-        offsets, scales = scaling = standard_scaling(table, weights)
+        offsets, scales = scaling = standard_scaling(table, weights, threads)
         table = table.scaled(scaling)
         if not (init is None or callable(init) or isinstance(init, str | Birch)):
             init = as_centers(init, "init", cosine=False, float32_centers=False)
@@ -54,6 +55,6 @@ def _from_model(
     if scale is not None and model.scaling is None:
         raise ValueError(f"scale is {scale!r}, but the model given as init is not scaled")
     table = model._matching_table(X, threads=threads)
-    weights = as_weights(sample_weight, table.values.shape[0])
+    weights = as_weights(sample_weight, table.values.shape[0], k)
     table = replace(table, columns=model.columns or table.columns)
     return FitInput(table, weights, centers, model.metric)

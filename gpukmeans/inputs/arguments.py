@@ -18,8 +18,8 @@ _NEGLIGIBLE_WEIGHT = 1e-150
 _MIN_LARGEST_WEIGHT = 1e-100
 
 
-def as_weights(data: Any, count: int) -> np.ndarray | None:
-    """Sample weights as (count,) float64 on the host, or None if all are 1."""
+def as_weights(data: Any, count: int, k: int = 1) -> np.ndarray | None:
+    """Sample weights for `k` clusters, as (count,) float64 on the host, or None if all are 1."""
     if data is None:
         return None
     weights = as_nonnegative(data, "sample_weight", count)
@@ -32,6 +32,11 @@ def as_weights(data: Any, count: int) -> np.ndarray | None:
             "divide it by its largest value"
         )
     if smallest < _NEGLIGIBLE_WEIGHT and weights[weights < _NEGLIGIBLE_WEIGHT].any():
+        if np.count_nonzero(weights >= _NEGLIGIBLE_WEIGHT) < k:
+            raise ValueError(
+                f"sample_weight is at least {_NEGLIGIBLE_WEIGHT:g} for fewer than k={k} rows, "
+                "and smaller weights count as 0"
+            )
         return np.where(weights < _NEGLIGIBLE_WEIGHT, 0.0, weights)
     return None if smallest == largest == 1 else weights
 

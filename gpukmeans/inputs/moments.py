@@ -5,8 +5,6 @@ order. So the result has the same bits however the rows are stored, and for any 
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import reduce
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,7 +12,7 @@ import numpy as np
 from array_api_compat import is_cupy_array, is_dask_array
 
 from gpukmeans.inputs.origins import to_numpy
-from gpukmeans.utils.blocks import row_blocks
+from gpukmeans.utils.blocks import map_in_threads, row_blocks
 
 T = TypeVar("T")
 
@@ -92,25 +90,21 @@ def map_spans(
     """`function(rows, their entries of an (n,) column, their first row, *shared)` for each span."""
     count, width = values.shape
     step = max(_MIN_ROWS, _VALUES_PER_SPAN // width)
-    starts = range(0, count, step)
-    entries = [None if column is None else column[start : start + step] for start in starts]
+    spans = [slice(start, start + step) for start in range(0, count, step)]
+
+    def arguments(span: slice) -> tuple[np.ndarray | None, int]:
+        return None if column is None else column[span], span.start
+
     if is_dask_array(values):
         import dask
 
         from gpukmeans.utils.dask_arrays import to_delayed
 
-        spans = to_delayed(values.rechunk((step, -1), method="tasks"))
+        chunks = zip(to_delayed(values.rechunk((step, -1), method="tasks")), spans, strict=True)
         task, shared = dask.delayed(function), tuple(map(dask.delayed, shared))
-        return dask.compute(
-            *(task(*own, *shared) for own in zip(spans, entries, starts, strict=True))
-        )
-
-    def call(own: np.ndarray | None, start: int) -> T:
-        return function(values[start : start + step], own, start, *shared)
-
+        return dask.compute(*(task(rows, *arguments(span), *shared) for rows, span in chunks))
     # A GPU's current stream belongs to the calling thread.
-    if (threads := min(threads, len(starts), _MAX_THREADS)) > 1 and not is_cupy_array(values):
-        # No executor takes work once the main thread has ended.
-        with ThreadPoolExecutor(threads) as pool, suppress(RuntimeError):
-            return list(pool.map(call, entries, starts))
-    return map(call, entries, starts)
+    threads = 1 if is_cupy_array(values) else min(threads, _MAX_THREADS)
+    return map_in_threads(
+        lambda own: function(values[own], *arguments(own), *shared), spans, threads
+    )

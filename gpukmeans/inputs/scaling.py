@@ -10,10 +10,10 @@ from gpukmeans.inputs.tables import Table
 from gpukmeans.inputs.values import check_values
 
 
-def standard_scaling(table: Table, weights: np.ndarray | None) -> np.ndarray:
+def standard_scaling(table: Table, weights: np.ndarray | None, threads: int) -> np.ndarray:
     """(2, d): the weighted means, then the standard deviations, with 1 for a constant column."""
     table.require_dense()
-    _, means, deviations = merged(map_spans(_checked_moments, table.values, weights, 1))
+    _, means, deviations = merged(map_spans(_checked_moments, table.values, weights, threads))
     return np.stack([means, np.where(deviations, deviations, 1.0)])
 
 

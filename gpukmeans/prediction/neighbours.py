@@ -46,10 +46,14 @@ class NearestRows(NamedTuple):
     ids: np.ndarray
 
     @classmethod
-    def from_part(cls, part: ResidentRows, centers: Array, labels: Array) -> "NearestRows":
+    def from_part(cls, part: ResidentRows, centers: Array, labels: Array, m: int) -> "NearestRows":
         distances = part.own_distances(centers[None, ...], labels[None, :])[0, :]
-        ids = part.first_row + np.arange(part.shape[0])
-        return cls(part.to_host(labels), part.to_host(distances), ids)
+        ids = np.arange(part.shape[0])
+        if not part.has_exact_distances:
+            from gpukmeans.backends.sparse.neighbours import settle_ties  # imports Numba
+
+            distances = settle_ties(part, centers, (ids, labels), distances, labels, m)
+        return cls(part.to_host(labels), part.to_host(distances), part.first_row + ids).nearest(m)
 
     def merge(self, other: "NearestRows", m: int) -> "NearestRows":
         return NearestRows(*map(np.concatenate, zip(self, other, strict=True))).nearest(m)

@@ -144,7 +144,7 @@ def _nearest_centers(part: ResidentRows, centers: Centers, m: int) -> Array:
 
 def _nearest_rows(part: ResidentRows, centers: Centers, m: int) -> neighbours.NearestRows:
     labels, values = _nearest_labels(part, centers), part.xp.asarray(centers.values)
-    return neighbours.NearestRows.from_part(part, values, labels).nearest(m)
+    return neighbours.NearestRows.from_part(part, values, labels, m)
 
 
 def _distances(part: ResidentRows, centers: Centers) -> Array:

@@ -23,7 +23,11 @@ def map_row_blocks(function: Callable[[slice], T], shape: tuple[int, ...], threa
     """Call `function` for each block of an (n, d) array. NumPy's copies release the GIL."""
     rows, width = shape
     blocks = list(row_blocks(rows, width, max(_VALUES_PER_BLOCK, _MIN_BLOCK_ROWS * width)))
-    if (threads := min(threads, len(blocks) // _BLOCKS_PER_THREAD)) > 1:
+    return map_in_threads(function, blocks, min(threads, len(blocks) // _BLOCKS_PER_THREAD))
+
+
+def map_in_threads(function: Callable[[slice], T], blocks: list[slice], threads: int) -> list[T]:
+    if (threads := min(threads, len(blocks))) > 1:
         # No executor takes work once the main thread has ended.
         with ThreadPoolExecutor(threads) as pool, suppress(RuntimeError):
             return list(pool.map(function, blocks))

@@ -216,3 +216,9 @@ def test_calinski_harabasz_counts_no_row_of_weight_zero():
     choice = choose_k(X, [4], sample_weight=np.arange(80) < 40, seed=0)
     expected = metrics.calinski_harabasz(X[:40], choice.best.labels[:40])
     assert choice.calinski_harabasz[0] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("lead", "k"), [(1e-8, 2), (1e-5, 3)])
+def test_rounding_of_the_silhouette_does_not_decide_k(monkeypatch, lead, k):
+    monkeypatch.setattr("gpukmeans.metrics.k_sweep.silhouette", lambda rows: 0.6 + lead * rows.k)
+    assert choose_k(corners(40), range(1, 4), seed=0).k == k

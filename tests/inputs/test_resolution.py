@@ -36,6 +36,10 @@ def test_rows_that_collapse_are_refused(rows, advice):
         lambda rows: gpukmeans.fit(np.insert(rows, 0, 7, axis=1), 3),
         lambda rows: gpukmeans.fit(np.insert(rows, 99, 7, axis=0), 3),
         lambda rows: gpukmeans.fit([*rows, [1, 2], [3, 4]], 3, sample_weight=np.arange(152) < 150),
+        lambda rows: gpukmeans.fit_minibatch(rows, 3),
+        lambda rows: gpukmeans.fit_batch([X.astype(rows.dtype), rows], 3),
+        lambda rows: gpukmeans.choose_k(rows, range(2, 5)),
+        lambda rows: gpukmeans.summarize(rows),
         lambda rows: gpukmeans.seed_centers(rows, 3),
         lambda rows: gpukmeans.metrics.silhouette(rows, GROUPS),
     ],
@@ -85,3 +89,11 @@ def test_small_weights_raise_the_limit():
     assert_finds_the_groups(X * 1e-100, sample_weight=np.full(150, 1e-90))
     with pytest.raises(ValueError, match=r"less than 1\.1e-109"):
         gpukmeans.fit(X * 1e-130, 3, sample_weight=np.full(150, 1e-90))
+
+
+@pytest.mark.parametrize("function", [gpukmeans.fit, gpukmeans.fit_minibatch])
+def test_negligible_weights_must_leave_a_row_for_each_cluster(function):
+    weights = np.where(np.arange(150) < 2, 1, 1e-200)
+    assert function(X, 2, sample_weight=weights, seed=0).mass.all()
+    with pytest.raises(ValueError, match="at least 1e-150 for fewer than k=3 rows"):
+        function(X, 3, sample_weight=weights)

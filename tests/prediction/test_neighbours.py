@@ -99,3 +99,10 @@ def test_many_centres_with_ties_and_far_ones(width, m):
     assert_array_equal(ids, squares.argsort(axis=1, kind="stable")[:, :m])
     assert_array_equal(distances, np.sqrt(np.sort(squares)[:, :m]))
     assert_array_equal(model.nearest_centers(X[:3], m)[0], ids[:3])
+
+
+@pytest.mark.parametrize("m", [1, 4, 100])
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_sparse_rows_are_ranked_as_dense_ones_at_near_ties(metric, m):
+    X, model = sparse_near_ties(metric)
+    assert_sparse_equals_dense(model.nearest_rows, X, m)

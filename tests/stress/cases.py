@@ -140,6 +140,8 @@ def draw(rng, shape, dtypes):
     X.flags.writeable = False
     weighting = pick(rng, [*WEIGHTS, "none", "none", "none"])
     weights = WEIGHTS[weighting](rng, n)
+    if weighting == "underflowing":  # it is refused unless k rows keep a weight
+        weights[:k] = weights[:k].clip(1e-150)
     if weights is not None and not weights.any():
         weights[-1] = 1
     named = {
