@@ -31,7 +31,9 @@ _NO_FRAME = Frame(np.empty(0), 1.0, 0.0, 1.0)
 _NO_EXCLUSIONS = read_only(np.empty((0, 0), np.int32))
 
 CenterCache = dict[Screen, SearchCenters]  # a model's centres, as earlier searches encoded them
-Extras = Callable[[], tuple[Any, ...]]  # makes the arguments that one screen adds, for one thread
+# Makes the arguments that one screen adds, for one thread. It must not refer to the `Search`, or the
+# cycle would keep the rows alive until the next garbage collection.
+Extras = Callable[[], tuple[Any, ...]]
 
 
 class Search:
@@ -167,9 +169,10 @@ class Search:
     def _direct_int16_extras(self) -> Extras:
         block, quantizer, codes = self.route.block, self.centers.quantizer, self.centers.int16
         self._failed = failed = np.zeros(1, bool)
+        width = self.rows.shape[1]
         columns = self.rows.int16_columns(quantizer, make=self.route.keeps_codes)
         return lambda: (
-            direct.StagingWorkspace.of(block, self.rows.shape[1]),
+            direct.StagingWorkspace.of(block, width),
             np.empty(codes.biases.shape[1], np.int32),
             Budget.of(failed),
             quantizer,
