@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 from scipy import sparse
-from scipy.optimize import linprog
 
 import gpukmeans
 from gpukmeans import Clustering
@@ -19,23 +18,12 @@ from gpukmeans.sklearn import KMeans
 from tests.support import backends
 from tests.support.cuda.cases import HARD
 from tests.support.data import blobs, noise
+from tests.support.transport import assert_cheapest
 
 
 def costs_of(X, centers, weights=None):
     costs = ((np.float64(X)[:, None] - centers) ** 2).sum(axis=2)
     return costs if weights is None else costs * weights[:, None]
-
-
-def assert_cheapest(costs, labels, min_size, max_size):
-    """The labels keep the limits, and cost no more than the optimum of the linear program."""
-    count, k = costs.shape
-    found = np.bincount(labels, minlength=k)
-    assert np.all((min_size <= found) & (found <= max_size))
-    sizes_of = sparse.kron(np.ones((1, count)), sparse.eye(k))
-    bounds = np.concatenate([np.broadcast_to(max_size, k), -np.broadcast_to(min_size, k)])
-    one_each = sparse.kron(sparse.eye(count), np.ones((1, k))), np.ones(count)
-    best = linprog(costs.ravel(), sparse.vstack([sizes_of, -sizes_of]), bounds, *one_each).x
-    assert costs[range(count), labels].sum() <= costs.ravel() @ best.round() * (1 + 1e-9)
 
 
 KINDS = {
@@ -147,10 +135,7 @@ def test_the_costs_of_far_outliers_do_not_hide_savings(seed):
     spread = rng.choice([0, 1, 30]) * np.median(abs(X))
     centers = np.float32(centers + spread * rng.normal(size=centers.shape))
     labels = Clustering.from_centers(centers).predict(X, min_size=min_size, max_size=max_size)
-    costs = costs_of(X, centers)
-    # Scaled and clipped for the linear program, whose tolerances are absolute.
-    costs = np.minimum(costs / (costs[range(len(X)), labels].sum() or 1.0), 2.0) * 1e6
-    assert_cheapest(costs, labels, min_size, max_size)
+    assert_cheapest(costs_of(X, centers), labels, min_size, max_size)
 
 
 @pytest.mark.parametrize("seed", [875, 1547])

@@ -9,6 +9,7 @@ from collections import Counter
 
 import pytest
 
+from tests.stress.promises import SOMETIMES
 from tests.stress.runner import EVERY_DTYPE, Tally, run
 from tests.stress.targets import TARGETS
 
@@ -22,6 +23,7 @@ parser.add_argument("--first", type=int, default=0, help="the number of the firs
 parser.add_argument("--cases", type=int, default=sys.maxsize, help="the most for each target")
 parser.add_argument("--dtypes", nargs="+", default=EVERY_DTYPE, help="each one takes compiling")
 parser.add_argument("--size", type=float, default=1, help="scales the work of the largest job")
+parser.add_argument("--checks", nargs="+", choices=SOMETIMES, help="in place of random ones")
 arguments = parser.parse_args()
 
 faulthandler.enable()
@@ -35,7 +37,7 @@ while sum(spent.values()) < 60 * arguments.minutes and (
     name, start = min(waiting, key=spent.get), time.monotonic()
     number = arguments.first + done[name]
     try:
-        run(name, number, tally, arguments.dtypes, arguments.size)
+        run(name, number, tally, arguments.dtypes, arguments.size, arguments.checks)
     except (Exception, pytest.fail.Exception):
         failed[name] += 1
         print(traceback.format_exc(), flush=True)

@@ -11,10 +11,21 @@ from tests.support.data import HARD_KINDS, blobs
 FLOATS = "float32", "float64"
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 OTHER_DTYPES = "float16", "longdouble", "bool", *INTEGERS
-INITS = "k-means++", "k-means++", "d2", "farthest", "random", "first", "birch", "rows", "far"
+INITS = *["auto"] * 6, "k-means++", "d2", "farthest", "random", "first", "birch", "rows", "far"
 _MOST = 300_000, 100_000, 5000  # rows, columns and clusters
 _ROWS_PER_CALL = 50  # what the oracle's loop over the columns costs
 _EDGE_TRIES = 300
+
+
+def _with_outliers(rng, shape):
+    values = rng.normal(size=shape)
+    values[rng.integers(shape[0], size=4)] *= 10 ** rng.uniform(2, 9, (4, 1))
+    return values
+
+
+def _one_hot(rng, shape):
+    return (rng.zipf(1.3, (shape[0], 1)) % shape[1] == np.arange(shape[1])).astype(float)
+
 
 KINDS = HARD_KINDS | {
     "blobs": lambda rng, shape: blobs(*shape, rng.integers(2, 60), 1, float, rng)[0],
@@ -22,6 +33,14 @@ KINDS = HARD_KINDS | {
     "mostly zeros": lambda rng, shape: rng.random(shape) * (rng.random(shape) < 0.08),
     "one common row": lambda rng, shape: np.where(
         rng.random((shape[0], 1)) < 0.97, 0.1, rng.normal(size=shape)
+    ),
+    "two values": lambda rng, shape: rng.integers(2, size=shape).astype(float),
+    "one hot": _one_hot,
+    "repeated rows": lambda rng, shape: rng.normal(size=shape)[rng.zipf(1.5, shape[0]) % shape[0]],
+    "lognormal": lambda rng, shape: rng.lognormal(0, rng.uniform(1, 4), shape),
+    "outliers": _with_outliers,
+    "unequal groups": lambda rng, shape: (
+        rng.normal(size=shape) + 30 * rng.geometric(0.5, (shape[0], 1))
     ),
     "columns of every scale": lambda rng, shape: (
         rng.normal(size=shape) * 10 ** rng.uniform(-15, 15, shape[1])
@@ -43,6 +62,11 @@ def _unaligned(X):
     return moved
 
 
+ORDERS = {
+    "as drawn": lambda X: X,
+    "sorted by column": lambda X: X[np.lexsort(X.T[:8][::-1])],
+    "sorted by size": lambda X: X[np.abs(X.astype(float)).max(axis=1).argsort()],
+}
 LAYOUTS = {
     "C": np.array,
     "Fortran": np.asfortranarray,
@@ -136,7 +160,8 @@ def draw(rng, shape, dtypes):
     (n, d, k), dtype, kind = shape, pick(rng, dtypes), pick(rng, KINDS)
     metric = "cosine" if rng.random() < 0.25 else "euclidean"
     layout = pick(rng, [*LAYOUTS, "C", "C", "C"])
-    X = LAYOUTS[layout](rows(rng, kind, (n, d), dtype, metric))
+    order = pick(rng, [*ORDERS, "as drawn", "as drawn"])
+    X = LAYOUTS[layout](ORDERS[order](rows(rng, kind, (n, d), dtype, metric)))
     X.flags.writeable = False
     weighting = pick(rng, [*WEIGHTS, "none", "none", "none"])
     weights = WEIGHTS[weighting](rng, n)
@@ -145,8 +170,8 @@ def draw(rng, shape, dtypes):
     named = {
         "init": pick(rng, INITS),
         "metric": metric,
-        "refine": pick(rng, [0, 0, "auto", "auto", 2]),
-        "max_iter": pick(rng, [0, 1, 3, 10, 300]),
+        "refine": pick(rng, [0, "auto", "auto", "auto", 2]),
+        "max_iter": pick(rng, [0, 1, 3, 10, 300, 300]),
         "tol": pick(rng, [0, 0.02, 0.02]),
         "n_init": pick(rng, [1, 1, 1, 3]),
         "sample": k + int(rng.integers(n)) if rng.random() < 0.15 else None,
@@ -157,5 +182,23 @@ def draw(rng, shape, dtypes):
         options["init"] = X[rng.integers(n, size=k)]
     elif named["init"] == "far":
         options["init"] = rng.normal(100, size=(k, d)) * min(float(np.abs(X).max()) or 1, 1e30)
-    description = f"{n} x {d} {dtype} ({kind}, {layout}), k={k}, weights {weighting}, {named}"
-    return Case(X, k, options, description)
+    description = f"{n} x {d} {dtype} ({kind}, {order}, {layout}), k={k}, weights {weighting}"
+    return Case(X, k, options, f"{description}, {named}")
+
+
+def size_limits(rng, count, k):
+    """Options that limit the sizes, and the (k,) minimum and maximum sizes that they mean."""
+    low, high = np.full(k, count // k), np.full(k, -(-count // k))
+    kind = pick(rng, ["balanced", "balanced", "minimum", "maximum", "each its own"])
+    if kind == "balanced":
+        return {"balanced": True}, low, high
+    if kind == "minimum":
+        low = (low * rng.random() ** 0.3).astype(int)
+        return {"min_size": int(low[0])}, low, np.full(k, count)
+    if kind == "maximum":
+        high = (high / rng.uniform(0.5, 1)).astype(int)
+        return {"max_size": int(high[0])}, 0 * low, high
+    sizes = rng.multinomial(count, rng.dirichlet(np.ones(k)))
+    below, above = rng.integers(rng.choice([1, 3, count // k + 1], (2, 1)), size=(2, k))
+    low, high = np.maximum(sizes - below, 0), sizes + above
+    return {"min_size": low, "max_size": high}, low, high

@@ -1,4 +1,4 @@
-"""The promises of docs/exactness.md and docs/api.md, as checks of one fit."""
+"""The promises of docs/exactness.md, docs/api.md and docs/sizes.md, as checks of one fit."""
 
 import math
 import pickle
@@ -10,19 +10,24 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from array_api_compat import is_dask_array
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.sparse import issparse
 
 import gpukmeans
+from gpukmeans.algorithms.annealing import anneal
 from gpukmeans.backends.cpu.assign import routing
 from gpukmeans.inputs.origins import to_numpy
 from gpukmeans.placement import selection
 from tests.stress import cases
 from tests.support import backends, oracle
 from tests.support.limits import least_limit
+from tests.support.transport import assert_cheapest
 
 _TOLERANCE = 1e-9
 _MOST_MEAN_ROWS = 3000  # the oracle's fractions are slow
+_MOST_COLUMN_ROWS = 80  # and so is its optimum of one column
+_MOST_COSTS = 20_000  # n × k, of a linear program
 
 
 def _assert_same(found, expected):
@@ -88,6 +93,16 @@ class Trial:
         found[~found.any(axis=1), 0] = 1
         return found
 
+    def _assert_distances(self, found, squares, data):
+        with np.errstate(over="ignore"):
+            expected, dtype = np.sqrt(squares).astype(found.dtype), np.finfo(found.dtype)
+        tolerance = max(_TOLERANCE, dtype.eps), dtype.smallest_subnormal
+        assert_allclose(found, expected, *(tolerance if issparse(data) else (0, 0)))
+
+    def _takes_limits(self):
+        """Whether the rows are one array on one device."""
+        return not is_dask_array(self.data) and selection.host_rows is not backends.three_parts
+
     # For every case.
 
     def labels_and_inertia(self):
@@ -128,9 +143,9 @@ class Trial:
             assert_array_equal(getattr(found, name), getattr(expected, name), name)
 
     def screens_change_nothing(self):
-        if self.result.device == "cpu" and isinstance(self.data, np.ndarray):
+        if self.result.device == "cpu" and not issparse(self.data):
             with _without_screens():
-                _assert_same(self.result, self._fit(self.data))
+                _assert_same(self.result, self._fit(self.case.X))
 
     def a_step_gives_the_means(self):
         case, start = self.case, self.result.centers
@@ -171,7 +186,11 @@ class Trial:
         assert nearest.max() <= (self._rounding() if case.metric == "cosine" else 0)
 
     def refining_never_loses(self):
-        if self.case.options["sample"] is None:
+        case = self.case
+        is_solved = case.X.shape[1] == 1  # exactly, but only up to the rounding of the centres
+        if not (
+            case.options["sample"] or is_solved or anneal.suits_annealing(case.X.shape, case.k)
+        ):
             assert self.result.inertia <= self._fit(self.data, refine=0).inertia
 
     def new_rows(self):
@@ -181,13 +200,75 @@ class Trial:
         assert_array_equal(labels, squares.argmin(axis=1))
         distances = to_numpy(result.transform(data))
         assert distances.dtype == least.dtype == np.result_type(X, result.centers)
-        with np.errstate(over="ignore"):
-            expected, dtype = np.sqrt(squares).astype(least.dtype), np.finfo(least.dtype)
-        tolerance = (
-            (max(_TOLERANCE, dtype.eps), dtype.smallest_subnormal) if issparse(data) else (0, 0)
+        self._assert_distances(distances, squares, data)
+        self._assert_distances(least, squares.min(axis=1), data)
+
+    def neighbours(self):
+        result, X = self.result, self._other_rows(cases.pick(self.rng, cases.FLOATS))
+        data, squares = self._convert(X), oracle.distances(X, result.centers, self.case.metric)
+        order = squares.argsort(axis=1, kind="stable")
+        m = int(min(self.case.k + 1, 100) ** self.rng.random())
+        ids, distances = map(to_numpy, result.nearest_centers(data, m))
+        assert_array_equal(ids[:, 0], order[:, 0], "the first is the label")
+        assert (np.diff(np.sort(ids), axis=1) > 0).all(), "a centre comes twice"
+        if not issparse(data):  # whose distances differ in their last digits, and so their order
+            assert_array_equal(ids, order[:, :m], "nearest_centers")
+        for own in ids, order[:, :m]:
+            self._assert_distances(distances, np.take_along_axis(squares, own, axis=1), data)
+
+        ids, distances = map(to_numpy, result.nearest_rows(data, m))
+        squares[order[:, :1] != np.arange(self.case.k)] = np.inf
+        squares = np.vstack([squares, np.full((m, self.case.k), np.inf)]).T
+        order = squares.argsort(axis=1, kind="stable")[:, :m]
+        if not issparse(data):
+            is_padding = np.isinf(np.take_along_axis(squares, order, axis=1))
+            assert_array_equal(ids, np.where(is_padding, -1, order), "nearest_rows")
+        for own in ids, order:
+            self._assert_distances(distances, np.take_along_axis(squares, own, axis=1), data)
+
+    def a_limited_fit_is_cheapest(self):
+        if not self._takes_limits():
+            return
+        case, k = self.case, min(self.case.k, math.isqrt(_MOST_COSTS))
+        ids = np.sort(self.rng.permutation(len(case.X))[: _MOST_COSTS // k])
+        ids[0] = ids[0] if case.weights[ids].any() else case.weights.argmax()
+        X, weights, options = case.X[ids], case.weights[ids], case.options.copy()
+        options["sample_weight"] = None if options["sample_weight"] is None else weights
+        options["init"] = (
+            options["init"] if isinstance(options["init"], str) else options["init"][:k]
         )
-        assert_allclose(distances, expected, *tolerance, err_msg="transform")
-        assert_allclose(least, expected.min(axis=1), *tolerance, err_msg="return_distance")
+        limits, *sizes = cases.size_limits(self.rng, len(X), k)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "X has only")
+            result = gpukmeans.fit(self._convert(X), k, **options, **limits).to_numpy()
+        costs = oracle.distances(X, result.centers, case.metric) * weights[:, None]
+        assert_cheapest(costs, result.labels, *sizes)
+        assert_allclose(result.inertia, costs[range(len(X)), result.labels].sum(), _TOLERANCE)
+        assert_array_equal(result.counts, np.bincount(result.labels, minlength=k))
+        assert result.n_iter <= options["max_iter"]
+
+    def limited_labels_are_cheapest(self):
+        if not self._takes_limits():
+            return
+        case, X = self.case, self._other_rows(cases.pick(self.rng, cases.FLOATS))
+        X = self.rng.permutation(X if self.rng.random() < 0.5 else case.X)
+        X = X[: max(1, _MOST_COSTS // case.k)]
+        limits, *sizes = cases.size_limits(self.rng, len(X), case.k)
+        labels = to_numpy(self.result.predict(self._convert(X), **limits))
+        assert_cheapest(oracle.distances(X, self.result.centers, case.metric), labels, *sizes)
+
+    def one_column_is_optimal(self):
+        ids = np.argsort(-self.case.weights, kind="stable")[:_MOST_COLUMN_ROWS]
+        X, weights = self.case.X[ids, :1].astype(float), self.case.weights[ids]
+        k = min(self.case.k, len(X))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "X has only")
+            result = gpukmeans.fit(self._convert(X), k, sample_weight=weights).to_numpy()
+        rounding = result.mass @ np.spacing(result.centers[:, 0]) ** 2
+        assert (
+            result.inertia
+            <= oracle.least_inertia(X[:, 0], k, weights) * (1 + _TOLERANCE) + rounding
+        )
 
     def one_model_on_unlike_batches(self):
         rng, result = self.rng, self.result
