@@ -175,6 +175,7 @@ def polish_and_finish(
     rows: Rows, centers: Array, labels: np.ndarray, rounds: int, stop: StopRule
 ) -> Solution:
     """End a fit that has (k, d) centres and (n,) labels, which need not be the nearest ones."""
+    rounds = min(rounds, stop.max_iter)  # they count as iterations
     centers, _, history, is_stopped = polish(rows, centers, labels, rounds, stop.watch)
     lloyd = Lloyd(rows, centers)  # with bounds, since some of many small clusters will need repair
     lloyd.history, lloyd.converged = [history], [not is_stopped]

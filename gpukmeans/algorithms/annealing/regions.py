@@ -156,7 +156,8 @@ def _fit_region(rows: ResidentRows, k: int, seeding: Seeding, rng: np.random.Gen
     start, count = seeding(rows, k, [rng]), rows.shape[0]
     if k > 1 and count >= _MIN_ANNEALED_ROWS:
         rounds = _POLISHING_ROUNDS if has_small_clusters(count, k) else 0
-        return anneal.anneal(rows, start[0, ...], rng, 1, rounds, anneal.StopRule(1, None, None))
+        stop = anneal.StopRule(_POLISHING_ROUNDS, None, None)
+        return anneal.anneal(rows, start[0, ...], rng, 1, rounds, stop)
     lloyd = Lloyd(rows, start)
     lloyd.descend(_LLOYD_ITERATIONS, 0.0)
     return lloyd.finish()[0]

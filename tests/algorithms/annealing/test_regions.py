@@ -107,6 +107,10 @@ def test_every_blob_is_found_across_the_regions(rows_each, monkeypatch):
     assert len(set(oracle.labels(gpukmeans.fit(X, 400, seed=0).centers, true))) == 400
 
 
+def test_rounds_of_polishing_count_as_iterations():
+    assert [gpukmeans.fit(noise(300, 4), 40, max_iter=m, seed=0).n_iter for m in (1, 9)] == [1, 2]
+
+
 def test_polishing_lowers_the_inertia_of_small_clusters(monkeypatch):
     X = np.random.default_rng(0).standard_t(3, (3000, 20))
     polished = gpukmeans.fit(X, 400, seed=0)
