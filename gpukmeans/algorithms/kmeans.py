@@ -17,7 +17,7 @@ from gpukmeans.algorithms.annealing import anneal, regions
 from gpukmeans.algorithms.lloyd import Iteration, Lloyd, Solution, Watcher
 from gpukmeans.algorithms.local_search.refine import has_small_clusters, refine, refine_needs
 from gpukmeans.algorithms.one_column import is_solvable, one_column_needs, optimal_centers
-from gpukmeans.algorithms.refits import duplicates, imbalance
+from gpukmeans.algorithms.refits import duplicates, imbalance, outliers
 from gpukmeans.algorithms.sampling import Generators, tables_of, uniform_ids
 from gpukmeans.algorithms.seeding import methods
 from gpukmeans.algorithms.seeding.d2 import d2_needs
@@ -76,6 +76,7 @@ class Plan:
             polishes = (is_huge or anneals_twice) and has_small_clusters(count, k)
             polishes = polishes or anneal.default_polishing_rounds(count, k) > 0
             steps = anneal.annealing_needs(k, self.n_init > 1 or anneals_twice, polishes)
+            steps += outliers.refit_needs(shape, k)
             return *seeding, *steps, *(regions.region_needs(shape, k) if is_huge else ())
         plain = *self.seeding_needs(shape, k), Stage(clusters=k * restarts_at_once(count, self))
         if not self.refines or k == 1:
@@ -162,9 +163,7 @@ def _best_annealing(
 ) -> Solution:
     """For one table, the best of `n_init` annealing runs. `refine=N` then anneals that again."""
     assert plan.annealing_start is not None
-    # Only a `tol` below the default asks for Lloyd's iterations until it is reached.
-    stop = anneal.StopRule(plan.max_iter, plan.tol if plan.tol < DEFAULT_TOL else None, watch)
-    count, best = rows.shape[0], None
+    count, best, stop = rows.shape[0], None, _annealing_stop(plan, watch)
     for child in _restart_rngs(rng, plan.n_init, includes_first=True):
         latest = None
         if k >= (regions.MIN_CENTERS if rows.device == "cpu" else regions.MIN_CENTERS_ON_GPU):
@@ -185,12 +184,20 @@ def _best_annealing(
     return better(best, again)
 
 
+def _annealing_stop(plan: Plan, watch: Watcher | None) -> anneal.StopRule:
+    """Only a `tol` below the default asks for Lloyd's iterations until it is reached."""
+    return anneal.StopRule(plan.max_iter, plan.tol if plan.tol < DEFAULT_TOL else None, watch)
+
+
 def _refit(
     rows: Rows, first: Solution, plan: Plan, rng: np.random.Generator, watch: Watcher | None
 ) -> Solution:
     """For one table, the better of its first fit and a second one, if the first calls for that."""
     second = duplicates.refit(rows, first, plan.max_iter, rng)
-    if second is None and not plan.anneals(rows.shape, first.centers.shape[0]):
+    if second is None and plan.anneals(rows.shape, first.centers.shape[0]):
+        stop = _annealing_stop(plan, watch)
+        second = outliers.refit(rows, first, rng, stop._replace(tol=0.0) if plan.refine else stop)
+    elif second is None:
         second = imbalance.refit(rows, first, rng, anneal.StopRule(plan.max_iter, plan.tol, watch))
     return first if second is None else better(first, second.with_history_of(first))
 

@@ -6,7 +6,7 @@ import pytest
 
 from gpukmeans.algorithms import kmeans, size_limits
 from gpukmeans.algorithms.annealing import anneal, regions
-from gpukmeans.algorithms.refits import duplicates, imbalance
+from gpukmeans.algorithms.refits import duplicates, imbalance, outliers
 
 _STAGES = {
     "local search": (kmeans, "refine"),
@@ -16,6 +16,7 @@ _STAGES = {
     "regions": (regions, "rebalance"),
     "refit of duplicates": (duplicates, "refine"),
     "refit of imbalance": (imbalance, "anneal"),
+    "refit of outliers": (outliers, "extend_greedily"),
     "limits": (size_limits, "_finish"),
     "limits, summary": (size_limits, "stratified_shares"),
     "limits, sample": (size_limits, "_on_sample"),

@@ -44,11 +44,11 @@ def is_removed_by(halves: np.ndarray) -> np.ndarray:
 def ward_values(splits: SplitStatistics) -> tuple[np.ndarray, np.ndarray]:
     """(k,) what splitting each cluster would gain, and what removing its centre would cost."""
     mass = splits.lower_mass + splits.upper_mass
-    gains = _ward(splits.lower_mass, splits.upper_mass, splits.separation)
-    return gains, _ward(mass, mass[splits.neighbor], splits.gap)
+    gains = ward(splits.lower_mass, splits.upper_mass, splits.separation)
+    return gains, ward(mass, mass[splits.neighbor], splits.gap)
 
 
-def _ward(mass: np.ndarray, other_mass: np.ndarray, distance: np.ndarray) -> np.ndarray:
+def ward(mass: np.ndarray, other_mass: np.ndarray, distance: np.ndarray) -> np.ndarray:
     """The order of operations gives the same bits if the two masses are exchanged."""
     return mass * other_mass / (mass + other_mass) * distance
 
@@ -63,6 +63,16 @@ def _is_removable(costs: np.ndarray, mass: np.ndarray, neighbor: np.ndarray) -> 
     is_lighter = (mass < other_mass) | ((mass == other_mass) & (np.arange(len(mass)) > neighbor))
     comes_first = (costs < other_costs) | ((costs == other_costs) & is_lighter)
     return comes_first | ~comes_first[neighbor]
+
+
+def choose_mergers(
+    removal_costs: np.ndarray, mass: np.ndarray, neighbor: np.ndarray, most: int
+) -> np.ndarray:
+    """At least one of the `most` cheapest clusters, to be merged into neighbours that stay."""
+    removed = np.argsort(removal_costs, kind="stable")[:most]
+    chosen = removed[_is_removable(removal_costs, mass, neighbor)[removed]]
+    chosen = chosen[~np.isin(neighbor[chosen], chosen)]
+    return chosen if len(chosen) else removed[:1]
 
 
 def count_paying(rising_costs: np.ndarray, falling_gains: np.ndarray) -> int:

@@ -1,4 +1,4 @@
-"""Second fits, for data that traps the first: many duplicates, and short texts."""
+"""Second fits, for data that traps the first: many duplicates, short texts, and far rows."""
 
 import numpy as np
 import pytest
@@ -6,8 +6,10 @@ import scipy.sparse
 from numpy.testing import assert_array_equal
 
 import gpukmeans
+from gpukmeans.algorithms.refits import outliers
+from tests.algorithms.assertions import assert_same
 from tests.support import backends, oracle
-from tests.support.data import one_hot
+from tests.support.data import hard, noise, one_hot
 
 
 def optimal_inertia(X, k):
@@ -51,3 +53,38 @@ def test_short_texts_get_clusters_of_even_size():
     X = short_texts()
     for seed in range(20):
         assert gpukmeans.fit(X, 4, seed=seed).counts.min() > 170
+
+
+def rare_groups(count, width):
+    """250 far groups, of which many have only a few rows."""
+    groups = np.random.default_rng(0).zipf(1.5, count) % 250
+    return noise(count, width) + 20 * noise(250, width, seed=1)[groups]
+
+
+def with_outliers(count, width):
+    X = noise(count, width)
+    X[:100] *= 100
+    return X
+
+
+@pytest.mark.parametrize(
+    ("make", "width", "k"),
+    [(rare_groups, 64, 256), (rare_groups, 32, 1200), (with_outliers, 4, 256)],
+)
+def test_far_rows_do_not_leave_annealing_above_plain_lloyd(make, width, k):
+    X = make(13_000, width)
+    result = gpukmeans.fit(X, k, seed=0)
+    assert result.inertia < 1.01 * gpukmeans.fit(X, k, refine=0, seed=0).inertia
+
+
+@pytest.mark.usefixtures("anneals_briefly")
+@pytest.mark.parametrize("name", ["cuda", "strict", "parts"])
+def test_far_rows_give_the_same_bits_on_every_backend(name, monkeypatch):
+    X, options = hard("heavy tails", 120, 3), {"max_iter": 2, "seed": 0}
+    monkeypatch.setattr(outliers, "_MAX_ROUNDS", 0)
+    first = gpukmeans.fit(X, 6, **options)
+    monkeypatch.setattr(outliers, "_MAX_ROUNDS", 1)
+    expected = gpukmeans.fit(X, 6, **options)
+    assert expected.inertia < first.inertia
+    backends.BACKENDS[name](monkeypatch)
+    assert_same(gpukmeans.fit(X, 6, **options), expected)
