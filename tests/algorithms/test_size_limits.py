@@ -17,7 +17,7 @@ from gpukmeans.backends.reference import ReferenceRows
 from gpukmeans.sklearn import KMeans
 from tests.support import backends
 from tests.support.cuda.cases import HARD
-from tests.support.data import blobs, noise
+from tests.support.data import blobs, hard, noise
 from tests.support.transport import assert_cheapest
 
 
@@ -304,3 +304,30 @@ def test_the_estimator_takes_the_limits():
     estimator = pickle.loads(pickle.dumps(KMeans(4, max_size=26, random_state=0).fit(X)))
     assert_array_equal(estimator.labels_, gpukmeans.fit(X, 4, max_size=26, seed=0).labels)
     assert set(np.bincount(KMeans(4, balanced=True, random_state=0).fit_predict(X))) == {25}
+
+
+def test_rows_of_no_weight_do_not_outweigh_light_ones():
+    X, weights = np.array([[0.0], [1], [2], [3], [90]]), np.array([1, 1e-60, 1e-60, 0, 0])
+    options = {"init": X[:3], "max_iter": 0, "max_size": [1, 3, 1], "sample_weight": weights}
+    assert gpukmeans.fit(X, 3, **options).inertia == 0
+
+
+def assign_evenly(X, centers):
+    limits = limited_assignment.SizeLimits(*np.full((2, len(centers)), len(X) // len(centers)))
+    rows = CpuRows(X, None, Setting())
+    assignment = limited_assignment.LimitedAssignment(rows, limits, limited_assignment.EXACT)
+    return assignment.relabel(np.float64(centers)), assignment.work
+
+
+def test_partners_spare_equal_rows_most_of_the_work(monkeypatch):
+    X, centers = noise(400, 3) * (np.arange(400) % 10 == 0)[:, None], noise(80, 3, seed=1)
+    labels, work = assign_evenly(X, centers)
+    assert_cheapest(costs_of(X, centers), labels, 5, 5)
+    monkeypatch.setattr(limited_assignment, "_find_partners", lambda *_: None)
+    assert work < assign_evenly(X, centers)[1] / 2
+
+
+def test_prices_from_a_sample_of_the_lists_lead_to_the_optimum(monkeypatch):
+    monkeypatch.setattr(limited_assignment, "_MIN_DEFICIT_OVER_NOISE", 0)
+    X = hard("heavy tails", 1000, 3)
+    assert_cheapest(costs_of(X, 9 * X[:4]), assign_evenly(X, 9 * X[:4])[0], 250, 250)

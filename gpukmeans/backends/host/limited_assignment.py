@@ -10,9 +10,12 @@ The lists say little about prices far from those that they were made at. So new 
 a *box* round those with the best bound (the boxstep method: Marsten, Hogan and Blankenship 1975).
 As in bundle methods, a round that raises the bound by enough is a *serious step* and moves the box.
 Any other is a *null step*, which only adds to the lists.
+
+Equal rows all list the same few centres. Where they fill several clusters, each therefore also
+lists the centre of a *partner*, which is another of those rows. That ties the clusters' prices.
 """
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -22,13 +25,16 @@ from gpukmeans.backends.datatypes import MASS, Array, ShortlistRequest, Shortlis
 from gpukmeans.backends.protocol import ResidentRows
 from gpukmeans.backends.resident import UnboundedAssignment
 
+if TYPE_CHECKING:  # the kernels' modules load Numba, so they are imported on first use
+    from gpukmeans.backends.host.price_ascent import Constraints
+
 # Tolerances: the share by which an assignment's cost may exceed the least possible.
 EXACT = 1e-10  # a tenth of what docs/sizes.md promises
 ROUGH = 3e-3
 LOOSE = np.inf  # with this tolerance, a few rows may even break the limits
 
 _ROUNDING = 1e-13  # a saving below this share of the moved rows' costs may be only rounding
-# Rows of weight zero get this share of the largest weight, so that they still prefer near centres.
+# Rows of weight zero get this share of the least other, so that they still prefer near centres.
 _TINY_WEIGHT = 1e-30
 
 # The numbers below were chosen on the sets of `python -m bench.sizes`.
@@ -48,6 +54,8 @@ _MARGIN_FACTOR = 2.0  # the most by which one round multiplies or divides the ma
 _FIRST_MARGIN, _MIN_MARGIN = 2.0, 1e-4  # shares of a row's mean cost; the first is divided by √d
 # The first prices come from a sample of one row in each stride, if that leaves enough rows.
 _SAMPLE_STRIDE, _MIN_ROWS_PER_CENTER = 6, 16
+# So do those of the shortest paths, if the deficit is this many times what a sample would leave.
+_MIN_DEFICIT_OVER_NOISE = 2
 
 
 class SizeLimits(NamedTuple):
@@ -89,7 +97,9 @@ class LimitedAssignment(UnboundedAssignment):
     _centers: Array  # those of the last `assign`
     _totals: Totals  # its result
     _min_margin: float
+    _partners: np.ndarray | None  # (n,) row numbers; a row without a partner has its own
     _first_radius = 0.0  # of the box in the next assignment
+    work = 0.0  # of all rounds so far: 1 each, plus the moves that they listed for each row
 
     def __init__(
         self, rows: ResidentRows, limits: SizeLimits, tolerance: float, prices: Prices | None = None
@@ -99,7 +109,8 @@ class LimitedAssignment(UnboundedAssignment):
         self._prices, self._margin = prices or Prices(np.zeros(len(limits.min_size)), 0.0)
         self._weighted_rows, weights = rows, rows.weights
         if weights is not None and not rows.xp.all(weights > 0):
-            weights = rows.xp.where(weights > 0, weights, rows.xp.max(weights) * _TINY_WEIGHT)
+            least = rows.xp.min(rows.xp.where(weights > 0, weights, np.inf))
+            weights = rows.xp.where(weights > 0, weights, least * _TINY_WEIGHT)
             self._weighted_rows = rows.like(rows.values, weights)
 
     @property
@@ -156,7 +167,7 @@ class LimitedAssignment(UnboundedAssignment):
     def _initialize(self, centers: Array) -> None:
         """Start from the nearest centres, and from a sample's prices if none were given."""
         rows, (count, width), k = self._weighted_rows, self.rows.shape, centers.shape[0]
-        if not self._margin and count > _SAMPLE_STRIDE * _MIN_ROWS_PER_CENTER * k:
+        if not self._margin and _has_sample(count, k):
             sample = rows.take(rows.xp.asarray(_stratified_ids(count)))
             rough = LimitedAssignment(sample, self._limits.scaled(sample.shape[0], count), ROUGH)
             rough.relabel(centers)
@@ -164,11 +175,16 @@ class LimitedAssignment(UnboundedAssignment):
         labels = rows.nearest(centers[None, ...])
         self._labels = np.array(rows.to_host(labels)[0])
         self._sizes = np.bincount(self._labels, minlength=k)
-        costs = rows.to_host(rows.own_distances(centers[None, ...], labels))[0]
-        costs = costs if rows.weights is None else costs * rows.to_host(rows.weights)
-        mean = float(costs.mean()) or float(rows.to_host(centers).var(axis=0).sum()) or 1.0
+        distances = rows.to_host(rows.own_distances(centers[None, ...], labels))[0]
+        self._partners = _find_partners(self._labels, distances, max(count // k, 1))
+        mean = float(self._weighted(distances).mean())
+        mean = mean or float(rows.to_host(centers).var(axis=0).sum()) or 1.0
         self._min_margin = _MIN_MARGIN * mean
         self._margin = self._margin or _FIRST_MARGIN * mean / width**0.5
+
+    def _weighted(self, distances: np.ndarray) -> np.ndarray:
+        weights = self._weighted_rows.weights
+        return distances if weights is None else distances * self.rows.to_host(weights)
 
     def _solve(self, centers: Array) -> float:
         """Run rounds of column generation until the tolerance is met. Returns the cost."""
@@ -177,8 +193,11 @@ class LimitedAssignment(UnboundedAssignment):
         radius = max(self._margin / 2, self._first_radius)
         while True:
             rounds += 1
-            cost, fresh = self._shortlist(centers, kept)
-            movable, gap = _merge_lists(fresh, kept), self._duality_gap(fresh.lists)
+            shared = self._partners_centers(centers)
+            cost, fresh = self._shortlist(centers, kept, shared)
+            movable = _merge_lists(_merge_lists(fresh, shared), kept)
+            gap = self._duality_gap(fresh.lists)
+            self.work += 1 + movable.moves / len(self._labels)
             no_new_moves = kept is not None and movable.moves == kept.moves
             if was_optimal and no_new_moves:
                 return cost  # it is optimal on these lists, and no other centre comes near
@@ -213,17 +232,30 @@ class LimitedAssignment(UnboundedAssignment):
                 self._move(*_feasibility_moves(self._labels, self._sizes, self._limits))
                 radius *= _BOX_SHRINKAGE * _BOX_GROWTH
 
-    def _shortlist(self, centers: Array, kept: _Movable | None) -> tuple[float, _Movable]:
-        """The present cost, and new lists for the rows that can move by them or by those `kept`."""
+    def _shortlist(self, centers: Array, *others: _Movable | None) -> tuple[float, _Movable]:
+        """The present cost, and new lists for the rows that can move by them or by the `others`."""
         xp, to_host = self.rows.xp, self.rows.to_host
         prices, labels = xp.asarray(self._prices), xp.asarray(self._labels)
         request = ShortlistRequest(centers, prices, labels, self._margin, _LIST_LENGTH)
         lists = self._weighted_rows.shortlists(request)
         can_move = np.array(to_host(lists.centers[:, 1] >= 0))
-        can_move[kept.ids if kept else []] = True
+        for other in filter(None, others):
+            can_move[other.ids] = True
         ids = np.flatnonzero(can_move)
         chosen = Shortlists(*(to_host(xp.take(own, xp.asarray(ids), axis=0)) for own in lists))
         return float(np.ascontiguousarray(to_host(lists.costs[:, 0])).sum()), _Movable(ids, chosen)
+
+    def _partners_centers(self, centers: Array) -> _Movable | None:
+        """Lists of one centre, for the rows whose partner is in another cluster."""
+        if self._partners is None:
+            return None
+        rows, labels = self.rows, self._labels[self._partners]
+        distances = rows.own_distances(centers[None, ...], rows.xp.asarray(labels[None, :]))
+        costs, ids = (
+            self._weighted(rows.to_host(distances)[0]),
+            np.flatnonzero(labels != self._labels),
+        )
+        return _Movable(ids, Shortlists(labels[ids, None], costs[ids, None]))
 
     def _duality_gap(self, lists: Shortlists) -> float:
         """The present cost less the lower bound that the present prices give."""
@@ -257,7 +289,9 @@ class LimitedAssignment(UnboundedAssignment):
         deficits = np.clip(sizes, *self._limits) - sizes
         is_stuck = (self._prices == np.where(deficits > 0, max_price, min_price))[deficits != 0]
         if exactly or not (is_stuck.any() or self._is_near_enough(sizes)):
-            positions, self._prices = solve_transport(lists, self._sizes, constraints, self._prices)
+            deficit = np.abs(deficits).sum()
+            start = _prices_from_sample(lists, self._sizes, constraints, self._prices, deficit)
+            positions, self._prices = solve_transport(lists, self._sizes, constraints, start)
         moved, was_feasible = np.flatnonzero(positions), self._limits.allow(self._sizes)
         self._move(ids[moved], lists.centers[moved, positions[moved]])
         # The box can force a price on a limit that does not bind.
@@ -314,6 +348,54 @@ def _merge_lists(fresh: _Movable, kept: _Movable | None) -> _Movable:
 def _truncate_lists(movable: _Movable, length: int) -> _Movable:
     fields = (np.ascontiguousarray(field[:, :length]) for field in movable.lists)
     return _Movable(movable.ids, Shortlists(*fields))
+
+
+def _find_partners(labels: np.ndarray, distances: np.ndarray, size: int) -> np.ndarray | None:
+    """Give each row that has `size` others like it a random one of them. None if no row has.
+
+    Rows count as alike if they are equally far from the same centre. If they are not equal, a
+    partner's centre is only a useless entry in a list.
+    """
+    rising = np.sort(distances)
+    ids = np.flatnonzero(
+        np.isin(distances, np.unique(rising[size:][rising[size:] == rising[:-size]]))
+    )
+    if not len(ids):
+        return None
+    partners, shuffled = np.arange(len(labels)), np.random.default_rng(0).permutation(ids)
+    own, other = (order[np.lexsort([distances[order], labels[order]])] for order in (ids, shuffled))
+    partners[own] = other
+    return partners
+
+
+def _prices_from_sample(
+    lists: Shortlists,
+    sizes: np.ndarray,
+    constraints: "Constraints",
+    prices: np.ndarray,
+    deficit: float,
+) -> np.ndarray:
+    """Better prices, if these leave a total `deficit` that would take many shortest paths.
+
+    Dual ascent fails where the prices need steps of very different sizes, as under heavy tails.
+    """
+    from gpukmeans.backends.host.transport import solve_transport
+
+    count, k = len(lists.centers), len(sizes)
+    noise = (_SAMPLE_STRIDE * count * k) ** 0.5
+    if deficit < _MIN_DEFICIT_OVER_NOISE * noise or not _has_sample(count, k):
+        return prices
+    ids, fixed = _stratified_ids(count), sizes - np.bincount(lists.centers[:, 0], minlength=k)
+    lists = Shortlists(*(field[ids] for field in lists))
+    limits = SizeLimits(constraints.min_size - fixed, constraints.max_size - fixed)
+    constraints = constraints._replace(**limits.scaled(len(ids), count)._asdict())
+    sizes = np.bincount(lists.centers[:, 0], minlength=k)
+    prices = _prices_from_sample(lists, sizes, constraints, prices, deficit / _SAMPLE_STRIDE)
+    return solve_transport(lists, sizes, constraints, prices)[1]
+
+
+def _has_sample(count: int, k: int) -> bool:
+    return count > _SAMPLE_STRIDE * _MIN_ROWS_PER_CENTER * k
 
 
 def _stratified_ids(count: int) -> np.ndarray:
