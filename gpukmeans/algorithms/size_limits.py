@@ -62,6 +62,9 @@ _MIN_REDUCTION = 2  # a sample or summary repays its making if it is this many t
 # By default the search may take as long as this many passes over all rows, or this many nanoseconds
 # by `_pass_time` if that is longer. The last iterations may take those nanoseconds again.
 _BUDGET_PASSES, _MIN_BUDGET = 8, 8e7
+# A step that takes more `LimitedAssignment.work` than this counts as several passes. The sets of
+# `python -m bench.sizes` take 2 to 5, and heavy tails or many equal rows take 15 to 100.
+_WORK_PER_PASS = 6
 
 
 class _Start(NamedTuple):
@@ -176,10 +179,12 @@ def _local_search(
         size = count
     else:
         budget -= _pass_time(count, width, cells)
+    work_left = np.inf
     if trials is None:
         trial_time = (_TRIAL_FAST_STEPS + _TRIAL_PLAIN_STEPS) * _pass_time(size, width, k)
         if (trials := min(int(budget / trial_time), _MAX_TRIALS)) < 1:
             return _on_sample(rows, limits, start, rng)
+        work_left = _WORK_PER_PASS * (_TRIAL_FAST_STEPS + _TRIAL_PLAIN_STEPS) * (trials + 1)
     if size < count:
         rows, limits = _summary(rows, start.centers, cells, rng), limits.scaled(size, count)
     best, best_inertia = start, np.inf
@@ -191,6 +196,8 @@ def _local_search(
         if (inertia := inertias(rows, lloyd.scatter())[0]) < best_inertia:
             best, best_inertia = _Start(lloyd.centers[0, ...], assignment.prices), inertia
             labels = rows.to_host(assignment.labels_of(0))
+        if (work_left := work_left - assignment.work) < 0:
+            break
         start = best._replace(centers=_perturb(rows, best.centers, labels, np.arange(k), rng))
     return best
 
@@ -253,9 +260,11 @@ def _finish(
     k, max_iter, tol, is_budgeted = start.centers.shape[0], plan.max_iter - 1, plan.tol, False
     lloyd, assignment = _lloyd(rows, limits, start, LOOSE if plan.refines else ROUGH)
     if plan.refines:
-        passes = int(max(_MIN_BUDGET / _pass_time(*rows.shape, k), _MIN_FINAL_STEPS))
+        _take_steps(lloyd, _WARM_UP_STEPS)
+        slowdown = max(assignment.work / (1 + _WARM_UP_STEPS) / _WORK_PER_PASS, 1)
+        passes = int(max(_MIN_BUDGET / _pass_time(*rows.shape, k) / slowdown, _MIN_FINAL_STEPS))
         steps = min(max(passes // 2, _MIN_FINAL_STEPS), _MAX_FINAL_STEPS)
-        _take_steps(lloyd, _WARM_UP_STEPS, steps - _WARM_UP_STEPS)
+        _take_steps(lloyd, 0, steps - _WARM_UP_STEPS)
         assignment.tolerance = ROUGH
         # With the default options the budget ends the loop, and that counts as convergence.
         is_budgeted = plan.refine is None and tol >= DEFAULT_TOL and passes - steps < max_iter
