@@ -142,10 +142,10 @@ class Trial:
         for name in "centers", "labels", "history":
             assert_array_equal(getattr(found, name), getattr(expected, name), name)
 
-    def screens_change_nothing(self):
-        if self.result.device == "cpu" and not issparse(self.data):
+    def same_fit_everywhere(self):
+        if not issparse(self.data):
             with _without_screens():
-                _assert_same(self.result, self._fit(self.case.X))
+                _assert_same(self.result, self._fit(self.case.X, device="cpu"))
 
     def a_step_gives_the_means(self):
         case, start = self.case, self.result.centers
