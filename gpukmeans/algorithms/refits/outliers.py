@@ -10,6 +10,7 @@ from operator import attrgetter
 
 import numpy as np
 
+from gpukmeans.algorithms.annealing import regions
 from gpukmeans.algorithms.annealing.anneal import StopRule, anneal
 from gpukmeans.algorithms.annealing.relocation import choose_mergers, ward
 from gpukmeans.algorithms.lloyd import Lloyd, Solution
@@ -36,13 +37,13 @@ _CENTERS_PER_NEW_CENTER = 4
 _MAX_ROUNDS, _MIN_GAIN = 3, 0.01  # a round that gains a smaller share is the last
 _ITERATIONS, _TOL = 10, 0.02  # of Lloyd after a round, unless the caller asks for a `tol`
 
-_MAX_VALUES = 1 << 21  # k × d; with more, the sample of the seeding would dominate the memory
+_MAX_CENTERS = regions.MIN_CENTERS - 1  # beyond this, a fit makes only three whole passes
 
 
 def refit(rows: Rows, first: Solution, rng: np.random.Generator, stop: StopRule) -> Solution | None:
     """Fit one table again if its `first` solution shows far rows, and else return None."""
     k, width = first.centers.shape
-    if k * width > _MAX_VALUES or first.inertia == 0 or not _shows_far_rows(rows, first):
+    if k > _MAX_CENTERS or first.inertia == 0 or not _shows_far_rows(rows, first):
         return None
     best = first
     if width > _FEW_COLUMNS:
@@ -60,7 +61,7 @@ def refit(rows: Rows, first: Solution, rng: np.random.Generator, stop: StopRule)
 
 
 def refit_needs(shape: tuple[int, int], k: int) -> Needs:
-    if k * shape[1] > _MAX_VALUES:
+    if k > _MAX_CENTERS:
         return ()
     stages = *d2_needs(shape, _grown(k)), Stage(clusters=_grown(k), centers=k), Stage(averages=k)
     # The first solution and the best so far stay in memory.
