@@ -306,8 +306,10 @@ def test_the_estimator_takes_the_limits():
     assert set(np.bincount(KMeans(4, balanced=True, random_state=0).fit_predict(X))) == {25}
 
 
-def test_rows_of_no_weight_do_not_outweigh_light_ones():
-    X, weights = np.array([[0.0], [1], [2], [3], [90]]), np.array([1, 1e-60, 1e-60, 0, 0])
+@pytest.mark.parametrize(("light", "far"), [(1e-60, 90), (1, 1e40)])
+def test_rows_of_no_weight_do_not_displace_others(light, far):
+    X, weights = np.array([[0.0], [1], [2], [3], [90]]), np.array([1, light, light, 0, 0])
+    X[2:] *= far
     options = {"init": X[:3], "max_iter": 0, "max_size": [1, 3, 1], "sample_weight": weights}
     assert gpukmeans.fit(X, 3, **options).inertia == 0
 

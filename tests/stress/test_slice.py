@@ -8,7 +8,7 @@ from tests.stress import cases, promises
 from tests.stress.runner import Tally, run
 from tests.stress.targets import TARGETS
 
-CASES = {"cpu": 60, "cuda": 4, "cluster": 4}
+CASES = {"cpu": 40, "cuda": 4, "cluster": 4, "strict": 10}
 SIZE = 0.1
 
 

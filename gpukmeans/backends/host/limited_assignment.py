@@ -34,8 +34,7 @@ ROUGH = 3e-3
 LOOSE = np.inf  # with this tolerance, a few rows may even break the limits
 
 _ROUNDING = 1e-13  # a saving below this share of the moved rows' costs may be only rounding
-# Rows of weight zero get this share of the least other, so that they still prefer near centres.
-_TINY_WEIGHT = 1e-30
+_NEGLIGIBLE, _MIN_WEIGHT = 1e-50, 1e-300  # the first is far below the square of a rounding error
 
 # The numbers below were chosen on the sets of `python -m bench.sizes`.
 _LIST_LENGTH = 5  # of a new list
@@ -109,8 +108,7 @@ class LimitedAssignment(UnboundedAssignment):
         self._prices, self._margin = prices or Prices(np.zeros(len(limits.min_size)), 0.0)
         self._weighted_rows, weights = rows, rows.weights
         if weights is not None and not rows.xp.all(weights > 0):
-            least = rows.xp.min(rows.xp.where(weights > 0, weights, np.inf))
-            weights = rows.xp.where(weights > 0, weights, least * _TINY_WEIGHT)
+            weights = rows.xp.where(weights > 0, weights, _tiny_weight(rows))
             self._weighted_rows = rows.like(rows.values, weights)
 
     @property
@@ -324,6 +322,17 @@ class LimitedAssignment(UnboundedAssignment):
         wanted = min(wanted, min(_MAX_LISTED_PER_ROW, (k - 1) / 2) * count)
         factor = min(max((wanted / (listed + 1)) ** 0.5, 1 / _MARGIN_FACTOR), _MARGIN_FACTOR)
         self._margin = max(self._margin * factor, self._min_margin)
+
+
+def _tiny_weight(rows: ResidentRows) -> float:
+    """A weight in place of zero, so that such rows still prefer near centres.
+
+    At the longest distance, it costs far less than the lightest row does at the shortest.
+    """
+    xp, weights, (smallest, largest) = rows.xp, rows.weights, rows.magnitudes()
+    least = float(xp.min(xp.where(weights > 0, weights, np.inf)))  # type: ignore[operator]
+    ratio = smallest / largest if largest else 1.0
+    return max(least * ratio * ratio * _NEGLIGIBLE, _MIN_WEIGHT)
 
 
 def _merge_lists(fresh: _Movable, kept: _Movable | None) -> _Movable:
