@@ -231,7 +231,7 @@ class Trial:
             return
         case, k = self.case, min(self.case.k, math.isqrt(_MOST_COSTS))
         ids = np.sort(self.rng.permutation(len(case.X))[: _MOST_COSTS // k])
-        ids[0] = ids[0] if case.weights[ids].any() else case.weights.argmax()
+        ids[0] = ids[0] if case.weights[ids].max() >= 1e-100 else case.weights.argmax()
         X, weights, options = case.X[ids], case.weights[ids], case.options.copy()
         options["sample_weight"] = None if options["sample_weight"] is None else weights
         options["init"] = (
