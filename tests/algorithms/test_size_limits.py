@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 from scipy import sparse
-from scipy.optimize import linprog
 
 import gpukmeans
 from gpukmeans import Clustering
@@ -18,24 +17,13 @@ from gpukmeans.backends.reference import ReferenceRows
 from gpukmeans.sklearn import KMeans
 from tests.support import backends
 from tests.support.cuda.cases import HARD
-from tests.support.data import blobs, noise
+from tests.support.data import blobs, hard, noise
+from tests.support.transport import assert_cheapest
 
 
 def costs_of(X, centers, weights=None):
     costs = ((np.float64(X)[:, None] - centers) ** 2).sum(axis=2)
     return costs if weights is None else costs * weights[:, None]
-
-
-def assert_cheapest(costs, labels, min_size, max_size):
-    """The labels keep the limits, and cost no more than the optimum of the linear program."""
-    count, k = costs.shape
-    found = np.bincount(labels, minlength=k)
-    assert np.all((min_size <= found) & (found <= max_size))
-    sizes_of = sparse.kron(np.ones((1, count)), sparse.eye(k))
-    bounds = np.concatenate([np.broadcast_to(max_size, k), -np.broadcast_to(min_size, k)])
-    one_each = sparse.kron(sparse.eye(count), np.ones((1, k))), np.ones(count)
-    best = linprog(costs.ravel(), sparse.vstack([sizes_of, -sizes_of]), bounds, *one_each).x
-    assert costs[range(count), labels].sum() <= costs.ravel() @ best.round() * (1 + 1e-9)
 
 
 KINDS = {
@@ -147,10 +135,7 @@ def test_the_costs_of_far_outliers_do_not_hide_savings(seed):
     spread = rng.choice([0, 1, 30]) * np.median(abs(X))
     centers = np.float32(centers + spread * rng.normal(size=centers.shape))
     labels = Clustering.from_centers(centers).predict(X, min_size=min_size, max_size=max_size)
-    costs = costs_of(X, centers)
-    # Scaled and clipped for the linear program, whose tolerances are absolute.
-    costs = np.minimum(costs / (costs[range(len(X)), labels].sum() or 1.0), 2.0) * 1e6
-    assert_cheapest(costs, labels, min_size, max_size)
+    assert_cheapest(costs_of(X, centers), labels, min_size, max_size)
 
 
 @pytest.mark.parametrize("seed", [875, 1547])
@@ -319,3 +304,32 @@ def test_the_estimator_takes_the_limits():
     estimator = pickle.loads(pickle.dumps(KMeans(4, max_size=26, random_state=0).fit(X)))
     assert_array_equal(estimator.labels_, gpukmeans.fit(X, 4, max_size=26, seed=0).labels)
     assert set(np.bincount(KMeans(4, balanced=True, random_state=0).fit_predict(X))) == {25}
+
+
+@pytest.mark.parametrize(("light", "far"), [(1e-60, 90), (1, 1e40)])
+def test_rows_of_no_weight_do_not_displace_others(light, far):
+    X, weights = np.array([[0.0], [1], [2], [3], [90]]), np.array([1, light, light, 0, 0])
+    X[2:] *= far
+    options = {"init": X[:3], "max_iter": 0, "max_size": [1, 3, 1], "sample_weight": weights}
+    assert gpukmeans.fit(X, 3, **options).inertia == 0
+
+
+def assign_evenly(X, centers):
+    limits = limited_assignment.SizeLimits(*np.full((2, len(centers)), len(X) // len(centers)))
+    rows = CpuRows(X, None, Setting())
+    assignment = limited_assignment.LimitedAssignment(rows, limits, limited_assignment.EXACT)
+    return assignment.relabel(np.float64(centers)), assignment.work
+
+
+def test_partners_spare_equal_rows_most_of_the_work(monkeypatch):
+    X, centers = noise(400, 3) * (np.arange(400) % 10 == 0)[:, None], noise(80, 3, seed=1)
+    labels, work = assign_evenly(X, centers)
+    assert_cheapest(costs_of(X, centers), labels, 5, 5)
+    monkeypatch.setattr(limited_assignment, "_find_partners", lambda *_: None)
+    assert work < assign_evenly(X, centers)[1] / 2
+
+
+def test_prices_from_a_sample_of_the_lists_lead_to_the_optimum(monkeypatch):
+    monkeypatch.setattr(limited_assignment, "_MIN_DEFICIT_OVER_NOISE", 0)
+    X = hard("heavy tails", 1000, 3)
+    assert_cheapest(costs_of(X, 9 * X[:4]), assign_evenly(X, 9 * X[:4])[0], 250, 250)

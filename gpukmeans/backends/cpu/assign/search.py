@@ -31,7 +31,7 @@ _NO_FRAME = Frame(np.empty(0), 1.0, 0.0, 1.0)
 _NO_EXCLUSIONS = read_only(np.empty((0, 0), np.int32))
 
 CenterCache = dict[Screen, SearchCenters]  # a model's centres, as earlier searches encoded them
-# Makes the arguments that one screen adds, for one thread. It must not refer to the `Search`, or the
+# Makes the arguments that one screen adds, for one thread. It must not refer to the `Search`: that
 # cycle would keep the rows alive until the next garbage collection.
 Extras = Callable[[], tuple[Any, ...]]
 
