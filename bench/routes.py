@@ -13,7 +13,7 @@ from bench.sweep import noise, real
 from bench.timing import print_table, race
 from gpukmeans.backends.cpu.assign import direct_int16, routing
 from gpukmeans.backends.cpu.assign.routing import Screen
-from gpukmeans.backends.cpu.runtime.features import BYTE_PRODUCTS, PAIR_PRODUCTS
+from gpukmeans.backends.cpu.runtime.features import HAS_INT16_DOT, INT8_DOT
 
 _ITERATIONS = 15
 _SHAPES = {  # for each d, the k
@@ -31,10 +31,10 @@ _SHAPES = {  # for each d, the k
 _SCREENS = {
     Screen.NONE: True,
     Screen.DIFFERENCES: True,
-    Screen.DIRECT_INT16: PAIR_PRODUCTS,
-    Screen.INT16: PAIR_PRODUCTS,
+    Screen.DIRECT_INT16: HAS_INT16_DOT,
+    Screen.INT16: HAS_INT16_DOT,
     Screen.FLOAT32: True,
-    Screen.INT8: BYTE_PRODUCTS,
+    Screen.INT8: INT8_DOT,
 }
 
 

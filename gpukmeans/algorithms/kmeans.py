@@ -49,6 +49,7 @@ class Plan:
     annealing_start: methods.Seeding | None = None  # used on large data; None forbids annealing
     seeding_needs: methods.SeedingNeeds = d2_needs
     has_auto_init: bool = False  # whether the caller passed `init="auto"`
+    refills: bool = True  # whether the centre of an empty cluster moves to a far row
 
     @property
     def has_given_centers(self) -> bool:
@@ -158,7 +159,9 @@ def _best_descents(
     for done in range(0, plan.n_init, at_once):
         count = min(at_once, plan.n_init - done)
         restarts = [child for rng in rngs for child in _restart_rngs(rng, count, done == 0)]
-        lloyd = Lloyd(rows, _seed(rows, k, plan.seeding, restarts), once=plan.max_iter == 0)
+        starts = _seed(rows, k, plan.seeding, restarts)
+        lloyd = Lloyd(rows, starts, once=plan.max_iter == 0, refills=plan.refills)
+        del starts
         lloyd.descend(plan.max_iter, plan.tol, watch)
         latest = _finish(lloyd, plan)
         del lloyd  # frees its bounds
@@ -266,7 +269,8 @@ def _cluster_samples(
     xp, count = rows.xp, rows.shape[0]
     ids = [uniform_ids(table, size, rngs[i]) + i * count for i, table in enumerate(tables_of(rows))]
     trained = cluster_each(rows.take(xp.stack(ids)), k, replace(plan, sample=None), rngs, watch)
-    lloyd = Lloyd(rows, xp.stack([solution.centers for solution in trained]), once=True)
+    centers = xp.stack([solution.centers for solution in trained])
+    lloyd = Lloyd(rows, centers, once=True, refills=plan.refills)
     return [*map(Solution.with_history_of, _finish(lloyd, plan), trained)]
 
 

@@ -77,15 +77,21 @@ class Lloyd(Generic[RowsT]):
     totals: Totals
 
     def __init__(
-        self, rows: RowsT, centers: Array, once: bool = False, assignment: Assignment | None = None
+        self,
+        rows: RowsT,
+        centers: Array,
+        once: bool = False,
+        assignment: Assignment | None = None,
+        refills: bool = True,
     ) -> None:
         """Label the rows against (b, k, d) centres.
 
         `once` is a hint that the centres are unlikely to move. A given `assignment`, such as one
-        with size limits, is used in place of the assignment to the nearest centre.
+        with size limits, is used in place of the assignment to the nearest centre. Without
+        `refills`, an empty cluster keeps its centre.
         """
         problems, k, _ = centers.shape
-        self.rows = rows
+        self.rows, self._refills = rows, refills
         self.assignment = assignment or rows.new_assignment(problems, k, once)
         self._can_queue_ahead = rows.is_asynchronous and assignment is None
         self._all_problems = rows.xp.ones(problems, dtype=rows.xp.bool)
@@ -220,6 +226,8 @@ class Lloyd(Generic[RowsT]):
 
     def _refill(self, active: Array) -> bool:
         """Move the centres of empty clusters to the farthest rows. Returns whether any moved."""
+        if not self._refills:
+            return False
         xp, start = self.rows.xp, self.centers
         # A new centre can empty another cluster. The loop ends since each one lowers the inertia.
         while (is_empty := self.rows.to_host((self.mass() == 0) & active[:, None])).any():

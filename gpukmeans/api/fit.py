@@ -1,6 +1,7 @@
 """`fit` and `seed_centers`: check the arguments, place the rows, run the algorithms."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import wraps
 from typing import Any, ParamSpec
 
@@ -36,7 +37,8 @@ def _warns_if_empty(quiet: Callable[_P, Clustering]) -> Callable[_P, Clustering]
     def wrapper(*arguments: _P.args, **keywords: _P.kwargs) -> Clustering:
         result = quiet(*arguments, **keywords)
         # Size limits can keep a cluster empty, or fill it with rows of no weight, on any data.
-        if result.n_iter and all(keywords.get(name) is None for name in ("min_size", "max_size")):
+        has_limits = any(keywords.get(name) is not None for name in ("min_size", "max_size"))
+        if result.n_iter and not has_limits and not isinstance(keywords.get("init"), Clustering):
             warn_of_empty_clusters(result)
         return result
 
@@ -144,10 +146,13 @@ def fit(
     >>> result.inertia
     4.0
     """
+    is_continued = isinstance(init, Clustering)
     table, weights, init, metric = prepare(X, k, init, metric, scale, sample_weight, threads)
     k = options.cluster_count(k, table.values.shape[0])
     setting = options.setting(metric, threads, memory_limit)
     plan = make_plan(k, init, n_init, refine, max_iter, tol, sample)
+    if is_continued and not plan.refines:  # a refill would give a cluster's number to other rows
+        plan = replace(plan, refills=False)
     seed = options.seed_number(seed)
     limits = options.size_limits(min_size, max_size, balanced, k, table.values.shape[0])
     work, needs = distances_per_row(k, plan), plan.needs(table.values.shape, k)

@@ -29,7 +29,7 @@ def _cpu() -> DeviceInfo:
     from gpukmeans.backends.cpu.runtime import features
 
     threads = default_threads()
-    instructions = _INT8_INSTRUCTIONS.get(features.BYTE_PRODUCTS or "")
+    instructions = _INT8_INSTRUCTIONS.get(features.INT8_DOT or "")
     int8 = f"int8 screen through {instructions}" if instructions else "no int8 instructions"
     vectors = f"{32 * features.F32_LANES}-bit vectors"
     return DeviceInfo("cpu", f"{features.NAME or 'generic'}, {vectors}, {int8}, threads: {threads}")

@@ -16,7 +16,6 @@ from gpukmeans.backends.host import limited_assignment
 from gpukmeans.backends.reference import ReferenceRows
 from gpukmeans.sklearn import KMeans
 from tests.support import backends
-from tests.support.cuda.cases import HARD
 from tests.support.data import blobs, hard, noise
 from tests.support.transport import assert_cheapest
 

@@ -46,7 +46,7 @@ def test_each_problem_reads_its_own_table(screen, cosine, monkeypatch):
     ]
     kind, send = ReferenceRows, array_api_strict.asarray
     if screen != "reference":
-        if screen is Screen.INT8 and not routing.BYTE_PRODUCTS:
+        if screen is Screen.INT8 and not routing.INT8_DOT:
             pytest.skip("this host has no int8 products")
         kind, send = CpuRows, np.asarray
         monkeypatch.setattr(routing, "choose_screen", lambda *_, **__: screen)

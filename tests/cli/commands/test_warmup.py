@@ -21,7 +21,7 @@ for package in cpu, host, sparse:
 def test_it_reaches_every_kernel():
     from gpukmeans.backends.cpu.runtime import features
 
-    if not (features.PAIR_PRODUCTS and features.BYTE_PRODUCTS):
+    if not (features.HAS_INT16_DOT and features.INT8_DOT):
         pytest.skip("this CPU has no use for the integer screens")
     ready, *unused = python(UNUSED, GPUKMEANS_COMPILE="").splitlines()
     assert ready.startswith("float32: ready")

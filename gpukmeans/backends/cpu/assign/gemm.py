@@ -25,7 +25,7 @@ from gpukmeans.backends.cpu.assign.quantize_int8 import (
 from gpukmeans.backends.cpu.runtime import simd
 from gpukmeans.backends.cpu.runtime.compiler import helper, kernel
 from gpukmeans.backends.cpu.runtime.dot_products import dot_tile
-from gpukmeans.backends.cpu.runtime.features import BYTE_PRODUCTS, F32_LANES, MANY_REGISTERS
+from gpukmeans.backends.cpu.runtime.features import F32_LANES, INT8_DOT, MANY_REGISTERS
 from gpukmeans.backends.cpu.runtime.launch import Launch
 from gpukmeans.backends.cpu.runtime.memory import aligned_zeros
 from gpukmeans.backends.cpu.runtime.simd import load, read, write
@@ -36,7 +36,7 @@ PANEL = 2 * F32_LANES  # centres
 TILE_ROWS = 8 if MANY_REGISTERS else 4  # two sums for each row take up 50% of the registers
 _float32_tile, _short_float32_tile, _int8_tile, _short_int8_tile = (
     dot_tile(TILE_ROWS, F32_LANES, is_int8, vectors)
-    for is_int8 in (False, BYTE_PRODUCTS is not None)
+    for is_int8 in (False, INT8_DOT is not None)
     for vectors in (2, 1)
 )
 

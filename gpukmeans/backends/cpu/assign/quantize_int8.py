@@ -29,7 +29,7 @@ from gpukmeans.backends.common.integers import ceil_div
 from gpukmeans.backends.cpu.assign.direct import to_frame
 from gpukmeans.backends.cpu.runtime import simd
 from gpukmeans.backends.cpu.runtime.compiler import helper, kernel, subroutine
-from gpukmeans.backends.cpu.runtime.features import BYTE_PRODUCTS, F32_LANES
+from gpukmeans.backends.cpu.runtime.features import F32_LANES, INT8_DOT
 from gpukmeans.backends.cpu.runtime.loader import load_some_values
 from gpukmeans.backends.cpu.runtime.memory import aligned_zeros
 from gpukmeans.backends.cpu.runtime.simd import load, load_part, read, store, write
@@ -41,8 +41,8 @@ ROWS_PER_TASK = 256  # an estimate, with no recorded measurement
 ROW_LIMIT = 127  # the largest |code| of a row
 # x86 wants one operand unsigned, so an offset is added to the centres' codes. Without VNNI, the sum
 # of two products must also fit in 16 bits, which leaves those codes one bit less.
-CENTER_LIMIT = 63 if BYTE_PRODUCTS == "pairs" else 127
-CENTER_OFFSET = CENTER_LIMIT + 1 if BYTE_PRODUCTS in ("vnni", "pairs") else 0
+CENTER_LIMIT = 63 if INT8_DOT == "pairs" else 127
+CENTER_OFFSET = CENTER_LIMIT + 1 if INT8_DOT in ("vnni", "pairs") else 0
 
 ROUNDER = np.float32(1.5 * 2**23)  # adding it rounds a float32 to a whole number, in its low bits
 _MIN_STEP = np.float32(2.0**-55)  # its square is a normal float32

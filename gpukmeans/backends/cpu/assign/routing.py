@@ -11,7 +11,7 @@ from gpukmeans.backends.common.integers import ceil_div
 from gpukmeans.backends.cpu.assign import direct_int16, quantize_int16
 from gpukmeans.backends.cpu.assign.gemm import PANEL
 from gpukmeans.backends.cpu.assign.quantize_int8 import MAX_INT8_COLUMNS
-from gpukmeans.backends.cpu.runtime.features import BYTE_PRODUCTS, F32_LANES, IS_ARM, PAIR_PRODUCTS
+from gpukmeans.backends.cpu.runtime.features import F32_LANES, HAS_INT16_DOT, INT8_DOT, IS_ARM
 
 # The choice of screen. The *work* of a row is k × (d + 2). The limits are where
 # `python -m bench.routes` sees two routes cross.
@@ -27,9 +27,9 @@ _DIRECT_INT16_SHAPE, _SINGLE_DIRECT_INT16_SHAPE = (900, 32), (2500, 64)
 _SINGLE_DIRECT_INT16_WORK = 130  # with less, encoding the rows costs more than it saves in one pass
 _INT16_WORK = 700  # int16 needs at least this work, or twice as much in a single pass
 _INT16_SHAPES = {80: math.inf, 200: 256, 512: 16}  # up to each d, the most k at which it wins
-_INT16_SINGLE_WORK = 60_000 if BYTE_PRODUCTS == "vnni" else math.inf  # any shape, without groups
+_INT16_SINGLE_WORK = 60_000 if INT8_DOT == "vnni" else math.inf  # any shape, without groups
 _INT16_SINGLE_CENTERS = 0  # the least k at which int16 can win a single pass
-_INT8_COLUMNS = 96 if BYTE_PRODUCTS == "pairs" else 32  # from here on int8 beats float32
+_INT8_COLUMNS = 96 if INT8_DOT == "pairs" else 32  # from here on int8 beats float32
 if IS_ARM:
     # These limits were not timed. They are where the routes cross in the instructions that they
     # execute under QEMU, weighted by the issue widths of narrow and wide cores. An instruction does
@@ -170,7 +170,7 @@ def _int16_route(
 
 def _direct_int16_wins(width: int, k: int, repeated: bool) -> bool:
     work = k * (width + 2)
-    if not PAIR_PRODUCTS or k > direct_int16.MAX_CENTERS:
+    if not HAS_INT16_DOT or k > direct_int16.MAX_CENTERS:
         return False
     max_work, max_width = _DIRECT_INT16_SHAPE if repeated else _SINGLE_DIRECT_INT16_SHAPE
     return (0 if repeated else _SINGLE_DIRECT_INT16_WORK) <= work <= max_work and width <= max_width
@@ -178,7 +178,7 @@ def _direct_int16_wins(width: int, k: int, repeated: bool) -> bool:
 
 def _int16_wins(count: int, width: int, k: int, repeated: bool) -> bool:
     work = k * (width + 2)
-    if not PAIR_PRODUCTS or width > quantize_int16.MAX_COLUMNS or k > quantize_int16.MAX_CENTERS:
+    if not HAS_INT16_DOT or width > quantize_int16.MAX_COLUMNS or k > quantize_int16.MAX_CENTERS:
         return False
     if work < _INT16_WORK * (1 if repeated else 2) or (k < _INT16_SINGLE_CENTERS and not repeated):
         return False
@@ -198,7 +198,7 @@ def choose_screen(count: int, width: int, k: int, repeated: bool, suits_int16: b
         return Screen.INT16
     if width <= _NARROW_COLUMNS or (width <= _DIFFERENCES_COLUMNS and work <= _DIFFERENCES_WORK):
         return Screen.DIFFERENCES
-    if BYTE_PRODUCTS and _INT8_COLUMNS <= width <= MAX_INT8_COLUMNS:
+    if INT8_DOT and _INT8_COLUMNS <= width <= MAX_INT8_COLUMNS:
         return Screen.INT8
     return Screen.FLOAT32
 

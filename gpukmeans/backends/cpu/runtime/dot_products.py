@@ -12,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 
 from gpukmeans.backends.cpu.runtime.emitter import I8, I16, I32, I64, Emitter, intrinsic, typed
-from gpukmeans.backends.cpu.runtime.features import BYTE_PRODUCTS, F32_LANES, FLAGS, IS_ARM
+from gpukmeans.backends.cpu.runtime.features import F32_LANES, FLAGS, INT8_DOT, IS_ARM
 
 # x86 repeats a word across the lanes as it loads it. Arm multiplies by any one lane of a register,
 # so it loads a row's words four at a time, and only the last few singly.
@@ -21,7 +21,7 @@ _WORDS_PER_LOAD = (4, 1) if IS_ARM else (1,)
 
 def _add_pair_products(e: Emitter, total: Any, a: Any, b: Any) -> Any:
     lanes = total.type.count
-    if BYTE_PRODUCTS == "vnni":
+    if INT8_DOT == "vnni":
         return e.call(f"llvm.x86.avx512.vpdpwssd.{32 * lanes}", total.type, total, a, b)
     name = {8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lanes]
     pairs = (e.build.bitcast(words, ir.VectorType(I16, 2 * lanes)) for words in (a, b))
@@ -59,10 +59,10 @@ def add_pair_products(_: Any, total: Any, a: Any, b: Any) -> Any:
 def _add_byte_products(e: Emitter, total: Any, centers: Any, row: Any) -> Any:
     """Add to each int32 lane the four products of a centre's bytes and the row's signed ones."""
     lanes = total.type.count
-    if BYTE_PRODUCTS == "vnni":
+    if INT8_DOT == "vnni":
         return e.call(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", total.type, total, centers, row)
     operands = [e.build.bitcast(words, ir.VectorType(I8, 4 * lanes)) for words in (centers, row)]
-    if BYTE_PRODUCTS == "dotprod":
+    if INT8_DOT == "dotprod":
         return e.call("llvm.aarch64.neon.sdot.v4i32.v16i8", total.type, total, *operands)
     multiply, widen = {
         8: ("avx2.pmadd.ub.sw", "avx2.pmadd.wd"),

@@ -32,11 +32,11 @@ MANY_REGISTERS = F32_LANES == 16 or IS_ARM  # 32 vector registers rather than 16
 
 # The instructions for int8 dot products, or None. "pairs" is the multiply-add of AVX2.
 if "avx512vnni" in FEATURES or "avxvnni" in FEATURES:
-    BYTE_PRODUCTS: str | None = "vnni"
+    INT8_DOT: str | None = "vnni"
 elif "avx2" in FEATURES:
-    BYTE_PRODUCTS = "pairs"
+    INT8_DOT = "pairs"
 elif "dotprod" in FEATURES:
-    BYTE_PRODUCTS = "dotprod"
+    INT8_DOT = "dotprod"
 else:
-    BYTE_PRODUCTS = None
-PAIR_PRODUCTS = IS_ARM or BYTE_PRODUCTS is not None  # whether int16 dot products exist
+    INT8_DOT = None
+HAS_INT16_DOT = IS_ARM or INT8_DOT is not None  # whether int16 dot products exist

@@ -15,13 +15,13 @@ from gpukmeans.backends.cpu.assign import routing
 from gpukmeans.backends.cpu.assign.routing import INT16_SCREENS, Screen
 from gpukmeans.backends.cpu.assign.search import Search
 from gpukmeans.backends.cpu.rows import CpuRows
-from gpukmeans.backends.cpu.runtime.features import BYTE_PRODUCTS, PAIR_PRODUCTS
+from gpukmeans.backends.cpu.runtime.features import HAS_INT16_DOT, INT8_DOT
 from gpukmeans.backends.datatypes import LARGEST_VALUE, Setting
 from gpukmeans.backends.reference import ReferenceRows
 from tests.support import oracle
 from tests.support.data import HARD_KINDS, blobs, hard, noise
 
-_HAS_INSTRUCTIONS = {Screen.INT8: BYTE_PRODUCTS} | dict.fromkeys(INT16_SCREENS, PAIR_PRODUCTS)
+_HAS_INSTRUCTIONS = {Screen.INT8: INT8_DOT} | dict.fromkeys(INT16_SCREENS, HAS_INT16_DOT)
 
 
 @pytest.fixture(params=[s for s in Screen if _HAS_INSTRUCTIONS.get(s, True)], ids=lambda s: s.name)
@@ -174,7 +174,7 @@ def test_transform_rounds_as_the_definition_beside_float32_ties():
     assert_array_equal(gpukmeans.Clustering.from_centers(centers).transform(X), expected)
 
 
-@pytest.mark.skipif(not PAIR_PRODUCTS, reason="this CPU has no int16 screen")
+@pytest.mark.skipif(not HAS_INT16_DOT, reason="this CPU has no int16 screen")
 @pytest.mark.parametrize("width", [8, 24], ids=["without bounds", "with bounds"])
 def test_a_search_abandons_int16_midway_without_losing_its_sums(width):
     X, _ = blobs(6000, width, 40, spread=1e-5)

@@ -33,7 +33,7 @@ def detected(host, **overrides):
 )
 def test_the_products_of_each_host(host, int8, has_int16):
     found = detected(host)
-    assert (found["BYTE_PRODUCTS"], found["PAIR_PRODUCTS"]) == (int8, has_int16)
+    assert (found["INT8_DOT"], found["HAS_INT16_DOT"]) == (int8, has_int16)
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ def test_the_products_of_each_host(host, int8, has_int16):
     ],
 )
 def test_numbas_overrides_win_over_the_host(host, overrides, int8):
-    assert detected(host, **overrides)["BYTE_PRODUCTS"] == int8
+    assert detected(host, **overrides)["INT8_DOT"] == int8
 
 
 @pytest.mark.skipif(
@@ -57,7 +57,7 @@ def test_numbas_overrides_win_over_the_host(host, overrides, int8):
 )
 def test_this_arm_cpu_is_detected_as_its_system_describes_it():
     has_dotprod = sys.platform == "darwin" or "asimddp" in Path("/proc/cpuinfo").read_text()
-    assert (features.BYTE_PRODUCTS == "dotprod") == has_dotprod
+    assert (features.INT8_DOT == "dotprod") == has_dotprod
 
 
 def test_cpus_that_differ_only_in_dotprod_share_no_cached_kernel(tmp_path, monkeypatch):
