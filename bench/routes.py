@@ -11,6 +11,7 @@ import gpukmeans
 from bench.contests import Row, random_rows
 from bench.sweep import noise, real
 from bench.timing import print_table, race
+from gpukmeans.backends.cpu import small_tables
 from gpukmeans.backends.cpu.assign import direct_int16, routing
 from gpukmeans.backends.cpu.assign.routing import Screen
 from gpukmeans.backends.cpu.runtime.features import HAS_INT16_DOT, INT8_DOT
@@ -42,7 +43,10 @@ def _run(X: np.ndarray, start: np.ndarray, screen: Screen, repeated: bool, seed:
     def forced(count: int, width: int, k: int, repeated: bool, suits_int16: bool) -> Screen:
         return screen if suits_int16 else Screen.FLOAT32
 
-    with mock.patch.object(routing, "choose_screen", forced):
+    with (
+        mock.patch.object(routing, "choose_screen", forced),
+        mock.patch.object(small_tables, "suits", lambda *_: False),
+    ):
         if repeated:
             gpukmeans.fit(X, len(start), init=start, max_iter=_ITERATIONS, tol=0, device="cpu")
         else:

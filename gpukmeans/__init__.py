@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from gpukmeans.summary import Summary as Summary
     from gpukmeans.summary import summarize as summarize
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Names load on first use, so that `gpukmeans --help` does not wait for NumPy.
 _MODULE_OF = {

@@ -16,7 +16,7 @@ from gpukmeans.backends.host import limited_assignment
 from gpukmeans.backends.reference import ReferenceRows
 from gpukmeans.sklearn import KMeans
 from tests.support import backends
-from tests.support.data import blobs, hard, noise
+from tests.support.data import HARD_KINDS, blobs, hard, noise
 from tests.support.transport import assert_cheapest
 
 
@@ -146,11 +146,12 @@ def test_lists_are_not_cut_and_regrown_for_ever(seed):
     assert np.all((min_size <= result.counts) & (result.counts <= max_size))
 
 
-@pytest.mark.parametrize("kind", HARD)
+@pytest.mark.parametrize("kind", HARD_KINDS)
 @pytest.mark.parametrize("width", [3, 100])
 def test_screened_shortlists_equal_the_reference(kind, width):
     rng = np.random.default_rng(0)
-    X, weights = HARD[kind](rng, 300, width).astype(np.float32), rng.integers(3, size=300) * 0.3
+    X = HARD_KINDS[kind](rng, (300, width)).astype(np.float32)
+    weights = rng.integers(3, size=300) * 0.3
     centers = np.float64(X[:70])
     typical = np.median(costs_of(X[:20], centers))
     labels = rng.integers(70, size=300, dtype=np.int32)

@@ -126,3 +126,16 @@ def test_outliers_hide_no_centre_and_names_stay_text():
     assert len(boxes) == 5
     assert min(np.linalg.norm(a - b) for a, b in combinations(middles, 2)) > 0.6 * boxes[0].width
     assert_array_equal(axes[1].images[0].get_array().T, model.describe(rows).deviations)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("sample", [None, 100])
+def test_a_cluster_without_new_rows_keeps_its_centre_and_number(sample):
+    rng, groups = np.random.default_rng(0), np.array([[0, 0], [20, 0], [0, 20]])
+    model = gpukmeans.fit(groups[np.arange(300) % 3] + rng.normal(size=(300, 2)), 3, seed=0)
+    later = groups[np.arange(200) % 2] + rng.normal(size=(200, 2))
+    (absent,) = model.predict([[0, 20]])
+    result = gpukmeans.fit(later, 3, init=model, sample=sample)
+    assert np.array_equal(result.labels, model.predict(later))
+    assert np.array_equal(result.centers[absent], model.centers[absent])
+    assert result.counts[absent] == 0
