@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukmeans.backends.common.exact import add_limb, divide
 from gpukmeans.backends.common.integers import ceil_div
 from gpukmeans.backends.cpu.base import CpuRowsBase
 from gpukmeans.backends.cpu.pairwise.distances import EXACT_TILE, four_distances
@@ -22,7 +21,7 @@ from gpukmeans.backends.cpu.runtime.simd import load_part, read, store, store_pa
 from gpukmeans.backends.cpu.runtime.source import EMPTY, Source, table_of
 from gpukmeans.backends.cpu.runtime.task_queue import claimed
 from gpukmeans.backends.cpu.update.incremental_sums import zero_totals
-from gpukmeans.backends.cpu.update.means import collapsed_flow, round_center
+from gpukmeans.backends.cpu.update.means import collapsed_flow, mean_from, round_center
 from gpukmeans.backends.cpu.update.sums import move_row
 from gpukmeans.backends.datatypes import GAINED, LOST, MASS, Steps, Totals, TwoNearest
 from gpukmeans.backends.resident import ResidentAssignmentBase
@@ -55,18 +54,14 @@ def transposed_tiles(rows: CpuRowsBase) -> np.ndarray:
 
 @helper
 def _move_centers(own: _Problems, totals: Totals, problem: int, steps: Steps, step: int) -> None:
-    (_, k, width), (_, _, limbs, stride) = own.centers.shape, totals.sums.shape
+    _, k, width = own.centers.shape
     for cluster in range(problem * k, (problem + 1) * k):
         mass, mass_low = collapsed_flow(totals.flow, cluster, MASS)
         for column in range(0, width, F64_LANES):
             at, count = cluster * width + column, width - column
             old = new = load_part(own.centers, at, count, F64_LANES)
             if mass > 0:
-                high = low = simd.splat(0.0, F64_LANES)
-                for limb in range(limbs):
-                    start = (cluster * limbs + limb) * stride + column
-                    high, low = add_limb(high, low, simd.load(totals.sums, start, F64_LANES))
-                new = divide(high, low, simd.full_like(high, mass), simd.full_like(high, mass_low))
+                new = mean_from(totals, cluster, column, width, mass, mass_low)
                 new = round_center(new, own.float32_centers)
             if step < steps.over_relaxed:
                 move = (new - old) * steps.factor

@@ -60,6 +60,19 @@ def round_center(means: Any, float32_centers: bool) -> Any:
     return simd.convert(simd.convert(means, np.float32), np.float64) if float32_centers else means
 
 
+@helper
+def mean_from(
+    totals: Totals, cluster: int, column: int, width: int, mass: float, mass_low: float
+) -> Any:
+    """A vector of a cluster's mean from `column` on, given its `collapsed_flow` of MASS."""
+    _, _, limbs, stride = totals.sums.shape
+    high = low = simd.splat(0.0, F64_LANES)
+    for limb in range(limbs):
+        start = (cluster * limbs + limb) * stride + column
+        high, low = add_limb(high, low, load_part(totals.sums, start, width - column, F64_LANES))
+    return divide(high, low, simd.full_like(high, mass), simd.full_like(high, mass_low))
+
+
 @kernel
 def _means(
     queue: Any,
@@ -72,7 +85,7 @@ def _means(
     per_task: int,
 ) -> None:
     """Fill (b, k, d) `out` as `Rows.means` says."""
-    limbs, width = totals.sums.shape[2], centers.shape[2]
+    width = centers.shape[2]
     for task in claimed(queue):
         for cluster in range(task * per_task, min(stale.size, (task + 1) * per_task)):
             mass, mass_low = collapsed_flow(totals.flow, cluster, MASS)
@@ -80,13 +93,7 @@ def _means(
             renewed = read(stale, cluster) != 0 and mass > 0
             if renewed:
                 for column in range(0, width, F64_LANES):
-                    high = low = simd.splat(0.0, F64_LANES)
-                    for limb in range(limbs):
-                        start = (cluster * limbs + limb) * totals.sums.shape[3] + column
-                        part = load_part(totals.sums, start, width - column, F64_LANES)
-                        high, low = add_limb(high, low, part)
-                    divisor = simd.full_like(high, mass), simd.full_like(high, mass_low)
-                    mean = divide(high, low, divisor[0], divisor[1])
+                    mean = mean_from(totals, cluster, column, width, mass, mass_low)
                     mean = round_center(mean, float32_centers and not cosine)
                     store_part(out, at + column, mean, width - column)
                 if not cosine:

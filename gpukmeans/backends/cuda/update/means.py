@@ -63,7 +63,7 @@ def compute_means(
         ptx.warp_barrier()
         for column in range(lane(), width, WARP):
             center = mean[column] / length if renewed else centers[cluster * width + column]
-            mean[column] = np.float64(np.float32(center)) if float32_centers else center
+            mean[column] = np.float64(np.float32(center)) if renewed and float32_centers else center
 
 
 @helper
