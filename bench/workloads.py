@@ -97,6 +97,8 @@ def _public(name: str) -> Callable[[], np.ndarray]:
 OTHER_WORKLOADS = (
     Workload("birch3", 100, _public("birch3")),
     Workload("skin", 25, _public("skin")),
+    Workload("shuttle", 35, _public("shuttle")),
+    Workload("letter", 30, _public("letter")),
     Workload("patches8", 128, lambda: patches(60_000, side=8)),
     Workload("glove", 200, _public("glove_twitter_25d")),
     Workload("sift", 64, _public("sift_5k")),
