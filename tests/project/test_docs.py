@@ -33,7 +33,6 @@ def test_example(place, tmp_path, monkeypatch):
     for library in re.findall(r"^(?:from|import) (\w+)", code, re.MULTILINE):
         pytest.importorskip(library)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MPLBACKEND", "agg")
     if not place.startswith(WHOLE_PROGRAMS):
         X, _ = blobs(1100 if "cuda" in code else 4200, 4, 12)
         names = {"X": X, "gpukmeans": gpukmeans}
