@@ -29,6 +29,7 @@ from gpukmeans.backends.resident import ResidentAssignmentBase
 # Beyond these estimated times, a `Search` was as fast, in timings of fits both ways on the sets of
 # `python -m bench.quality --tables medium_sets`.
 _MAX_PASS_NANOSECONDS = 60_000
+_MAX_LONE_PASS_NANOSECONDS = 25_000  # for one problem, which gets one thread and no bounds here
 _MAX_ROW_NANOSECONDS = 7.5  # where many problems share the cost of the calls
 
 
@@ -179,7 +180,7 @@ def _row_nanoseconds(width: int, k: int) -> float:
 def suits(rows: CpuRowsBase, problems: int, k: int) -> bool:
     count = max(rows.shape[0], EXACT_TILE)
     row_time = _row_nanoseconds(rows.shape[1], max(k, 4))  # centres go in fours
-    if count * row_time > _MAX_PASS_NANOSECONDS:
+    if count * row_time > (_MAX_LONE_PASS_NANOSECONDS if problems == 1 else _MAX_PASS_NANOSECONDS):
         return False
     return row_time <= _MAX_ROW_NANOSECONDS or problems * count * row_time <= _MAX_PASS_NANOSECONDS
 
