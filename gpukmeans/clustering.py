@@ -22,7 +22,7 @@ from gpukmeans.inputs.tables import Table, as_table, unscale
 from gpukmeans.placement.selection import place
 from gpukmeans.prediction.description import Description, LabelledRows, describe
 from gpukmeans.prediction.predict import Centers, Request
-from gpukmeans.prediction.shortcut import predict_again
+from gpukmeans.prediction.shortcut import find_neighbours_again, predict_again
 from gpukmeans.storage import Model
 from gpukmeans.typing import Device, Metric, Seed
 from gpukmeans.utils.caching import cached_property
@@ -308,11 +308,10 @@ class Clustering:
         >>> model.predict([[1.0], [8.0]], return_distance=True)
         (array([0, 1], dtype=int32), array([1., 2.]))
         """
-        has_no_limits = min_size is max_size is memory_limit is None and balanced is False
-        if has_no_limits and device in ("auto", "cpu"):
-            if threads is not None:
-                options.whole_number(threads, "threads", 1, MAX_THREADS)
-            if (found := predict_again(self._model, self._centers, X, return_distance)) is not None:
+        has_no_limits = min_size is max_size is None and balanced is False
+        if has_no_limits and _allows_shortcut(device, threads, memory_limit):
+            found = predict_again(self._model, self._centers, X, return_distance)
+            if found is not None:
                 return found
         request = self._request(X, device, threads, memory_limit)
         k, count = len(self._model.centers), request.table.values.shape[0]
@@ -387,6 +386,10 @@ class Clustering:
         (array([[1, 0]], dtype=int32), array([[2., 8.]]))
         """
         m = options.whole_number(m, "m", 1, len(self._model.centers))
+        if _allows_shortcut(device, threads, memory_limit):
+            found = find_neighbours_again(self._model, self._centers, X, m)
+            if found is not None:
+                return found
         return self._request(X, device, threads, memory_limit).nearest_centers(m)
 
     def nearest_rows(
@@ -629,6 +632,12 @@ class Clustering:
     def _updates(self) -> dict[Any, Any]:
         """The cache of `reuse_searches`. It suits any centres, so updated models share it."""
         return {}
+
+
+def _allows_shortcut(device: Any, threads: Any, memory_limit: Any) -> bool:
+    if threads is not None:
+        options.whole_number(threads, "threads", 1, MAX_THREADS)
+    return memory_limit is None and device in ("auto", "cpu")
 
 
 def warn_of_empty_clusters(result: Clustering) -> None:

@@ -11,6 +11,7 @@ from bench import peers
 from bench.features.cases import Contenders, Feature
 
 BATCH_ROWS = 1024
+NEIGHBOURS = 4
 
 
 def _fitted(X: np.ndarray, k: int) -> gpukmeans.Clustering:
@@ -28,6 +29,15 @@ def _predict(X: np.ndarray, k: int, rows: int | None = None, distances: bool = F
             pairwise_distances_argmin_min(new, centers) if distances else theirs.predict(new)
         ),
         "FAISS": lambda _: index.search(new, 1),
+    }
+
+
+def _nearest_centers(X: np.ndarray, k: int, rows: int | None = None) -> Contenders:
+    model, new, m = _fitted(X, k), X[:rows], min(k, NEIGHBOURS)
+    index = peers.faiss_model(model.centers, k, model.centers, niter=1).index
+    return {
+        "ours": lambda _: model.nearest_centers(new, m),
+        "FAISS": lambda _: index.search(new, m),
     }
 
 
@@ -50,6 +60,8 @@ FEATURES = [
     Feature("predict", _predict),
     Feature("predict, with distances", partial(_predict, distances=True)),
     Feature("predict, one row", partial(_predict, rows=1)),
+    Feature("nearest_centers", _nearest_centers),
+    Feature("nearest_centers, one row", partial(_nearest_centers, rows=1)),
     Feature("transform", _transform),
     Feature("update", _update),
 ]

@@ -17,6 +17,9 @@ Merge = Callable[[Any, Any], Any]  # combines the results of two parts, which co
 # Below these limits, a weighted sum of squares stays finite for any data that can be stored.
 LARGEST_VALUE = 1e120
 LARGEST_WEIGHT = 1e45
+MIN_LENGTH = (
+    1e-154  # under the cosine metric; the square of a shorter row loses digits to underflow
+)
 
 
 @dataclass(frozen=True)

@@ -70,6 +70,7 @@ class OpportunisticRows(CpuRows):
     magnitudes = _or_numpy(CpuRows.magnitudes)
     means = _or_numpy(CpuRows.means)
     nearest = _or_numpy(CpuRows.nearest)
+    neighbours = _or_numpy(CpuRows.neighbours)
     own_distances = _or_numpy(CpuRows.own_distances)
     segment_sum = _or_numpy(CpuRows.segment_sum)
     select_seeds = _or_numpy(CpuRows.select_seeds)

@@ -243,6 +243,15 @@ class ResidentRows(Rows, Protocol):
     def shortlists(self, request: ShortlistRequest) -> Shortlists:
         """The cheapest centres of each row of one table, when centres have prices."""
 
+    def neighbours(
+        self, centers: Array, m: int, cache: dict[Any, Any] | None
+    ) -> tuple[Array, Array]:
+        """The (n, m) nearest of (k, d) centres, in order, and the unsquared distances to them.
+
+        The rows must be checked, and have no weights. `cache` is as in `checked_labels`, and may be
+        left with a `NeighbourFinder`.
+        """
+
     def group_distances(self, groups: RowGroups, wanted: Array, reduction: int) -> Array:
         """(n, g) a reduction over each row's distances to the rows of each group.
 
@@ -315,6 +324,13 @@ class Labeller(Protocol):
 
         Returns None wherever it is not prepared for such values, or they might be bad.
         """
+
+
+class NeighbourFinder(Protocol):
+    """Like `Labeller`, for several nearest centres."""
+
+    def find(self, values: np.ndarray, m: int) -> tuple[np.ndarray, np.ndarray] | None:
+        """`ResidentRows.neighbours` of (n, d) values, or None as in `Labeller.predict`."""
 
 
 class Assignment(Protocol):

@@ -31,6 +31,7 @@ from gpukmeans.backends.common.moving_averages import ArrayAverages
 from gpukmeans.backends.datatypes import (
     LARGEST_VALUE,
     MASS,
+    MIN_LENGTH,
     Array,
     BirchLimits,
     Churn,
@@ -59,7 +60,6 @@ from gpukmeans.backends.protocol import (
 from gpukmeans.utils.caching import cached_property
 
 _VALUES_PER_SEARCH = 1 << 20  # caps the memory that the search for a bad value takes
-_MIN_LENGTH = 1e-154  # the square of a shorter one loses digits to underflow
 
 
 @cache
@@ -203,6 +203,11 @@ class ResidentRowsBase(ABC):
     def shortlists(self, request: ShortlistRequest) -> Shortlists:
         return shortlists.shortlists(self, request)
 
+    def neighbours(
+        self, centers: Array, m: int, cache: dict[Any, Any] | None
+    ) -> tuple[Array, Array]:
+        return shortlists.neighbours(self, centers, m)
+
     # What is built on the kernels.
 
     @property
@@ -254,10 +259,10 @@ class ResidentRowsBase(ABC):
         if not largest <= LARGEST_VALUE:
             raise ValueError(self._describe_bad_value())
         if self.lengths is not None:
-            if float(xp.min(self.lengths)) < _MIN_LENGTH:
+            if float(xp.min(self.lengths)) < MIN_LENGTH:
                 row = self.first_row + int(xp.argmin(self.lengths))
                 raise ValueError(
-                    f"X has length zero in row {row}, or less than {_MIN_LENGTH:g}, "
+                    f"X has length zero in row {row}, or less than {MIN_LENGTH:g}, "
                     "so it has no cosine distance"
                 )
             return Span.of(smallest / float(xp.max(self.lengths)), 2.0, 53)

@@ -18,7 +18,7 @@ from gpukmeans.inputs.tables import Table
 from gpukmeans.memory.free import require_free
 from gpukmeans.memory.stages import Stage
 from gpukmeans.placement.selection import place
-from gpukmeans.prediction import neighbours
+from gpukmeans.prediction.nearest_rows import NearestRows
 
 # For the memory budget, counted from the temporary arrays.
 _BYTES_PER_DISTANCE = 20  # the square and its root in float64, and the root in float32
@@ -58,9 +58,7 @@ class Request(NamedTuple):
         def split(both: Array) -> tuple[Array, Array]:
             return both[:, :m].astype(np.int32), both[:, m:].astype(both.dtype)
 
-        # The second term allows for a quantized copy of the row.
-        row_bytes = _BYTES_PER_PAIR * (m + 1) + 4 * self.table.values.shape[1]
-        return self._run(partial(_nearest_centers, m=m), row_bytes, split)
+        return self._run(partial(_nearest_centers, m=m), _BYTES_PER_PAIR * (m + 1), split)
 
     def nearest_rows(self, m: int) -> tuple[Any, ...]:
         table, centers, setting, device, _ = self
@@ -70,7 +68,7 @@ class Request(NamedTuple):
             table, None, setting, device, k, answer_bytes=_BYTES_PER_PAIR, checks=False
         ) as rows:
             function = partial(_nearest_rows, centers=centers, m=m)
-            nearest = rows.map_reduce(function, partial(neighbours.NearestRows.merge, m=m))
+            nearest = rows.map_reduce(function, partial(NearestRows.merge, m=m))
             ids, distances = nearest.to_arrays(k, m)
             dtype = np.float32 if rows.float32_centers and centers.float32_centers else np.float64
         return table.origin.restore(ids), table.origin.restore(distances.astype(dtype))
@@ -138,13 +136,16 @@ def _split_label_column(both: Array) -> tuple[Array, Array]:
 
 
 def _nearest_centers(part: ResidentRows, centers: Centers, m: int) -> Array:
-    dtype = _distance_dtype(part, centers)
-    return neighbours.nearest_centers(part, part.xp.asarray(centers.values), m, dtype)
+    """(n, 2m) ids and then unsquared distances, in the dtype of the distances."""
+    xp, dtype = part.xp, _distance_dtype(part, centers)
+    part.check()
+    both = part.neighbours(xp.asarray(centers.values), m, centers.cache)
+    return xp.concat([xp.astype(array, dtype) for array in both], axis=1)
 
 
-def _nearest_rows(part: ResidentRows, centers: Centers, m: int) -> neighbours.NearestRows:
+def _nearest_rows(part: ResidentRows, centers: Centers, m: int) -> NearestRows:
     labels, values = _nearest_labels(part, centers), part.xp.asarray(centers.values)
-    return neighbours.NearestRows.from_part(part, values, labels, m)
+    return NearestRows.from_part(part, values, labels, m)
 
 
 def _distances(part: ResidentRows, centers: Centers) -> Array:

@@ -1,15 +1,15 @@
 """Predict for a small NumPy array without placing it, which would take longer than the work.
 
-The general path of `predict.py` leaves a `Labeller` in the centres' cache once it has run on the
-CPU's kernels. So the shortcut never compiles. It also raises no error about the rows: it declines
-them, and the general path says what is wrong.
+The general path of `predict.py` leaves a `Labeller` or a `NeighbourFinder` in the centres' cache
+once it has run on the CPU's kernels. So the shortcut never compiles. It also raises no error about
+the rows: it declines them, and the general path says what is wrong.
 """
 
 from typing import Any
 
 import numpy as np
 
-from gpukmeans.backends.protocol import Labeller
+from gpukmeans.backends.protocol import Labeller, NeighbourFinder
 from gpukmeans.prediction.predict import Centers
 from gpukmeans.storage import Model
 
@@ -19,13 +19,31 @@ _MAX_SCALED_VALUES = 1 << 14  # bounds the copy, which is wasted if the labeller
 def predict_again(model: Model, centers: Centers, X: Any, measures: bool) -> Any:
     """What `Clustering.predict` returns, or None if the general path is needed."""
     labeller = centers.cache and centers.cache.get(Labeller)
-    if not labeller or type(X) is not np.ndarray or X.shape[1:] != model.centers.shape[1:]:
+    if not labeller or (X := _scaled(model, X)) is None:
         return None
-    if model.scaling is not None:
-        if X.size > _MAX_SCALED_VALUES or X.dtype.kind not in "fiu":
-            return None
-        X = (X - model.scaling[0]) / model.scaling[1]
     found = labeller.predict(X, measures)
-    if found is None or not measures:
-        return found
+    return _with_distance_dtype(model, X, found) if measures else found
+
+
+def find_neighbours_again(model: Model, centers: Centers, X: Any, m: int) -> Any:
+    """What `Clustering.nearest_centers` returns, or None if the general path is needed."""
+    finder = centers.cache and centers.cache.get(NeighbourFinder)
+    if not finder or (X := _scaled(model, X)) is None:
+        return None
+    return _with_distance_dtype(model, X, finder.find(X, m))
+
+
+def _scaled(model: Model, X: Any) -> np.ndarray | None:
+    if type(X) is not np.ndarray or X.shape[1:] != model.centers.shape[1:]:
+        return None
+    if model.scaling is None:
+        return X
+    if X.size > _MAX_SCALED_VALUES or X.dtype.kind not in "fiu":
+        return None
+    return (X - model.scaling[0]) / model.scaling[1]
+
+
+def _with_distance_dtype(model: Model, X: np.ndarray, found: Any) -> Any:
+    if found is None:
+        return None
     return found[0], found[1].astype(np.promote_types(X.dtype, model.centers.dtype), copy=False)

@@ -28,6 +28,7 @@ def rows(count, width, seed=0, dtype=np.float32):
 def used_model(width, k, count, metric="euclidean"):
     model = Clustering.from_centers(rows(k, width, 99), metric=metric)
     model.predict(rows(count, width), return_distance=True)
+    model.nearest_centers(rows(count, width), 2)
     return model
 
 
@@ -48,51 +49,81 @@ def test_later_predictions_follow_the_definition(width, k, metric):
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
-def test_a_later_prediction_takes_the_shortcut(monkeypatch, metric):
+@pytest.mark.parametrize(("width", "k"), SHAPES)
+def test_later_neighbours_follow_the_definition(width, k, metric):
+    model, answers = used_model(width, k, 1, metric), []
+    calls = [(1, 1), (1, 3), (7, 3), (5, 3), (140, 3), (130, 3), (2, k), (3, 2), (2, 2), (1, 2)]
+    for seed, (count, m) in enumerate(calls):
+        X = rows(count, width, seed, ["f4", "u1", "f8", "i4", ">f4"][seed % 5])
+        X = {5: np.asfortranarray(X), 7: X * 1e-30, 8: X * 1e30}.get(seed, X)
+        answers.append((X, m, *model.nearest_centers(X, m)))
+    for X, m, ids, distances in answers:
+        squares = oracle.distances(X, model.centers, metric)
+        expected = squares.argsort(axis=1, kind="stable")[:, :m].astype(np.int32)
+        assert_array_equal(ids, expected, strict=True)
+        dtype = np.float32 if np.can_cast(X.dtype, np.float32) else np.float64
+        assert_array_equal(distances, np.sqrt(np.sort(squares)[:, :m]).astype(dtype), strict=True)
+
+
+QUERIES = {
+    "predict": lambda model, X, **options: model.predict(X, True, **options),
+    "nearest_centers": lambda model, X, **options: model.nearest_centers(X, 2, **options),
+}
+each_query = pytest.mark.parametrize("query", QUERIES.values(), ids=QUERIES)
+
+
+@each_query
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_a_later_call_takes_the_shortcut(monkeypatch, metric, query):
     X, scaling = rows(3, 40), [np.arange(40), np.full(40, 3)]
     model = used_model(40, 60, 3, metric).with_columns(None, scaling)
-    expected = model.predict(X, return_distance=True)
+    expected = query(model, X)
     monkeypatch.delattr(clustering, "Request")
-    for found, wanted in zip(model.predict(X, True, threads=2), expected, strict=True):
+    for found, wanted in zip(query(model, X, threads=2), expected, strict=True):
         assert_array_equal(found, wanted, strict=True)
 
 
+@each_query
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
 @pytest.mark.parametrize("count", [1, 40])
 @pytest.mark.parametrize(("width", "k"), SHAPES)
-def test_later_bad_rows_are_refused(width, k, count, metric):
+def test_later_bad_rows_are_refused(width, k, count, metric, query):
     model, good = used_model(width, k, count, metric), rows(count, width, dtype=np.float64)
     for value in np.nan, np.inf, -1e121, 1e300:
-        expected, bad = model.predict(good), good.copy()
+        expected, bad = query(model, good), good.copy()
         bad[-1, 1] = value
         with pytest.raises(ValueError, match=f"in row {count - 1}, column 1"):
-            model.predict(bad)
-        assert_array_equal(model.predict(good), expected)
-    if metric == "cosine":
+            query(model, bad)
+        assert_array_equal(query(model, good), expected)
+    for scale in (0, 1e-160) if metric == "cosine" else ():
         with pytest.raises(ValueError, match="length zero"):
-            model.predict(0 * good)
+            query(model, scale * good)
 
 
-def test_huge_rows_do_not_hide_later_bad_ones():
+@each_query
+def test_huge_rows_do_not_hide_later_bad_ones(query):
     model, X = Clustering.from_centers(rows(90, 5) * np.float64(1e119)), rows(1, 5, dtype="f8")
-    model.predict(X * 1e119)
+    query(model, X * 1e119)
     X[0, 0] = 11
     with pytest.raises(ValueError, match="at most 1e"):
-        model.predict(X * 1e119)
+        query(model, X * 1e119)
 
 
-def test_later_bad_arguments_are_refused():
+@each_query
+def test_later_bad_arguments_are_refused(query):
     model, X = used_model(2, 3, 1), rows(1, 2)
     for bad, message in (X[0], "2-D"), (X[:0], "no rows"), (X[:, :1], "1 columns"):
         with pytest.raises(ValueError, match=message):
-            model.predict(bad)
+            query(model, bad)
     with pytest.raises(ValueError, match="masked"):
-        model.predict(np.ma.masked_greater(X, 0))
+        query(model, np.ma.masked_greater(X, 0))
     with pytest.raises(TypeError, match="real numbers"):
-        model.predict(X * 1j)
-    for option in {"threads": 0}, {"device": "tpu"}, {"memory_limit": 0}, {"min_size": 1}:
+        query(model, X * 1j)
+    for option in {"threads": 0}, {"device": "tpu"}, {"memory_limit": 0}:
         with pytest.raises(ValueError, match=next(iter(option))):
-            model.predict(X, **option)
+            query(model, X, **option)
+    with pytest.raises(ValueError, match="min_size"):
+        model.predict(X, min_size=1)
 
 
 def stream(width, k, metric):
@@ -121,7 +152,8 @@ def test_updates_have_the_bits_of_the_general_path(monkeypatch, width, k, metric
 def test_threads_share_a_model():
     def answers(model, seed):
         X = rows(100, 40, seed)
-        return model.predict(X).tolist(), pickle.dumps(model.update(X, seed=0))
+        ids = model.nearest_centers(X, 1 + seed % 2)[0]
+        return ids.tolist(), model.predict(X).tolist(), pickle.dumps(model.update(X, seed=0))
 
     shared = used_model(40, 60, 100)
     with ThreadPoolExecutor(4) as pool:
@@ -134,6 +166,7 @@ def test_a_model_keeps_no_rows_and_pickles_no_cache():
     before, alive = pickle.dumps(model), weakref.ref(X)
     for _ in range(2):
         model.predict(X)
+        model.nearest_centers(X, 2)
         model.update(X)
     del X
     gc.collect()

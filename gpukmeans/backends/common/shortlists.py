@@ -4,7 +4,9 @@ A row's *cost* at a centre is its weight × distance. Its *net cost* is that min
 price.
 """
 
-from gpukmeans.backends.datatypes import ShortlistRequest, Shortlists
+import math
+
+from gpukmeans.backends.datatypes import Array, ShortlistRequest, Shortlists
 from gpukmeans.backends.protocol import ResidentRows
 
 # Estimates, not tuned: on a CPU a block should stay in cache, and on a GPU it should fill a launch.
@@ -22,6 +24,17 @@ def shortlists(rows: ResidentRows, request: ShortlistRequest) -> Shortlists:
         block = rows if step >= count else rows.take(xp.arange(start, stop))
         found.append(_of_block(block, request._replace(labels=request.labels[start:stop])))
     return Shortlists(*(xp.concat(list(field)) for field in zip(*found, strict=True)))
+
+
+def neighbours(rows: ResidentRows, centers: Array, m: int) -> tuple[Array, Array]:
+    """From shortlists without prices. Any centre may begin them, because they are then sorted."""
+    xp = rows.xp
+    first = xp.zeros(rows.shape[0], dtype=xp.int32)
+    prices = xp.zeros(centers.shape[0], dtype=xp.float64)
+    ids, squares = rows.shortlists(ShortlistRequest(centers, prices, first, math.inf, m + 1))
+    order = xp.argsort(squares, axis=1, stable=True)[:, :m]
+    ids, squares = (xp.take_along_axis(field, order, axis=1) for field in (ids, squares))
+    return ids, xp.sqrt(squares)
 
 
 def _of_block(rows: ResidentRows, request: ShortlistRequest) -> Shortlists:

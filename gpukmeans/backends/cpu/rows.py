@@ -238,6 +238,13 @@ class CpuRows(CpuRowsBase):
 
         return shortlists(self, request)
 
+    def neighbours(
+        self, centers: np.ndarray, m: int, cache: dict[Any, Any] | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        from gpukmeans.backends.cpu.assign.neighbours import neighbours
+
+        return neighbours(self, centers, m, cache)
+
     def bounded_assignment(self, problems: int, k: int) -> ResidentAssignmentBase:
         if self._takes_small_kernels and small_tables.suits(self, problems, k):
             return small_tables.SmallAssignment(self, self._tiles, problems, k)

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from gpukmeans.backends.datatypes import ShortlistRequest, Shortlists
 from gpukmeans.backends.sparse.distances import rounding_error
 from gpukmeans.utils.blocks import row_blocks
 
@@ -44,20 +43,16 @@ def settle_ties(
     return settled
 
 
-def shortlists(rows: Any, request: ShortlistRequest) -> Shortlists:
-    """`ResidentRows.shortlists` without weights, prices or a margin."""
-    centers, length = request.centers, request.length
+def neighbours(rows: Any, centers: np.ndarray, m: int) -> tuple[np.ndarray, np.ndarray]:
     count, k = rows.shape[0], len(centers)
-    ids, costs = np.full((count, length), -1, np.int32), np.full((count, length), np.inf)
-    m = min(length, k)
+    ids, squares = np.empty((count, m), np.int32), np.empty((count, m))
     for block in row_blocks(count, max(k, rows.stored_values // count), _DISTANCES_AT_ONCE):
-        some, labels = rows.take(np.arange(block.start, block.stop)), request.labels[block]
-        estimates, numbers = some.distances(centers), np.arange(len(labels))
-        is_near = estimates <= np.partition(estimates, m - 1)[:, m - 1, None] * _tie_factor(rows)
-        is_near[numbers, labels] = True
-        row, center = np.nonzero(is_near)
+        some = rows.take(np.arange(block.start, block.stop))
+        estimates = some.distances(centers)
+        limits = np.partition(estimates, m - 1)[:, m - 1, None] * _tie_factor(rows)
+        row, center = np.nonzero(estimates <= limits)
         found = settle_ties(some, centers, (row, center), estimates[row, center], row, m)
-        order = np.lexsort((found, center != labels[row], row))
-        kept = order[row.searchsorted(numbers)[:, None] + np.arange(m)]
-        ids[block, :m], costs[block, :m] = center[kept], found[kept]
-    return Shortlists(ids, costs)
+        firsts = row.searchsorted(np.arange(len(estimates)))
+        kept = np.lexsort((found, row))[firsts[:, None] + np.arange(m)]
+        ids[block], squares[block] = center[kept], found[kept]
+    return ids, np.sqrt(squares)

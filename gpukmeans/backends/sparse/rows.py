@@ -27,8 +27,6 @@ from gpukmeans.backends.datatypes import (
     BirchLimits,
     Churn,
     Draws,
-    ShortlistRequest,
-    Shortlists,
     Subclusters,
     Totals,
 )
@@ -191,11 +189,10 @@ class SparseRows(ResidentRowsBase):
         self._run(distances.exact_pairs, len(ids), len(ids) * width, lambda _: shared)
         return out
 
-    def shortlists(self, request: ShortlistRequest) -> Shortlists:
-        # Without prices these are the nearest centres, whose order must be exact.
-        if request.margin == np.inf and self.weights is None and not request.prices.any():
-            return neighbours.shortlists(self, request)
-        return super().shortlists(request)
+    def neighbours(
+        self, centers: np.ndarray, m: int, cache: dict[Any, Any] | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        return neighbours.neighbours(self, centers, m)
 
     def unsquared_distances(self, centers: np.ndarray, dtype: Any) -> np.ndarray:
         out = np.empty((self.shape[0], len(centers)), dtype)

@@ -21,13 +21,13 @@ from gpukmeans.backends.cpu.runtime.launch import run
 from gpukmeans.backends.cpu.runtime.loader import DTYPES
 from gpukmeans.backends.cpu.runtime.source import EMPTY, Source
 from gpukmeans.backends.cpu.runtime.task_queue import NEXT, STOP, serial_queue
-from gpukmeans.backends.datatypes import LARGEST_VALUE
+from gpukmeans.backends.datatypes import LARGEST_VALUE, MIN_LENGTH
 
 # These limits are estimates, with no recorded measurement.
 MAX_ROWS = 1 << 14  # with more, setting up is a small part of a pass
 MAX_MOVING_VALUES = 1 << 21  # in centres that move, whose copies stay in memory with the model
 _MIN_INT16_ROWS = 16  # it holds a row in each lane, so fewer rows would leave most lanes empty
-_BRIEF_NANOSECONDS = 100_000  # threads would save less than the general path to them takes
+BRIEF_NANOSECONDS = 100_000  # threads would save less than the general path to them takes
 _PASSES_PER_FRAME = 256  # a stream may drift away from a frame, which would slow the screens
 
 _DTYPE_NUMBERS = {dtype: number for number, dtype in enumerate(DTYPES)}
@@ -35,13 +35,53 @@ _LABELS = SearchState._fields.index("labels")
 _BYTE, _LABEL = np.dtype(np.uint8), np.dtype(np.int32)
 
 
-def _unchecked(kernel: Any) -> Any:
+def unchecked(kernel: Any) -> Any:
     """A kernel's one compiled form, which does not check its arguments' types, or else None.
 
     Arguments of another type, dimension or layout than it was compiled for would corrupt memory.
     """
     loaded = [*kernel.overloads.values()]
     return loaded[0].entry_point if len(loaded) == 1 else None
+
+
+class FewRows:
+    """Direct calls of kernels on the values of a few rows. It serves one caller at a time.
+
+    Its methods return None for values that they cannot read, or if a kernel is not loaded yet.
+    """
+
+    def __init__(self) -> None:
+        self._queue, self._pairs = serial_queue(range(0)), Pairs.of(PAIRS_PER_TASK)
+        self._measure: Any = None
+
+    def queue_of(self, tasks: int) -> np.ndarray:
+        queue = self._queue
+        queue[NEXT], queue[STOP] = 0, tasks
+        return queue
+
+    def source(self, values: np.ndarray, cosine: bool) -> Source | None:
+        if (dtype := _DTYPE_NUMBERS.get(values.dtype)) is None or not values.flags.aligned:
+            return None
+        raw = np.ndarray((*values.shape, values.itemsize), _BYTE, np.ascontiguousarray(values))
+        source = Source(raw, dtype, EMPTY, EMPTY)
+        if not cosine:
+            return source
+        origin, labels = np.zeros((1, 1, raw.shape[1])), np.zeros((1, len(raw)), _LABEL)
+        if (lengths := self.distances(source, origin, labels)) is None:
+            return None
+        # Normalising would hide a value that is too large, or a row that is too short.
+        shortest, longest = lengths.item(lengths.argmin()), lengths.item(lengths.argmax())
+        are_valid = shortest >= MIN_LENGTH and longest < LARGEST_VALUE / 2
+        return Source(raw, dtype, lengths, EMPTY) if are_valid else None
+
+    def distances(self, source: Source, centers: np.ndarray, labels: np.ndarray) -> Any:
+        """(n,) unsquared `own_distances`."""
+        self._measure = self._measure or unchecked(own_distances)
+        if not self._measure:
+            return None
+        queue, squares = self.queue_of(-(-labels.size // PAIRS_PER_TASK)), np.empty(labels.shape)
+        self._measure(queue, source, centers, labels, squares, self._pairs)
+        return np.sqrt(squares[0])
 
 
 class _ReusableSearch(Search):
@@ -63,13 +103,12 @@ class _ReusableSearch(Search):
 
         assert self._launch is not None and not self.route.keeps_codes
         self._kernel, arguments = self._launch.kernel, [*map(self._launch._arguments, range(2))]
-        self._entry, state = _unchecked(self._kernel), arguments[0][1]
+        self._entry, state = unchecked(self._kernel), arguments[0][1]
         self._before, self._after = state[:_LABELS], state[_LABELS + 1 :]
         self._workspaces = [own[2:] for own in arguments]
-        self._queue, self._pairs = serial_queue(range(0)), Pairs.of(PAIRS_PER_TASK)
-        self._measure: Any = None
+        self._few_rows = FewRows()
         work = self.capacity * self.route.nanoseconds
-        self.is_brief = self.capacity <= self.route.block or work < _BRIEF_NANOSECONDS
+        self.is_brief = self.capacity <= self.route.block or work < BRIEF_NANOSECONDS
         self._fresh[0], self.passes, self._labelled = True, 1, weakref.ref(rows)
         del self.rows, self._launch, self._cache  # they hold the caller's rows, and this search
 
@@ -77,9 +116,7 @@ class _ReusableSearch(Search):
         """Fill (1, n) `labels`. Returns False if the screen has given up on these rows."""
         state, tasks = (*self._before, labels, *self._after), -(-labels.size // self.route.block)
         if self.is_brief and self._entry:
-            queue = self._queue
-            queue[NEXT], queue[STOP] = 0, tasks
-            self._entry(queue, source, state, *self._workspaces[0])
+            self._entry(self._few_rows.queue_of(tasks), source, state, *self._workspaces[0])
         else:
             shared, work = (source, SearchState._make(state)), labels.size * self.route.nanoseconds
             run(self._kernel, range(tasks), work, threads, lambda t: shared + self._workspaces[t])
@@ -94,34 +131,16 @@ class _ReusableSearch(Search):
         return self.label(rows.source, self.labels, rows.setting.threads)
 
     def predict(self, values: np.ndarray, cosine: bool, measures: bool) -> Any:
-        """`Labeller.predict`, for contiguous values of a dtype that kernels read."""
-        if measures or cosine:
-            self._measure = self._measure or _unchecked(own_distances)
-            if not self._measure:
-                return None
-        raw = np.ndarray((*values.shape, values.itemsize), _BYTE, values)
-        source = Source(raw, _DTYPE_NUMBERS[values.dtype], EMPTY, EMPTY)
-        if cosine:
-            origin, labels = np.zeros((1, 1, raw.shape[1])), np.zeros((1, len(raw)), _LABEL)
-            lengths = self._distances(source, origin, labels)
-            # Normalising would hide a value that is too large. A length of zero gives NaN.
-            if not lengths[lengths.argmax()] < LARGEST_VALUE / 2:
-                return None
-            source = Source(raw, source.dtype, lengths, EMPTY)
-        else:
-            labels = np.empty((1, len(raw)), _LABEL)
+        """`Labeller.predict`."""
+        if not (source := self._few_rows.source(values, cosine)):
+            return None
+        labels = np.empty((1, len(values)), _LABEL)
         if not self.label(source, labels, 1) or self.needs_check[0]:
             return None
-        if measures:
-            return labels[0], self._distances(source, self.centers.values, labels)
-        return labels[0]
-
-    def _distances(self, source: Source, centers: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        """(n,) unsquared `own_distances`."""
-        queue, squares = self._queue, np.empty(labels.shape)
-        queue[NEXT], queue[STOP] = 0, -(-labels.size // PAIRS_PER_TASK)
-        self._measure(queue, source, centers, labels, squares, self._pairs)
-        return np.sqrt(squares[0])
+        if not measures:
+            return labels[0]
+        distances = self._few_rows.distances(source, self.centers.values, labels)
+        return None if distances is None else (labels[0], distances)
 
 
 def _take(pool: list[_ReusableSearch], count: int) -> _ReusableSearch | None:
@@ -158,11 +177,9 @@ class FixedSearches:
 
     def predict(self, values: np.ndarray, measures: bool) -> Any:
         pool = self._pools[len(values).bit_length()]
-        if values.dtype not in _DTYPE_NUMBERS or not (search := _take(pool, len(values))):
+        if not (search := _take(pool, len(values))):
             return None
-        found = None
-        if search.is_brief and values.flags.aligned:
-            found = search.predict(np.ascontiguousarray(values), self._cosine, measures)
+        found = search.predict(values, self._cosine, measures) if search.is_brief else None
         pool.append(search)
         return found
 

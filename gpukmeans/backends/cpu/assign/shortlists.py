@@ -2,22 +2,20 @@
 
 The screen bounds each distance from below. Rounding is monotonic, so the operations that turn a
 distance into a net cost turn its bound into a bound on the net cost. Exact distances are computed
-only for the pairs that this bound does not rule out. Where no margin limits a list, upper bounds
-from the first panels give it a limit before any centre is measured.
+only for the pairs that this bound does not rule out.
 """
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukmeans.backends.common.bounds import DOWN, REACH, UP, Frame, loosen_upper
+from gpukmeans.backends.common.bounds import DOWN, Frame
 from gpukmeans.backends.cpu.assign import gemm, routing
 from gpukmeans.backends.cpu.assign.gemm import PANEL, TILE_ROWS, Panels, TileWorkspace
 from gpukmeans.backends.cpu.assign.quantize_int8 import GemmLayout, GemmRows
 from gpukmeans.backends.cpu.assign.routing import Screen
 from gpukmeans.backends.cpu.base import CpuRowsBase
 from gpukmeans.backends.cpu.pairwise.distances import Pairs, append_pairs, measure_pairs
-from gpukmeans.backends.cpu.runtime import simd
 from gpukmeans.backends.cpu.runtime.compiler import helper, kernel
 from gpukmeans.backends.cpu.runtime.launch import FLOAT32_NANOSECONDS, task_range
 from gpukmeans.backends.cpu.runtime.memory import read_only
@@ -26,20 +24,17 @@ from gpukmeans.backends.cpu.runtime.source import Source, weight_of
 from gpukmeans.backends.cpu.runtime.task_queue import claimed
 from gpukmeans.backends.datatypes import ShortlistRequest, Shortlists
 
-_ROWS_PER_TASK = 128  # an estimate, with no recorded measurement
-_FIRST_PANELS = 256 // PANEL  # also an estimate: they are multiplied twice
+ROWS_PER_TASK = 128  # an estimate, with no recorded measurement
 
 
-class _ListWorkspace(NamedTuple):
+class ListWorkspace(NamedTuple):
     tile: TileWorkspace
     pairs: Pairs
     limits: Any  # for each row of a task: no centre of a higher net cost can be listed
-    highs: Any  # (rows, PANEL) for each lane, an upper bound on its least net cost in any panel
 
     @classmethod
-    def of(cls) -> "_ListWorkspace":
-        pairs, highs = Pairs.of(_ROWS_PER_TASK * PANEL), np.empty((_ROWS_PER_TASK, PANEL))
-        return cls(TileWorkspace.of(), pairs, np.empty(_ROWS_PER_TASK), highs)
+    def of(cls) -> "ListWorkspace":
+        return cls(TileWorkspace.of(), Pairs.of(ROWS_PER_TASK * PANEL), np.empty(ROWS_PER_TASK))
 
 
 @helper
@@ -49,18 +44,13 @@ def _net_cost(request: ShortlistRequest, lists: Shortlists, at: int) -> float:
 
 
 @helper
-def _prices(request: ShortlistRequest, panel: int) -> Any:
-    return load_part(request.prices, panel * PANEL, len(request.prices) - panel * PANEL, PANEL)
-
-
-@helper
-def _start_lists(
+def start_lists(
     source: Source,
     request: ShortlistRequest,
     lists: Shortlists,
     first: int,
     stop: int,
-    space: _ListWorkspace,
+    space: ListWorkspace,
 ) -> None:
     """Start each row's list with its own centre, which also sets its first limit."""
     pairs, length = space.pairs, request.length
@@ -79,42 +69,6 @@ def _start_lists(
 
 
 @helper
-def _first_limits(
-    source: Source,
-    request: ShortlistRequest,
-    screen: tuple[Frame, Panels, GemmRows],
-    first: int,
-    stop: int,
-    space: _ListWorkspace,
-) -> None:
-    """Limit each list by upper bounds. Lanes hold different centres, so any few can fill a list."""
-    (frame, panels, rows), (tile, _, limits, highs) = screen, space
-    unit, slack = UP / frame.scale, 2.5 * panels.layout.square_error
-    for panel in range(min(panels.words.shape[1], _FIRST_PANELS)):
-        centers = simd.load(panels.center_in, panel * PANEL, PANEL)
-        prices = _prices(request, panel)
-        for start in range(first, stop, TILE_ROWS):
-            for row in gemm.multiply_range(rows, start, stop, panels, panel, tile):
-                lows = gemm.low_squares(rows, row, panels, panel, tile, row - start)
-                # These were lowered by one error bound, so the true values are at most two above.
-                lengths = gemm.squared_lengths(rows, row, panels, panel)
-                squares = simd.multiply_add(lengths, slack, lows)
-                uppers = loosen_upper(simd.sqrt(squares), gemm.errors(rows, row, panels, panel))
-                holds = (uppers < REACH) & (centers >= 0) & (centers != read(request.labels, row))
-                roots, at = convert(uppers, np.float64) * unit, (row - first) * PANEL
-                net = simd.select(holds, roots * roots * weight_of(source, row) - prices, np.inf)
-                if panel:
-                    net = simd.minimum(net, simd.load(highs, at, PANEL))
-                simd.store(highs, at, net)
-    for row in range(stop - first):
-        write(limits, row, -np.inf)
-    for _ in range(1, request.length):  # each round takes the next larger of the lanes' bounds
-        for row in range(stop - first):
-            net = simd.load(highs, row * PANEL, PANEL)
-            write(limits, row, simd.reduce_min(simd.select(net > read(limits, row), net, np.inf)))
-
-
-@helper
 def _close_pairs(
     source: Source,
     request: ShortlistRequest,
@@ -122,12 +76,12 @@ def _close_pairs(
     panel: int,
     first: int,
     stop: int,
-    space: _ListWorkspace,
+    space: ListWorkspace,
 ) -> int:
     """List the pairs of a row and a panel's centre whose net cost might be within the limit."""
-    (frame, panels, rows), (tile, pairs, limits, _) = screen, space
+    (frame, panels, rows), (tile, pairs, limits) = screen, space
     paired, present = 0, gemm.used_lanes(panels, panel)
-    prices = _prices(request, panel)
+    prices = load_part(request.prices, panel * PANEL, len(request.prices) - panel * PANEL, PANEL)
     unit = DOWN / frame.scale
     for start in range(first, stop, TILE_ROWS):
         for row in gemm.multiply_range(rows, start, stop, panels, panel, tile):
@@ -162,6 +116,30 @@ def _insert(
     return min(net + request.margin, _net_cost(request, lists, last))
 
 
+@helper
+def complete_lists(
+    source: Source,
+    request: ShortlistRequest,
+    lists: Shortlists,
+    screen: tuple[Frame, Panels, GemmRows],
+    first: int,
+    stop: int,
+    space: ListWorkspace,
+) -> None:
+    """Insert the centres that are within each row's limit, which falls as its list fills."""
+    pairs, limits = space.pairs, space.limits
+    for panel in range(screen[1].words.shape[1]):
+        paired = _close_pairs(source, request, screen, panel, first, stop, space)
+        measure_pairs(source, request.centers, pairs, paired, pairs.distances, 0)
+        for pair in range(paired):
+            row, center = read(pairs.rows, pair), read(pairs.centers, pair)
+            cost = weight_of(source, row) * read(pairs.distances, pair)
+            limit = read(limits, row - first)
+            if cost - read(request.prices, center) <= limit:
+                new_limit = _insert(request, lists, row, center, cost)
+                write(limits, row - first, min(limit, new_limit))
+
+
 @kernel
 def _fill_lists(
     queue: Any,
@@ -169,45 +147,40 @@ def _fill_lists(
     request: ShortlistRequest,
     lists: Shortlists,
     screen: tuple[Frame, Panels, GemmRows],
-    space: _ListWorkspace,
+    space: ListWorkspace,
 ) -> None:
-    pairs, limits, length = space.pairs, space.limits, request.length
     for task in claimed(queue):
-        first = task * _ROWS_PER_TASK
-        stop = min(first + _ROWS_PER_TASK, len(request.labels))
-        _start_lists(source, request, lists, first, stop, space)
-        if request.margin == np.inf and length <= PANEL:
-            _first_limits(source, request, screen, first, stop, space)
-        for panel in range(screen[1].words.shape[1]):
-            paired = _close_pairs(source, request, screen, panel, first, stop, space)
-            measure_pairs(source, request.centers, pairs, paired, pairs.distances, 0)
-            for pair in range(paired):
-                row, center = read(pairs.rows, pair), read(pairs.centers, pair)
-                cost = weight_of(source, row) * read(pairs.distances, pair)
-                limit = read(limits, row - first)
-                if cost - read(request.prices, center) <= limit:
-                    new_limit = _insert(request, lists, row, center, cost)
-                    write(limits, row - first, min(limit, new_limit))
+        first = task * ROWS_PER_TASK
+        stop = min(first + ROWS_PER_TASK, len(request.labels))
+        start_lists(source, request, lists, first, stop, space)
+        complete_lists(source, request, lists, screen, first, stop, space)
         for row in range(first, stop):  # the limit may have fallen since a centre was listed
-            at = row * length + 1
-            while at < (row + 1) * length and read(lists.centers, at) >= 0:
-                if _net_cost(request, lists, at) > read(limits, row - first):
+            at = row * request.length + 1
+            while at < (row + 1) * request.length and read(lists.centers, at) >= 0:
+                if _net_cost(request, lists, at) > read(space.limits, row - first):
                     write(lists.centers, at, -1)
                     write(lists.costs, at, np.inf)
                 at += 1
 
 
-def shortlists(rows: CpuRowsBase, request: ShortlistRequest) -> Shortlists:
-    (count, width), k = rows.shape, len(request.centers)
-    centers, prices, labels = map(read_only, request[:3])
-    request = ShortlistRequest(centers, prices, labels, float(request.margin), request.length)
+def pack(centers: np.ndarray, count: int, frame: Frame, threads: int) -> Panels:
+    """The panels of (k, d) centres, in the layout that suits `count` rows."""
+    k, width = centers.shape
     screen = routing.choose_screen(count, width, k, repeated=True, suits_int16=False)
-    layout = GemmLayout.of(width, is_int8=screen is Screen.INT8)
-    panels = Panels.pack(request.centers[None], layout, rows.frame, rows.setting.threads)
-    shape = count, request.length
+    return Panels.pack(centers[None], GemmLayout.of(width, screen is Screen.INT8), frame, threads)
+
+
+def row_nanoseconds(k: int, width: int) -> float:
+    return (width + 16) * (k + 2 * PANEL) * FLOAT32_NANOSECONDS
+
+
+def shortlists(rows: CpuRowsBase, request: ShortlistRequest) -> Shortlists:
+    count, (centers, prices, labels) = rows.shape[0], map(read_only, request[:3])
+    request = ShortlistRequest(centers, prices, labels, float(request.margin), request.length)
+    panels, shape = pack(centers, count, rows.frame, rows.setting.threads), (count, request.length)
     lists = Shortlists(np.empty(shape, np.int32), np.empty(shape))
-    shared = rows.source, request, lists, (rows.frame, panels, rows.gemm_rows(layout, make=True))
-    work = count * (width + 16) * (k + 2 * PANEL) * FLOAT32_NANOSECONDS
-    tasks = task_range(count, _ROWS_PER_TASK)
-    rows.run(_fill_lists, tasks, work, lambda _: (*shared, _ListWorkspace.of()))
+    screen = rows.frame, panels, rows.gemm_rows(panels.layout, make=True)
+    shared, work = (rows.source, request, lists, screen), count * row_nanoseconds(*centers.shape)
+    tasks = task_range(count, ROWS_PER_TASK)
+    rows.run(_fill_lists, tasks, work, lambda _: (*shared, ListWorkspace.of()))
     return lists

@@ -51,11 +51,15 @@ def table_start(stack: Source, problem: int, shape: tuple[int, int]) -> int:
 
 
 @helper
+def rows_between(source: Source, first: int, stop: int) -> Source:
+    lengths, weights = source.lengths[first:stop], source.weights[first:stop]
+    return Source(source.values[first:stop], source.dtype, lengths, weights, source.counts_copies)
+
+
+@helper
 def table_of(stack: Source, problem: int, shape: tuple[int, int]) -> Source:
     first = table_start(stack, problem, shape)
-    stop = first + shape[1]
-    lengths, weights = stack.lengths[first:stop], stack.weights[first:stop]
-    return Source(stack.values[first:stop], stack.dtype, lengths, weights, stack.counts_copies)
+    return rows_between(stack, first, first + shape[1])
 
 
 @helper

@@ -1,41 +1,11 @@
-"""The nearest centres of each row and the nearest rows of each centre, in one part of the rows."""
+"""The nearest rows of each centre, in one part of the rows."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from gpukmeans.backends.datatypes import Array, ShortlistRequest
+from gpukmeans.backends.datatypes import Array
 from gpukmeans.backends.protocol import ResidentRows
-
-_MAX_SORTED_DISTANCES = 2048  # an estimate: sorting so few takes less than setting up a screen
-
-
-def nearest_centers(part: ResidentRows, centers: Array, m: int, dtype: Any) -> Array:
-    """(n, 2m) ids and then unsquared distances, in the dtype of the distances."""
-    xp = part.xp
-    part.check()
-    if part.has_exact_distances and part.shape[0] * centers.shape[0] <= _MAX_SORTED_DISTANCES:
-        squares = part.distances(centers)
-        ids = xp.argsort(squares, axis=1, stable=True)[:, :m]
-        squares = xp.take_along_axis(squares, ids, axis=1)
-    else:
-        ids, squares = _from_shortlists(part, centers, m)
-    both = ids[:, :m], xp.sqrt(squares[:, :m])
-    return xp.concat([xp.astype(array, dtype) for array in both], axis=1)
-
-
-def _from_shortlists(part: ResidentRows, centers: Array, m: int) -> tuple[Array, Array]:
-    """(n, m + 1) ids and distances, of which the first m are the nearest.
-
-    It asks for shortlists without prices. A shortlist begins with a centre that the caller names.
-    Any centre will do, because the list is then sorted.
-    """
-    xp = part.xp
-    first = xp.zeros(part.shape[0], dtype=xp.int32)
-    prices = xp.zeros(centers.shape[0], dtype=xp.float64)
-    ids, squares = part.shortlists(ShortlistRequest(centers, prices, first, np.inf, m + 1))
-    order = xp.argsort(squares, axis=1, stable=True)
-    return xp.take_along_axis(ids, order, axis=1), xp.take_along_axis(squares, order, axis=1)
 
 
 class NearestRows(NamedTuple):
