@@ -244,9 +244,9 @@ class ResidentRows(Rows, Protocol):
         """The cheapest centres of each row of one table, when centres have prices."""
 
     def neighbours(
-        self, centers: Array, m: int, cache: dict[Any, Any] | None
+        self, centers: Array, m: int, dtype: Any, cache: dict[Any, Any] | None
     ) -> tuple[Array, Array]:
-        """The (n, m) nearest of (k, d) centres, in order, and the unsquared distances to them.
+        """The (n, m) nearest of (k, d) centres, in order, and their unsquared distances in `dtype`.
 
         The rows must be checked, and have no weights. `cache` is as in `checked_labels`, and may be
         left with a `NeighbourFinder`.
@@ -329,7 +329,7 @@ class Labeller(Protocol):
 class NeighbourFinder(Protocol):
     """Like `Labeller`, for several nearest centres."""
 
-    def find(self, values: np.ndarray, m: int) -> tuple[np.ndarray, np.ndarray] | None:
+    def find(self, values: np.ndarray, m: int, dtype: Any) -> tuple[np.ndarray, np.ndarray] | None:
         """`ResidentRows.neighbours` of (n, d) values, or None as in `Labeller.predict`."""
 
 

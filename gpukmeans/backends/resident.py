@@ -204,9 +204,9 @@ class ResidentRowsBase(ABC):
         return shortlists.shortlists(self, request)
 
     def neighbours(
-        self, centers: Array, m: int, cache: dict[Any, Any] | None
+        self, centers: Array, m: int, dtype: Any, cache: dict[Any, Any] | None
     ) -> tuple[Array, Array]:
-        return shortlists.neighbours(self, centers, m)
+        return shortlists.neighbours(self, centers, m, dtype)
 
     # What is built on the kernels.
 

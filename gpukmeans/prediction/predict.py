@@ -1,10 +1,10 @@
 """Apply a model's centres to new rows: labels, distances and nearest neighbours.
 
-Each method of `Request` places the rows and runs one of the functions below on every part. A part
-returns a single array, so two results travel side by side in its columns and are split afterwards.
+Each method of `Request` places the rows and runs one of the functions below on every part.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -41,24 +41,22 @@ class Request(NamedTuple):
     limits: SizeLimits | None = None  # on how many rows each label may have
 
     def labels(self) -> Any:
-        return self._run(partial(_labels, limits=self.limits), 0)[0]
+        return self._run(partial(_labels, limits=self.limits), 0)
 
-    def labels_and_distances(self) -> tuple[Any, ...]:
+    def labels_and_distances(self) -> tuple[Any, Any]:
         function = partial(_labels_and_distances, limits=self.limits)
-        return self._run(function, _BYTES_PER_PAIR, _split_label_column)
+        return self._run_pair(function, _BYTES_PER_PAIR, 0, 1)
 
     def squared_distances(self) -> Any:
         """From each row to its nearest centre, in float64."""
-        return self._run(_own_squares, _BYTES_PER_PAIR)[0]
+        return self._run(_own_squares, _BYTES_PER_PAIR)
 
     def distances(self) -> Any:
-        return self._run(_distances, _BYTES_PER_DISTANCE * len(self.centers.values))[0]
+        return self._run(_distances, _BYTES_PER_DISTANCE * len(self.centers.values))
 
-    def nearest_centers(self, m: int) -> tuple[Any, ...]:
-        def split(both: Array) -> tuple[Array, Array]:
-            return both[:, :m].astype(np.int32), both[:, m:].astype(both.dtype)
-
-        return self._run(partial(_nearest_centers, m=m), _BYTES_PER_PAIR * (m + 1), split)
+    def nearest_centers(self, m: int) -> tuple[Any, Any]:
+        function = partial(_nearest_centers, m=m)
+        return self._run_pair(function, _BYTES_PER_PAIR * (m + 1), slice(m), slice(m, None))
 
     def nearest_rows(self, m: int) -> tuple[Any, ...]:
         table, centers, setting, device, _ = self
@@ -73,27 +71,43 @@ class Request(NamedTuple):
             dtype = np.float32 if rows.float32_centers and centers.float32_centers else np.float64
         return table.origin.restore(ids), table.origin.restore(distances.astype(dtype))
 
-    def _run(
-        self,
-        function: Callable[..., Array],
-        row_bytes: int,
-        split: Callable[[Array], tuple[Array, ...]] = lambda answer: (answer,),
-    ) -> tuple[Any, ...]:
-        """Run `function` on every part, and return its split result in the caller's library.
+    def _run(self, function: Callable[..., Array], row_bytes: int) -> Any:
+        """Run `function` on every part. It needs `row_bytes` of memory for each row."""
+        with self._placed(row_bytes) as rows:
+            return self._restored(rows, rows.map_rows(self._with_centers(rows, function)))
 
-        `row_bytes` is the memory that `function` needs for each row.
-        """
+    def _run_pair(
+        self, function: Callable[..., Any], row_bytes: int, id_columns: Any, distance_columns: Any
+    ) -> tuple[Any, Any]:
+        """`_run` for ids and distances. A part returns one array, which holds both."""
+        with self._placed(row_bytes) as rows:
+            function = self._with_centers(rows, function)
+            if rows.resident is not None:
+                ids, distances = function(rows.resident)
+            else:
+                both = rows.map_rows(partial(_side_by_side, function))
+                # `astype` copies, and Dask arrays have no `copy` under query planning.
+                ids = both[:, id_columns].astype(np.int32)
+                distances = both[:, distance_columns].astype(both.dtype)
+            return self._restored(rows, ids), self._restored(rows, distances)
+
+    def _placed(self, row_bytes: int) -> AbstractContextManager[Rows]:
         table, centers, setting, device, limits = self
-        needs = (Stage(limits_sizes=True),) if limits else ()
-        k, origin = len(centers.values), table.origin
-        with place(
+        k, needs = len(centers.values), (Stage(limits_sizes=True),) if limits else ()
+        return place(
             table, None, setting, device, k, answer_bytes=row_bytes, needs=needs, checks=False
-        ) as rows:
-            if rows.resident is None:  # the cache must not be sent to Dask workers
-                centers = centers._replace(cache=None)
-            answer = rows.map_rows(partial(function, centers=centers))
-            pieces = split(rows.to_host(answer) if origin.on_host else answer)
-        return pieces if origin is NUMPY else tuple(map(origin.restore_rows, pieces))
+        )
+
+    def _with_centers(self, rows: Rows, function: Callable[..., Any]) -> Callable[..., Any]:
+        # The cache must not be sent to Dask workers.
+        centers = self.centers if rows.resident is not None else self.centers._replace(cache=None)
+        return partial(function, centers=centers)
+
+    def _restored(self, rows: Rows, answer: Array) -> Any:
+        """In the caller's library."""
+        origin = self.table.origin
+        answer = rows.to_host(answer) if origin.on_host else answer
+        return answer if origin is NUMPY else origin.restore_rows(answer)
 
 
 def label_rows(rows: Rows, centers: Array) -> Array:
@@ -112,17 +126,12 @@ def _labels(part: ResidentRows, centers: Centers, limits: SizeLimits | None) -> 
     return LimitedAssignment(part, limits, EXACT).relabel(part.xp.asarray(centers.values))
 
 
-def _labels_and_distances(part: ResidentRows, centers: Centers, limits: SizeLimits | None) -> Array:
-    """(n, 2) labels and distances, in the dtype of the distances.
-
-    Labels are below 2²⁴, so even float32 holds them exactly.
-    """
+def _labels_and_distances(
+    part: ResidentRows, centers: Centers, limits: SizeLimits | None
+) -> tuple[Array, Array]:
     xp, dtype, labels = part.xp, _distance_dtype(part, centers), _labels(part, centers, limits)
     squares = part.own_distances(xp.asarray(centers.values)[None, ...], labels[None, :])
-    both = xp.empty((part.shape[0], 2), dtype=dtype)
-    both[:, 0] = xp.astype(labels, dtype)
-    both[:, 1] = xp.astype(xp.sqrt(squares[0, :]), dtype, copy=False)
-    return both
+    return labels, xp.astype(xp.sqrt(squares[0, :]), dtype, copy=False)
 
 
 def _own_squares(part: ResidentRows, centers: Centers) -> Array:
@@ -130,17 +139,17 @@ def _own_squares(part: ResidentRows, centers: Centers) -> Array:
     return part.own_distances(part.xp.asarray(centers.values)[None, ...], labels)[0, :]
 
 
-def _split_label_column(both: Array) -> tuple[Array, Array]:
-    # `astype` copies, and Dask arrays have no `copy` under query planning.
-    return both[:, 0].astype(np.int32), both[:, 1].astype(both.dtype)
-
-
-def _nearest_centers(part: ResidentRows, centers: Centers, m: int) -> Array:
-    """(n, 2m) ids and then unsquared distances, in the dtype of the distances."""
-    xp, dtype = part.xp, _distance_dtype(part, centers)
+def _nearest_centers(part: ResidentRows, centers: Centers, m: int) -> tuple[Array, Array]:
     part.check()
-    both = part.neighbours(xp.asarray(centers.values), m, centers.cache)
-    return xp.concat([xp.astype(array, dtype) for array in both], axis=1)
+    values, dtype = part.xp.asarray(centers.values), _distance_dtype(part, centers)
+    return part.neighbours(values, m, dtype, centers.cache)
+
+
+def _side_by_side(function: Callable[..., Any], part: ResidentRows) -> Array:
+    """Ids and distances in one matrix. Ids are below 2²⁴, so even float32 holds them exactly."""
+    xp, (ids, distances), shape = part.xp, function(part), (part.shape[0], -1)
+    ids = xp.astype(ids, distances.dtype)
+    return xp.concat([xp.reshape(ids, shape), xp.reshape(distances, shape)], axis=1)
 
 
 def _nearest_rows(part: ResidentRows, centers: Centers, m: int) -> NearestRows:

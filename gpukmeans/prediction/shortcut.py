@@ -22,7 +22,9 @@ def predict_again(model: Model, centers: Centers, X: Any, measures: bool) -> Any
     if not labeller or (X := _scaled(model, X)) is None:
         return None
     found = labeller.predict(X, measures)
-    return _with_distance_dtype(model, X, found) if measures else found
+    if found is None or not measures:
+        return found
+    return found[0], found[1].astype(np.promote_types(X.dtype, model.centers.dtype), copy=False)
 
 
 def find_neighbours_again(model: Model, centers: Centers, X: Any, m: int) -> Any:
@@ -30,20 +32,16 @@ def find_neighbours_again(model: Model, centers: Centers, X: Any, m: int) -> Any
     finder = centers.cache and centers.cache.get(NeighbourFinder)
     if not finder or (X := _scaled(model, X)) is None:
         return None
-    return _with_distance_dtype(model, X, finder.find(X, m))
+    return finder.find(X, m, np.promote_types(X.dtype, model.centers.dtype))
 
 
 def _scaled(model: Model, X: Any) -> np.ndarray | None:
     if type(X) is not np.ndarray or X.shape[1:] != model.centers.shape[1:]:
         return None
+    if X.dtype.kind not in "fiu":
+        return None
     if model.scaling is None:
         return X
-    if X.size > _MAX_SCALED_VALUES or X.dtype.kind not in "fiu":
+    if X.size > _MAX_SCALED_VALUES:
         return None
     return (X - model.scaling[0]) / model.scaling[1]
-
-
-def _with_distance_dtype(model: Model, X: np.ndarray, found: Any) -> Any:
-    if found is None:
-        return None
-    return found[0], found[1].astype(np.promote_types(X.dtype, model.centers.dtype), copy=False)

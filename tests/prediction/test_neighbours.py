@@ -86,7 +86,7 @@ def test_sparse_rows_get_the_dense_centres_at_near_ties(metric, m):
     assert_sparse_equals_dense(model.nearest_centers, X, m)
 
 
-@pytest.mark.parametrize("width", [5, 100])
+@pytest.mark.parametrize("width", [5, 24, 100])  # no screen, float32 and int8
 @pytest.mark.parametrize("m", [1, 4, 40])
 def test_many_centres_with_ties_and_far_ones(width, m):
     rng = np.random.default_rng(width)

@@ -5,6 +5,7 @@ price.
 """
 
 import math
+from typing import Any
 
 from gpukmeans.backends.datatypes import Array, ShortlistRequest, Shortlists
 from gpukmeans.backends.protocol import ResidentRows
@@ -26,7 +27,7 @@ def shortlists(rows: ResidentRows, request: ShortlistRequest) -> Shortlists:
     return Shortlists(*(xp.concat(list(field)) for field in zip(*found, strict=True)))
 
 
-def neighbours(rows: ResidentRows, centers: Array, m: int) -> tuple[Array, Array]:
+def neighbours(rows: ResidentRows, centers: Array, m: int, dtype: Any) -> tuple[Array, Array]:
     """From shortlists without prices. Any centre may begin them, because they are then sorted."""
     xp = rows.xp
     first = xp.zeros(rows.shape[0], dtype=xp.int32)
@@ -34,7 +35,7 @@ def neighbours(rows: ResidentRows, centers: Array, m: int) -> tuple[Array, Array
     ids, squares = rows.shortlists(ShortlistRequest(centers, prices, first, math.inf, m + 1))
     order = xp.argsort(squares, axis=1, stable=True)[:, :m]
     ids, squares = (xp.take_along_axis(field, order, axis=1) for field in (ids, squares))
-    return ids, xp.sqrt(squares)
+    return ids, xp.astype(xp.sqrt(squares), dtype, copy=False)
 
 
 def _of_block(rows: ResidentRows, request: ShortlistRequest) -> Shortlists:

@@ -239,11 +239,11 @@ class CpuRows(CpuRowsBase):
         return shortlists(self, request)
 
     def neighbours(
-        self, centers: np.ndarray, m: int, cache: dict[Any, Any] | None
+        self, centers: np.ndarray, m: int, dtype: Any, cache: dict[Any, Any] | None
     ) -> tuple[np.ndarray, np.ndarray]:
         from gpukmeans.backends.cpu.assign.neighbours import neighbours
 
-        return neighbours(self, centers, m, cache)
+        return neighbours(self, centers, m, dtype, cache)
 
     def bounded_assignment(self, problems: int, k: int) -> ResidentAssignmentBase:
         if self._takes_small_kernels and small_tables.suits(self, problems, k):

@@ -43,7 +43,7 @@ def settle_ties(
     return settled
 
 
-def neighbours(rows: Any, centers: np.ndarray, m: int) -> tuple[np.ndarray, np.ndarray]:
+def neighbours(rows: Any, centers: np.ndarray, m: int, dtype: Any) -> tuple[np.ndarray, np.ndarray]:
     count, k = rows.shape[0], len(centers)
     ids, squares = np.empty((count, m), np.int32), np.empty((count, m))
     for block in row_blocks(count, max(k, rows.stored_values // count), _DISTANCES_AT_ONCE):
@@ -55,4 +55,4 @@ def neighbours(rows: Any, centers: np.ndarray, m: int) -> tuple[np.ndarray, np.n
         firsts = row.searchsorted(np.arange(len(estimates)))
         kept = np.lexsort((found, row))[firsts[:, None] + np.arange(m)]
         ids[block], squares[block] = center[kept], found[kept]
-    return ids, np.sqrt(squares)
+    return ids, np.sqrt(squares).astype(dtype, copy=False)

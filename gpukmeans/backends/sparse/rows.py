@@ -190,9 +190,9 @@ class SparseRows(ResidentRowsBase):
         return out
 
     def neighbours(
-        self, centers: np.ndarray, m: int, cache: dict[Any, Any] | None
+        self, centers: np.ndarray, m: int, dtype: Any, cache: dict[Any, Any] | None
     ) -> tuple[np.ndarray, np.ndarray]:
-        return neighbours.neighbours(self, centers, m)
+        return neighbours.neighbours(self, centers, m, dtype)
 
     def unsquared_distances(self, centers: np.ndarray, dtype: Any) -> np.ndarray:
         out = np.empty((self.shape[0], len(centers)), dtype)
