@@ -1,10 +1,13 @@
 """A fit whose clusters have limits on their sizes: Lloyd's loop on a `LimitedAssignment`.
 
-It starts from a fit without limits, improves that by a local search, and ends with Lloyd's loop on
-all rows. Each trial of the search moves every centre towards a random row of its own cluster, which
-keeps the centres where the limits need them, and then takes over-relaxed steps. On the sets of
-`python -m bench.sizes`, that gained more for its time than swaps or restarts did. Large data is
-searched through a summary.
+It starts from a fit without limits, whose centres `allocation.py` moves to where the limits need
+them. A local search follows, and then Lloyd's loop on all rows. Each trial of the search moves
+every centre towards a random row of its own cluster, and then takes over-relaxed steps. On the sets
+of `python -m bench.sizes`, that gained more for its time than swaps or restarts did.
+
+Large data is searched through a summary or a sample. Those miss outliers and misjudge the sizes of
+small components, which would then lose their centres. So they serve only if there is one component,
+or if the sizes are fixed, which leaves such rows no centre anyway.
 """
 
 from dataclasses import replace
@@ -13,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.random import Generator
 
+from gpukmeans.algorithms.allocation import SpanningTree, allocate_centers
 from gpukmeans.algorithms.inertia import inertias
 from gpukmeans.algorithms.kmeans import (
     DEFAULT_TOL,
@@ -39,10 +43,6 @@ from gpukmeans.memory.stages import Needs, Stage
 
 # These numbers trade time for inertia, and `python -m bench.sizes` measures both. They are
 # estimates: no measurement of any one of them is recorded.
-
-# The centres are redistributed if the maximum size is at most this many times the mean size, and
-# the fit without limits has a cluster of at least this many times the maximum size.
-_TIGHT, _OVERFULL = 1.3, 6.0
 
 # A run of fast steps begins with this many plain ones, and the rest are over-relaxed. The first
 # steps are long, and reflecting them would leave the centres as far off on the other side.
@@ -100,16 +100,21 @@ def cluster_within(
     best, watcher = None, StickyWatcher(watch) if watch else None
     for own_rng in [rng, *rng.spawn(plan.n_init - 1)]:
         if plan.has_given_centers or plan.max_iter == 0:
-            start = _Start(plan.seeding(rows, k, [own_rng])[0, ...])
+            start, may_summarize = (
+                _Start(plan.seeding(rows, k, [own_rng])[0, ...]),
+                limits.are_fixed,
+            )
         else:
             free = cluster(rows, k, _free_plan(plan, rows.shape, limits), own_rng, watcher)
             if limits.allow(rows.to_host(free.counts)):
                 best = better(best, free)
                 continue
-            start = _Start(_adapt_centers(rows, free, limits, own_rng))
+            tree = SpanningTree.of(rows, free)
+            start = _Start(_adapt_centers(rows, free, tree, limits, own_rng))
+            may_summarize = limits.are_fixed or not tree.is_disconnected
             del free  # releases its labels
         if plan.refines and k > 1 and not is_stopped(watcher):
-            start = _local_search(rows, limits, start, plan.refine, own_rng)
+            start = _local_search(rows, limits, start, plan.refine, may_summarize, own_rng)
         final_plan = replace(plan, max_iter=0) if is_stopped(watcher) else plan
         best = better(best, _finish(rows, limits, start, final_plan, watcher))
         if is_stopped(watcher):
@@ -123,23 +128,22 @@ def _free_plan(plan: Plan, shape: tuple[int, int], limits: SizeLimits) -> Plan:
 
     Fixed sizes will move the centres so far that a search by swaps would be wasted.
     """
-    are_fixed = (limits.max_size - limits.min_size).max() <= 1
-    skips_swaps = are_fixed and not plan.anneals(shape, len(limits.min_size))
+    skips_swaps = limits.are_fixed and not plan.anneals(shape, len(limits.min_size))
     return replace(plan, n_init=1, refine=0 if skips_swaps else plan.refine)
 
 
-def _adapt_centers(rows: ResidentRows, free: Solution, limits: SizeLimits, rng: Generator) -> Array:
+def _adapt_centers(
+    rows: ResidentRows, free: Solution, tree: SpanningTree, limits: SizeLimits, rng: Generator
+) -> Array:
     """Rearrange the centres of the fit without limits, so that few rows have to move far."""
     xp, sizes, (min_size, max_size) = rows.xp, rows.to_host(free.counts), limits
     if np.ptp(min_size + max_size):  # the limits differ, so give the higher ones to larger clusters
         order = np.empty(len(sizes), np.int64)
         order[(min_size + max_size).argsort(kind="stable")] = sizes.argsort(kind="stable")
         return xp.take(free.centers, xp.asarray(order), axis=0)
-    if max_size[0] > _TIGHT * sizes.mean() or sizes.max() < _OVERFULL * max_size[0]:
+    copies = allocate_centers(rows, free, tree, int(min_size[0]), int(max_size[0]))
+    if (copies == 1).all():
         return free.centers
-    # Each cluster gets centres in proportion to its size, by the method of largest remainders.
-    copies, remainders = np.divmod(sizes * len(sizes), sizes.sum())
-    copies[(-remainders).argsort(kind="stable")[: len(sizes) - copies.sum()]] += 1
     kept = xp.take(free.centers, xp.asarray(np.flatnonzero(copies == 1)), axis=0)
     split = np.arange(len(sizes)).repeat(copies * (copies > 1))
     return xp.concat([kept, _perturb(rows, free.centers, rows.to_host(free.labels), split, rng)])
@@ -167,7 +171,12 @@ def _take_steps(lloyd: Lloyd, plain: int, over_relaxed: int = 0) -> None:
 
 
 def _local_search(
-    rows: ResidentRows, limits: SizeLimits, start: _Start, trials: int | None, rng: Generator
+    rows: ResidentRows,
+    limits: SizeLimits,
+    start: _Start,
+    trials: int | None,
+    may_summarize: bool,
+    rng: Generator,
 ) -> _Start:
     """Perturb the best centres and descend, `trials` times or as often as the budget allows."""
     (count, width), k = rows.shape, start.centers.shape[0]
@@ -177,13 +186,17 @@ def _local_search(
     # Means of sparse rows are dense, so their summary can be larger than all the rows.
     if count < _MIN_REDUCTION * size or (rows.is_sparse and rows.stored_values < size * width):
         size = count
+    elif not may_summarize:
+        if trials is None:  # between components, a trial on all rows takes many times its estimate
+            return start
+        size = count
     else:
         budget -= _pass_time(count, width, cells)
     work_left = np.inf
     if trials is None:
         trial_time = (_TRIAL_FAST_STEPS + _TRIAL_PLAIN_STEPS) * _pass_time(size, width, k)
         if (trials := min(int(budget / trial_time), _MAX_TRIALS)) < 1:
-            return _on_sample(rows, limits, start, rng)
+            return _on_sample(rows, limits, start, rng) if may_summarize else start
         work_left = _WORK_PER_PASS * (_TRIAL_FAST_STEPS + _TRIAL_PLAIN_STEPS) * (trials + 1)
     if size < count:
         rows = _equal_count_summary(rows, start.centers, cells, rng)

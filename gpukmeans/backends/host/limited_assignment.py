@@ -63,6 +63,11 @@ class SizeLimits(NamedTuple):
     min_size: np.ndarray
     max_size: np.ndarray
 
+    @property
+    def are_fixed(self) -> bool:
+        """Whether they leave each size a choice of one row at most."""
+        return bool((self.max_size - self.min_size).max() <= 1)
+
     def allow(self, sizes: np.ndarray) -> bool:
         return bool(((self.min_size <= sizes) & (sizes <= self.max_size)).all())
 
