@@ -8,6 +8,7 @@ get shares that are as even as the limits allow.
 """
 
 import heapq
+from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ import numpy as np
 from gpukmeans.algorithms.lloyd import Solution
 from gpukmeans.backends.common.exact import TINIEST, rough_limb_total
 from gpukmeans.backends.common.integers import ceil_div
+from gpukmeans.backends.host.limited_assignment import SizeLimits
 from gpukmeans.backends.protocol import ResidentRows
 
 # A gap of so many times a row's mean distance separates components. On ten sets with outliers or
@@ -60,12 +62,13 @@ class SpanningTree(NamedTuple):
 
 
 def allocate_centers(
-    rows: ResidentRows, free: Solution, tree: SpanningTree, min_size: int, max_size: int
+    rows: ResidentRows, free: Solution, tree: SpanningTree, limits: SizeLimits
 ) -> np.ndarray:
-    """(k,) how many centres each cluster gets. They add up to k."""
+    """(k,) how many centres each cluster gets, if all had the mean limits. They add up to k."""
     assert free.scatter is not None
     (order, gaps, components), k = tree, len(tree.order)
-    sizes, min_size = rows.to_host(free.counts)[order], max(min_size, 1)
+    min_size, max_size = max(limits.min_size.sum() // k, 1), ceil_div(limits.max_size.sum(), k)
+    sizes = rows.to_host(free.counts)[order]
     gap_costs = gaps * (rows.to_host(free.mass).sum() / sizes.sum())  # for a row of mean weight
     totals = np.array([k])
     if tree.is_disconnected:
@@ -83,6 +86,32 @@ def allocate_centers(
         # Rounding the running total keeps each run of near clusters within one of its share.
         copies[order] = np.diff(np.rint(ends), prepend=0)
     return copies
+
+
+def match_limits(
+    limits: SizeLimits, tree: SpanningTree, sizes: np.ndarray, parents: np.ndarray
+) -> np.ndarray:
+    """(k,) which of the new centres takes each limit. Each comes from the cluster in `parents`.
+
+    The highest limit goes first, to the component that has most rows left for each of its remaining
+    centres, and there to the centre from the largest cluster.
+    """
+    varying = limits.max_size if np.ptp(limits.max_size) else limits.min_size
+    order = np.arange(len(parents))
+    if not np.ptp(varying):
+        return order
+    components = tree.components[tree.order.argsort()]
+    rows_left, waiting = np.bincount(components, sizes).tolist(), defaultdict(list)
+    for center in sizes[parents].argsort(kind="stable").tolist():
+        waiting[int(components[parents[center]])].append(center)
+    needs = sorted((-rows_left[at] / len(own), at) for at, own in waiting.items())
+    for limit in (-varying).argsort(kind="stable").tolist():
+        at = heapq.heappop(needs)[1]
+        order[limit] = waiting[at].pop()
+        rows_left[at] -= varying[limit]
+        if waiting[at]:
+            heapq.heappush(needs, (-rows_left[at] / len(waiting[at]), at))
+    return order
 
 
 class _Component(NamedTuple):

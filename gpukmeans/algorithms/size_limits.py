@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.random import Generator
 
-from gpukmeans.algorithms.allocation import SpanningTree, allocate_centers
+from gpukmeans.algorithms.allocation import SpanningTree, allocate_centers, match_limits
 from gpukmeans.algorithms.inertia import inertias
 from gpukmeans.algorithms.kmeans import (
     DEFAULT_TOL,
@@ -136,17 +136,13 @@ def _adapt_centers(
     rows: ResidentRows, free: Solution, tree: SpanningTree, limits: SizeLimits, rng: Generator
 ) -> Array:
     """Rearrange the centres of the fit without limits, so that few rows have to move far."""
-    xp, sizes, (min_size, max_size) = rows.xp, rows.to_host(free.counts), limits
-    if np.ptp(min_size + max_size):  # the limits differ, so give the higher ones to larger clusters
-        order = np.empty(len(sizes), np.int64)
-        order[(min_size + max_size).argsort(kind="stable")] = sizes.argsort(kind="stable")
-        return xp.take(free.centers, xp.asarray(order), axis=0)
-    copies = allocate_centers(rows, free, tree, int(min_size[0]), int(max_size[0]))
-    if (copies == 1).all():
-        return free.centers
-    kept = xp.take(free.centers, xp.asarray(np.flatnonzero(copies == 1)), axis=0)
-    split = np.arange(len(sizes)).repeat(copies * (copies > 1))
-    return xp.concat([kept, _perturb(rows, free.centers, rows.to_host(free.labels), split, rng)])
+    xp, copies, centers = rows.xp, allocate_centers(rows, free, tree, limits), free.centers
+    kept, split = np.flatnonzero(copies == 1), np.arange(len(copies)).repeat(copies * (copies > 1))
+    if len(split):
+        new = _perturb(rows, centers, rows.to_host(free.labels), split, rng)
+        centers = xp.concat([xp.take(centers, xp.asarray(kept), axis=0), new])
+    order = match_limits(limits, tree, rows.to_host(free.counts), np.append(kept, split))
+    return xp.take(centers, xp.asarray(order), axis=0)
 
 
 def _pass_time(count: int, width: int, k: int) -> float:
