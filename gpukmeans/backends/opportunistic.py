@@ -14,12 +14,19 @@ import numpy as np
 from gpukmeans.backends.common.moving_averages import ArrayAverages
 from gpukmeans.backends.cpu.rows import CpuAssignment, CpuRows
 from gpukmeans.backends.cpu.runtime.compiler import NotCompiled, may_compile
+from gpukmeans.backends.cpu.runtime.source import scan
 from gpukmeans.backends.cpu.small_tables import SmallAssignment
 from gpukmeans.backends.datatypes import Steps, Totals
 from gpukmeans.backends.protocol import MovingAverages
 from gpukmeans.backends.resident import ResidentAssignmentBase
 from gpukmeans.backends.uncompiled import UncompiledAssignment, UncompiledRows, numpy_time
 from gpukmeans.utils.caching import cached_property
+
+
+def _check_for_empty_cache() -> None:
+    """Every fit scans its rows first. If that kernel was missing, the others will be too."""
+    if not (scan.overloads or numpy_time.repays_compiling) and scan.stats.cache_misses:
+        raise NotCompiled
 
 
 def _or_numpy(compiled: Callable[..., Any], by_steps: bool = False) -> Any:
@@ -34,6 +41,7 @@ def _or_numpy(compiled: Callable[..., Any], by_steps: bool = False) -> Any:
         if name not in rows.missing or numpy_time.repays_compiling:
             token = may_compile.set(numpy_time.repays_compiling)
             try:
+                _check_for_empty_cache()
                 return compiled(rows, *arguments, **keywords)
             except NotCompiled:
                 rows.missing |= {name}
@@ -111,6 +119,7 @@ class OpportunisticAssignment(ResidentAssignmentBase):
         if self._uncompiled is None:
             token = may_compile.set(numpy_time.repays_compiling)
             try:
+                _check_for_empty_cache()
                 self._compiled = self._compiled or CpuRows.bounded_assignment(rows, *self._shape)
                 totals = self._compiled.assign(centers, active)
                 if self._centers is None:

@@ -37,8 +37,11 @@ class ReferenceRows(ResidentRowsBase):
             if excluded is not None:
                 is_excluded = excluded[:, block, None] == xp.arange(centers.shape[1])
                 distances = xp.where(is_excluded, xp.inf, distances)
-            labels.append(xp.astype(xp.argmin(distances, axis=-1), xp.int32))
+            labels.append(xp.astype(self._first_least(distances), xp.int32))
         return xp.concat(labels, axis=1)
+
+    def _first_least(self, distances: Array) -> Array:
+        return self.xp.argmin(distances, axis=-1)
 
     def own_distances(self, centers: Array, labels: Array) -> Array:
         own = self.xp.take_along_axis(

@@ -15,6 +15,7 @@ from gpukmeans.utils.caching import cached_property
 
 _DISTANCES_PER_BLOCK = 1 << 20  # caps the memory of a search at a few tens of megabytes
 _DISTANCES_PER_STEP = 1 << 15  # two arrays of them fit in a core's second-level cache
+_BUFFER_VALUES = 128  # NumPy copies broadcast rows that fit its buffer, which tripled the time
 _TERMS_PER_STEP = 1 << 18
 SECONDS_TO_COMPILE = 5.0  # the kernels of a small fit, from `python -m bench.startup`
 
@@ -52,6 +53,13 @@ class UncompiledRows(ReferenceRows):
             block = slice(start, min(start + count, self.shape[0]))
             distances = _distances(self._columns[..., block], by_table)
             yield block, distances.reshape(problems, m, -1).mT
+
+    def _first_least(self, distances: np.ndarray) -> np.ndarray:
+        """`argmin` would transpose the distances and then loop over the rows."""
+        k = distances.shape[-1]
+        ranks = np.arange(k, 0, -1, dtype=np.min_scalar_type(k))[:, None]
+        is_least = distances.mT == distances.mT.min(axis=1, keepdims=True)
+        return k - (is_least * ranks).max(axis=1)
 
     def segment_sum(
         self, labels: np.ndarray, terms: np.ndarray, k: int, term_grid: list[float]
@@ -123,14 +131,17 @@ class UncompiledAssignment(ResidentAssignmentBase):
 def _distances(columns: np.ndarray, centers: np.ndarray) -> np.ndarray:
     """(t, m, n) from (t, d, n) columns and (t, m, d) centres, summed in column order."""
     tables, width, count = columns.shape
-    out = np.zeros((tables, centers.shape[1], count))
+    out = np.empty((tables, centers.shape[1], count))
     step = max(1, _DISTANCES_PER_STEP // (tables * count))
-    for start in range(0, centers.shape[1], step):
-        total, some = out[:, start : start + step], centers[:, start : start + step]
-        difference = np.empty_like(total)
-        for column in range(width):
-            np.subtract(columns[:, column, None], some[..., column, None], out=difference)
-            total += np.square(difference, out=difference)
+    with np.errstate():  # it also restores the size of the buffer
+        np.setbufsize(_BUFFER_VALUES)
+        for start in range(0, centers.shape[1], step):
+            total, some = out[:, start : start + step], centers[:, start : start + step]
+            difference = np.empty_like(total)
+            np.square(np.subtract(columns[:, :1], some[..., :1], out=total), out=total)
+            for column in range(1, width):
+                np.subtract(columns[:, column, None], some[..., column, None], out=difference)
+                total += np.square(difference, out=difference)
     return out
 
 
