@@ -48,6 +48,9 @@ _MEDIUM_STEP_WORK, _MIN_MEDIUM_TRIALS = 120_000, 2
 _MEDIUM_ROUNDS, _CENTERS_FOR_ANOTHER_ROUND = 2, (16, 28)
 _MEDIUM_EXTRA_ROUNDS = 2
 _MEDIUM_PATIENCE = 2
+# Costlier steps, as on wide sparse rows, get the budget of large data. On two TF-IDF tables above
+# this, the medium budget took about twice as long and gained 0.05% and 0.3% of inertia.
+_MAX_MEDIUM_TRIAL_WORK = 1e7
 _EASY_CENTERS, _EASY_VALUES = 8, 1 << 15  # within both, one failed round ends the search
 
 # Relaxation:
@@ -88,7 +91,7 @@ class Budget(NamedTuple):
         if rounds is not None:
             steps = steps._replace(over_relaxed=2 * steps.over_relaxed)
             return cls(trials, steps, np.full(len(n_iter), rounds * 1.0), math.inf, not is_summary)
-        if is_medium(all_rows):
+        if _has_medium_budget(all_rows, trial_work):
             return cls._for_medium_table(shape, k, all_rows, len(n_iter))
 
         doublings = math.log2(1 + all_rows / _ROWS_UNIT)
@@ -131,6 +134,10 @@ def is_medium(count: int) -> bool:
     return _MAX_TINY_ROWS < count <= _MAX_MEDIUM_ROWS
 
 
+def _has_medium_budget(all_rows: int, trial_work: float) -> bool:
+    return is_medium(all_rows) and trial_work <= _MAX_MEDIUM_TRIAL_WORK
+
+
 def trial_count(shape: tuple[int, int], k: int, all_rows: int, rounds: int | None) -> int:
     """`Budget.trials`, which the memory estimate needs before Lloyd has run."""
     row_work, trial_work = _step_work(shape, k)
@@ -142,7 +149,7 @@ def trial_count(shape: tuple[int, int], k: int, all_rows: int, rounds: int | Non
     trials = min(int(work / trial_work), _MAX_TRIALS)
     if rounds is not None:
         return max(trials, _MIN_TRIALS_IF_ROUNDS_GIVEN)
-    if is_medium(all_rows):
+    if _has_medium_budget(all_rows, trial_work):
         trials = max(int(_MEDIUM_STEP_WORK / trial_work), _MIN_MEDIUM_TRIALS)
         return min(trials, _MAX_TRIALS, _MEDIUM_TRIALS_PER_CENTER * k - 2)
     return min(max(trials, 1), _TRIALS_PER_CENTER * k - 2)

@@ -67,6 +67,12 @@ def test_few_wide_rows_get_the_same_summary_in_parts(monkeypatch):
     assert_array_equal(gpukmeans.fit(X, 4, seed=0).centers, expected.centers)
 
 
+def test_a_medium_table_with_costly_steps_gets_a_shorter_search():
+    narrow, wide = (budget.Budget.of((3000, d), 100, 3000, [10], None) for d in (30, 30_000))
+    assert wide.trials < narrow.trials
+    assert wide.rounds[0] + wide.extra_rounds < narrow.rounds[0]
+
+
 def test_relaxation_lowers_the_inertia_of_evenly_spread_rows(monkeypatch):
     X = np.random.default_rng(0).random((3000, 2))
     relaxed = sum(gpukmeans.fit(X, 60, seed=seed).inertia for seed in range(6))
